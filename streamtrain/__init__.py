@@ -1,0 +1,52 @@
+"""Stream recorded episodes from disk into a Keras policy with a checked stateful twin."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from streamtrain.data.dataset import Dataset
+    from streamtrain.data.loader import EpisodeLoader
+    from streamtrain.errors import StreamtrainError
+    from streamtrain.formats.detection import open_dataset
+    from streamtrain.models.network import build_network
+    from streamtrain.models.twin import stateful_twin
+    from streamtrain.stream.episode_stream import EpisodeStream
+    from streamtrain.training.loading import load_policy
+    from streamtrain.training.trainer import Trainer
+
+# Names are resolved on first use, so that `import streamtrain` never imports TensorFlow.
+_HOMES = {
+    "Dataset": "data.dataset",
+    "EpisodeLoader": "data.loader",
+    "EpisodeStream": "stream.episode_stream",
+    "StreamtrainError": "errors",
+    "Trainer": "training.trainer",
+    "build_network": "models.network",
+    "load_policy": "training.loading",
+    "open_dataset": "formats.detection",
+    "stateful_twin": "models.twin",
+}
+
+__all__ = [
+    "Dataset",
+    "EpisodeLoader",
+    "EpisodeStream",
+    "StreamtrainError",
+    "Trainer",
+    "build_network",
+    "load_policy",
+    "open_dataset",
+    "stateful_twin",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'streamtrain' has no attribute {name!r}")
+    return getattr(import_module(f"streamtrain.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The `streamtrain` command: one file per subcommand."""

@@ -1,0 +1,1 @@
+"""Episodes, loaders and datasets. Free of TensorFlow."""

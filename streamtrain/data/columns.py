@@ -1,0 +1,119 @@
+"""Fields that are read only when, and only as far as, they are needed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+
+class Column(ABC):
+    """One field of one episode, not yet read.
+
+    A subclass may make `shape` and `dtype` cached properties, where finding them costs I/O: a column
+    that nobody asks for is never touched.
+    """
+
+    shape: tuple[int, ...]  # (T, ...), after decoding
+    dtype: np.dtype
+
+    @abstractmethod
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        """Fill `out` with the `len(out)` rows from `start` on.
+
+        `out` is C-contiguous, not empty, and has this column's dtype and row shape. It is usually part
+        of a batch in shared memory, so a reader that writes straight into it copies nothing.
+        """
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Rows `start` to `stop` as a new array."""
+        stop = self.shape[0] if stop is None else stop
+        out = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        if out.size:
+            self.read_into(out, start)
+        return out
+
+
+class ArrayColumn(Column):
+    """A column that is already in memory."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.shape = array.shape
+        self.dtype = array.dtype.newbyteorder("=")
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        out[...] = self.array[start : start + len(out)]
+
+
+class Rows(Column):
+    """Rows `start` to `stop` of another column. Rows outside that column read as zeros."""
+
+    def __init__(self, source: Column, start: int, stop: int) -> None:
+        self.source = source
+        self.start = start
+        self.shape = (stop - start, *source.shape[1:])
+        self.dtype = source.dtype
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        first = self.start + start
+        low, high = max(-first, 0), min(self.source.shape[0] - first, len(out))
+        if high - low < len(out):
+            out[...] = 0
+        if low < high:
+            self.source.read_into(out[low:high], first + low)
+
+
+class Mapped(Column):
+    """Another column seen through a function of `[N, ...]` arrays that treats each row alone."""
+
+    def __init__(self, source: Column, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.source = source
+        self.function = function
+        probe = function(np.zeros((0, *source.shape[1:]), source.dtype))
+        self.shape = (source.shape[0], *probe.shape[1:])
+        self.dtype = probe.dtype
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        out[...] = self.function(self.source.read(start, start + len(out)))
+
+
+class LazyEpisode(MutableMapping[str, Any]):
+    """An episode that acts as a dict of arrays, and reads each field on first access.
+
+    Fields that `format` and `augment` leave alone stay columns in `entries`, so the stream still reads
+    only the rows and fields that it needs.
+    """
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self.entries = dict(entries)
+
+    def __getitem__(self, name: str) -> Any:
+        value = self.entries[name]
+        if isinstance(value, Column):
+            value = self.entries[name] = value.read()
+        return value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.entries[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self.entries[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __or__(self, other: Mapping[str, Any]) -> "LazyEpisode":
+        return LazyEpisode({**self.entries, **other})
+
+    def copy(self) -> "LazyEpisode":
+        return LazyEpisode(self.entries)
+
+    def __repr__(self) -> str:
+        return f"LazyEpisode({', '.join(self.entries)})"

@@ -1,0 +1,183 @@
+"""A loader with a fixed choice of episodes and fields."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from streamtrain.data.episode import Columns, blame, open_episode, spec_of
+from streamtrain.data.fields import Spec
+from streamtrain.data.loader import EpisodeLoader
+from streamtrain.errors import EpisodeError, StreamtrainError, listing, unknown, warn
+
+_SPEC_EPISODES = 5  # readable episodes that are asked for their fields, at most
+
+
+class Dataset:
+    """Episodes by position or by key. Nothing is read until it is asked for.
+
+    Args:
+        loader: says which episodes exist and reads them.
+        fields: the only fields to read and return, named as `format` leaves them. Default: all.
+    """
+
+    def __init__(self, loader: EpisodeLoader, fields: Iterable[str] | None = None) -> None:
+        if not isinstance(loader, EpisodeLoader):
+            raise StreamtrainError(
+                f"Dataset needs an instance of an EpisodeLoader subclass, not {loader!r}. "
+                "For a path, use open_dataset."
+            )
+        self.loader = loader
+        self._keys = _listed(loader)
+        self._fields: list[str] | None = None
+        if fields is not None:
+            self._fields = list(dict.fromkeys([fields] if isinstance(fields, str) else fields))
+            self.spec = self._narrowed_spec(self._fields)
+
+    @property
+    def episode_keys(self) -> list[str]:
+        return list(self._keys)
+
+    @cached_property
+    def spec(self) -> Spec:
+        """Each field's shape and dtype for one step, from the first readable episodes."""
+        return self._first_spec(None)
+
+    @cached_property
+    def splits(self) -> dict[str, Self]:
+        """The subsets that the data itself names, such as robomimic's `train` and `valid`."""
+        present = set(self._keys)
+        named = {name: set(keys) for name, keys in self.loader.list_splits().items()}
+        absent = set().union(*named.values()).difference(present)
+        absent = absent and absent.difference(self.loader.list_episodes())
+        if absent:
+            warn(
+                f"the splits name {len(absent)} episode(s) that the data lacks: {listing(sorted(absent), 5)}"
+            )
+        return {name: self._with([key for key in self._keys if key in keys]) for name, keys in named.items()}
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, which: int | str) -> dict[str, np.ndarray]:
+        """One formatted episode, never augmented."""
+        key = self._find(which) if isinstance(which, str) else self._keys[which]
+        try:
+            return {name: column.read() for name, column in self._open(key).items()}
+        except Exception as error:
+            raise blame(self.loader, key, error) from error
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        return (self[index] for index in range(len(self)))
+
+    def select(self, keys: Iterable[str | int]) -> Self:
+        """These episodes alone. Each is a key, or the number that ends one: 2 for `episode_2.hdf5`."""
+        return self._with(list(dict.fromkeys(self._find(str(key)) for key in keys)))
+
+    def sample(self, count: int, seed: int = 0) -> Self:
+        """`count` episodes chosen at random, in their present order."""
+        if not 0 < count <= len(self):
+            raise StreamtrainError(f"cannot choose {count} of the {len(self)} episodes")
+        return self._cut(count, seed)[0]
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
+        """Two random, disjoint parts, the first with `fraction` of the episodes.
+
+        Neither is empty unless `fraction` is 0 or 1, or there is only one episode.
+        """
+        if not 0 <= fraction <= 1:
+            raise StreamtrainError(f"the fraction of a split lies between 0 and 1, not {fraction}")
+        count = round(fraction * len(self))
+        return self._cut(max(1, min(count, len(self) - 1)) if 0 < fraction < 1 else count, seed)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}: {field}" for name, field in self.spec.items()) if self._keys else ""
+        return f"Dataset({type(self.loader).__name__}, {len(self)} episodes, {{{fields}}})"
+
+    def _open(self, key: str, rng: np.random.Generator | None = None) -> Columns:
+        """The unread columns of an episode. Callers pass any exception through `blame`."""
+        return open_episode(self.loader, key, self._fields, rng)
+
+    def _with(self, keys: Sequence[str]) -> Self:
+        part = copy.copy(self)
+        part._keys = keys
+        for derived in ("splits", "_key_set"):
+            vars(part).pop(derived, None)
+        return part
+
+    def _cut(self, count: int, seed: int) -> tuple[Self, Self]:
+        order = np.random.default_rng(seed).permutation(len(self))
+        first, second = ([self._keys[i] for i in np.sort(part)] for part in (order[:count], order[count:]))
+        return self._with(first), self._with(second)
+
+    @cached_property
+    def _key_set(self) -> frozenset[str]:
+        return frozenset(self._keys)
+
+    def _find(self, name: str) -> str:
+        if name in self._key_set:
+            return name
+        numbered = re.compile(rf"(.*\D)?0*{int(name)}(\.[A-Za-z]\w*|/\D+)?") if name.isdecimal() else None
+        matches = [key for key in self._keys if numbered and numbered.fullmatch(key)]
+        if len(matches) > 1:
+            raise StreamtrainError(f"{name} could mean any of {listing(matches, 5)}. Give the whole key.")
+        if not matches:
+            raise StreamtrainError(unknown("episode", name, self._keys))
+        return matches[0]
+
+    def _first_spec(self, fields: Sequence[str] | None) -> Spec:
+        """The first spec that two episodes agree on, so that one odd episode does not define the rest."""
+        specs: list[Spec] = []
+        errors: list[EpisodeError] = []
+        for key in self._keys:
+            try:
+                spec = spec_of(open_episode(self.loader, key, fields, None))
+            except Exception as error:
+                errors = errors or [blame(self.loader, key, error)]
+                continue
+            if _numeric(spec) in map(_numeric, specs):
+                return spec
+            specs.append(spec)
+            if len(specs) == _SPEC_EPISODES:
+                break
+        if specs:
+            return max(specs, key=len)
+        raise errors[0] if errors else StreamtrainError("the dataset has no episodes")
+
+    def _narrowed_spec(self, fields: Sequence[str]) -> Spec:
+        if not fields:
+            raise StreamtrainError("`fields` is empty. Name at least one field, or pass None for all.")
+        try:
+            return self._first_spec(fields)
+        except EpisodeError:
+            available = self._first_spec(None)
+            for name in fields:
+                if name not in available:
+                    raise StreamtrainError(unknown("field", name, available)) from None
+            raise
+
+
+def _numeric(spec: Spec) -> Spec:
+    return {name: field for name, field in spec.items() if field.is_numeric}
+
+
+def _listed(loader: EpisodeLoader) -> Sequence[str]:
+    method = f"{type(loader).__name__}.list_episodes()"
+    listed = loader.list_episodes()
+    if isinstance(listed, str) or not isinstance(listed, Iterable):
+        raise StreamtrainError(f"{method} must return a list of strings, not {listed!r}")
+    # The order of a set changes from run to run, and the batches would change with it.
+    keys = sorted(listed) if isinstance(listed, set | frozenset) else list(listed)
+    if not keys:
+        raise StreamtrainError(f"{method} found no episodes")
+    for key in keys:
+        if not isinstance(key, str):
+            raise StreamtrainError(f"{method} must return strings, but gave {key!r}. Use str(key).")
+    repeated = [key for key, count in Counter(keys).items() if count > 1]
+    if repeated:
+        raise StreamtrainError(f"{method} gave these keys more than once: {listing(repeated)}")
+    return [str(key) for key in keys]

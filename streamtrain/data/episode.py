@@ -1,0 +1,152 @@
+"""The path of one episode through a loader's methods, and the checks on what comes out."""
+
+import random
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
+from streamtrain.data.defaults import role
+from streamtrain.data.fields import FieldSpec, Spec
+from streamtrain.data.loader import EpisodeLoader, overrides
+from streamtrain.errors import EpisodeError, StreamtrainError, listing
+
+Columns = dict[str, Column]
+
+
+def open_episode(
+    loader: EpisodeLoader, key: str, fields: Sequence[str] | None, rng: np.random.Generator | None
+) -> Columns:
+    """Load and format an episode, and augment it if `rng` is given. The columns have equal lengths."""
+    episode = _checked(loader.load(key), "load", overrides(loader, "format"))
+    if overrides(loader, "format"):
+        episode = _checked(loader.format(_private(episode)), "format")
+    if rng is not None:
+        with _global_generators_seeded(rng):
+            episode = _checked(loader.augment(_private(episode), rng), "augment")
+    entries = episode.entries if isinstance(episode, LazyEpisode) else episode
+    if fields is None or not all(name in entries for name in fields):
+        entries = dict(_flattened(entries))
+    if fields is not None:
+        missing = [name for name in fields if name not in entries]
+        if missing:
+            raise StreamtrainError(f"it has no field {listing(missing)}. Its fields: {listing(entries)}")
+    return _aligned(entries, list(entries) if fields is None else fields)
+
+
+def length_of(columns: Columns) -> int:
+    return next(iter(columns.values())).shape[0]
+
+
+def spec_of(columns: Columns) -> Spec:
+    return {name: FieldSpec(column.shape[1:], column.dtype) for name, column in columns.items()}
+
+
+def check_against(columns: Columns, spec: Spec) -> None:
+    """Refuse an episode whose steps cannot share a batch with those of the others."""
+    for name, column in columns.items():
+        expected = spec[name]
+        if column.shape[1:] != expected.shape or not _fits(column.dtype, expected.dtype):
+            found = FieldSpec(column.shape[1:], column.dtype)
+            raise StreamtrainError(f"field {name!r} is {found} here, but {expected} in the first episode")
+
+
+def blame(loader: EpisodeLoader, key: str, error: Exception) -> EpisodeError:
+    """The error to report for `key`. It holds the traceback as text, so it can leave a process."""
+    if isinstance(error, EpisodeError):
+        return error
+    if isinstance(error, StreamtrainError):
+        return EpisodeError(key, str(error))
+    summary = f"{type(error).__name__}: {error}"
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    if not type(loader).__module__.startswith("streamtrain."):
+        return EpisodeError(key, f"{summary}\n\n{trace}")
+    # In a built-in reader the fault lies in the file, and the reader's own lines would be noise.
+    blamed = EpisodeError(key, f"cannot be read ({summary})")
+    blamed.add_note(trace)
+    return blamed
+
+
+def _fits(found: np.dtype, expected: np.dtype) -> bool:
+    if found == expected or found.kind == expected.kind == "f":
+        return True
+    return found.kind not in "biuf" if expected.kind not in "biuf" else np.can_cast(found, expected)
+
+
+def _checked(episode: Any, method: str, anything_goes: bool = False) -> Any:
+    if not anything_goes and not isinstance(episode, Mapping):
+        raise StreamtrainError(f"{method}() must return a dict of arrays, not {type(episode).__name__}")
+    return episode
+
+
+def _private(value: Any) -> Any:
+    """A copy that `format` and `augment` may change in place, even if the loader keeps the original."""
+    if isinstance(value, LazyEpisode):
+        return LazyEpisode(_private(value.entries))
+    if isinstance(value, dict):
+        return {name: _private(item) for name, item in value.items()}
+    return np.array(value) if isinstance(value, np.ndarray) else value
+
+
+@contextmanager
+def _global_generators_seeded(rng: np.random.Generator) -> Iterator[None]:
+    """Make `np.random.rand()` and `random.random()` as repeatable as `rng`: libraries draw from them."""
+    legacy: Any = np.random
+    saved = legacy.get_state(), random.getstate()
+    seed = int(rng.integers(2**32))
+    legacy.seed(seed)
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        legacy.set_state(saved[0])
+        random.setstate(saved[1])
+
+
+def _flattened(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in entries.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _column(name: str, value: Any) -> Column:
+    if isinstance(value, Column):
+        return value
+    try:
+        return ArrayColumn(np.asarray(value))
+    except ValueError:
+        raise StreamtrainError(f"the steps of field {name!r} differ in shape") from None
+
+
+def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
+    """Columns of one length. A single value, such as an instruction, is repeated on every row."""
+    columns = {name: _column(name, entries[name]) for name in names}
+    lengths = {name: column.shape[0] for name, column in columns.items() if column.shape}
+    if not lengths:
+        others = (_column(name, value) for name, value in _flattened(entries))
+        lengths = {"": next((column.shape[0] for column in others if column.shape), 0)}
+    length = max(lengths.values())
+    if min(lengths.values()) != length:
+        raise StreamtrainError(_mismatch(lengths))
+    if length == 0:
+        raise StreamtrainError("it is empty")
+    for name, column in columns.items():
+        if isinstance(column, ArrayColumn) and not column.shape:
+            columns[name] = ArrayColumn(np.broadcast_to(column.array, (length,)))
+    return columns
+
+
+def _mismatch(lengths: dict[str, int]) -> str:
+    counts = list(lengths.values())
+    usual = max(lengths, key=lambda name: (role(name) == "action", counts.count(lengths[name])))
+    odd = {name: rows for name, rows in lengths.items() if rows != lengths[usual]}
+    message = listing(f"{name!r} has {rows} rows" for name, rows in odd.items())
+    message = f"field {message}, but {usual!r} has {lengths[usual]}. Every field needs one row per step"
+    if set(odd.values()) == {lengths[usual] + 1}:
+        message += "; if the extra row is the final observation, drop it in load()"
+    return message

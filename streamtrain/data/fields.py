@@ -1,0 +1,125 @@
+"""What a field holds, and how users name a part of one."""
+
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamtrain.errors import StreamtrainError, unknown
+
+HEADS = ("mse", "l1", "categorical", "binary")
+
+_SMALLEST_PICTURE = 16  # pixels a side; anything smaller is a grid of numbers
+_MOST_CHANNELS = 15
+_PICTURE_WORDS = re.compile(r"depth|mask|image|img|rgb|pixel|cam|frame", re.IGNORECASE)
+_PART = re.compile(r"(?P<field>.+)\[(?P<start>-?\d+)?(?P<colon>:)?(?P<stop>-?\d+)?\]")
+_OUTPUT = re.compile(
+    r"(?:(?P<name>[^=]+)=)?(?P<source>[^=@]+?)(?:@(?P<shift>[+-]?\d+))?(?::(?P<head>[^:\[\]@]+))?"
+)
+
+
+@dataclass(frozen=True)
+class FieldSpec:
+    """The shape and dtype of one step of a field."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.dtype.kind in "biuf"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def step_bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{self.dtype if self.is_numeric else 'text'}{list(self.shape)}"
+
+
+Spec = dict[str, FieldSpec]
+
+
+def picture_layout(name: str, field: FieldSpec) -> str | None:
+    """`HWC`, `CHW` or `HW` if the field holds pictures, else None."""
+    large = [side >= _SMALLEST_PICTURE for side in field.shape]
+    if not field.is_numeric:
+        return None
+    if len(large) == 3 and large[0] and large[1] and field.shape[2] <= _MOST_CHANNELS:
+        return "HWC"
+    if len(large) == 3 and large[1] and large[2] and field.shape[0] <= _MOST_CHANNELS:
+        return "CHW"
+    if large == [True, True] and (field.dtype == np.uint8 or _PICTURE_WORDS.search(name)):
+        return "HW"
+    return None
+
+
+@dataclass(frozen=True)
+class Output:
+    """One thing that the model predicts, parsed from `[NAME=]FIELD[START:STOP][@SHIFT][:HEAD]`."""
+
+    name: str
+    field: str
+    part: tuple[int | None, int | None] | None  # of the last axis
+    shift: int
+    head: str
+
+    @classmethod
+    def parse(cls, text: str, spec: Spec) -> "Output":
+        match = _OUTPUT.fullmatch(text)
+        if text in spec:  # a stored name may hold any of the marks
+            name, source, shift, head = None, text, None, None
+        elif match:
+            name, source, shift, head = match.group("name", "source", "shift", "head")
+        else:
+            raise StreamtrainError(
+                f"cannot read the output {text!r}. Write [NAME=]FIELD[@SHIFT][:HEAD], "
+                "such as action or next=joint_positions@1:l1"
+            )
+        field, part = _split_part(source, spec)
+        check_numeric([field], spec)
+        if part and not (spec[field].shape and range(spec[field].shape[-1])[slice(*part)]):
+            raise StreamtrainError(f"output {text!r} selects nothing of {field}, which is {spec[field]}")
+        if head is not None and head not in HEADS:
+            raise StreamtrainError(f"output {text!r}: {unknown('head', head, HEADS)}")
+        return cls(name or source, field, part, int(shift or 0), head or _usual_head(spec[field]))
+
+    def __str__(self) -> str:
+        source = self.field
+        if self.part:
+            source += "[{}:{}]".format(*("" if end is None else end for end in self.part))
+        name = "" if self.name == source else f"{self.name}="
+        return f"{name}{source}{f'@{self.shift}' if self.shift else ''}:{self.head}"
+
+
+def check_numeric(names: Collection[str], spec: Spec) -> None:
+    """Refuse names that are not fields, or that a network cannot take."""
+    for name in names:
+        if name not in spec:
+            raise StreamtrainError(unknown("field", name, spec))
+        if not spec[name].is_numeric or not spec[name].size:
+            raise StreamtrainError(
+                f"field {name!r} is {spec[name]} and holds no numbers. Encode it in a loader's format()."
+            )
+
+
+def _split_part(source: str, spec: Spec) -> tuple[str, tuple[int | None, int | None] | None]:
+    match = None if source in spec else _PART.fullmatch(source)
+    if not match:
+        return source, None
+    start, stop = (None if end is None else int(end) for end in match.group("start", "stop"))
+    if not match["colon"] and start is not None:
+        stop = start + 1 or None
+    return match["field"], (start, stop)
+
+
+def _usual_head(field: FieldSpec) -> str:
+    if field.dtype.kind == "b":
+        return "binary"
+    return "categorical" if field.dtype.kind in "iu" and field.size == 1 else "mse"

@@ -1,0 +1,53 @@
+"""The class that users extend to bring their own episodes."""
+
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.defaults import Defaults, guess_defaults
+from streamtrain.data.fields import Spec
+from streamtrain.errors import StreamtrainError
+
+Episode = MutableMapping[str, Any]
+
+
+class EpisodeLoader:
+    """Says which episodes exist and how to read one.
+
+    An episode maps field names to arrays, time first, all with the same number of rows. Row t holds an
+    observation and the action chosen from it.
+
+    A copy of the loader is sent to each loader process. So keep paths in it rather than open files,
+    and use NumPy rather than TensorFlow. The class may live in a script or a notebook, and need not
+    call `super().__init__()`.
+    """
+
+    def list_episodes(self) -> Iterable[str]:
+        """The keys of all episodes: distinct strings, the same in every run."""
+        raise StreamtrainError(f"{type(self).__name__} must define list_episodes(self)")
+
+    def load(self, key: str) -> Episode:
+        """Read one episode."""
+        raise StreamtrainError(f"{type(self).__name__} must define load(self, key)")
+
+    def format(self, episode: Episode) -> Episode:
+        """Derive, rename or convert fields. Must be deterministic, since its result may be cached."""
+        return episode
+
+    def augment(self, episode: Episode, rng: np.random.Generator) -> Episode:
+        """Change a formatted episode at random, for training only. `rng` differs by episode and epoch."""
+        return episode
+
+    def list_splits(self) -> Mapping[str, Sequence[str]]:
+        """Named subsets of the keys. `fit` trains on `train` and holds out `valid`, `val` or `test`."""
+        return {}
+
+    def default_fields(self, spec: Spec) -> Defaults:
+        """The inputs and outputs to use when none are given."""
+        return guess_defaults(spec)
+
+
+def overrides(loader: EpisodeLoader, method: str) -> bool:
+    """Whether the loader has its own version of one of `EpisodeLoader`'s methods."""
+    return getattr(getattr(loader, method), "__func__", None) is not getattr(EpisodeLoader, method)

@@ -1,0 +1,1 @@
+"""Acting in Gymnasium environments."""

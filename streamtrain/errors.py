@@ -1,0 +1,60 @@
+"""Errors that a user can mend, and the phrases their messages share."""
+
+import difflib
+import importlib
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+
+class StreamtrainError(Exception):
+    """Bad usage or bad input. The message names the cause and the remedy."""
+
+
+class EpisodeError(StreamtrainError):
+    """One episode cannot be used. `key` names it and `reason` says why."""
+
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(f"episode {key!r}: {reason}")
+        self.key = key
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.key, self.reason), self.__dict__
+
+
+class StreamtrainWarning(UserWarning):
+    """The work goes on, but perhaps not as the user meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, StreamtrainWarning, stacklevel=2)
+
+
+def listing(names: Iterable[object], limit: int = 12) -> str:
+    """`a, b, c and 5 more`."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
+    """A message for a name that does not exist, with the nearest ones that do."""
+    valid = list(valid)
+    inside = [other for other in valid if name and name.lower() in other.lower()]
+    near = list(dict.fromkeys(difflib.get_close_matches(name, valid) + inside))[:3]
+    if near:
+        return f"unknown {kind} {name!r}. Did you mean {' or '.join(near)}?"
+    return f"unknown {kind} {name!r}. Choose from: {listing(valid, 30) or '(none)'}"
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise StreamtrainError(
+            f"{purpose} needs {module.partition('.')[0]}, which could not be imported ({error}). "
+            f'In your streamtrain checkout, run: pip install ".[{extra}]"'
+        ) from error

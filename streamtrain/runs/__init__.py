@@ -1,0 +1,1 @@
+"""Settings, and the folder in which a run keeps its results."""

@@ -1,0 +1,1 @@
+"""What a deployed policy needs: NumPy and nothing else."""

@@ -1,0 +1,1 @@
+"""The pool of loader processes and the stream of batches that it fills."""
