@@ -1,0 +1,40 @@
+"""A mapping of bounded weight that forgets what was used least recently."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+
+class Lru:
+    """Evicting only drops a reference, so a file stays open while another thread still reads it."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.clear()
+
+    def clear(self) -> None:
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._weight = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Any:
+        """The value, or None."""
+        try:
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+        except KeyError:
+            return None
+
+    def put(self, key: Hashable, value: Value, weight: int = 1) -> Value:
+        """Keep `value`, unless it alone is over the capacity, and return it."""
+        with self._lock:
+            self._weight -= self._entries.pop(key, (None, 0))[1]
+            if weight <= self.capacity:
+                self._entries[key] = value, weight
+                self._weight += weight
+            while self._weight > self.capacity:
+                self._weight -= self._entries.popitem(last=False)[1][1]
+        return value

@@ -1,0 +1,71 @@
+"""Columns made from other columns."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.columns import ArrayColumn, Column
+from streamtrain.errors import StreamtrainError
+
+
+class Deferred(Column):
+    """The column `make(argument)`, made on first use. Until then it costs nothing and cannot fail."""
+
+    def __init__(self, make: Callable[[Any], Column], argument: Any) -> None:
+        self.make = make
+        self.argument = argument
+
+    @cached_property
+    def made(self) -> Column:
+        return self.make(self.argument)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.made.shape
+
+    @cached_property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return self.made.dtype
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        self.made.read_into(out, start)
+
+
+def broken(reason: str) -> Deferred:
+    """A field that raises `reason` if it is ever asked for."""
+    return Deferred(_refuse, reason)
+
+
+def _refuse(reason: str) -> Column:
+    raise StreamtrainError(reason)
+
+
+class Repeated(Column):
+    """A per-episode value on each of `length` rows. One stored as a single row loses that axis."""
+
+    def __init__(self, source: Column, length: int) -> None:
+        self.source = source
+        self.shape = (length, *(source.shape[1:] if source.shape[:1] == (1,) else source.shape))
+        self.dtype = source.dtype
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        out[...] = read_whole(self.source).reshape(self.shape[1:])
+
+
+def read_whole(column: Column) -> np.ndarray:
+    """All of a stored array, which may be a scalar."""
+    if isinstance(column, ArrayColumn):
+        return column.array
+    out = np.empty(column.shape or (1,), column.dtype)
+    if out.size:
+        column.read_into(out, 0)
+    return out.reshape(column.shape)
+
+
+def as_text(column: Column) -> Column:
+    """Byte strings as NumPy text. They are read now, since the longest one decides the dtype."""
+    stored = read_whole(column)
+    texts = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in stored.flat]
+    return ArrayColumn(np.array(texts, dtype=str).reshape(stored.shape))
