@@ -1,0 +1,65 @@
+"""What the loaders of all on-disk formats share."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from streamtrain.data.loader import EpisodeLoader
+from streamtrain.errors import StreamtrainError, unknown
+from streamtrain.formats.folders import PathLike, Survey, existing
+
+_SWITCH_WORDS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+    **dict.fromkeys(("auto", "none"), None),
+}
+
+
+class FileLoader(EpisodeLoader):
+    """A loader of the episodes under a folder or in a file.
+
+    A subclass declares its options as keyword-only arguments of `__init__` and passes the rest on.
+    Their values may be strings from the command line.
+
+    Attributes:
+        path: the folder or file, made absolute so that loader processes find it from anywhere.
+    """
+
+    format_name: ClassVar[str] = "custom"
+
+    def __init__(self, path: PathLike, **options: Any) -> None:
+        self.path = existing(path)
+        for name in options:
+            raise StreamtrainError(unknown(f"{self.format_name} option", name, self.option_names()))
+
+    @classmethod
+    def detect(cls, survey: Survey) -> bool:
+        """Whether the sampled files are of this format. Opens a few files at most, and skips bad ones."""
+        return False
+
+    @classmethod
+    def option_names(cls) -> list[str]:
+        signatures = (
+            inspect.signature(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base)
+        )
+        parameters = (parameter for signature in signatures for parameter in signature.parameters.values())
+        return sorted(
+            {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.path)!r})"
+
+
+def choice(option: str, value: object, valid: Sequence[str]) -> str:
+    """The value of an option that is one of a few words."""
+    if str(value).lower() not in valid:
+        raise StreamtrainError(unknown(option, str(value), valid))
+    return str(value).lower()
+
+
+def switch(option: str, value: object) -> bool | None:
+    """The value of an option that is on, off, or None to decide from the data."""
+    if str(value).lower() not in _SWITCH_WORDS:
+        raise StreamtrainError(f"the option {option} is true, false or auto, not {value!r}")
+    return _SWITCH_WORDS[str(value).lower()]

@@ -1,0 +1,223 @@
+"""One HDF5 or npz file per episode."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.columns import Column, LazyEpisode
+from streamtrain.data.defaults import Defaults, guess_defaults, role
+from streamtrain.data.fields import Spec
+from streamtrain.data.loader import Episode
+from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.formats import aloha
+from streamtrain.formats.alignment import (
+    Plan,
+    Rule,
+    actions_among,
+    apply_plan,
+    follows_action,
+    holds_bytes,
+    plan_rows,
+)
+from streamtrain.formats.base import FileLoader, choice, switch
+from streamtrain.formats.disk import COLUMN_BYTES, File, known, read_bytes
+from streamtrain.formats.folders import HDF5_SUFFIXES, PathLike, Survey, find_files, splits_by_folder, suffix
+from streamtrain.formats.npz import read_members
+from streamtrain.formats.wrappers import broken
+
+_SUFFIXES = (*HDF5_SUFFIXES, ".npz")
+_PROBED_FILES = 8  # whose contents decide what holds for the whole dataset
+_NUMBERED = re.compile(r"\d.*\.")  # the digit in .hdf5 does not count
+_REPLAY_NAME = re.compile(r"\d{8}T\d{6}.*[_-]\d+\.npz", re.IGNORECASE)
+_EPISODE_GROUP = re.compile(r"(episode|demo|traj|trajectory|ep)_?\d+(?=/)", re.IGNORECASE)
+
+Stored = dict[str, Column]
+
+
+class EpisodeFilesLoader(FileLoader):
+    """One HDF5 or npz file per episode, in any depth of folders. A key is the file's relative path.
+
+    Args:
+        path: a folder, or one episode's file.
+        jpeg_order: `bgr` for JPEG rows stored with red and blue exchanged, as ALOHA's recorder leaves
+            them; `rgb` for ordinary JPEGs. `auto` is `bgr` for ALOHA's layout and `rgb` for any other.
+            Frames come out in true colours.
+        shift_actions: whether row 0 holds a dummy action, so that observation t goes with action t+1,
+            as in DrQ and Dreamer. `auto` decides from the first files.
+    """
+
+    format_name = "episodes"
+
+    def __init__(
+        self, path: PathLike, *, jpeg_order: str = "auto", shift_actions: bool | str = "auto", **options: Any
+    ) -> None:
+        super().__init__(path, **options)
+        self.jpeg_order = choice("jpeg_order", jpeg_order, ("auto", "bgr", "rgb"))
+        shift = switch("shift_actions", shift_actions)
+        root, names = find_files(self.path, _SUFFIXES)
+        if not names:
+            raise StreamtrainError(f"there are no .hdf5 or .npz files in {self.path} or below it")
+        self._root = os.path.join(root, "")
+        self._files = self._without_companions(names)
+        probed = list(islice(self._readable(self._files), _PROBED_FILES))
+        if not probed:
+            _stored(File.at(self._root + self._files[0]))  # raises what is wrong with it
+        self.shift_actions = all(_has_dummy_action(*file) for file in probed) if shift is None else shift
+
+    @classmethod
+    def detect(cls, survey: Survey) -> bool:
+        paths = survey.ending(*_SUFFIXES)
+        for path, stored in islice(_readable(map(str, paths)), 1):
+            if _holds_many_episodes(stored, alone=len(paths) == 1):
+                raise StreamtrainError(
+                    f"{path} seems to hold many episodes, in a layout that no built-in format reads. "
+                    f"Subclass EpisodeLoader to cut it. If it is one episode, give the format 'episodes'."
+                )
+        return bool(paths)
+
+    def list_episodes(self) -> list[str]:
+        return list(self._files)
+
+    def list_splits(self) -> Mapping[str, Sequence[str]]:
+        return splits_by_folder(self._files)
+
+    def load(self, key: str) -> Episode:
+        file = File.at(self._root + key)
+        entry = file, "plan", self.shift_actions
+        if (planned := known.get(entry)) is None:
+            stored = _stored(file)
+            planned = stored, plan_rows(stored, self.shift_actions)
+            known.put(entry, planned, COLUMN_BYTES * (len(stored) + 3))
+        stored, plan = planned
+        return LazyEpisode(apply_plan(plan, stored, file.path, self._swaps_jpeg(stored)))
+
+    def default_fields(self, spec: Spec) -> Defaults:
+        _, stored = next(self._readable(self._files), ("", {}))
+        plan = plan_rows(stored, self.shift_actions)
+        unfit = {*plan.named(Rule.PER_EPISODE), *filter(follows_action, spec)}
+        per_step = {name: field for name, field in spec.items() if name not in unfit}
+        defaults = Defaults(guess_defaults(per_step).inputs, guess_defaults(spec).outputs)
+        if aloha.is_aloha(stored):
+            defaults = aloha.aloha_defaults(spec, defaults)
+        return replace(defaults, notes=tuple(self._notes(stored, plan, spec)))
+
+    def _swaps_jpeg(self, stored: Stored) -> bool:
+        return aloha.is_aloha(stored) if self.jpeg_order == "auto" else self.jpeg_order == "bgr"
+
+    def _notes(self, stored: Stored, plan: Plan, spec: Spec) -> Iterator[str]:
+        if self.shift_actions:
+            yield (
+                "Row 0 holds a dummy action, as in DrQ and Dreamer: observation t is paired with action t+1, "
+                "and the final observation is dropped. The option shift_actions=false keeps the stored rows."
+            )
+        elif longer := plan.named(Rule.WITHOUT_LAST):
+            yield f"The final observation has no action and is dropped: T+1 rows in {listing(longer, 5)}."
+        if unread := plan.named(Rule.LEFT_OUT):
+            yield f"Not read, being neither numbers nor text: {listing(unread, 5)}."
+        if self._swaps_jpeg(stored) and any(holds_bytes(stored[name]) for name in spec if name in stored):
+            yield (
+                "JPEG frames are taken to have red and blue exchanged, as ALOHA's recorder stores them. "
+                "If your recorder writes ordinary JPEGs, set the option jpeg_order=rgb."
+            )
+
+    def _readable(self, names: Iterable[str]) -> Iterator[tuple[str, Stored]]:
+        return _readable(self._root + name for name in names)
+
+    def _without_companions(self, names: list[str]) -> list[str]:
+        """Leave out what lies beside episodes with their suffix: cached features, statistics."""
+        plain = [name for name in names if not aloha.is_cached_features(os.path.basename(name))]
+        numbered = self._readable(filter(_NUMBERED.search, plain))
+        if not any(actions_among(stored) for _, stored in islice(numbered, _PROBED_FILES)):
+            return names
+        unnumbered = self._readable(name for name in plain if not _NUMBERED.search(name))
+        others = [path.removeprefix(self._root) for path, stored in unnumbered if not actions_among(stored)]
+        if others:
+            warn(f"left out of the episodes, having neither a number nor an action: {listing(others, 5)}")
+        return [name for name in plain if name not in others]
+
+
+class AlohaLoader(EpisodeFilesLoader):
+    """ALOHA, Mobile ALOHA and ACT: `episode_<N>.hdf5` with `action` and `observations/qpos`."""
+
+    format_name = "aloha"
+
+    @classmethod
+    def detect(cls, survey: Survey) -> bool:
+        paths = [str(path) for path in survey.ending(*HDF5_SUFFIXES)[:_PROBED_FILES]]
+        return any(aloha.is_aloha(_top_names(path)) for path in paths)
+
+
+def _top_names(path: str) -> list[str]:
+    """Enough names to recognise ALOHA, without walking what may be a file of many episodes."""
+    from streamtrain.formats.hdf5 import members
+
+    try:
+        file = File.at(path)
+        return members(file, "/") + [f"observations/{name}" for name in members(file, "observations")]
+    except StreamtrainError:
+        return []
+
+
+def _stored(file: File) -> Stored:
+    """A file's arrays, located but not read."""
+    kind = suffix(file.path)
+    if kind == ".npz" or (kind not in HDF5_SUFFIXES and read_bytes(file.path, 2) == b"PK"):
+        return read_members(file)
+    from streamtrain.formats.hdf5 import Group  # a process that reads npz need not load the HDF5 library
+
+    group = Group(file, "/")
+    stored: Stored = {}
+    for name in group.names:
+        try:
+            stored[name] = group.locate(name)
+        except StreamtrainError as error:
+            stored[name] = broken(str(error))
+    stored.pop(aloha.JPEG_LENGTHS, None)
+    return stored
+
+
+def _readable(paths: Iterable[str]) -> Iterator[tuple[str, Stored]]:
+    for path in paths:
+        try:
+            yield path, _stored(File.at(path))
+        except StreamtrainError:
+            continue  # reported when that episode is loaded
+
+
+def _numbers(stored: Stored, name: str, stop: int | None = None) -> np.ndarray:
+    """The first rows of a numeric array; nothing if it is absent or cannot be read."""
+    try:
+        column = stored.get(name)
+        if column and column.shape and column.shape[0] and column.dtype.kind in "biuf":
+            return column.read(0, stop)
+    except StreamtrainError:
+        pass
+    return np.empty(0)
+
+
+def _has_dummy_action(path: str, stored: Stored) -> bool:
+    """A replay buffer's fields or file name, as many actions as observations, and zeros in row 0."""
+    named = _REPLAY_NAME.fullmatch(os.path.basename(path))
+    if suffix(path) != ".npz" or not (named or "discount" in stored or "is_first" in stored):
+        return False
+    first_rows = [_numbers(stored, name, 1) for name in ("action", "reward")]
+    zeros = all(row.size and not row.any() for row in first_rows)
+    return zeros and not plan_rows(stored).named(Rule.WITHOUT_LAST)
+
+
+def _holds_many_episodes(stored: Stored, alone: bool) -> bool:
+    """Read as one episode, such a file would train across resets without any sign of it."""
+    groups = {match[0] for name in stored if (match := _EPISODE_GROUP.match(name))}
+    if len(groups) > 1 or {"indices", "acts"} <= stored.keys():
+        return True
+    if _numbers(stored, "episode_starts")[1:].any() or len(_numbers(stored, "episode_ends")) > 1:
+        return True
+    if not alone and not {"terminals", "timeouts"} & stored.keys():
+        return False  # in a folder of episodes, `done` often marks each successful step
+    flags = (_numbers(stored, name).ravel() != 0 for name in stored if role(name) == "flag")
+    return any((flag[:-1] & ~flag[1:]).any() for flag in flags)

@@ -1,0 +1,138 @@
+"""Which files under a path count as data, and in what order."""
+
+import difflib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from streamtrain.errors import StreamtrainError, listing
+
+PathLike = str | os.PathLike[str]
+
+HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf", ".he5")
+
+_NUMBER = re.compile(r"([0-9]+)")
+_STRAY = re.compile(
+    r"^(\.|~\$|__MACOSX$|__pycache__$|lost\+found$)|\.(tmp|temp|part|partial|incomplete)(\.|$)", re.IGNORECASE
+)
+_SURVEY_FOLDERS = 2000
+_SURVEY_ALIKE = 8  # files of one suffix, or folders whose names differ only by number, per folder
+_SPLIT_FOLDERS = {"train", "valid", "val", "test"}
+
+
+def existing(path: PathLike) -> Path:
+    """`path` made absolute, or an error that names what lies nearest to it."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise StreamtrainError(f"expected the path of a folder or a file, not {path!r}")
+    whole = Path(os.path.expanduser(path)).absolute()
+    if ".." in whole.parts:
+        whole = Path(os.path.realpath(whole))
+    if os.path.exists(whole):
+        return whole
+    if os.path.islink(whole):
+        raise StreamtrainError(f"{whole} is a link to {os.readlink(whole)}, which does not exist")
+    absent = next(part for part in (whole, *whole.parents) if os.path.exists(part.parent))
+    try:
+        siblings = in_order(name for name in os.listdir(absent.parent) if not _STRAY.search(name))
+    except OSError as error:
+        raise StreamtrainError(f"cannot reach {whole}: {absent.parent}: {error.strerror}") from None
+    near = [str(absent.parent / name) for name in difflib.get_close_matches(absent.name, siblings)]
+    if near:
+        raise StreamtrainError(f"{whole} does not exist. Did you mean {' or '.join(near)}?")
+    raise StreamtrainError(f"{whole} does not exist. {absent.parent} holds {listing(siblings) or 'nothing'}")
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sorted with numbers compared by value: 2 comes before 10."""
+
+    def rank(name: str) -> tuple[list[str | int], str]:
+        return [int(part) if index % 2 else part for index, part in enumerate(_NUMBER.split(name))], name
+
+    return sorted(names, key=rank)
+
+
+def suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+def walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Like `os.walk`, without stray entries: (`""` or `"sub/folder/"`, its folders, its files).
+
+    Folders come in numeric order and may be pruned in place; files come in any order. Links are
+    followed, but never back into a folder that is being walked.
+    """
+    pending: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
+    while pending:
+        prefix, ancestors = pending.pop()
+        folder = os.path.join(root, prefix)
+        folders: list[str] = []
+        files: list[str] = []
+        try:
+            status = os.stat(folder)
+            identity = status.st_dev, status.st_ino
+            if identity in ancestors:
+                continue
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if not _STRAY.search(entry.name):
+                        (folders if entry.is_dir() else files).append(entry.name)
+        except OSError as error:
+            raise StreamtrainError(f"cannot list {folder}: {error.strerror}") from None
+        folders = in_order(folders)
+        yield prefix, folders, files
+        pending.extend((f"{prefix}{name}/", (*ancestors, identity)) for name in reversed(folders))
+
+
+def find_files(path: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:
+    """A folder, and the matching files relative to it in numeric order. A file stands for itself."""
+    if not path.is_dir():
+        return path.parent, [path.name]
+    found = (prefix + name for prefix, _, files in walk(path) for name in files if suffix(name) in suffixes)
+    return path, in_order(found)
+
+
+def splits_by_folder(keys: Iterable[str]) -> dict[str, list[str]]:
+    """The splits of a dataset that consists of a `train` folder and `valid`, `val` or `test`."""
+    splits: dict[str, list[str]] = {}
+    for key in keys:
+        top = key.partition("/")[0].lower()
+        if top not in _SPLIT_FOLDERS:
+            return {}
+        splits.setdefault(top, []).append(key)
+    return splits if "train" in splits and len(splits) > 1 else {}
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A bounded sample of what lies under a path. It is taken once, and every format judges by it."""
+
+    path: Path
+    files: tuple[Path, ...]
+
+    @classmethod
+    def of(cls, path: Path) -> "Survey":
+        if not path.is_dir():
+            return cls(path, (path,))
+        found: list[Path] = []
+        for prefix, folders, files in islice(walk(path), _SURVEY_FOLDERS):
+            folders[:] = _few(folders, (_NUMBER.sub("0", name) for name in folders))
+            files.sort()
+            found += (path / prefix / name for name in _few(files, map(suffix, files)))
+        return cls(path, tuple(found))
+
+    def ending(self, *suffixes: str) -> list[Path]:
+        return [file for file in self.files if suffix(file.name) in suffixes]
+
+
+def _few(names: list[str], kinds: Iterable[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    kept = []
+    for name, kind in zip(names, kinds, strict=True):
+        seen[kind] += 1
+        if seen[kind] <= _SURVEY_ALIKE:
+            kept.append(name)
+    return kept

@@ -1,0 +1,99 @@
+import subprocess
+import sys
+
+import cloudpickle
+import numpy as np
+import pytest
+
+from streamtrain.data.dataset import Dataset
+from streamtrain.errors import StreamtrainError
+from streamtrain.formats import open_dataset, open_loader
+from tests.formats import writers
+
+WRITERS = {
+    "aloha": lambda folder: writers.write_aloha(folder / "episode_0.hdf5", jpeg_order="bgr"),
+    "episodes": lambda folder: writers.write_npz(folder / "0.npz", writers.plain_episode()),
+    "rlbench": lambda folder: writers.write_rlbench(folder, {0: 3}),
+    "robomimic": lambda folder: writers.write_robomimic(folder / "demo.hdf5", {0: 3}),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_format_is_found_from_its_folder_and_from_above(tmp_path, name):
+    folder = tmp_path / "téléchargé" / "my data"
+    WRITERS[name](folder)
+    for stray in (".DS_Store", "._episode_0.hdf5", "episode_1.hdf5.tmp", "2.partial.npz", "preview.png"):
+        (folder / stray).write_bytes(b"junk")
+    writers.write_robomimic(folder / ".cache" / "old.hdf5")
+    (folder / "loop").symlink_to(folder)
+    for path in (folder, str(tmp_path)):
+        dataset = open_dataset(path)
+        assert (dataset.loader.format_name, len(dataset)) == (name, 1)
+        assert dataset[0]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_used_subclass_works_in_another_process_without_heavy_imports(tmp_path, name):
+    WRITERS[name](tmp_path)
+
+    class Stamped(type(open_loader(tmp_path))):
+        def format(self, episode):
+            return super().format(episode) | {"stamp": np.float32(7)}
+
+    dataset = Dataset(Stamped(tmp_path))
+    before = len(cloudpickle.dumps(dataset))
+    total = sum(float(array.sum()) for array in dataset[0].values())
+    assert len(cloudpickle.dumps(dataset)) == before
+    script = (
+        "import pickle, sys; episode = pickle.load(sys.stdin.buffer)[0];"
+        "print(sum(float(a.sum()) for a in episode.values()), {'tensorflow', 'PIL'} & set(sys.modules))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], input=cloudpickle.dumps(dataset), capture_output=True
+    )
+    assert done.stdout.decode().split() == [str(total), "set()"], done.stderr.decode()
+
+
+def test_home_and_relative_paths_become_absolute(tmp_path, monkeypatch):
+    WRITERS["episodes"](tmp_path / "demos")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert open_loader("~/demos").path == open_loader("demos").path == tmp_path / "demos"
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "message"),
+    [
+        ("demoss", {}, r"demoss does not exist\. Did you mean .*demos\?"),
+        ("demoss/deeper", {}, r"Did you mean .*demos\?"),
+        ("zzz", {}, "holds demos, empty, mixed, other"),
+        ("empty", {}, "is empty"),
+        ("other", {}, "no episodes of a known format.*notes.txt"),
+        ("other/notes.txt", {}, "no episodes of a known format"),
+        ("mixed", {}, r"several formats \(robomimic, aloha\)"),
+        ("demos", {"format": "robomimc"}, "Did you mean robomimic"),
+        ("demos", {"format": "robomimic"}, "no data/demo_<N> groups"),
+        ("demos", {"format": "rlbench"}, "no RLBench episodes"),
+        ("demos", {"jpeg_ordr": "rgb"}, "unknown episodes option 'jpeg_ordr'. Did you mean jpeg_order"),
+        ("demos", {"jpeg_order": "cmyk"}, "auto, bgr, rgb"),
+        ("demos", {"shift_actions": "perhaps"}, "true, false or auto"),
+        ("demos", {"fields": ["acton"]}, "Did you mean action"),
+    ],
+)
+def test_mistakes_get_one_clear_message(tmp_path, path, options, message):
+    WRITERS["episodes"](tmp_path / "demos")
+    WRITERS["aloha"](tmp_path / "mixed" / "a")
+    WRITERS["robomimic"](tmp_path / "mixed" / "b")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "notes.txt").write_text("hello")
+    with pytest.raises(StreamtrainError, match=message):
+        open_dataset(tmp_path / path, **options)
+
+
+@pytest.mark.parametrize("flags", ["terminals", "done", "episode_starts"])
+def test_many_episodes_end_to_end_are_not_taken_for_one(tmp_path, flags):
+    writers.write_npz(tmp_path / "all.npz", writers.plain_episode(6) | {flags: np.arange(6) % 3 == 2})
+    with pytest.raises(StreamtrainError, match="many episodes"):
+        open_dataset(tmp_path)
+    assert len(open_dataset(tmp_path, format="episodes")) == 1
