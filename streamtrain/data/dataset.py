@@ -121,8 +121,7 @@ class Dataset:
     def _find(self, name: str) -> str:
         if name in self._key_set:
             return name
-        numbered = re.compile(rf"(.*\D)?0*{int(name)}(\.[A-Za-z]\w*|/\D+)?") if name.isdecimal() else None
-        matches = [key for key in self._keys if numbered and numbered.fullmatch(key)]
+        matches = [key for key in self._keys if name.isdecimal() and _last_number(key) == int(name)]
         if len(matches) > 1:
             raise StreamtrainError(f"{name} could mean any of {listing(matches, 5)}. Give the whole key.")
         if not matches:
@@ -159,6 +158,11 @@ class Dataset:
                 if name not in available:
                     raise StreamtrainError(unknown("field", name, available)) from None
             raise
+
+
+def _last_number(key: str) -> int | None:
+    numbers = re.findall(r"\d+", re.sub(r"\.[A-Za-z]\w*$", "", key))  # the 5 of .hdf5 is not one
+    return int(numbers[-1]) if numbers else None
 
 
 def _numeric(spec: Spec) -> Spec:

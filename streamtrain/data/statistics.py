@@ -1,0 +1,73 @@
+"""Means and spreads that stay exact for any dtype and magnitude."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Statistics over `count` rows; each array is float64 with the shape of a row.
+
+    The standard deviation is kept rather than a sum of squares, which would cancel for values near
+    1e9 and overflow for values near 1e200.
+    """
+
+    count: int
+    mean: np.ndarray
+    std: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    whole: bool  # every value is an integer
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> Self:
+        """From finite rows `[N, ...]` with N > 0."""
+        values = rows.astype(np.float64)
+        low, high = values.min(axis=0), values.max(axis=0)
+        whole = rows.dtype.kind != "f" or bool((np.rint(values) == values).all())
+        centre, reach = low / 2 + high / 2, high / 2 - low / 2
+        values -= centre
+        values /= np.where(reach > 0, reach, 1)
+        return cls(
+            len(rows), centre + values.mean(axis=0) * reach, values.std(axis=0) * reach, low, high, whole
+        )
+
+    def merged(self, other: "Moments | None") -> "Moments":
+        if other is None:
+            return self
+        count = self.count + other.count
+        mine, theirs = self.count / count, other.count / count
+        gap = other.mean - self.mean
+        within = np.hypot(self.std * np.sqrt(mine), other.std * np.sqrt(theirs))
+        return Moments(
+            count,
+            self.mean + gap * theirs,
+            np.hypot(within, gap * np.sqrt(mine * theirs)),
+            np.minimum(self.low, other.low),
+            np.maximum(self.high, other.high),
+            self.whole and other.whole,
+        )
+
+    @property
+    def magnitude(self) -> np.ndarray:
+        return np.maximum(np.abs(self.low), np.abs(self.high))
+
+    @property
+    def still(self) -> np.ndarray:
+        """Columns that hardly vary. Dividing by their spread would turn sensor noise into a signal.
+
+        The bar is 1e-6, lowered in proportion for a field whose values are all far below 1.
+        """
+        return self.std <= STILL_SPREAD * min(1.0, float(self.magnitude.max()))
+
+
+STILL_SPREAD = 1e-6
+
+Statistics = dict[str, Moments]
+
+
+def merge_into(total: Statistics, part: Statistics) -> None:
+    for name, moments in part.items():
+        total[name] = moments.merged(total.get(name))

@@ -1,0 +1,80 @@
+"""A batch, and where its arrays lie in a slot."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from streamtrain.data.fields import Spec
+from streamtrain.stream.sampler import Piece
+
+_ALIGNMENT = 64  # TensorFlow aborts the process when handed a buffer that is aligned any less
+
+
+class Batch(Mapping[str, np.ndarray]):
+    """Field names to `[B, T, ...]` arrays, padded on the right with zeros.
+
+    It stays valid for as long as anything refers to it or to one of its arrays.
+
+    Attributes:
+        mask: bool `[B, T]`, true on real steps.
+        episode_keys: the episode of each row.
+        starts: int `[B]`, the step of its episode at which each row begins.
+    """
+
+    def __init__(
+        self, arrays: dict[str, np.ndarray], pieces: Sequence[Piece], lengths: Sequence[int]
+    ) -> None:
+        self._arrays = arrays
+        self._pieces = pieces
+        self.mask = np.arange(next(iter(arrays.values())).shape[1]) < np.array(lengths)[:, None]
+        self.episode_keys = [piece.key for piece in pieces]
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.array([piece.start for piece in self._pieces])
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in self.items())
+        return f"Batch({fields})"
+
+
+def target_steps(batch: Batch) -> np.ndarray:
+    """Bool `[B, T]`: the real steps, less those that only lead into a window."""
+    leads = np.array([piece.lead for piece in batch._pieces])
+    return batch.mask & (np.arange(batch.mask.shape[1]) >= leads[:, None])
+
+
+def batch_bytes(spec: Spec, rows: int, steps: int) -> int:
+    return max(_ALIGNMENT, sum(_aligned(rows * steps * field.step_bytes) for field in spec.values()))
+
+
+def carve(memory: np.ndarray, spec: Spec, rows: int, steps: int) -> dict[str, np.ndarray]:
+    """One aligned `[rows, steps, ...]` view of `memory` per field."""
+    arrays = {}
+    offset = 0
+    for name, field in spec.items():
+        size = rows * steps * field.step_bytes
+        arrays[name] = memory[offset : offset + size].view(field.dtype).reshape(rows, steps, *field.shape)
+        offset += _aligned(size)
+    return arrays
+
+
+def aligned_copy(memory: np.ndarray) -> np.ndarray:
+    """A private copy of a byte array, aligned like a slot."""
+    block = np.empty(memory.size + _ALIGNMENT, np.uint8)
+    copy = block[-block.ctypes.data % _ALIGNMENT :][: memory.size]
+    copy[:] = memory
+    return copy
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT

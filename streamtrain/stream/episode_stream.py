@@ -1,0 +1,117 @@
+"""Batches of episodes, for any consumer."""
+
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Self
+
+from streamtrain.data.dataset import Dataset
+from streamtrain.data.reader import Reader
+from streamtrain.errors import StreamtrainError, unknown
+from streamtrain.stream.batch import Batch
+from streamtrain.stream.faults import Faults
+from streamtrain.stream.feed import Feed
+from streamtrain.stream.memory import capacity
+from streamtrain.stream.pool import Pool, default_workers
+from streamtrain.stream.sampler import Sampler
+from streamtrain.stream.survey import measure
+
+_BUFFER_SHARE = 0.25  # of the available memory
+
+
+class EpisodeStream:
+    """An iterator of padded batches, loaded ahead by a pool of processes. Use it in a `with` block.
+
+    The batches depend on the dataset and the seed alone, never on the number or speed of the loaders.
+    Every step comes exactly once an epoch, so an epoch's last batch may be short. Text fields are left
+    out.
+
+    Args:
+        batch_size: episodes, or windows, in a batch.
+        window: cut each episode into consecutive windows of this many steps. Default: whole episodes.
+        workers: loader processes; 0 loads in the caller. Default: from the cores available.
+        buffer_bytes: the most memory for batches loaded ahead, though one is always loaded.
+            Default: a quarter of what is available.
+        on_error: `raise` stops at an unusable episode; `skip` leaves it out and notes it in `skipped`.
+        augment: whether to apply the loader's `augment`.
+        load_timeout: seconds after which an episode that is still loading counts as unusable.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int = 4,
+        *,
+        epochs: int = 1,
+        window: int | None = None,
+        workers: int | None = None,
+        seed: int = 0,
+        buffer_bytes: int | None = None,
+        on_error: str = "raise",
+        shuffle: bool = True,
+        augment: bool = True,
+        load_timeout: float | None = None,
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise StreamtrainError(f"EpisodeStream needs a Dataset or open_dataset(...), not {dataset!r}")
+        _check_counts(1, batch_size=batch_size, window=window, buffer_bytes=buffer_bytes)
+        _check_counts(0, epochs=epochs, workers=workers, seed=seed)
+        if on_error not in ("raise", "skip"):
+            raise StreamtrainError(unknown("on_error", on_error, ("raise", "skip")))
+        self._faults = Faults(skip=on_error == "skip")
+        self._pool = Pool(default_workers() if workers is None else workers, load_timeout)
+        try:
+            keys, lengths, self._count = dataset.episode_keys, None, 0
+            self._batches: Iterator[tuple[int, Batch | None]] = iter(())
+            if not keys:
+                return
+            reader = Reader(dataset.loader, dataset.spec)
+            if window:
+                measured = measure(self._pool, reader, keys, self._faults)
+                keys, lengths = list(measured), list(measured.values())
+            sampler = Sampler(keys, batch_size, seed=seed, shuffle=shuffle, window=window, lengths=lengths)
+            buffer_bytes = buffer_bytes or int(capacity().available * _BUFFER_SHARE)
+            self._count = epochs * sampler.batches_per_epoch
+            feed = Feed(self._pool, reader, sampler, self._faults, buffer_bytes, augment)
+            self._batches = feed.batches(0, self._count)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The reason for each episode skipped so far, by key."""
+        return dict(self._faults.skipped)
+
+    def __len__(self) -> int:
+        """Batches over all epochs, if nothing is skipped."""
+        return self._count
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        try:
+            while (batch := next(self._batches)[1]) is None:
+                pass
+        except BaseException:
+            self.close()
+            raise
+        return batch
+
+    def close(self) -> None:
+        """End the loaders. Batches already handed out stay valid."""
+        self._pool.close()
+        self._batches = iter(())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _check_counts(least: int, **counts: int | None) -> None:
+    for name, count in counts.items():
+        optional = name in ("window", "buffer_bytes", "workers")
+        if not (count is None and optional) and not (isinstance(count, Integral) and count >= least):
+            raise StreamtrainError(f"{name} must be a whole number of at least {least}, not {count!r}")

@@ -1,0 +1,136 @@
+"""The bounded queue of batches between the pool and one consumer."""
+
+import weakref
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+
+from streamtrain.data.loader import overrides
+from streamtrain.data.reader import Reader
+from streamtrain.errors import EpisodeError
+from streamtrain.stream.batch import Batch, aligned_copy, batch_bytes, carve
+from streamtrain.stream.faults import Faults
+from streamtrain.stream.filler import Filled, Filler, Order
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.sampler import Sampler
+from streamtrain.stream.slots import Slot
+
+_MOST_LENT = 4  # slots in the consumer's hands; further batches are copied out, so that none runs short
+_WAKE_SECONDS = 0.1
+
+
+@dataclass
+class _Pending:
+    index: int
+    order: Order
+    future: "Future[Filled] | None"  # None if every piece has been skipped
+
+
+class Feed:
+    """Keeps the pool ahead of the consumer, and hands over batches in order.
+
+    Attributes:
+        buffer_bytes: bounds the batches being loaded or waiting, with the one in use. One is always
+            loaded. It may be changed at any time.
+    """
+
+    def __init__(
+        self, pool: Pool, reader: Reader, sampler: Sampler, faults: Faults, buffer_bytes: int, augment: bool
+    ) -> None:
+        self.sampler = sampler
+        self.buffer_bytes = buffer_bytes
+        self._pool = pool
+        self._reader = reader
+        self._faults = faults
+        self._most_ahead = 2 * pool.workers + 1
+        self._slots = [Slot() for _ in range(self._most_ahead + _MOST_LENT + 1)]
+        self._free = deque(range(len(self._slots)))  # finalizers append to it from any thread
+        self._lent: set[int] = set()
+        self._largest = 0  # bytes of a batch, as far as is known
+        if sampler.longest:
+            rows = min(sampler.batch_size, sampler.pieces_per_epoch)
+            self._largest = batch_bytes(reader.spec, rows, sampler.longest)
+        augment_seed = sampler.seed if augment and overrides(reader.loader, "augment") else None
+        steps = sampler.longest if sampler.window else None
+        self._job = pool.job(Filler(reader, self._slots, steps, augment_seed))
+
+    def batches(self, start: int, stop: int) -> Generator[tuple[int, Batch | None], None, None]:
+        """Batches `start` to `stop` with their indices; None for one whose episodes were all skipped."""
+        pending: deque[_Pending] = deque()
+        following = start
+        try:
+            while pending or following < stop:
+                while following < stop and len(pending) < self._depth():
+                    pending.append(self._order(following))
+                    following += 1
+                filled = self._result(pending[0])
+                head = pending.popleft()
+                yield head.index, self._lend(head.order, filled)
+        finally:
+            for entry in pending:  # a slot is free only when no loader can still write to it
+                if entry.future is None or entry.future.cancel():
+                    self._free.append(entry.order.slot)
+                else:
+                    entry.future.add_done_callback(lambda _, slot=entry.order.slot: self._free.append(slot))  # type: ignore[misc]
+
+    def release(self) -> None:
+        """Give the memory of idle slots back to the system."""
+        for number in list(self._free):
+            self._slots[number].empty()
+
+    def _depth(self) -> int:
+        if not self._largest:  # nothing is known before the first batch
+            return max(1, self._pool.workers)
+        return max(1, min(self._most_ahead, self.buffer_bytes // self._largest - 1))
+
+    def _order(self, index: int) -> _Pending:
+        epoch = index // self.sampler.batches_per_epoch
+        entry = _Pending(index, Order(self._free.pop(), self.sampler.batch(index), epoch), None)
+        self._submit(entry)
+        return entry
+
+    def _submit(self, entry: _Pending) -> None:
+        if skipped := self._faults.skipped:
+            entry.order = entry.order._replace(pieces=[p for p in entry.order.pieces if p.key not in skipped])
+        entry.future = self._pool.submit(self._job, entry.order) if entry.order.pieces else None
+
+    def _result(self, entry: _Pending) -> Filled | None:
+        while entry.future is not None:
+            while not entry.future.done():
+                wait([entry.future], _WAKE_SECONDS)
+            try:
+                filled = entry.future.result()
+            except EpisodeError as error:
+                self._faults.report(error)
+            else:
+                # It may have been ordered before one of its episodes was skipped. What a batch holds
+                # must not depend on how far ahead the pool was.
+                skipped = self._faults.skipped
+                if not skipped or not any(piece.key in skipped for piece in entry.order.pieces):
+                    return filled
+            self._submit(entry)
+        return None
+
+    def _lend(self, order: Order, filled: Filled | None) -> Batch | None:
+        if filled is None:
+            self._free.append(order.slot)
+            return None
+        spec, rows = self._reader.spec, len(order.pieces)
+        size = batch_bytes(spec, rows, filled.steps)
+        self._largest = max(self._largest, size)
+        memory = self._slots[order.slot].view(size)
+        if len(self._lent) < _MOST_LENT:
+            # TensorFlow may read the arrays long after the next batch was asked for. So the slot comes
+            # back when the last reference to it dies, and no sooner.
+            self._lent.add(order.slot)
+            weakref.finalize(memory, _take_back, order.slot, self._lent, self._free).atexit = False
+        else:
+            memory = aligned_copy(memory)
+            self._free.append(order.slot)
+        return Batch(carve(memory, spec, rows, filled.steps), order.pieces, filled.lengths)
+
+
+def _take_back(slot: int, lent: set[int], free: deque[int]) -> None:
+    lent.remove(slot)
+    free.append(slot)

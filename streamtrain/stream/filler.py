@@ -1,0 +1,107 @@
+"""The work of a loader process: read the pieces of one batch straight into a slot."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streamtrain.data.episode import Columns, blame, length_of
+from streamtrain.data.reader import Reader
+from streamtrain.errors import StreamtrainError
+from streamtrain.stream.batch import batch_bytes, carve
+from streamtrain.stream.sampler import Piece
+from streamtrain.stream.slots import Slot
+from streamtrain.stream.worker import announce
+
+
+class Order(NamedTuple):
+    slot: int
+    pieces: list[Piece]
+    epoch: int
+
+
+class Filled(NamedTuple):
+    steps: int  # T, with padding
+    lengths: list[int]
+
+
+class Filler:
+    """Fills the slot that an order names, or raises the `EpisodeError` of a piece that it cannot read.
+
+    Args:
+        steps: T of every batch, for windows. None pads whole episodes to the longest in their batch.
+        augment_seed: None for no augmentation.
+    """
+
+    def __init__(
+        self, reader: Reader, slots: Sequence[Slot], steps: int | None, augment_seed: int | None
+    ) -> None:
+        self._reader = reader
+        self._slots = slots
+        self._steps = steps
+        self._augment_seed = augment_seed
+        self._in_hand = ""
+
+    def __call__(self, order: Order) -> Filled:
+        try:
+            return self._episodes(order) if self._steps is None else self._windows(order, self._steps)
+        except Exception as error:
+            raise blame(self._reader.loader, self._in_hand, error) from error
+
+    def _episodes(self, order: Order) -> Filled:
+        episodes = [self._open(piece, order.epoch) for piece in order.pieces]
+        lengths = [length_of(columns) for columns in episodes]
+        arrays = self._arrays(order, max(lengths))
+        for row, piece in enumerate(order.pieces):
+            self._take_up(piece.key)
+            _copy(episodes[row], 0, lengths[row], arrays, row)
+            episodes[row] = {}  # the slot's pages replace this episode's, rather than add to them
+        return Filled(max(lengths), lengths)
+
+    def _windows(self, order: Order, steps: int) -> Filled:
+        """One episode is open at a time, and its windows share one load."""
+        arrays = self._arrays(order, steps)
+        lengths = [0] * len(order.pieces)
+        key = None
+        columns: Columns = {}
+        for row, piece in sorted(enumerate(order.pieces), key=lambda item: item[1]):
+            if piece.key != key:
+                columns.clear()
+                key, columns = piece.key, self._open(piece, order.epoch)
+            assert piece.stop is not None
+            if length_of(columns) < piece.stop:
+                raise StreamtrainError(
+                    f"it now has {length_of(columns)} steps, but had at least {piece.stop} when the windows "
+                    "were laid out. With windows, neither the file nor augment() may shorten an episode."
+                )
+            lengths[row] = piece.stop - piece.start
+            _copy(columns, piece.start, lengths[row], arrays, row)
+        return Filled(steps, lengths)
+
+    def _arrays(self, order: Order, steps: int) -> dict[str, np.ndarray]:
+        spec, rows = self._reader.spec, len(order.pieces)
+        return carve(self._slots[order.slot].view(batch_bytes(spec, rows, steps)), spec, rows, steps)
+
+    def _take_up(self, key: str) -> None:
+        self._in_hand = key
+        announce(key)
+
+    def _open(self, piece: Piece, epoch: int) -> Columns:
+        self._take_up(piece.key)
+        if self._augment_seed is None:
+            return self._reader.open(piece.key)
+        name = hashlib.blake2b(piece.key.encode(errors="surrogateescape"), digest_size=8).digest()
+        return self._reader.open(piece.key, np.random.default_rng([self._augment_seed, epoch, *name]))
+
+
+def _copy(columns: Columns, start: int, length: int, arrays: dict[str, np.ndarray], row: int) -> None:
+    for name, column in columns.items():
+        array = arrays[name]
+        out = array[row, :length]
+        if column.dtype != out.dtype:
+            out[...] = column.read(start, start + length)
+        elif out.size:
+            column.read_into(out, start)
+        if length < array.shape[1]:
+            array[row, length:] = 0

@@ -1,0 +1,210 @@
+"""Persistent loader processes that pull from one queue.
+
+The queue lives in the parent. One thread per process takes the next entry whenever its process is
+idle, and passes it on over that process's own socket. No lock is shared between processes, so one that
+dies blocks nobody: its thread starts another and hands it the same entry.
+"""
+
+import itertools
+import queue
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from multiprocessing.reduction import send_handle
+from typing import Any, Self
+
+from streamtrain.errors import EpisodeError, StreamtrainError, warn
+from streamtrain.stream import shipping
+from streamtrain.stream.platform import usable_cores
+from streamtrain.stream.process import LoaderProcess
+
+_MOST_CRASHES = 5  # on one episode, before the episode is blamed
+_MOST_IDLE_CRASHES = 20  # for one entry, with no episode in hand: the process cannot even start
+_POLL_SECONDS = 0.25
+SLOW_SECONDS = 20.0
+
+
+def default_workers() -> int:
+    """Two on a small machine, otherwise half of the cores up to 16: the model needs the rest."""
+    cores = usable_cores()
+    return max(min(cores, 2), min(cores // 2, 16))
+
+
+class Job:
+    """A function of one argument, sent to each process once. They drop it when this object dies."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, function: Callable[[Any], Any], shipped: bool) -> None:
+        self.number = next(self._numbers)
+        self.function = function
+        self.data, self.slots = shipping.pack(function) if shipped else (b"", [])
+
+
+class Pool:
+    """Runs jobs in `workers` processes, or with 0 in the caller.
+
+    Args:
+        load_timeout: seconds after which a process that is still on one episode is killed, and the
+            episode is blamed. Without it a slow load is reported and waited for.
+    """
+
+    def __init__(self, workers: int, load_timeout: float | None = None) -> None:
+        self.workers = workers
+        self._entries: _Entries = queue.SimpleQueue()
+        self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
+        self._keepers = [_Keeper(self._entries, self._jobs, load_timeout) for _ in range(workers)]
+        self._finalizer = weakref.finalize(self, _stop, self._keepers, self._entries)
+
+    @property
+    def pids(self) -> list[int]:
+        return [keeper.process.pid for keeper in self._keepers if keeper.process]
+
+    @property
+    def replacements(self) -> int:
+        """How many processes have died and been replaced."""
+        return sum(keeper.deaths for keeper in self._keepers)
+
+    def job(self, function: Callable[[Any], Any]) -> Job:
+        job = Job(function, shipped=self.workers > 0)
+        self._jobs[job.number] = job
+        return job
+
+    def submit(self, job: Job, argument: object) -> "Future[Any]":
+        """Queue one call. If an episode keeps crashing or times out, the result is its `EpisodeError`."""
+        if not self._finalizer.alive:
+            raise StreamtrainError("the stream is closed")
+        future: Future[Any] = Future()
+        if self.workers:
+            self._entries.put((job, argument, future))
+            return future
+        try:
+            future.set_result(job.function(argument))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+_Entries = queue.SimpleQueue[tuple[Job, object, Future[Any]] | None]
+
+
+class _Keeper(threading.Thread):
+    """Keeps one process alive and busy."""
+
+    def __init__(
+        self, entries: _Entries, jobs: "weakref.WeakValueDictionary[int, Job]", load_timeout: float | None
+    ) -> None:
+        super().__init__(name="streamtrain-loader", daemon=True)
+        self.process: LoaderProcess | None = None
+        self.deaths = 0
+        self.stopping = False
+        self._entries = entries
+        self._jobs = jobs
+        self._load_timeout = load_timeout
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self.process = LoaderProcess()
+        except OSError:
+            self.process = None  # tried again for the first entry, which can report the failure
+        while self._serve(self._entries.get()):
+            pass
+        if self.process:
+            self.process.end()
+            self.process = None
+
+    def _serve(self, entry: tuple[Job, object, "Future[Any]"] | None) -> bool:
+        if entry is None:
+            return False
+        job, argument, future = entry
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(self._call(job, argument))
+            except Exception as error:
+                future.set_exception(error)
+        return True
+
+    def _call(self, job: Job, argument: object) -> Any:
+        crashes: Counter[str | None] = Counter()
+        while not self.stopping:
+            process = self.process = self.process or LoaderProcess()
+            try:
+                self._send(process, job, argument)
+                self._wait(process)
+                succeeded, value = process.connection.recv()
+            except (EOFError, OSError):
+                self._bury(process, crashes)
+                continue
+            if succeeded:
+                return value
+            raise value
+        raise StreamtrainError("the stream is closed")
+
+    def _send(self, process: LoaderProcess, job: Job, argument: object) -> None:
+        for number in [number for number in process.jobs if number not in self._jobs]:
+            process.connection.send(("forget", number))
+            process.jobs.remove(number)
+        if job.number not in process.jobs:
+            process.connection.send(("learn", job.number, job.data, len(job.slots)))
+            for slot in job.slots:
+                send_handle(process.connection, slot.descriptor, process.pid)
+            process.jobs.add(job.number)
+        process.connection.send(("run", job.number, argument))
+
+    def _wait(self, process: LoaderProcess) -> None:
+        reported = None
+        while not process.connection.poll(_POLL_SECONDS):
+            if self.stopping or process.has_ended:  # a child of its own may hold the socket open
+                raise EOFError
+            key, seconds = process.activity.read()
+            if key is not None and self._load_timeout and seconds > self._load_timeout:
+                process.end()
+                self.process = None
+                raise EpisodeError(
+                    key, f"it was still loading after {self._load_timeout:g} s (--load-timeout)"
+                )
+            if seconds > SLOW_SECONDS and key != reported:
+                reported = key
+                warn(
+                    f"episode {key!r} has been loading for {seconds:.0f} s in process {process.pid}. "
+                    "Still waiting; --load-timeout sets a limit."
+                )
+
+    def _bury(self, process: LoaderProcess, crashes: Counter[str | None]) -> None:
+        cause = process.end()
+        key, _ = process.activity.read()
+        self.process = None
+        if self.stopping:
+            return
+        self.deaths += 1
+        crashes[key] += 1
+        if key is not None and crashes[key] == _MOST_CRASHES:
+            hint = "; the system may be out of memory" if cause == "SIGKILL" else ""
+            raise EpisodeError(key, f"it ended its loader process {_MOST_CRASHES} times ({cause}{hint})")
+        if crashes[None] == _MOST_IDLE_CRASHES:
+            raise StreamtrainError(f"loader processes keep ending before they read anything ({cause})")
+
+
+def _stop(keepers: list[_Keeper], entries: _Entries) -> None:
+    """Loaders hold nothing that needs saving, so they are killed rather than waited for."""
+    for keeper in keepers:
+        keeper.stopping = True
+    for keeper in keepers:
+        entries.put(None)
+        if process := keeper.process:
+            process.kill()
+    for keeper in keepers:
+        if keeper is not threading.current_thread():
+            keeper.join()

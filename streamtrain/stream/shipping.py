@@ -1,0 +1,127 @@
+"""Pickling that carries a user's loader to another process and leaves TensorFlow behind."""
+
+import io
+import pickle
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from streamtrain.errors import StreamtrainError
+from streamtrain.stream.slots import Slot
+
+HEAVY_PACKAGES = frozenset({"tensorflow", "keras", "tf_keras", "keras_hub"})
+_HEAVY_PREFIXES = (*(f"{name}." for name in HEAVY_PACKAGES), "streamtrain.models.")
+ADVICE = "Loader processes are kept free of TensorFlow: use NumPy in the loader, or run it with workers=0."
+
+
+class Absent:
+    """Stands for something of TensorFlow's that a loader refers to, and perhaps never uses."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise StreamtrainError(f"the loader uses {self._name}. {ADVICE}")
+
+    def __getattr__(self, attribute: str) -> NoReturn:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        self()
+
+
+def pack(value: object) -> tuple[bytes, list[Slot]]:
+    """Pickle `value`. The slots in it are returned apart, to travel as descriptors."""
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer)
+    try:
+        with _heavy_user_modules_by_value():
+            pickler.dump(value)
+    except Exception as error:
+        raise StreamtrainError(
+            f"the loader cannot be sent to the loader processes ({type(error).__name__}: {error}). "
+            "Keep paths in it and open files, connections or locks inside load(), or use workers=0."
+        ) from error
+    return buffer.getvalue(), pickler.slots
+
+
+def unpack(data: bytes, slots: Sequence[Slot]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: int) -> Slot:
+            return slots[index]
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.slots: list[Slot] = []
+
+    def persistent_id(self, value: object) -> int | None:
+        if type(value) is not Slot:
+            return None
+        self.slots.append(value)
+        return len(self.slots) - 1
+
+    def reducer_override(self, value: object) -> Any:
+        name = _heavy_name(value)
+        return (Absent, (name,)) if name else super().reducer_override(value)
+
+
+def _homes(value: object) -> list[str]:
+    """The modules that unpickling `value` by reference would import."""
+    if issubclass(type(value), ModuleType):
+        return [vars(value).get("__name__", "")]
+    if type(value) is FunctionType:
+        return [value.__module__ or ""]
+    kind: Any = value if issubclass(type(value), type) else type(value)
+    return [str(base.__module__) for base in kind.__mro__]
+
+
+def _heavy_name(value: object) -> str | None:
+    return next((home for home in _homes(value) if f"{home}.".startswith(_HEAVY_PREFIXES)), None)
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    return (paths["stdlib"], paths["purelib"], *site.getsitepackages(), site.getusersitepackages())
+
+
+def _heavy_user_modules() -> list[ModuleType]:
+    """The user's own modules whose import would bring in TensorFlow, directly or through each other."""
+    if HEAVY_PACKAGES.isdisjoint(sys.modules):
+        return []
+    needs: dict[str, set[str]] = {}
+    heavy: set[str] = set()
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if not file or file.startswith(_library_folders()) or name.partition(".")[0] == "streamtrain":
+            continue
+        values = list(vars(module).values())
+        needs[name] = {name.rpartition(".")[0], *(home for value in values for home in _homes(value))}
+        if any(map(_heavy_name, values)):
+            heavy.add(name)
+    while more := {name for name, homes in needs.items() if homes & heavy} - heavy:
+        heavy |= more
+    return [sys.modules[name] for name in heavy if sys.modules[name].__name__ == name]
+
+
+@contextmanager
+def _heavy_user_modules_by_value() -> Iterator[None]:
+    already = cloudpickle.list_registry_pickle_by_value()
+    added = [module for module in _heavy_user_modules() if module.__name__ not in already]
+    for module in added:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in added:
+            cloudpickle.unregister_pickle_by_value(module)

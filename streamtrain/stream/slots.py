@@ -1,0 +1,49 @@
+"""Blocks of shared memory that loaders fill and the consumer reads in place."""
+
+import mmap
+import os
+import tempfile
+import weakref
+
+import numpy as np
+
+from streamtrain.stream.platform import is_tuned
+
+
+class Slot:
+    """A growable, nameless block of memory, shared by passing its descriptor.
+
+    Having no name, it vanishes with the last process that holds it, however that one ends, and it does
+    not count against the size of /dev/shm.
+    """
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = _new_descriptor() if descriptor is None else descriptor
+        self._map: mmap.mmap | None = None
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+    def view(self, size: int) -> np.ndarray:
+        """The first `size` bytes as a page-aligned array, growing the slot if need be.
+
+        Every array cut from the result keeps the result alive, so its death means that the slot is free.
+        """
+        if self.size < size:
+            os.ftruncate(self.descriptor, size)
+        if self._map is None or len(self._map) < size:
+            self._map = mmap.mmap(self.descriptor, max(self.size, size))
+        return np.frombuffer(self._map, np.uint8, size)
+
+    def empty(self) -> None:
+        """Give the memory back to the system. Only for a slot that nobody is using."""
+        os.ftruncate(self.descriptor, 0)
+
+
+def _new_descriptor() -> int:
+    if is_tuned():
+        return os.memfd_create("streamtrain")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

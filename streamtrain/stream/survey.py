@@ -1,0 +1,105 @@
+"""One pass over a dataset in the pool, before any batch is made."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from streamtrain.data.episode import blame, length_of
+from streamtrain.data.reader import Reader
+from streamtrain.data.statistics import Statistics, merge_into
+from streamtrain.data.summary import summarize
+from streamtrain.errors import EpisodeError
+from streamtrain.stream.faults import Faults
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.worker import announce
+
+Result = TypeVar("Result")
+
+_LARGEST_CHUNK = 32
+
+
+@dataclass
+class Survey:
+    """The usable episodes of a dataset, in order."""
+
+    keys: list[str] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    digests: list[str] = field(default_factory=list)
+    statistics: Statistics = field(default_factory=dict)
+
+
+def survey(
+    pool: Pool,
+    reader: Reader,
+    keys: Sequence[str],
+    faults: Faults,
+    advance: Callable[[], None] = lambda: None,
+) -> Survey:
+    """Check every episode and gather statistics. `advance` is called once for each."""
+    result = Survey()
+    for key, summary in visit(pool, reader, keys, summarize):
+        if isinstance(summary, EpisodeError):
+            faults.report(summary)
+        else:
+            result.keys.append(key)
+            result.lengths.append(summary.length)
+            result.digests.append(summary.digest)
+            merge_into(result.statistics, summary.statistics)
+        advance()
+    return result
+
+
+def measure(pool: Pool, reader: Reader, keys: Sequence[str], faults: Faults) -> dict[str, int]:
+    """The length of every usable episode. Built-in readers find it without reading any field."""
+    lengths = {}
+    for key, length in visit(pool, reader, keys, _length):
+        if isinstance(length, EpisodeError):
+            faults.report(length)
+        else:
+            lengths[key] = length
+    return lengths
+
+
+def visit(
+    pool: Pool, reader: Reader, keys: Sequence[str], look: Callable[[Reader, str], Result]
+) -> Iterator[tuple[str, Result | EpisodeError]]:
+    """Each key in order, with what `look` returned for it in a loader process, or with its error."""
+    job = pool.job(partial(_look_at_each, reader, look))
+    ahead = 2 * pool.workers + 1
+    size = max(1, min(_LARGEST_CHUNK, len(keys) // (4 * ahead)))
+    chunks = deque(list(keys[start : start + size]) for start in range(0, len(keys), size))
+    pending = deque((chunk, pool.submit(job, chunk)) for chunk in _take(chunks, ahead))
+    while pending:
+        chunk, future = pending.popleft()
+        results: dict[str, Result | EpisodeError] = {}
+        while len(results) < len(chunk):
+            try:
+                results |= future.result()
+            except EpisodeError as error:  # it crashed or hung its process, and took the chunk with it
+                results[error.key] = error
+                future = pool.submit(job, [key for key in chunk if key not in results])
+        yield from ((key, results[key]) for key in chunk)
+        pending.extend((chunk, pool.submit(job, chunk)) for chunk in _take(chunks, 1))
+
+
+def _take(chunks: deque[list[str]], count: int) -> list[list[str]]:
+    return [chunks.popleft() for _ in range(min(count, len(chunks)))]
+
+
+def _length(reader: Reader, key: str) -> int:
+    return length_of(reader.open(key))
+
+
+def _look_at_each(
+    reader: Reader, look: Callable[[Reader, str], Result], keys: list[str]
+) -> dict[str, Result | EpisodeError]:
+    results: dict[str, Result | EpisodeError] = {}
+    for key in keys:
+        announce(key)
+        try:
+            results[key] = look(reader, key)
+        except Exception as error:
+            results[key] = blame(reader.loader, key, error)
+    return results

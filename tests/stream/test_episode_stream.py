@@ -1,0 +1,194 @@
+import gc
+import os
+import random
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import streamtrain as st
+from tests.episodes import Counting, InMemory, collect
+
+
+@pytest.fixture(params=["tuned", "portable"])
+def platform(request, monkeypatch):
+    monkeypatch.setenv("STREAMTRAIN_PORTABLE", str(int(request.param == "portable")))
+
+
+def test_every_episode_comes_once_an_epoch_padded_with_zeros(platform):
+    lengths = [3, 10, 1, 7, 5, 9, 2]
+    dataset = st.Dataset(Counting(lengths))
+    with st.EpisodeStream(dataset, batch_size=3, epochs=4, workers=2) as stream:
+        assert len(stream) == 12
+        orders = []
+        for batch in stream:
+            orders.append(batch.episode_keys)
+            for row, key in enumerate(batch.episode_keys):
+                length = lengths[int(key[1:])]
+                assert batch.mask[row].tolist() == [t < length for t in range(batch.mask.shape[1])]
+                np.testing.assert_array_equal(batch["observation"][row, :length], dataset[key]["observation"])
+                assert not batch["action"][row, length:].any()
+    assert [len(keys) for keys in orders] == [3, 3, 1] * 4
+    epochs = [tuple(key for keys in orders[start : start + 3] for key in keys) for start in range(0, 12, 3)]
+    assert all(sorted(epoch) == dataset.episode_keys for epoch in epochs)
+    assert len(set(epochs)) == 4
+
+
+def test_order_follows_the_seed_alone():
+    class Sleepy(Counting):
+        def load(self, key):
+            time.sleep(random.SystemRandom().uniform(0, 0.05))
+            return super().load(key)
+
+    dataset = st.Dataset(Sleepy(range(1, 13)))
+    first, *others = (collect(dataset, batch_size=2, workers=workers, seed=3) for workers in (0, 1, 3))
+    assert others == [first, first]
+    assert collect(dataset, batch_size=2, workers=0, seed=4) != first
+    unshuffled = collect(dataset, batch_size=12, workers=0, shuffle=False)
+    assert unshuffled[0][0] == dataset.episode_keys
+
+
+def test_windows_cover_every_step_and_never_cross_an_episode():
+    lengths = [1, 7, 50, 400]
+    seen = []
+    with st.EpisodeStream(st.Dataset(Counting(lengths)), batch_size=5, window=16, workers=2) as stream:
+        for batch in stream:
+            assert batch.mask.shape[1] == 16
+            for row, key in enumerate(batch.episode_keys):
+                values = batch["observation"][row, batch.mask[row], 0]
+                first = 1000 * int(key[1:]) + batch.starts[row]
+                assert values.tolist() == list(range(first, first + len(values)))
+                seen += values.tolist()
+    assert sorted(seen) == [1000 * index + t for index, length in enumerate(lengths) for t in range(length)]
+    assert len(seen) == 458
+
+
+@pytest.mark.parametrize("source", ["rng", "numpy", "random"])
+def test_augmentation_differs_by_episode_and_epoch_but_not_by_loader_count(source):
+    class Noisy(InMemory):
+        def augment(self, episode, rng):
+            draw = {"rng": rng.random, "numpy": np.random.rand, "random": random.random}[source]
+            episode["x"] += draw()  # in place, on an array that the loader keeps
+            return episode
+
+    dataset = st.Dataset(Noisy([{"x": np.zeros(2)} for _ in range(4)]))
+    first, *others = (collect(dataset, batch_size=1, epochs=2, workers=workers) for workers in (0, 1, 3))
+    assert others == [first, first]
+    assert len({arrays["x"][0][0] for _, _, arrays in first}) == 8
+    assert not dataset[0]["x"].any()
+    assert collect(dataset, batch_size=4, workers=0, augment=False)[0][2]["x"] == [[0, 0]] * 4
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_kept_batches_and_kept_slices_stay_valid(workers, platform):
+    dataset = st.Dataset(Counting([1 + index % 9 for index in range(60)]))
+    expected = [arrays["action"] for _, _, arrays in collect(dataset, batch_size=1, workers=0)]
+    assert [
+        batch["action"].tolist() for batch in list(st.EpisodeStream(dataset, 1, workers=workers))
+    ] == expected
+    with st.EpisodeStream(dataset, 1, workers=workers, buffer_bytes=1) as stream:
+        slices = [batch["action"][0, :1] for batch in stream]
+    gc.collect()
+    assert [piece.tolist() for piece in slices] == [rows[0][:1] for rows in expected]
+
+
+def test_arrays_are_aligned_writable_and_reuse_their_slots():
+    episodes = [{"a": np.ones((3, 5), np.uint8), "b": np.ones(3), "c": np.ones(3, bool)}] * 200
+    addresses = set()
+    with st.EpisodeStream(st.Dataset(InMemory(episodes)), batch_size=1, workers=1) as stream:
+        for batch in stream:
+            assert all(array.ctypes.data % 64 == 0 and array.flags.writeable for array in batch.values())
+            addresses.add(batch["a"].ctypes.data)
+    assert len(addresses) <= 5
+
+
+def test_loading_ahead_is_bounded_in_bytes(tmp_path):
+    class Logged(InMemory):
+        def load(self, key):
+            (tmp_path / f"{key}-{os.getpid()}").touch()
+            return super().load(key)
+
+    dataset = st.Dataset(Logged([{"x": np.zeros((1, 1000), np.uint8)}] * 30))
+    with st.EpisodeStream(dataset, batch_size=1, workers=2, buffer_bytes=3500, shuffle=False) as stream:
+        for _ in range(5):
+            next(stream)
+        time.sleep(0.5)
+        assert max(int(path.name[1:].split("-")[0]) for path in tmp_path.iterdir()) == 5
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loaders_exception_comes_with_its_key_and_traceback(workers):
+    class Faulty(Counting):
+        def load(self, key):
+            return self.the_faulty_method() if key == "e5" else super().load(key)
+
+        def the_faulty_method(self):
+            raise ZeroDivisionError("the cause")
+
+    with pytest.raises(st.StreamtrainError, match=r"(?s)'e5'.*Traceback.*the_faulty_method.*the cause"):
+        collect(st.Dataset(Faulty([2] * 8)), batch_size=2, workers=workers)
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_skipping_gives_the_same_batches_for_any_loader_count(window):
+    episodes = [{"x": np.full((3, 2), index)} for index in range(9)]
+    episodes[0], episodes[4], episodes[7] = (
+        {"y": np.zeros(3)},
+        {"x": np.zeros((0, 2))},
+        {"x": np.zeros((3, 5))},
+    )
+    dataset = st.Dataset(InMemory(episodes))
+    with pytest.warns(UserWarning, match="skipping"):
+        options = {"batch_size": 2, "epochs": 2, "window": window, "on_error": "skip"}
+        assert collect(dataset, workers=0, **options) == collect(dataset, workers=3, **options)
+        stream = st.EpisodeStream(dataset, workers=0, **options)
+        assert sum(batch.mask.sum() for batch in stream) == 2 * 6 * 3
+    assert "no field x" in stream.skipped["e0"]
+    assert "empty" in stream.skipped["e4"]
+    assert "float64[5] here, but int64[2]" in stream.skipped["e7"]
+
+
+def test_text_and_single_values_do_not_break_a_batch():
+    episodes = [{"x": np.ones(n), "task": "lift " * n, "goal": 7.0, "deep": {"y": [[1]] * n}} for n in (2, 3)]
+    dataset = st.Dataset(InMemory(episodes))
+    assert dataset[0]["task"].tolist() == ["lift lift "] * 2
+    ((_, _, arrays),) = collect(dataset, batch_size=2, workers=0, shuffle=False)
+    assert arrays == {
+        "x": [[1, 1, 0], [1, 1, 1]],
+        "goal": [[7, 7, 0], [7, 7, 7]],
+        "deep/y": [[[1], [1], [0]], [[1], [1], [1]]],
+    }
+
+
+@pytest.mark.parametrize("count", [0, 1, 5])
+def test_fewer_episodes_than_loaders(count):
+    dataset = st.Dataset(Counting([2] * 5)).select(range(count))
+    assert len(collect(dataset, batch_size=1, workers=4)) == count
+
+
+def test_leaving_early_leaves_no_process_or_descriptor(platform):
+    me = psutil.Process()
+    gc.collect()
+    before = set(me.children()), me.num_fds()
+    with st.EpisodeStream(st.Dataset(Counting([5] * 100)), batch_size=1, workers=2) as stream:
+        assert next(stream).mask.all()
+        assert len(set(me.children()) - before[0]) >= 1
+    gc.collect()
+    assert (set(me.children()), me.num_fds()) == before
+
+
+def test_a_loader_that_cannot_be_sent_gets_advice():
+    loader = Counting([2])
+    loader.lock = threading.Lock()
+    with pytest.raises(st.StreamtrainError, match=r"cannot be sent.*lock.*workers=0"):
+        st.EpisodeStream(st.Dataset(loader), workers=1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"batch_size": 0}, {"window": 0}, {"workers": -1}, {"epochs": 1.5}, {"on_error": "ignore"}]
+)
+def test_bad_arguments_are_named(options):
+    with pytest.raises(st.StreamtrainError, match=next(iter(options))):
+        st.EpisodeStream(st.Dataset(Counting([2])), **options)

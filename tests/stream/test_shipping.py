@@ -1,0 +1,68 @@
+import textwrap
+
+from tests.episodes import run_script
+
+HELPERS = """
+import keras
+import numpy as np
+import streamtrain as st
+
+class Custom(keras.layers.Layer):
+    pass
+
+def heavy():
+    import sys
+    return any(name.split(".")[0] in ("tensorflow", "keras") for name in sys.modules)
+
+class Imported(st.EpisodeLoader):
+    def list_episodes(self):
+        return ["a", "b"]
+    def load(self, key):
+        return {"heavy": np.array([heavy()])}
+    def build_model(self):
+        return keras.Sequential([Custom()])
+"""
+
+SCRIPT = """
+import tensorflow as tf
+import numpy as np
+import streamtrain as st
+import helpers
+
+print("script ran")
+
+class InScript(helpers.Imported):
+    def load(self, key):
+        return {"heavy": np.array([helpers.heavy()])}
+    def unused(self):
+        return tf.constant(1)
+
+class UsesTensorFlow(helpers.Imported):
+    def load(self, key):
+        return {"x": tf.zeros(3).numpy()}
+
+cell = {"__name__": "__main__"}  # as a notebook runs it: there is no file to import
+exec('''
+import sys, numpy as np, streamtrain as st, tensorflow as tf
+class InNotebook(st.EpisodeLoader):
+    def list_episodes(self): return ["a", "b"]
+    def load(self, key): return {"heavy": np.array(["tensorflow" in sys.modules])}
+''', cell)
+
+for loader in (InScript(), helpers.Imported(), cell["InNotebook"]()):
+    print([bool(batch["heavy"].any()) for batch in st.EpisodeStream(st.Dataset(loader), 1, workers=2)])
+try:
+    list(st.EpisodeStream(st.Dataset(UsesTensorFlow()), workers=1))
+except st.StreamtrainError as error:
+    print(error)
+"""
+
+
+def test_loaders_from_scripts_modules_and_notebooks_run_without_tensorflow(tmp_path):
+    (tmp_path / "helpers.py").write_text(textwrap.dedent(HELPERS))
+    result = run_script(tmp_path, SCRIPT)
+    assert result.returncode == 0, result.stderr
+    lines = result.stdout.splitlines()
+    assert lines[:4] == ["script ran", *["[False, False]"] * 3]
+    assert "uses tensorflow" in lines[4] and "workers=0" in lines[4]
+    assert "script ran" not in result.stderr
