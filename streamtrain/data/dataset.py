@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from streamtrain.data.episode import Columns, blame, open_episode, spec_of
+from streamtrain.data.episode import blame, describe_episode, open_episode
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.errors import EpisodeError, StreamtrainError, listing, unknown, warn
@@ -45,7 +45,12 @@ class Dataset:
     @cached_property
     def spec(self) -> Spec:
         """Each field's shape and dtype for one step, from the first readable episodes."""
-        return self._first_spec(None)
+        spec, errors = self._describe(None)
+        if not spec:
+            raise next(iter(errors.values()))
+        for name, error in errors.items():
+            warn(f"field {name!r} is left out, since it cannot be read: {error}")
+        return spec
 
     @cached_property
     def splits(self) -> dict[str, Self]:
@@ -67,7 +72,8 @@ class Dataset:
         """One formatted episode, never augmented."""
         key = self._find(which) if isinstance(which, str) else self._keys[which]
         try:
-            return {name: column.read() for name, column in self._open(key).items()}
+            columns = open_episode(self.loader, key, self._fields, None)
+            return {name: column.read() for name, column in columns.items()}
         except Exception as error:
             raise blame(self.loader, key, error) from error
 
@@ -98,10 +104,6 @@ class Dataset:
         fields = ", ".join(f"{name}: {field}" for name, field in self.spec.items()) if self._keys else ""
         return f"Dataset({type(self.loader).__name__}, {len(self)} episodes, {{{fields}}})"
 
-    def _open(self, key: str, rng: np.random.Generator | None = None) -> Columns:
-        """The unread columns of an episode. Callers pass any exception through `blame`."""
-        return open_episode(self.loader, key, self._fields, rng)
-
     def _with(self, keys: Sequence[str]) -> Self:
         part = copy.copy(self)
         part._keys = keys
@@ -128,36 +130,35 @@ class Dataset:
             raise StreamtrainError(unknown("episode", name, self._keys))
         return matches[0]
 
-    def _first_spec(self, fields: Sequence[str] | None) -> Spec:
+    def _describe(self, fields: Sequence[str] | None) -> tuple[Spec, dict[str, EpisodeError]]:
         """The first spec that two episodes agree on, so that one odd episode does not define the rest."""
-        specs: list[Spec] = []
-        errors: list[EpisodeError] = []
+        seen: list[tuple[Spec, dict[str, EpisodeError]]] = []
+        failure: EpisodeError | None = None
         for key in self._keys:
             try:
-                spec = spec_of(open_episode(self.loader, key, fields, None))
+                spec, errors = describe_episode(self.loader, key, fields)
             except Exception as error:
-                errors = errors or [blame(self.loader, key, error)]
+                failure = failure or blame(self.loader, key, error)
                 continue
-            if _numeric(spec) in map(_numeric, specs):
-                return spec
-            specs.append(spec)
-            if len(specs) == _SPEC_EPISODES:
+            complete = not errors and all(len(spec) >= len(other) for other, _ in seen)
+            if complete and any(_numeric(spec) == _numeric(other) for other, _ in seen):
+                return spec, errors
+            seen.append((spec, errors))
+            if len(seen) == _SPEC_EPISODES:
                 break
-        if specs:
-            return max(specs, key=len)
-        raise errors[0] if errors else StreamtrainError("the dataset has no episodes")
+        if not seen:
+            raise failure or StreamtrainError("the dataset has no episodes")
+        votes = [_numeric(spec) for spec, _ in seen]
+        return max(seen, key=lambda found: (votes.count(_numeric(found[0])), len(found[0])))
 
     def _narrowed_spec(self, fields: Sequence[str]) -> Spec:
         if not fields:
             raise StreamtrainError("`fields` is empty. Name at least one field, or pass None for all.")
-        try:
-            return self._first_spec(fields)
-        except EpisodeError:
-            available = self._first_spec(None)
-            for name in fields:
-                if name not in available:
-                    raise StreamtrainError(unknown("field", name, available)) from None
-            raise
+        spec, errors = self._describe(fields)
+        for name in fields:
+            if name not in spec:
+                raise errors.get(name) or StreamtrainError(unknown("field", name, self._describe(None)[0]))
+        return {name: spec[name] for name in fields}
 
 
 def _last_number(key: str) -> int | None:

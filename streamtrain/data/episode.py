@@ -21,13 +21,7 @@ def open_episode(
     loader: EpisodeLoader, key: str, fields: Sequence[str] | None, rng: np.random.Generator | None
 ) -> Columns:
     """Load and format an episode, and augment it if `rng` is given. The columns have equal lengths."""
-    episode = _checked(loader.load(key), "load", overrides(loader, "format"))
-    if overrides(loader, "format"):
-        episode = _checked(loader.format(_private(episode)), "format")
-    if rng is not None:
-        with _global_generators_seeded(rng):
-            episode = _checked(loader.augment(_private(episode), rng), "augment")
-    entries = episode.entries if isinstance(episode, LazyEpisode) else episode
+    entries = _entries(loader, key, rng)
     if fields is None or not all(name in entries for name in fields):
         entries = dict(_flattened(entries))
     if fields is not None:
@@ -35,6 +29,23 @@ def open_episode(
         if missing:
             raise StreamtrainError(f"it has no field {listing(missing)}. Its fields: {listing(entries)}")
     return _aligned(entries, list(entries) if fields is None else fields)
+
+
+def describe_episode(
+    loader: EpisodeLoader, key: str, fields: Sequence[str] | None
+) -> tuple[Spec, dict[str, EpisodeError]]:
+    """The spec of each field that has one, and the error of each other. One bad field hides no other."""
+    spec: Spec = {}
+    errors = {}
+    for name, value in _flattened(_entries(loader, key, None)):
+        if fields is None or name in fields:
+            try:
+                spec |= spec_of({name: _column(name, value)})
+            except Exception as error:
+                errors[name] = blame(loader, key, error)
+    if not spec and not errors and fields is None:
+        raise StreamtrainError("it is empty")
+    return spec, errors
 
 
 def length_of(columns: Columns) -> int:
@@ -68,6 +79,16 @@ def blame(loader: EpisodeLoader, key: str, error: Exception) -> EpisodeError:
     blamed = EpisodeError(key, f"cannot be read ({summary})")
     blamed.add_note(trace)
     return blamed
+
+
+def _entries(loader: EpisodeLoader, key: str, rng: np.random.Generator | None) -> Mapping[str, Any]:
+    episode = _checked(loader.load(key), "load", overrides(loader, "format"))
+    if overrides(loader, "format"):
+        episode = _checked(loader.format(_private(episode)), "format")
+    if rng is not None:
+        with _global_generators_seeded(rng):
+            episode = _checked(loader.augment(_private(episode), rng), "augment")
+    return episode.entries if isinstance(episode, LazyEpisode) else episode
 
 
 def _fits(found: np.dtype, expected: np.dtype) -> bool:

@@ -58,6 +58,7 @@ class ExampleReader(Reader):
         self, loader: EpisodeLoader, spec: Spec, inputs: Sequence[str], outputs: Sequence[Output]
     ) -> None:
         super().__init__(loader, {name: spec[name] for name in [*inputs, *(out.field for out in outputs)]})
+        self.source_spec = self.spec
         self.inputs = list(inputs)
         self.outputs = list(outputs)
         self._validity = {label_key(output.name): valid_key(output.name) for output in outputs}

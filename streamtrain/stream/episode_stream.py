@@ -9,13 +9,10 @@ from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.stream.batch import Batch
 from streamtrain.stream.faults import Faults
-from streamtrain.stream.feed import Feed
-from streamtrain.stream.memory import capacity
-from streamtrain.stream.pool import Pool, default_workers
+from streamtrain.stream.feed import Feed, usual_buffer_bytes
+from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.survey import measure
-
-_BUFFER_SHARE = 0.25  # of the available memory
 
 
 class EpisodeStream:
@@ -58,7 +55,7 @@ class EpisodeStream:
         if on_error not in ("raise", "skip"):
             raise StreamtrainError(unknown("on_error", on_error, ("raise", "skip")))
         self._faults = Faults(skip=on_error == "skip")
-        self._pool = Pool(default_workers() if workers is None else workers, load_timeout)
+        self._pool = Pool(workers, load_timeout)
         try:
             keys, lengths, self._count = dataset.episode_keys, None, 0
             self._batches: Iterator[tuple[int, Batch | None]] = iter(())
@@ -69,7 +66,7 @@ class EpisodeStream:
                 measured = measure(self._pool, reader, keys, self._faults)
                 keys, lengths = list(measured), list(measured.values())
             sampler = Sampler(keys, batch_size, seed=seed, shuffle=shuffle, window=window, lengths=lengths)
-            buffer_bytes = buffer_bytes or int(capacity().available * _BUFFER_SHARE)
+            buffer_bytes = buffer_bytes or usual_buffer_bytes()
             self._count = epochs * sampler.batches_per_epoch
             feed = Feed(self._pool, reader, sampler, self._faults, buffer_bytes, augment)
             self._batches = feed.batches(0, self._count)

@@ -12,12 +12,18 @@ from streamtrain.errors import EpisodeError
 from streamtrain.stream.batch import Batch, aligned_copy, batch_bytes, carve
 from streamtrain.stream.faults import Faults
 from streamtrain.stream.filler import Filled, Filler, Order
+from streamtrain.stream.memory import capacity
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.slots import Slot
 
 _MOST_LENT = 4  # slots in the consumer's hands; further batches are copied out, so that none runs short
 _WAKE_SECONDS = 0.1
+
+
+def usual_buffer_bytes() -> int:
+    """A quarter of the memory that is available."""
+    return capacity().available // 4
 
 
 @dataclass

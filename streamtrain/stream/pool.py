@@ -51,8 +51,8 @@ class Pool:
             episode is blamed. Without it a slow load is reported and waited for.
     """
 
-    def __init__(self, workers: int, load_timeout: float | None = None) -> None:
-        self.workers = workers
+    def __init__(self, workers: int | None, load_timeout: float | None = None) -> None:
+        self.workers = workers = default_workers() if workers is None else workers
         self._entries: _Entries = queue.SimpleQueue()
         self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
         self._keepers = [_Keeper(self._entries, self._jobs, load_timeout) for _ in range(workers)]

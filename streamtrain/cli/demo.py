@@ -1,0 +1,62 @@
+"""Record CartPole demos with the velocities hidden, train on the files, and let the twin play."""
+
+import argparse
+import json
+import shlex
+from typing import Any
+
+from streamtrain.cli.flags import Parser, add_settings, given_settings
+from streamtrain.envs import cartpole
+from streamtrain.envs.rollout import returns
+from streamtrain.runs.files import publish_text
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.settings import Settings
+from streamtrain.training.loading import load_policy
+from streamtrain.training.trainer import Trainer
+
+_DEMOS, _DEMO_STEPS = 200, 200
+_TEST_SEEDS = range(1_000_000, 1_000_100)
+RECIPE: dict[str, Any] = {
+    "memory": "gru",
+    "units": 32,
+    "dense": 32,
+    "window": 50,
+    "batch_size": 32,
+    "epochs": 40,
+    "learning_rate": 0.01,
+    "schedule": "cosine",
+}
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("--run-dir", metavar="RUN", help="a new or empty folder (default: one under ./runs)")
+    parser.add_argument("--memory", metavar="gru|lstm|none", help="the recurrent layer (default: gru)")
+    add_settings(parser, ["seed", "workers"])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    values = RECIPE | given_settings(arguments)
+    Settings.from_values(values)
+    folder = RunFolder(arguments.run_dir) if arguments.run_dir else RunFolder.named_after("demo")
+    folder.check_unused()
+    demos = RunFolder(f"{folder.path.absolute()}-episodes")
+    demos.check_unused()
+    cartpole.record_demos(demos.path, _DEMOS, _DEMO_STEPS)
+    print(f"recorded {_DEMOS} CartPole demos, with the velocities hidden\n", flush=True)
+    Trainer(demos.path, run_dir=folder.path, **values).fit()
+    scores = returns(load_policy(folder.path), cartpole.make_env, _TEST_SEEDS)
+    solved = int((scores >= cartpole.SOLVED_RETURN).sum())
+    outcome = {"episodes": len(scores), "success_rate": solved / len(scores), "mean_return": scores.mean()}
+    publish_text(folder / "demo.json", json.dumps(outcome, indent=2) + "\n")
+    run_dir = shlex.quote(str(folder.path))
+    print(
+        f"\nsuccess: {solved / len(scores):.0%} on {len(scores)} unseen seeds (mean "
+        f"return {scores.mean():.0f} of 500)\n\n"
+        f"report    {folder / 'report.html'}\n"
+        f"twin      {folder / 'twin.keras'}\n"
+        f"episodes  {demos.path}\n\n"
+        "Try next:\n"
+        f"  streamtrain evaluate {run_dir}\n"
+        "  streamtrain demo --memory none    # the same without memory falls\n"
+        "  streamtrain fit --episodes-dir YOUR_EPISODES"
+    )

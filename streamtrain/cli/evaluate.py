@@ -1,0 +1,57 @@
+"""Measure a run's predictions against recorded labels: per head, for each episode and in total."""
+
+import argparse
+import json
+from pathlib import Path
+
+from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings, given_settings
+from streamtrain.runs.display import Display, aligned
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.settings import Settings, overridden
+from streamtrain.training.assessment import assess
+from streamtrain.training.sources import open_source
+
+_SHOWN_EPISODES = 30
+_SPLITS = {"val": "held-out episode(s)", "train": "training episode(s)", "all": "episode(s)"}
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument(
+        "--split",
+        choices=_SPLITS,
+        help="default: val if the data holds the run's held-out episodes, else all",
+    )
+    parser.add_argument(
+        "--out", metavar="DIR", help="for the table and the plot (default: under RUN/evaluations)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    add_settings(parser, [*SOURCE_SETTINGS, "model", "on_error", "batch_size", "window", "workers"])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    folder = RunFolder.open(arguments.run)
+    settings = Settings.from_values(overridden(folder.record["settings"], given_settings(arguments)))
+    result = assess(folder, open_source(settings), settings, arguments.split, Display(stderr=True))
+    evaluation = result.evaluation
+    name = f"{Path(settings.episodes_dir or 'loader').absolute().stem}-{result.split}"
+    out = Path(arguments.out) if arguments.out else folder / "evaluations" / name
+    evaluation.write(out, result.split)
+    if arguments.json:
+        print(
+            json.dumps(
+                {"split": result.split, "total": evaluation.total, "episodes": evaluation.episodes}, indent=2
+            )
+        )
+        return
+    shown = [*list(evaluation.episodes.items())[:_SHOWN_EPISODES], ("total", evaluation.total)]
+    rows = [[key, *(_number(values.get(column)) for column in evaluation.total)] for key, values in shown]
+    print(aligned([["episode", *evaluation.total], *rows]))
+    print(
+        f"{len(evaluation.episodes)} {_SPLITS[result.split]}: {out / 'evaluation.csv'}, "
+        f"{out / 'predictions.png'}"
+    )
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)

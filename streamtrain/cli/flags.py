@@ -1,0 +1,54 @@
+"""Command-line parsing: flags made from settings, and errors that suggest the nearest name."""
+
+import argparse
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+from streamtrain.errors import StreamtrainError, unknown
+from streamtrain.runs.options import flag, takes_several
+from streamtrain.runs.settings import Settings
+
+SOURCE_SETTINGS = ("episodes_dir", "format", "format_options", "loader")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # or a new flag could break a script
+
+    def error(self, message: str) -> NoReturn:
+        raise StreamtrainError(f"{message}. See `{self.prog} --help`.")
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        for word in arguments:
+            name = word.partition("=")[0]
+            if name.startswith("--") and name != "--" and name not in self._option_string_actions:
+                raise StreamtrainError(unknown("flag", name, self._option_string_actions))
+        return self.parse_args(arguments)
+
+
+def add_settings(parser: Parser, only: Collection[str] | None = None) -> None:
+    """Values stay text, and absent flags stay absent: `Settings` converts, checks and fills in."""
+    groups: dict[str, Any] = {}
+    for field in dataclasses.fields(Settings):
+        if only is not None and field.name not in only:
+            continue
+        rule = field.metadata["rule"]
+        if rule.group not in groups:
+            groups[rule.group] = parser.add_argument_group(rule.group)
+        default = " ".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+        text = (
+            rule.help if default in (None, "", dataclasses.MISSING) else f"{rule.help} (default: {default})"
+        )
+        several = {"nargs": "+", "action": "extend"} if takes_several(field.type) else {}
+        groups[rule.group].add_argument(
+            flag(field.name),
+            metavar=rule.metavar or "|".join(rule.choices),
+            help=text.replace("%", "%%"),
+            **several,
+        )
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = {field.name for field in dataclasses.fields(Settings)}
+    return {name: value for name, value in vars(arguments).items() if name in names and value is not None}

@@ -1,0 +1,67 @@
+"""Dispatches to a command, and turns its outcome into an exit status."""
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from streamtrain import __version__
+from streamtrain.errors import StreamtrainError, StreamtrainWarning, unknown
+
+COMMANDS = {
+    "demo": "record CartPole demos, train on them, and let the twin play",
+    "fit": "train a policy on episode files",
+    "evaluate": "measure a run's predictions against recorded labels",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """0: done. 2: bad usage or bad input. 128 + N: signal N. Anything else raises, and Python gives 1."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with warnings.catch_warnings():
+            _show_warnings_plainly()
+            return _dispatch(arguments)
+    except StreamtrainError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # the reader has gone, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        commands = "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items())
+        usage = (
+            f"usage: streamtrain COMMAND [flags]\n\n{commands}\n\n`streamtrain COMMAND "
+            "--help` lists the flags."
+        )
+        print(usage, file=sys.stdout if arguments else sys.stderr)
+        return 0 if arguments else 2
+    name = arguments[0]
+    if name == "--version":
+        print(f"streamtrain {__version__}")
+        return 0
+    if name not in COMMANDS:
+        raise StreamtrainError(unknown("command", name, COMMANDS))
+
+    from streamtrain.cli.flags import Parser
+
+    command = import_module(f"streamtrain.cli.{name}")
+    parser = Parser(prog=f"streamtrain {name}", description=command.__doc__)
+    command.add_flags(parser)
+    return command.run(parser.parse(arguments[1:])) or 0
+
+
+def _show_warnings_plainly() -> None:
+    def show(message: Warning | str, category: type[Warning], *place: object, **more: object) -> None:
+        kind = "" if issubclass(category, StreamtrainWarning) else f"{category.__name__}: "
+        print(f"warning: {kind}{message}", file=sys.stderr, flush=True)
+
+    warnings.showwarning = show

@@ -1,0 +1,82 @@
+"""What a model has to learn: its inputs, its labels, and what is known of their values."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamtrain.data.fields import FieldSpec, Output, Spec, picture_layout
+from streamtrain.data.reader import ExampleReader, label_key
+from streamtrain.data.statistics import STILL_SPREAD, Moments, Statistics
+from streamtrain.errors import StreamtrainError, listing, warn
+
+_MOST_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class Label:
+    output: Output
+    field: FieldSpec
+    moments: Moments  # of the training split
+    classes: int  # 0 unless categorical
+
+    @property
+    def raw_shape(self) -> tuple[int, ...]:
+        """What the model gives for one step: a value for each element, or a logit for each class."""
+        return (*self.field.shape, self.classes) if self.classes else self.field.shape
+
+
+@dataclass(frozen=True)
+class Task:
+    inputs: Spec
+    labels: dict[str, Label]
+    statistics: Statistics  # of the training split; uint8 pictures have none
+
+
+def define_task(reader: ExampleReader, training: Statistics, held_out: Statistics) -> Task:
+    """Refuse labels that their heads cannot take. `held_out` serves only that, and to count classes."""
+    labels = {}
+    for output in reader.outputs:
+        key = label_key(output.name)
+        if key not in training:
+            raise StreamtrainError(f"output {output} has no label: every episode is too short for its shift")
+        classes = check_label(output, training[key].merged(held_out.get(key)))
+        labels[output.name] = Label(output, reader.spec[key], training[key], classes)
+    inputs = {name: reader.spec[name] for name in reader.inputs}
+    _warn_of_still_columns(inputs, training)
+    return Task(inputs, labels, training)
+
+
+def check_label(output: Output, moments: Moments) -> int:
+    """The number of classes that a categorical label needs; 0 for other heads."""
+    low, high = moments.low.min(), moments.high.max()
+    found = (
+        f"{output.field} holds {'whole' if moments.whole else 'fractional'} values from {low:g} to {high:g}"
+    )
+    remedy = f"Use :mse instead of :{output.head}, or convert the field in a loader's format()."
+    if output.head == "binary" and (low < 0 or high > 1):
+        raise StreamtrainError(f"output {output} needs labels from 0 to 1, but {found}. {remedy}")
+    if output.head != "categorical":
+        return 0
+    if not moments.whole or low < 0 or high >= _MOST_CLASSES:
+        raise StreamtrainError(f"output {output} needs class indices 0, 1, 2..., but {found}. {remedy}")
+    return max(2, int(high) + 1)
+
+
+def _warn_of_still_columns(inputs: Spec, statistics: Statistics) -> None:
+    ignored: list[str] = []
+    faint: list[str] = []
+    for name, field in inputs.items():
+        if name in statistics and not picture_layout(name, field):
+            moments = statistics[name]
+            for index in np.argwhere(np.atleast_1d(moments.std <= STILL_SPREAD)).tolist():
+                column = f"{name}{index}" if field.shape else name
+                (ignored if np.atleast_1d(moments.still)[tuple(index)] else faint).append(column)
+    if ignored:
+        warn(
+            f"constant or nearly so in the training data, and so ignored when normalising: {listing(ignored)}"
+        )
+    if faint:
+        warn(
+            f"nearly constant (spread below {STILL_SPREAD:g}), and scaled up, "
+            f"noise included: {listing(faint)}"
+        )

@@ -1,0 +1,10 @@
+"""Layers, the default network and the twin. Importing this lets Keras load a run's model files."""
+
+from streamtrain.models import startup  # noqa: F401  (first: it prepares TensorFlow's import)
+
+# isort: split
+from streamtrain.models.blueprint import Blueprint
+from streamtrain.models.layers import FrameHistory, PerStep
+from streamtrain.models.twin import Twin
+
+__all__ = ["Blueprint", "FrameHistory", "PerStep", "Twin"]

@@ -1,0 +1,209 @@
+"""Connects the inputs and outputs of any Keras model to field names."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from streamtrain.data.task import Label, Task
+from streamtrain.errors import StreamtrainError, listing, unknown, warn
+from streamtrain.runtime.signature import InputPort, OutputPort, Signature
+
+_PASSIVE_OPERATIONS = {"Identity", "Reshape", "EnsureShape", "Squeeze", "ExpandDims", "Cast"}
+
+
+def declared_inputs(model: keras.Model) -> dict[str, Any]:
+    """The model's symbolic inputs by name, in its own order. Empty for a subclassed model."""
+    if isinstance(model, keras.Sequential):
+        return {model.inputs[0].name: model.inputs[0]} if model.built else {"input": None}
+    if not isinstance(model, keras.Function):
+        return {}
+    if isinstance(model.input, Mapping):
+        return {str(path[-1]): tensor for path, tensor in keras.tree.flatten_with_path(model.input)}
+    return {tensor.name: tensor for tensor in model.inputs}
+
+
+def declared_outputs(model: keras.Model) -> list[str]:
+    if not isinstance(model, keras.Function):
+        return []
+    return list(model.output) if isinstance(model.output, Mapping) else list(model.output_names)
+
+
+def matching(name: str, candidates: Iterable[str]) -> str | None:
+    """The candidate that `name` spells. Keras allows no `/` in a name, so `obs_pos` means `obs/pos`."""
+    candidates = list(candidates)
+    if name in candidates:
+        return name
+    alike = [other for other in candidates if _spelling(other) == _spelling(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def call_model(
+    model: keras.Model, inputs: Sequence[InputPort], fields: Mapping[str, Any], training: bool
+) -> Any:
+    """Run the model on `[B, T, ...]` tensors keyed by field."""
+    declared = list(declared_inputs(model).values())
+    if not declared:
+        return model({port.name: fields[port.name] for port in inputs}, training=training)
+    tensors = [
+        fields[port.name] if symbol is None else tf.cast(fields[port.name], symbol.dtype)
+        for port, symbol in zip(inputs, declared, strict=True)
+    ]
+    if isinstance(model, keras.Sequential):
+        return model(tensors[0], training=training)
+    return model(keras.tree.pack_sequence_as(model.input, tensors), training=training)
+
+
+def predict(
+    model: keras.Model, signature: Signature, fields: Mapping[str, Any], training: bool
+) -> dict[str, Any]:
+    """Raw outputs by name: `[B, T, *label shape]`, with a last axis of classes where categorical."""
+    result = _keyed(call_model(model, signature.inputs, fields, training))
+    outputs = {}
+    for port in signature.outputs:
+        raw = result[port.key]
+        step = (*port.shape, raw.shape[-1]) if port.head == "categorical" else port.shape
+        if tuple(raw.shape[2:]) != step:
+            raw = tf.reshape(raw, tf.concat([tf.shape(raw)[:2], tf.constant(step, tf.int32)], axis=0))
+        outputs[port.name] = raw
+    return outputs
+
+
+def bind(model: keras.Model, task: Task, spellings: Mapping[str, str] | None = None) -> Signature:
+    """Match the model to the task, or say why it does not fit.
+
+    Args:
+        spellings: the field behind each input name, where that is known.
+    """
+    inputs = _bind_inputs(model, task, spellings or {})
+    graph = _traced(model, inputs)
+    result = _keyed(graph.structured_outputs)
+    names: dict[str, str | int] = dict(zip(declared_outputs(model) or map(str, result), result, strict=False))
+    if all(isinstance(key, str) for key in result):
+        names = {str(key): key for key in result}
+    ports = []
+    for name, label in task.labels.items():
+        found = next(iter(names)) if len(names) == len(task.labels) == 1 else matching(name, names)
+        if found is None:
+            raise StreamtrainError(f"the model has no output named {name!r}. Its outputs: {listing(names)}")
+        ports.append(_output_port(label, names[found], result[names[found]]))
+    if unused := [name for name, key in names.items() if key not in {port.key for port in ports}]:
+        warn(f"these outputs of the model have no label, and are not trained: {listing(unused)}")
+    return Signature(inputs, tuple(ports))
+
+
+def own_signature(model: keras.Model) -> Signature:
+    """The signature of a model that has no dataset: its own names, and every output as it is."""
+    declared = declared_inputs(model)
+    if not declared or any(symbol is None for symbol in declared.values()):
+        raise StreamtrainError(
+            "the model declares no inputs. Build it on keras.Input, or train it with Trainer."
+        )
+    for name, symbol in declared.items():
+        _check_open_axes(name, symbol)
+    inputs = tuple(
+        InputPort(name, tuple(symbol.shape[2:]), symbol.dtype) for name, symbol in declared.items()
+    )
+    result = _keyed(_traced(model, inputs).structured_outputs)
+    names = [key if isinstance(key, str) else (declared_outputs(model) or ["output"])[key] for key in result]
+    for name, raw in zip(names, result.values(), strict=True):
+        _check_time_axis(name, raw)
+    outputs = (
+        OutputPort(name, tuple(raw.shape[2:]), raw.dtype.name, "mse", key)
+        for name, (key, raw) in zip(names, result.items(), strict=True)
+    )
+    return Signature(inputs, tuple(outputs))
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[\W_]+", "_", name).strip("_")
+
+
+def _keyed(result: Any) -> dict[Any, Any]:
+    return dict(result) if isinstance(result, Mapping) else dict(enumerate(keras.tree.flatten(result)))
+
+
+def _check_open_axes(name: str, symbol: Any) -> None:
+    if len(symbol.shape) < 2 or tuple(symbol.shape[:2]) != (None, None):
+        raise StreamtrainError(
+            f"the model's input {name!r} has shape {symbol.shape}, but batches are [B, T, ...] with any "
+            "B and T. Declare it as keras.Input((None, ...)), with no batch size."
+        )
+
+
+def _check_time_axis(name: str, raw: Any) -> None:
+    if len(raw.shape) < 2 or raw.shape[1] is not None:
+        raise StreamtrainError(
+            f"the model's output {name!r} has shape {tuple(raw.shape)}, with no time axis. It must give a "
+            "value for every step; recurrent layers need return_sequences=True."
+        )
+
+
+def _bind_inputs(model: keras.Model, task: Task, spellings: Mapping[str, str]) -> tuple[InputPort, ...]:
+    ports = []
+    declared = declared_inputs(model) or dict.fromkeys(task.inputs)
+    for name, symbol in declared.items():
+        alone = next(iter(task.inputs)) if len(declared) == len(task.inputs) == 1 else None
+        found = spellings.get(name) or matching(name, task.inputs) or alone
+        if found is None:
+            raise StreamtrainError(
+                f"the model's inputs must be named for fields: {unknown('input', name, task.inputs)}"
+            )
+        field = task.inputs[found]
+        if symbol is not None:
+            _check_open_axes(name, symbol)
+            step = tuple(symbol.shape[2:])
+            fits = len(step) == len(field.shape) and all(
+                a in (None, b) for a, b in zip(step, field.shape, strict=True)
+            )
+            if not fits and (step, field.shape) != ((1,), ()):  # Keras adds that axis itself
+                raise StreamtrainError(
+                    f"the model's input {name!r} takes steps of shape {step}, but {found} is {field}"
+                )
+        ports.append(InputPort(found, field.shape, field.dtype.name))
+    if unused := task.inputs.keys() - {port.name for port in ports}:
+        raise StreamtrainError(
+            f"the model has no input for {listing(sorted(unused))}. Add one, or change --inputs."
+        )
+    return tuple(ports)
+
+
+def _traced(model: keras.Model, inputs: Sequence[InputPort]) -> Any:
+    if not model.built:  # weights cannot be made inside a graph
+        call_model(
+            model, inputs, {port.name: tf.zeros((1, 2, *port.shape), port.dtype) for port in inputs}, False
+        )
+    specs = {port.name: tf.TensorSpec((None, None, *port.shape), port.dtype) for port in inputs}
+    function = tf.function(
+        lambda fields: call_model(model, inputs, dict(zip(specs, fields, strict=True)), False),
+        autograph=False,
+    )
+    return function.get_concrete_function(list(specs.values())).graph
+
+
+def _output_port(label: Label, key: str | int, raw: Any) -> OutputPort:
+    name, head = label.output.name, label.output.head
+    _check_time_axis(name, raw)
+    step = tuple(raw.shape[2:])
+    if head == "categorical":
+        fits = bool(step) and math.prod(step[:-1]) == label.field.size and step[-1] >= label.classes
+    else:
+        fits = math.prod(step) == label.field.size
+    if not fits:
+        raise StreamtrainError(
+            f"the model's output {name!r} gives steps of shape {step}, "
+            f"but {label.output} needs {label.raw_shape}"
+        )
+    squashing = {"categorical": "Softmax", "binary": "Sigmoid"}.get(head)
+    return OutputPort(
+        name, label.field.shape, label.field.dtype.name, head, key, _last_operation(raw) == squashing
+    )
+
+
+def _last_operation(tensor: Any) -> str:
+    while tensor.op.type in _PASSIVE_OPERATIONS:
+        tensor = tensor.op.inputs[0]
+    return tensor.op.type

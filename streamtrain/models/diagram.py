@@ -1,0 +1,57 @@
+"""model.png, drawn with pydot."""
+
+import shutil
+from pathlib import Path
+
+import keras
+import pydot
+
+from streamtrain.errors import warn
+from streamtrain.runs.files import publishing
+
+
+def draw_model(model: keras.Model, path: Path) -> None:
+    """A picture is never worth a run, so a failure to draw is one warning."""
+    if not shutil.which("dot"):
+        warn(
+            "Graphviz is not installed, so model.png is not drawn (apt install graphviz, "
+            "or brew install graphviz)"
+        )
+        return
+    try:
+        picture = _graph(model).create(format="png")
+    except (OSError, AssertionError) as error:  # pydot asserts that dot succeeded
+        warn(f"Graphviz failed, so model.png is not drawn: {error}")
+        return
+    with publishing(path) as draft:
+        draft.write_bytes(picture)
+
+
+def _graph(model: keras.Model) -> pydot.Dot:
+    graph = pydot.Dot(graph_type="digraph", ranksep="0.3")
+    graph.set_node_defaults(shape="box", style="rounded,filled", fontname="Helvetica", fontsize="11")
+    inner = getattr(model, "_functional", None) or model  # where a Sequential keeps its graph
+    if not isinstance(inner, keras.Function):  # subclassed: only its layers are known
+        for layer in model.layers or [model]:
+            graph.add_node(_node(layer, ""))
+        return graph
+    pending, seen = list(inner.outputs), set()
+    while pending:
+        tensor = pending.pop()
+        operation, call, _ = tensor._keras_history
+        if (id(operation), call) not in seen:
+            seen.add((id(operation), call))
+            graph.add_node(
+                _node(operation, ", ".join(["B", *(str(side or "T") for side in tensor.shape[1:])]))
+            )
+            for source in operation._inbound_nodes[call].input_tensors:
+                graph.add_edge(pydot.Edge(str(id(source._keras_history[0])), str(id(operation))))
+                pending.append(source)
+    return graph
+
+
+def _node(operation: keras.Operation, shape: str) -> pydot.Node:
+    trained = bool(getattr(operation, "trainable_weights", None))
+    name = operation.name.replace("\\", "").replace('"', "")
+    label = f'"{name}\\n{type(operation).__name__}{f" [{shape}]" if shape else ""}"'
+    return pydot.Node(str(id(operation)), label=label, fillcolor="#cfe3f7" if trained else "#f0f0f0")

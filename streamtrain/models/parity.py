@@ -1,0 +1,194 @@
+"""Checks that a twin gives what its sequence model gives, and finds the layer at fault if not."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from streamtrain.errors import StreamtrainError, listing
+from streamtrain.models.binding import declared_inputs, declared_outputs, matching, predict
+from streamtrain.models.interception import all_layers, intercepting
+from streamtrain.models.stepping import CannotStepError, Stepper
+from streamtrain.runtime.policy import Arrays
+from streamtrain.runtime.signature import Signature
+
+if TYPE_CHECKING:
+    from streamtrain.models.twin import Twin
+
+TOLERANCE = 1e-5  # for outputs up to 1; in proportion for larger ones, as float32 itself is
+PROBE_STEPS = 48
+
+
+def probes(signature: Signature, episode: Arrays | None, thorough: bool) -> list[Arrays]:
+    """Sequences to check on. There are at least two, so that the reset between them is checked too."""
+    rng = np.random.default_rng(0)
+    noise = {}
+    for port in signature.inputs:
+        shape, kind = (PROBE_STEPS, *port.shape), np.dtype(port.dtype).kind
+        pixels = port.dtype == "uint8" and len(port.shape) > 1
+        values = (
+            rng.normal(size=shape)
+            if kind == "f"
+            else rng.integers(256 if pixels else 2, size=shape, dtype=np.uint8)
+        )
+        noise[port.name] = values.astype(port.dtype)
+    episode = episode or noise
+    steps = len(next(iter(episode.values())))
+    picks = rng.integers(steps, size=PROBE_STEPS if thorough else 4)
+    mixed = {name: rows[picks] for name, rows in episode.items()}
+    return [mixed, noise] if thorough else [episode, mixed]
+
+
+def disturb(model: keras.Model) -> None:
+    rng = np.random.default_rng(0)
+    for weight in model.trainable_weights:
+        if not np.any(weight.numpy()):
+            weight.assign(rng.normal(scale=0.05, size=weight.shape))
+
+
+def check(model: keras.Model, signature: Signature, twin: "Twin", sequences: Sequence[Arrays]) -> None:
+    """Raise unless the twin's steps match the model's sequences."""
+    step = tf.function(twin.call, autograph=False)
+    for sequence in sequences:
+        expected = predict(model, signature, _tensors(sequence, slice(None)), training=False)
+        twin.reset_state()
+        steps = [step(_tensors(sequence, slice(t, t + 1))) for t in range(_length(sequence))]
+        for name, whole in expected.items():
+            gap = _gap(whole.numpy(), np.concatenate([outputs[name] for outputs in steps], axis=1))
+            if gap <= TOLERANCE:
+                continue
+            found = (
+                f"output {name!r} differs from the sequence model's by {gap:.2g}, "
+                f"and {TOLERANCE:g} is allowed"
+            )
+            if twin.keeps_state:
+                raise StreamtrainError(f"your twin does not match the model: {found}")
+            raise CannotStepError(_first_to_differ(twin.model, signature, sequence), found)
+
+
+@contextmanager
+def naming_the_layer(model: keras.Model, signature: Signature, sequence: Arrays) -> Iterator[None]:
+    """Put a failure to take a single step down to the layer that raised it."""
+    try:
+        yield
+    except Exception as error:
+        layer = _first_to_differ(model, signature, sequence)
+        looks_ahead = isinstance(layer, keras.layers.Bidirectional) or getattr(layer, "go_backwards", False)
+        raise CannotStepError(
+            layer, "it reads the future" if looks_ahead else "it fails on one step"
+        ) from error
+
+
+def copy_weights(model: keras.Model, own: keras.Model) -> None:
+    """Fill a user's twin, which may hold state variables besides: by layer name, or else in order."""
+    free = list(own.weights)
+    for weight in model.weights:
+        alike = [
+            other for other in free if (other.shape, other.trainable) == (weight.shape, weight.trainable)
+        ]
+        tail = weight.path.split("/")[-2:]
+        ranked = sorted(
+            alike, key=lambda other: (other.path != weight.path, other.path.split("/")[-2:] != tail)
+        )
+        if not ranked:
+            raise StreamtrainError(f"your twin has no weight of shape {weight.shape} to take {weight.path}")
+        ranked[0].assign(weight)
+        free = [other for other in free if other is not ranked[0]]
+
+
+def rebind(signature: Signature, model: keras.Model, own: keras.Model) -> Signature:
+    """The signature with its ports in the order of a user's twin, whose names are the model's."""
+    ports = dict(
+        zip(declared_inputs(model) or [port.name for port in signature.inputs], signature.inputs, strict=True)
+    )
+    names = (
+        [matching(name, ports) for name in declared_inputs(own) or ports] if len(ports) > 1 else list(ports)
+    )
+    if set(names) != set(ports):
+        raise StreamtrainError(f"your twin must have the model's inputs, by the same names: {listing(ports)}")
+    theirs = declared_outputs(own)
+    keyed = bool(theirs) and isinstance(own.output, dict)
+    outputs = []
+    for port in signature.outputs:
+        found = theirs[0] if len(theirs) == 1 else matching(port.name, theirs)
+        outputs.append(port if found is None else replace(port, key=found if keyed else theirs.index(found)))
+    return Signature(tuple(ports[name] for name in names if name), tuple(outputs))
+
+
+def _length(sequence: Arrays) -> int:
+    return len(next(iter(sequence.values())))
+
+
+def _tensors(sequence: Arrays, steps: slice) -> dict[str, Any]:
+    return {name: tf.constant(rows[None, steps]) for name, rows in sequence.items()}
+
+
+def _gap(expected: np.ndarray, found: np.ndarray) -> float:
+    if expected.shape != found.shape:
+        return np.inf
+    finite = np.isfinite(expected)
+    if not np.array_equal(finite, np.isfinite(found)):
+        return np.inf
+    expected, found = expected[finite].astype(np.float64), found[finite].astype(np.float64)
+    return float(np.abs(expected - found).max(initial=0) / np.abs(expected).max(initial=1))
+
+
+class _Recorder:
+    """The first output of each operation, in the order in which the calls end."""
+
+    def __init__(self, model: keras.Model) -> None:
+        layers = all_layers(model)
+        found = [*layers, *(step for layer in layers for step in getattr(layer, "operations", ()))]
+        inside = {
+            id(cell)
+            for layer in layers
+            if isinstance(layer, keras.layers.RNN)
+            for cell in all_layers(layer.cell)
+        }
+        self.operations = list({id(step): step for step in found if id(step) not in inside}.values())
+        self.calls: list[tuple[keras.Operation, np.ndarray]] = []
+        self.failed: keras.Operation | None = None
+
+    def __call__(
+        self, operation: keras.Operation, call: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        try:
+            result = call(*args, **kwargs)
+        except Exception:
+            self.failed = self.failed or operation
+            raise
+        self.calls.append((operation, np.asarray(keras.tree.flatten(result)[0])))
+        return result
+
+
+def _first_to_differ(model: keras.Model, signature: Signature, sequence: Arrays) -> keras.Operation:
+    whole = _Recorder(model)
+    with intercepting(whole.operations, whole):
+        predict(model, signature, _tensors(sequence, slice(None)), training=False)
+    state, steps = None, []
+    for t in range(_length(sequence)):
+        stepper, recorder = Stepper(state, 1), _Recorder(model)
+        try:
+            with stepper.over(model), intercepting(recorder.operations, recorder):
+                predict(model, signature, _tensors(sequence, slice(t, t + 1)), training=False)
+        except Exception:
+            return recorder.failed or model
+        state = stepper.state
+        steps.append(recorder.calls)
+    for (operation, expected), *parts in zip(whole.calls, *steps, strict=False):
+        if not _agrees(expected, [values for _, values in parts]):
+            return operation
+    return model
+
+
+def _agrees(expected: np.ndarray, steps: list[np.ndarray]) -> bool:
+    """Time is the axis on which the shapes differ. Where there is none, the value must not change."""
+    if expected.ndim != steps[0].ndim:
+        return False
+    axes = [axis for axis, size in enumerate(expected.shape) if size != steps[0].shape[axis]]
+    candidates = [np.concatenate(steps, axes[0])] if axes else steps
+    return all(_gap(expected, candidate) <= TOLERANCE for candidate in candidates)

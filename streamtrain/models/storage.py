@@ -1,0 +1,66 @@
+"""Saving, loading and copying Keras models."""
+
+import re
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from streamtrain.errors import StreamtrainError
+from streamtrain.models.interception import all_layers
+from streamtrain.models.layers import replace_time_distributed
+
+
+def save_model(model: keras.Model, path: Path) -> None:
+    """Without the optimiser that callbacks find on a model in training: checkpoints hold that."""
+    optimizer = vars(model).pop("optimizer", None) if not model.compiled else None
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)  # Keras's own
+            model.save(path)
+    finally:
+        if optimizer is not None:
+            vars(model)["optimizer"] = optimizer
+
+
+def load_model(
+    path: Path, custom_objects: Mapping[str, Any] | None = None, safe_mode: bool = True
+) -> keras.Model:
+    try:
+        model = keras.saving.load_model(path, dict(custom_objects or {}), compile=False, safe_mode=safe_mode)
+    except Exception as error:
+        raise StreamtrainError(f"cannot load {path}: {_cause(error)}") from error
+    replace_time_distributed(model)
+    return model
+
+
+def copy_model(model: keras.Model) -> keras.Model:
+    """An independent copy, made through a file so that a model that cannot be saved fails here and now."""
+    own = {type(layer).__name__: type(layer) for layer in all_layers(model)}
+    own = {name: kind for name, kind in own.items() if not kind.__module__.startswith("keras.")}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.keras")
+        try:
+            save_model(model, path)
+            return load_model(path, own, safe_mode=False)
+        except Exception as error:
+            raise StreamtrainError(
+                "Keras cannot save the model and load it again, "
+                f"so its training would be lost: {_cause(error)}"
+            ) from error
+
+
+def _cause(error: BaseException) -> str:
+    """Keras nests the cause in messages that repeat the model's whole configuration."""
+    text = str(error)
+    if missing := re.search(r"Could not locate (class|function) '(.+?)'", text):
+        return (
+            f"it uses the custom {missing[1]} {missing[2]}. Decorate that with "
+            "@keras.saving.register_keras_serializable() and import it first, or pass it in custom_objects."
+        )
+    if "safe_mode" in text:
+        return "it holds Python code (a Lambda layer). If you trust the file, load it with safe_mode=False."
+    return text.rpartition("Exception encountered: ")[2].strip()[:600]

@@ -1,0 +1,190 @@
+"""The stateful twin: a copy of the trained model that takes one step at a time."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from streamtrain.errors import StreamtrainError
+from streamtrain.models import parity
+from streamtrain.models.binding import own_signature, predict
+from streamtrain.models.heads import head_for
+from streamtrain.models.interception import all_layers
+from streamtrain.models.layers import replace_time_distributed, serializable
+from streamtrain.models.stepping import Stepper
+from streamtrain.models.storage import copy_model
+from streamtrain.runtime.policy import Arrays, Policy, State
+from streamtrain.runtime.signature import Signature
+
+
+@serializable
+class Twin(keras.Model):
+    """Takes `[1, 1, ...]` inputs keyed by field, and remembers them until `reset_state()`.
+
+    It gives what the sequence model gives for that step: values, or logits.
+
+    Args:
+        model: a copy of the sequence model, for the twin alone.
+        keeps_state: `model` is a user's own twin, which takes single steps and keeps its own state.
+    """
+
+    def __init__(
+        self, model: keras.Model, signature: Signature, keeps_state: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**{"name": "twin", **kwargs, "autocast": False})
+        replace_time_distributed(model)
+        self.model = model
+        self.signature = signature
+        self.keeps_state = keeps_state
+        _, state = self.step(
+            {port.name: tf.zeros((1, *port.shape), port.dtype) for port in signature.inputs}, None
+        )
+        self.memory = [
+            self.add_weight(
+                shape=part.shape,
+                dtype=part.dtype.name,
+                initializer="zeros",
+                trainable=False,
+                name=f"state_{index}",
+            )
+            for index, part in enumerate(state)
+        ]
+        self.built = True
+        self.reset_state()
+
+    def step(
+        self, observations: Mapping[str, Any], state: Sequence[Any] | None
+    ) -> tuple[dict[str, Any], list[Any]]:
+        """The pure form of `call`, for any number of episodes: `[B, ...]` in and out, with no time axis."""
+        fields = {name: rows[:, None] for name, rows in observations.items()}
+        stepper = Stepper(state, tf.shape(next(iter(fields.values())))[0])
+        if self.keeps_state:
+            outputs = predict(self.model, self.signature, fields, training=False)
+        else:
+            with stepper.over(self.model):
+                outputs = predict(self.model, self.signature, fields, training=False)
+        return {name: raw[:, 0] for name, raw in outputs.items()}, stepper.state
+
+    def call(self, inputs: Any) -> dict[str, Any]:
+        ports = self.signature.inputs
+        if not isinstance(inputs, Mapping):
+            inputs = dict(zip((port.name for port in ports), keras.tree.flatten(inputs), strict=True))
+        observations = {port.name: tf.reshape(inputs[port.name], (1, *port.shape)) for port in ports}
+        outputs, state = self.step(observations, [part.value for part in self.memory])
+        for variable, value in zip(self.memory, state, strict=True):
+            variable.assign(value)
+        return {name: raw[:, None] for name, raw in outputs.items()}
+
+    def reset_state(self) -> None:
+        """Begin a new episode."""
+        for variable in self.memory:
+            variable.assign(tf.zeros(variable.shape, variable.dtype))
+        for layer in all_layers(self.model) if self.keeps_state else ():
+            if hasattr(layer, "reset_state"):
+                layer.reset_state()
+
+    def compile(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse_training()
+
+    fit = train_on_batch = train_step = compile
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "model": keras.saving.serialize_keras_object(self.model),
+            "signature": self.signature.to_json(),
+            "keeps_state": self.keeps_state,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Twin":
+        model = keras.saving.deserialize_keras_object({**config["model"], "compile_config": None})
+        signature = Signature.from_json(keras.saving.deserialize_keras_object(config["signature"]))
+        return cls(model, signature, config["keeps_state"], name=config["name"])
+
+
+def refuse_training() -> NoReturn:
+    raise StreamtrainError(
+        "a twin sees one step at a time, so it cannot be trained. Train the sequence model (model.keras), "
+        "and derive a new twin from it."
+    )
+
+
+class TwinPolicy(Policy):
+    """Serves a twin through one traced function, which has been run once already."""
+
+    def __init__(self, twin: Twin) -> None:
+        self.twin = twin
+        ports = twin.signature.inputs
+        heads = {port.name: head_for(port) for port in twin.signature.outputs}
+
+        def act(*tensors: Any) -> tuple[list[Any], list[Any]]:
+            observations = {port.name: tensor for port, tensor in zip(ports, tensors, strict=False)}
+            outputs, state = twin.step(observations, tensors[len(ports) :])
+            return [head.action(outputs[name]) for name, head in heads.items()], state
+
+        count = 1 if twin.keeps_state else None
+        specs = [tf.TensorSpec((count, *port.shape), port.dtype) for port in ports]
+        specs += [tf.TensorSpec((count, *part.shape[1:]), part.dtype) for part in twin.memory]
+        self._act = tf.function(act, autograph=False).get_concrete_function(*specs)
+        super().__init__(twin.signature)
+        self({port.name: np.zeros(port.shape, port.dtype) for port in ports})
+        self.reset()
+
+    def initial_state(self, count: int) -> State:
+        if self.twin.keeps_state:
+            if count != 1:
+                raise StreamtrainError("a twin of your own keeps one state, so it runs one episode at a time")
+            self.twin.reset_state()
+        return [tf.zeros((count, *part.shape[1:]), part.dtype) for part in self.twin.memory]
+
+    def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+        tensors = [tf.constant(observations[port.name]) for port in self.signature.inputs]
+        actions, state = self._act(*tensors, *state)
+        return {
+            port.name: rows.numpy() for port, rows in zip(self.signature.outputs, actions, strict=True)
+        }, state
+
+
+def stateful_twin(model: keras.Model) -> Twin:
+    """Derive the twin of a Keras model whose inputs are `[B, T, ...]`, and check it against the model.
+
+    The twin has its own copy of the weights. A model that looks ahead, or otherwise cannot be stepped,
+    is refused with the name of the layer.
+    """
+    replace_time_distributed(model)
+    return derive_twin(model, own_signature(model))
+
+
+def derive_twin(
+    model: keras.Model,
+    signature: Signature,
+    episode: Arrays | None = None,
+    own: keras.Model | None = None,
+    untrained: bool = False,
+) -> Twin:
+    """A twin that has been checked step by step against the model.
+
+    Args:
+        episode: real `[T, ...]` inputs to check on. Default: random ones.
+        own: the user's one-step model, to be given the weights instead of deriving one.
+        untrained: check with disturbed weights, since zeros at the start can hide a fault. The result
+            is then of no further use.
+    """
+    with tf.device("CPU"):  # a GPU may multiply in less than float32
+        copy = copy_model(model)
+        if untrained:
+            parity.disturb(copy)
+            model = copy
+        probes = parity.probes(signature, episode, thorough=untrained or episode is None)
+        if own is not None:
+            parity.copy_weights(model, own)
+            twin = Twin(copy_model(own), parity.rebind(signature, model, own), keeps_state=True)
+        else:
+            with parity.naming_the_layer(copy, signature, probes[0]):
+                twin = Twin(copy, signature)
+        parity.check(model, signature, twin, probes)
+        twin.reset_state()
+    return twin

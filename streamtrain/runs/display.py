@@ -1,0 +1,72 @@
+"""What the user sees during a run: a live bar on a terminal, plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+_PLAIN_SECONDS = 30.0  # between status lines when there is no terminal
+
+
+def aligned(rows: Iterable[Sequence[str]]) -> str:
+    """Rows as lines, with every column but the last padded to one width."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+class Display:
+    def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
+        self._quiet = quiet
+        self._stderr = stderr
+        self._console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.live = self._console.is_terminal and not self._console.is_dumb_terminal and not quiet
+
+    def say(self, text: str) -> None:
+        if self.live:
+            self._console.print(text)
+        elif not self._quiet:
+            print(text, file=sys.stderr if self._stderr else sys.stdout, flush=True)
+
+    @contextmanager
+    def bar(self, total: float) -> Iterator[Callable[[float, Callable[[], str]], None]]:
+        """Yield `show(done, status)`. It is cheap: `status` is called only when it will be seen."""
+        text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+        progress = Progress(
+            text, BarColumn(None), console=self._console, transient=True, refresh_per_second=4, expand=True
+        )
+        task = progress.add_task("", total=total)
+        interval = 0.2 if self.live else _PLAIN_SECONDS
+        due = time.monotonic() + (0 if self.live else interval)
+
+        def show(done: float, status: Callable[[], str]) -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + interval
+                if self.live:
+                    progress.update(task, completed=done, description=status())
+                else:
+                    self.say(status())
+
+        if not self.live:
+            yield show
+            return
+        with progress:
+            yield show
+
+    @contextmanager
+    def counting(self, what: str, total: int) -> Iterator[Callable[[], None]]:
+        """Yield a function to call once for each of `total` things."""
+        done = 0
+        with self.bar(total) as show:
+
+            def advance() -> None:
+                nonlocal done
+                done += 1
+                show(done, lambda: f"{what} {done}/{total}")
+
+            yield advance

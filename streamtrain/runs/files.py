@@ -1,0 +1,81 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from streamtrain.errors import StreamtrainError
+
+DRAFT_PREFIX = ".draft-"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failure to write `path` as something that the user can mend."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        raise StreamtrainError(f"cannot write {path}: {cause}. What was written before is intact.") from error
+
+
+@contextmanager
+def publishing(path: Path) -> Iterator[Path]:
+    """Yield a draft path with the same suffix. After the block it is flushed and renamed to `path`."""
+    draft = path.with_name(f"{DRAFT_PREFIX}{os.getpid()}-{path.name}")
+    with writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield draft
+            flush(draft)
+            draft.replace(path)
+            flush(path.parent)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish_text(path: Path, text: str) -> None:
+    with publishing(path) as draft:
+        draft.write_text(text, "utf-8", "surrogateescape", newline="")
+
+
+def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], header: bool = True) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
+    if header:
+        writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """The complete rows of a table; none if there is no such file."""
+    if not path.exists():
+        return []
+    text = path.read_bytes().decode("utf-8", "surrogateescape")
+    return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline="")))
+
+
+class Table:
+    """A CSV file that grows by one row at a time."""
+
+    def __init__(self, path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]] = ()) -> None:
+        self.path = path
+        self.columns = list(columns)
+        publish_text(path, csv_text(self.columns, rows))
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        with writing(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
+            file.write(csv_text(self.columns, [row], header=False))

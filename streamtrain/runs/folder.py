@@ -1,0 +1,115 @@
+"""The run folder, and its run.json."""
+
+import fcntl
+import itertools
+import json
+import os
+import platform
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from streamtrain import __version__
+from streamtrain.errors import StreamtrainError
+from streamtrain.runs.files import DRAFT_PREFIX, publish_text, writing
+from streamtrain.runs.settings import Settings
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    """Nothing in it refers to its own place, so it can be moved.
+
+    Attributes:
+        record: the contents of run.json.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.record: dict[str, Any] = {}
+
+    @classmethod
+    def named_after(cls, name: str) -> "RunFolder":
+        """An unused place under ./runs."""
+        stem = f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-') or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}"
+        places = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
+        return cls(next(place for place in places if not place.exists()))
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        run = cls(path)
+        if not run.has_run:
+            why = "it has no run.json" if run.path.exists() else "it does not exist"
+            raise StreamtrainError(f"{run.path} is not a run folder: {why}")
+        try:
+            run.record = json.loads((run / "run.json").read_bytes())
+            version = int(run.record["format_version"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise StreamtrainError(f"{run / 'run.json'} is damaged: {error!r}") from None
+        if version > FORMAT_VERSION:
+            raise StreamtrainError(
+                f"{run.path} has format version {version}, "
+                f"and this streamtrain reads up to {FORMAT_VERSION}. "
+                "Upgrade streamtrain."
+            )
+        return run
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    @property
+    def has_run(self) -> bool:
+        return (self / "run.json").is_file()
+
+    @property
+    def settings(self) -> Settings:
+        return Settings.from_values(self.record["settings"])
+
+    def check_unused(self) -> None:
+        """Refuse a place that holds anything, or that cannot be written."""
+        if self.has_run:
+            raise StreamtrainError(f"{self.path} already holds a run. Choose another --run-dir.")
+        nearest = next(place for place in (self.path, *self.path.absolute().parents) if os.path.exists(place))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise StreamtrainError(
+                f"cannot make the run folder {self.path}: {nearest} is not a writable folder"
+            )
+        if nearest == self.path and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+            raise StreamtrainError(f"{self.path} is not empty. Choose another --run-dir.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder and hold it against other processes. The lock ends with its holder, however."""
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StreamtrainError(f"another process is using the run folder {self.path}") from None
+            except OSError:
+                pass  # some cluster file systems have no locks
+            for draft in self.path.rglob(f"{DRAFT_PREFIX}*"):
+                draft.unlink()
+            yield
+        finally:
+            os.close(descriptor)
+
+    def update(self, **entries: Any) -> None:
+        self.record = {"format_version": FORMAT_VERSION, **self.record, **entries}
+        publish_text(self / "run.json", json.dumps(self.record, indent=2) + "\n")
+
+
+def versions() -> dict[str, str]:
+    found = {"streamtrain": __version__, "python": platform.python_version()}
+    for name in ("tensorflow", "keras", "numpy", "h5py"):
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:  # installed under another name, such as tensorflow-cpu
+            found[name] = "unknown"
+    return found

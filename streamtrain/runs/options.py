@@ -1,0 +1,118 @@
+"""Dataclass fields that know how to read and check themselves, from Python values or from text."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+import os
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from types import UnionType
+from typing import Any, Self
+
+from streamtrain.errors import StreamtrainError, unknown
+
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_EXPECTED = {
+    int: "a whole number",
+    float: "a number, such as 0.001 or 1e-3",
+    bool: "true or false",
+    str: "text",
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    group: str
+    metavar: str | None
+    help: str
+    choices: tuple[str, ...] = ()
+    least: float | None = None
+    above: float | None = None
+    below: float | None = None
+    parse: Callable[[str], Any] | None = None  # raises ValueError(what it expected)
+
+
+def option(default: Any, group: str, metavar: str | None, help: str, **limits: Any) -> Any:
+    metadata = {"rule": Rule(group, metavar, help, **limits)}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Base of a frozen dataclass of `option`s. Values are converted to their declared types."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = _convert(getattr(self, field.name), field.type, field.metadata["rule"], flag(field.name))
+            object.__setattr__(self, field.name, value)
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in values:
+            if name not in names:
+                raise StreamtrainError(unknown("setting", name, names))
+        return cls(**{name: value for name, value in values.items() if value is not None})
+
+    def to_values(self) -> dict[str, Any]:
+        """Plain values, fit for JSON and YAML."""
+        values = dataclasses.asdict(self)
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def takes_several(kind: Any) -> bool:
+    return typing.get_origin(kind) in (tuple, dict)
+
+
+def _convert(value: Any, kind: Any, rule: Rule, name: str) -> Any:
+    arguments = typing.get_args(kind)
+    if isinstance(kind, UnionType):
+        return None if value is None else _scalar(value, arguments[0], rule, name)
+    if not takes_several(kind):
+        return _scalar(value, kind, rule, name)
+    if typing.get_origin(kind) is dict and isinstance(value, Mapping):
+        return {str(key): _scalar(item, arguments[1], rule, name) for key, item in value.items()}
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+    if typing.get_origin(kind) is tuple:
+        return tuple(_scalar(item, arguments[0], rule, name) for item in items)
+    for item in items:
+        if "=" not in str(item):
+            raise StreamtrainError(f"{name} takes {rule.metavar} pairs, not {item!r}")
+    return _convert(dict(str(item).split("=", 1) for item in items), kind, rule, name)
+
+
+def _scalar(value: Any, kind: type, rule: Rule, name: str) -> Any:
+    try:
+        result = rule.parse(value) if rule.parse and isinstance(value, str) else _read(value, kind)
+    except ValueError as error:
+        raise StreamtrainError(f"{name} must be {error}, not {value!r}") from None
+    if rule.choices and (result := result.lower()) not in rule.choices:
+        raise StreamtrainError(f"{name}: {unknown('value', result, rule.choices)}")
+    if rule.least is not None and result < rule.least:
+        raise StreamtrainError(f"{name} must be at least {rule.least}, not {value}")
+    if rule.above is not None and result <= rule.above:
+        raise StreamtrainError(f"{name} must be above {rule.above}, not {value}")
+    if rule.below is not None and result >= rule.below:
+        raise StreamtrainError(f"{name} must be below {rule.below}, not {value}")
+    return result
+
+
+def _read(value: Any, kind: type) -> Any:
+    if kind is str and isinstance(value, str | os.PathLike | numbers.Real):
+        return str(value)
+    if kind is bool and str(value).lower() in _TRUTHS:
+        return _TRUTHS[str(value).lower()]
+    if kind in (int, float) and isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError):
+            number = float(value)
+            if math.isfinite(number) and (kind is float or number.is_integer()):
+                return kind(number)
+    raise ValueError(_EXPECTED[kind])

@@ -1,0 +1,68 @@
+"""Pictures of a run. Drawn without pyplot, so that no window opens and no global state is touched."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from streamtrain.runs.files import publishing
+
+# By episode, then by output: predictions and labels as [T, columns], NaN where there is no label.
+Traces = dict[str, dict[str, tuple[np.ndarray, np.ndarray]]]
+
+_MOST_COLUMNS = 8
+
+
+def grid(rows: int, columns: int) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(4.4 * columns, 2.7 * rows), dpi=90, layout="tight")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def save(figure: Figure, path: Path) -> None:
+    with publishing(path) as draft:
+        figure.savefig(draft)
+
+
+def title(axes: Any, text: str) -> None:
+    axes.set_title(text if len(text) < 50 else f"...{text[-46:]}", fontsize=9, parse_math=False)
+    axes.tick_params(labelsize=8)
+
+
+def predictions_figure(traces: Traces) -> Figure:
+    outputs = list(next(iter(traces.values())))
+    figure, panels = grid(len(outputs), len(traces))
+    for column, (key, episode) in enumerate(traces.items()):
+        for row, name in enumerate(outputs):
+            axes, (predicted, labels) = panels[row, column], episode[name]
+            for index in range(min(labels.shape[1], _MOST_COLUMNS)):
+                axes.plot(labels[:, index], color=f"C{index}", linewidth=3, alpha=0.3)
+                axes.plot(predicted[:, index], color=f"C{index}", linewidth=1)
+            title(axes, key if row == 0 else "")
+            axes.set_ylabel(name if column == 0 else "", fontsize=9, parse_math=False)
+        panels[-1, column].set_xlabel("step (thin: prediction, thick: label)", fontsize=8)
+    return figure
+
+
+def curves_figure(rows: Sequence[Mapping[str, str]], names: Sequence[str]) -> Figure:
+    """One panel per column of a table, against `update`, with its held-out twin if there is one."""
+    columns = min(3, len(names))
+    figure, panels = grid(-(-len(names) // columns), columns)
+    for axes, name in zip(panels.flat, names, strict=False):
+        for label, points in _series(rows, name):
+            axes.plot(*points, label=label, marker="." if len(points[0]) < 20 else "")
+        title(axes, name)
+        axes.set_xlabel("update", fontsize=8)
+        if len(axes.lines) > 1:
+            axes.legend(fontsize=8)
+    for axes in panels.flat[len(names) :]:
+        axes.remove()
+    return figure
+
+
+def _series(rows: Sequence[Mapping[str, str]], name: str) -> Iterator[tuple[str, np.ndarray]]:
+    for label, column in (("training", name), ("held out", f"val_{name}")):
+        points = [(float(row["update"]), float(row[column])) for row in rows if row.get(column)]
+        if points:
+            yield label, np.array(points).T

@@ -1,0 +1,95 @@
+"""A policy: one observation in, one action out, with its memory kept in between."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from streamtrain.errors import StreamtrainError, listing
+from streamtrain.runtime.signature import InputPort, Signature
+
+Arrays = dict[str, np.ndarray]
+State = list[Any]
+
+
+class Policy(ABC):
+    """Call `reset()` at the start of each episode, then `policy(observation)` once a step."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.reset()
+
+    @abstractmethod
+    def initial_state(self, count: int) -> State:
+        """The state of `count` episodes that are about to begin."""
+
+    @abstractmethod
+    def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+        """Advance several episodes at once. Every array has one row per episode."""
+
+    def reset(self) -> None:
+        """Forget the episode so far."""
+        self._state = self.initial_state(1)
+
+    def __call__(self, observation: Mapping[str, Any]) -> Arrays:
+        """Raw values for one step, with no batch or time axis, to outputs in the data's own units.
+
+        A categorical output is its class index, and a binary one is 0 or 1. Fields that the policy
+        does not use are ignored. A refused observation leaves the state as it was.
+        """
+        outputs, self._state = self.step(checked(self.signature, observation), self._state)
+        return {name: rows[0, ...] for name, rows in outputs.items()}
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in self.signature.inputs)
+        outputs = ", ".join(f"{port.name}: {port.head}{list(port.shape)}" for port in self.signature.outputs)
+        return f"Policy({inputs} -> {outputs})"
+
+
+def checked(signature: Signature, observation: Mapping[str, Any]) -> Arrays:
+    """One observation as a batch of one, in the dtypes that the policy was trained on."""
+    names = [port.name for port in signature.inputs]
+    if not isinstance(observation, Mapping):
+        raise StreamtrainError(
+            f"a policy takes a dict with {listing(names)}, not {type(observation).__name__}"
+        )
+    if missing := [name for name in names if name not in observation]:
+        raise StreamtrainError(f"the observation lacks {listing(missing)}. It has: {listing(observation)}")
+    return {port.name: _checked_value(port, observation[port.name])[None] for port in signature.inputs}
+
+
+def _checked_value(port: InputPort, given: Any) -> np.ndarray:
+    try:
+        value = np.asarray(given)
+    except ValueError as error:
+        raise StreamtrainError(f"field {port.name!r} is not an array: {error}") from None
+    if value.dtype.kind not in "biuf":
+        raise StreamtrainError(f"field {port.name!r} must hold numbers, not {value.dtype}")
+    if value.shape != port.shape:
+        if value.size != 1 or value.ndim > 1 or port.shape not in ((), (1,)):
+            raise StreamtrainError(
+                f"field {port.name!r} has shape {value.shape}, but one step of it is {port.shape}. "
+                "Give no batch or time axis."
+            )
+        value = value.reshape(port.shape)
+    if value.dtype.kind == "f" and not np.isfinite(value).all():
+        raise StreamtrainError(f"field {port.name!r} holds NaN or an infinite value")
+    if value.dtype == port.dtype:
+        return value
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = value.astype(port.dtype)
+    if converted.dtype.kind == "f":
+        intact = np.isfinite(converted).all()
+    else:
+        unit_range = (
+            port.dtype == "uint8" and value.ndim > 1 and value.dtype.kind == "f" and 0 < value.max() <= 1
+        )
+        intact = not unit_range and (converted == value).all()
+    if not intact:
+        raise StreamtrainError(
+            f"field {port.name!r} was {port.dtype} in training, but holds {value.dtype} values from "
+            f"{value.min():g} to {value.max():g}. Give raw values, such as pixels from 0 to 255: "
+            "the policy scales them itself."
+        )
+    return converted

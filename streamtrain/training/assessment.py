@@ -1,0 +1,110 @@
+"""Evaluating a stored run, on the episodes that it held out or on others."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from streamtrain.data.dataset import Dataset
+from streamtrain.data.fields import FieldSpec, Output, check_numeric
+from streamtrain.data.reader import ExampleReader, label_key
+from streamtrain.data.task import check_label
+from streamtrain.errors import StreamtrainError, listing
+from streamtrain.runs.display import Display
+from streamtrain.runs.files import read_csv
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.settings import Settings
+from streamtrain.runtime.signature import Signature
+from streamtrain.stream.faults import Faults
+from streamtrain.stream.feed import Feed, usual_buffer_bytes
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.survey import survey
+from streamtrain.training import user_code
+from streamtrain.training.plan import Split
+
+if TYPE_CHECKING:
+    from streamtrain.training.evaluation import Evaluation
+
+
+@dataclass(frozen=True)
+class Assessment:
+    evaluation: "Evaluation"
+    split: str  # `val`, `train` or `all`
+
+
+def assess(
+    run: RunFolder, dataset: Dataset, settings: Settings, split: str | None, display: Display
+) -> Assessment:
+    """Without a `split`: the held-out episodes if the dataset holds them unchanged, else all of it."""
+    if not (run / "model.keras").exists():
+        raise StreamtrainError(f"the run {run.path} has no model.keras: it is {run.record['status']}")
+    spec = {
+        name: FieldSpec(tuple(field["shape"]), np.dtype(field["dtype"]))
+        for name, field in run.record["fields"].items()
+    }
+    check_numeric(spec, dataset.spec)
+    reader = ExampleReader(
+        dataset.loader, spec, settings.inputs, [Output.parse(text, spec) for text in settings.outputs]
+    )
+    with Pool(settings.workers, settings.load_timeout) as pool:
+        chosen = _choose(pool, run, reader, dataset.episode_keys, split, settings, display)
+
+        from streamtrain.models.storage import load_model
+        from streamtrain.training.cloning import Cloning
+        from streamtrain.training.evaluation import evaluate_fully
+        from streamtrain.training.step import MeasureStep
+
+        own = vars(user_code.module_of(settings.model, "--model")) if settings.model else {}
+        model = load_model(
+            run / "model.keras", {k: v for k, v in own.items() if callable(v)}, safe_mode=not own
+        )
+        objective = Cloning(model, Signature.from_json(run.record["signature"]), settings.loss_weights)
+        feed = Feed(
+            pool, reader, chosen.sampler(settings, shuffle=False), chosen.faults, usual_buffer_bytes(), False
+        )
+        return Assessment(evaluate_fully(MeasureStep(objective, reader.spec), feed), chosen.name)
+
+
+def _choose(
+    pool: Pool,
+    run: RunFolder,
+    reader: ExampleReader,
+    keys: list[str],
+    split: str | None,
+    settings: Settings,
+    display: Display,
+) -> Split:
+    def surveyed(name: str, asked: list[str]) -> Split:
+        faults = Faults(settings.on_error == "skip")
+        with display.counting("checking episodes", len(asked)) as advance:
+            found = Split(name, reader, faults, asked, survey(pool, reader, asked, faults, advance))
+        _check_labels(run, found)
+        return found
+
+    rows = [
+        row
+        for row in read_csv(run / "episodes.csv")
+        if row["split"] == (split or "val") and not row["skipped"]
+    ]
+    digests = {row["episode"]: row["digest"] for row in rows}
+    absent = digests.keys() - set(keys)
+    if split in ("train", "val"):
+        if absent or not digests:
+            why = f"this dataset lacks {listing(sorted(absent), 5)}" if absent else "the run had none"
+            raise StreamtrainError(f"cannot evaluate on the run's {split} episodes: {why}. Use --split all.")
+        return surveyed(split, list(digests))
+    if split is None and digests and not absent:
+        held_out = surveyed("val", list(digests))
+        if held_out.survey.digests == list(digests.values()):
+            return held_out
+    return surveyed("all", keys)
+
+
+def _check_labels(run: RunFolder, split: Split) -> None:
+    for output in split.reader.outputs:
+        moments = split.survey.statistics.get(label_key(output.name))
+        known = run.record["classes"].get(output.name, 0)
+        if moments and (needed := check_label(output, moments)) > known:
+            raise StreamtrainError(
+                f"output {output} has {known} classes, but these episodes use class {needed - 1}"
+            )

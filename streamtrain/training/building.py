@@ -1,0 +1,137 @@
+"""The model that a run trains, and the twin that it will leave."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import keras
+
+from streamtrain.data.fields import Spec
+from streamtrain.errors import StreamtrainError, warn
+from streamtrain.models.binding import bind, declared_inputs, declared_outputs, matching
+from streamtrain.models.blueprint import Blueprint
+from streamtrain.models.interception import all_layers
+from streamtrain.models.layers import replace_time_distributed
+from streamtrain.models.network import build_network
+from streamtrain.models.parity import PROBE_STEPS
+from streamtrain.models.storage import copy_model
+from streamtrain.models.twin import Twin, derive_twin, refuse_training
+from streamtrain.runs.settings import Settings
+from streamtrain.runtime.signature import Signature
+from streamtrain.training import user_code
+from streamtrain.training.plan import Plan
+
+ModelSource: TypeAlias = keras.Model | Callable[..., keras.Model]
+
+
+@dataclass(frozen=True)
+class Built:
+    model: keras.Model
+    signature: Signature
+    has_twin: bool
+    own_twin: keras.Model | None
+
+    def twin(self, plan: Plan, untrained: bool = False) -> Twin:
+        episode = plan.train.first_steps(PROBE_STEPS)
+        return derive_twin(self.model, self.signature, episode, self.own_twin, untrained)
+
+    def describe(self, settings: Settings) -> str:
+        count = sum(int(keras.ops.size(weight)) for weight in self.model.trainable_weights)
+        memories = [
+            f"{type(layer).__name__}({getattr(layer, 'units', '')})"
+            for layer in all_layers(self.model)
+            if isinstance(layer, keras.layers.RNN)
+        ]
+        history = f", history of {settings.history} steps" if (settings.history or 1) > 1 else ""
+        twin = "your own twin" if self.own_twin else "twin" if self.has_twin else None
+        return f"{count:,} parameters, {' + '.join(memories) or 'no recurrent layer'}{history}; " + (
+            f"{twin} checked" if twin else "no twin"
+        )
+
+
+def made_early(source: ModelSource | None, seed: int) -> ModelSource | None:
+    """A function that takes no blueprint is called at once, since its model says which fields to read."""
+    if source is None or isinstance(source, keras.Model):
+        return source
+    if not callable(source):
+        raise StreamtrainError(f"a model is a keras.Model or a function that returns one, not {source!r}")
+    parameters = inspect.signature(source).parameters.values()
+    if any(part.default is part.empty and part.kind <= part.POSITIONAL_OR_KEYWORD for part in parameters):
+        return source
+    keras.utils.set_random_seed(seed)
+    return _call(source)
+
+
+def with_fields_of(model: Any, spec: Spec, settings: Settings) -> Settings:
+    """Where no inputs or outputs are given, take those that the model is named for."""
+    if not isinstance(model, keras.Model):
+        return settings
+    inputs, outputs = (
+        tuple(field for name in names if (field := matching(name, spec)))
+        for names in (declared_inputs(model), declared_outputs(model))
+    )
+    return replace(settings, inputs=settings.inputs or inputs, outputs=settings.outputs or outputs)
+
+
+def build(plan: Plan, source: ModelSource | None, twin: ModelSource | bool) -> Built:
+    """Make the model, and refuse it now if it does not fit the data or could not be deployed."""
+    keras.utils.set_random_seed(plan.settings.seed)
+    model, spellings = _model(source or build_network, plan)
+    if isinstance(model, Twin):
+        refuse_training()
+    for layer in all_layers(model):
+        if getattr(layer, "stateful", False):
+            raise StreamtrainError(
+                f"layer {layer.name!r} is stateful, as a twin's are, so it would carry one episode into the "
+                "next. Train with stateful=False: the stateful twin is derived for you."
+            )
+    replace_time_distributed(model)
+    with user_code.reporting("calling the model"):
+        signature = bind(model, plan.task, spellings)
+    if not model.trainable_weights:
+        raise StreamtrainError("the model has no trainable weights")
+    built = Built(
+        model, signature, twin is not False, None if isinstance(twin, bool) else _model(twin, plan)[0]
+    )
+    if built.has_twin:
+        built.twin(plan, untrained=True)
+    else:
+        copy_model(model)
+    _warn_about(model, plan)
+    return built
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> keras.Model:
+    name = getattr(function, "__name__", "the model function")
+    with user_code.reporting(f"{name}()"):
+        model = function(*arguments)
+    if not isinstance(model, keras.Model):
+        raise StreamtrainError(f"{name}() must return a keras.Model, not {type(model).__name__}")
+    return model
+
+
+def _model(source: ModelSource, plan: Plan) -> tuple[keras.Model, dict[str, str]]:
+    """The model, and the field behind each input that came from a blueprint."""
+    if isinstance(source, keras.Model):
+        return source, {}
+    blueprint = Blueprint(plan.task, plan.settings)
+    model = build_network(blueprint) if source is build_network else _call(source, blueprint)
+    return model, {tensor.name: name for name, tensor in blueprint.inputs.items()}
+
+
+def _warn_about(model: keras.Model, plan: Plan) -> None:
+    layers = all_layers(model)
+    longest = min(plan.settings.window or float("inf"), max(plan.train.survey.lengths))
+    if longest == 1 and any(isinstance(layer, keras.layers.RNN) for layer in layers):
+        warn(
+            "a recurrent model is trained on windows of one step, so its memory would never be trained. "
+            "Raise --window, or use --memory none."
+        )
+    if model.compiled:
+        warn(
+            "the model's compile() settings are not used: set the heads with outputs, "
+            "and the optimizer by name"
+        )
+    if any(isinstance(layer, keras.layers.Lambda) for layer in layers):
+        warn("a Lambda layer puts Python code in the model files, so loading them will need safe_mode=False")

@@ -1,0 +1,75 @@
+"""Results per head, for each episode and in total."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.reader import label_key, valid_key
+from streamtrain.errors import StreamtrainError
+from streamtrain.runs import plots
+from streamtrain.runs.files import csv_text, publish_text
+from streamtrain.stream.batch import target_steps
+from streamtrain.stream.feed import Feed
+from streamtrain.training.step import MeasureStep
+
+_PLOTTED_EPISODES = 3
+_PLOTTED_COLUMNS = 8
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    episodes: dict[str, dict[str, float]]  # by key: steps, loss, and each head's loss and metric
+    total: dict[str, float]  # over all steps, so that a long episode counts for more
+    traces: plots.Traces
+
+    def write(self, folder: Path, split: str) -> None:
+        """evaluation.csv, whose last row is the total, and predictions.png."""
+        rows = [
+            {"episode": key, "split": split, **{name: f"{value:.7g}" for name, value in results.items()}}
+            for key, results in [*self.episodes.items(), ("total", self.total)]
+        ]
+        publish_text(folder / "evaluation.csv", csv_text(list(rows[-1]), rows))
+        plots.save(plots.predictions_figure(self.traces), folder / "predictions.png")
+
+
+def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluation | None:
+    """One pass over an unshuffled feed. None if every episode of it has been skipped."""
+    totals: dict[str, Any] = defaultdict(float)
+    steps: dict[str, int] = defaultdict(int)
+    pieces: dict[str, dict[str, list[np.ndarray]]] = {}
+    for _, batch in feed.batches(0, feed.sampler.batches_per_epoch):
+        if batch is None:
+            continue
+        sums, predictions = measure(batch)
+        for row, (key, targets) in enumerate(zip(batch.episode_keys, target_steps(batch), strict=True)):
+            totals[key] += sums[row]
+            steps[key] += int(targets.sum())
+            if trace and (key in pieces or len(pieces) < _PLOTTED_EPISODES):
+                for name, predicted in predictions.items():
+                    pair = np.stack([predicted[row].numpy(), batch[label_key(name)][row]]).astype(np.float64)
+                    pair[1, ~batch[valid_key(name)][row]] = np.nan
+                    pair = pair.reshape(2, len(targets), -1)[:, targets, :_PLOTTED_COLUMNS]
+                    pieces.setdefault(key, {}).setdefault(name, []).append(pair)
+    if not totals:
+        return None
+    means = measure.objective.means
+    return Evaluation(
+        {key: {"steps": steps[key], **means(totals[key])} for key in totals},
+        {"steps": sum(steps.values()), **means(np.sum(list(totals.values()), axis=0))},
+        {key: {name: _joined(parts) for name, parts in outputs.items()} for key, outputs in pieces.items()},
+    )
+
+
+def evaluate_fully(measure: MeasureStep, feed: Feed) -> Evaluation:
+    evaluation = evaluate(measure, feed, trace=True)
+    if evaluation is None:
+        raise StreamtrainError("there is no usable episode to evaluate")
+    return evaluation
+
+
+def _joined(parts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    predicted, labels = np.concatenate(parts, axis=1)
+    return predicted, labels

@@ -1,0 +1,161 @@
+"""All that is known before a model exists: the checked episodes, their statistics, the settled settings."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.dataset import Dataset
+from streamtrain.data.episode import length_of
+from streamtrain.data.fields import picture_layout
+from streamtrain.data.reader import ExampleReader
+from streamtrain.data.task import Task, define_task
+from streamtrain.errors import StreamtrainError, warn
+from streamtrain.runs.display import Display, aligned
+from streamtrain.runs.settings import DEFAULT_EPOCHS, Settings
+from streamtrain.stream.faults import Faults
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.sampler import Sampler
+from streamtrain.stream.survey import Survey, survey
+from streamtrain.training.choice import Episodes, Fields
+
+_LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # as it is worked on; above this, cameras are trained on windows
+_USUAL_WINDOW = 32
+_ACTIVATION_BYTES = 128  # of the default encoder, per pixel of a camera, with gradients
+
+
+@dataclass(frozen=True)
+class Split:
+    """The usable episodes of one side of the data."""
+
+    name: str
+    reader: ExampleReader
+    faults: Faults
+    asked: list[str]  # the keys, with those that proved unusable
+    survey: Survey
+
+    def sampler(self, settings: Settings, shuffle: bool) -> Sampler:
+        assert settings.batch_size is not None
+        return Sampler(
+            self.survey.keys,
+            settings.batch_size,
+            seed=settings.seed,
+            shuffle=shuffle,
+            window=settings.window,
+            lengths=self.survey.lengths,
+            lead=(settings.history or 1) - 1,  # so that a window's first frames have their real history
+        )
+
+    def first_steps(self, count: int) -> dict[str, np.ndarray] | None:
+        """Real inputs, to check a twin on. None if they cannot be read: the stream will say why."""
+        try:
+            columns = self.reader.open(self.survey.keys[0])
+            return {
+                name: columns[name].read(0, min(count, length_of(columns))) for name in self.reader.inputs
+            }
+        except Exception:
+            return None
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    task: Task
+    train: Split
+    held_out: Split
+
+    @property
+    def splits(self) -> tuple[Split, Split]:
+        return self.train, self.held_out
+
+    def fields_record(self) -> dict[str, Any]:
+        spec = self.train.reader.source_spec
+        return {name: {"shape": list(field.shape), "dtype": field.dtype.name} for name, field in spec.items()}
+
+    def dataset_record(self) -> dict[str, Any]:
+        contents = json.dumps([(split.survey.keys, split.survey.digests) for split in self.splits])
+        record: dict[str, Any] = {
+            "fingerprint": hashlib.blake2b(contents.encode(), digest_size=16).hexdigest()
+        }
+        for split in self.splits:
+            record[split.name] = {"episodes": len(split.survey.keys), "steps": sum(split.survey.lengths)}
+        return record
+
+
+def make_plan(pool: Pool, episodes: Episodes, fields: Fields, settings: Settings, display: Display) -> Plan:
+    """Look at every episode once, in the pool."""
+    datasets = {"train": episodes.train, "val": episodes.held_out}
+    total = sum(map(len, datasets.values()))
+    faults = {  # keys are unique only within a loader
+        id(dataset.loader): Faults(settings.on_error == "skip", int(settings.max_skipped * total))
+        for dataset in datasets.values()
+    }
+    splits = []
+    with display.counting("checking episodes", total) as advance:
+        for name, dataset in datasets.items():
+            reader = ExampleReader(dataset.loader, episodes.train.spec, fields.inputs, fields.outputs)
+            own, keys = faults[id(dataset.loader)], dataset.episode_keys
+            splits.append(Split(name, reader, own, keys, survey(pool, reader, keys, own, advance)))
+    train, held_out = splits
+    if not train.survey.keys:
+        raise StreamtrainError("every training episode is unusable")
+    if not held_out.survey.keys and settings.val_fraction != 0:
+        warn("no episode is held out, so there is no held-out loss")
+    task = define_task(train.reader, train.survey.statistics, held_out.survey.statistics)
+    return Plan(_settled(settings, fields, train), task, train, held_out)
+
+
+def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -> list[tuple[str, str]]:
+    """What was picked and what was left out, as rows of the summary."""
+    source = plan.settings.episodes_dir or getattr(dataset.loader, "path", "")
+    kind = getattr(dataset.loader, "format_name", None) if not plan.settings.loader else None
+    train, held_out = (split.survey for split in plan.splits)
+    inputs = aligned((name, repr(field)) for name, field in plan.task.inputs.items())
+    outputs = aligned(
+        (str(label.output), f"{label.classes} classes" if label.classes else repr(label.field))
+        for label in plan.task.labels.values()
+    )
+    rows = {
+        "data": f"{source} ({kind or type(dataset.loader).__name__}, {len(dataset)} episodes)".strip(),
+        "episodes": f"{len(train.keys)} to train on ({sum(train.lengths):,} steps), "
+        f"{len(held_out.keys)} held out ({sum(held_out.lengths):,} steps); {episodes.how}",
+        "inputs": inputs,
+        "outputs": outputs,
+        "left out": ", ".join(fields.left_out(dataset.spec)),
+        "note": "\n".join(fields.notes),
+    }
+    return [(label, text) for label, text in rows.items() if text]
+
+
+def working_bytes(reader: ExampleReader, settings: Settings) -> int:
+    """A rough figure for what one step of a batch takes during an update, activations included."""
+    total = reader.step_bytes
+    for name in reader.inputs:
+        field = reader.spec[name]
+        if layout := picture_layout(name, field):
+            sides = field.shape[1:] if layout == "CHW" else field.shape[:2]
+            pixels = sides[0] * sides[1] * min(1.0, settings.image_size / max(sides)) ** 2
+            channels = field.size // (sides[0] * sides[1])
+            total += int(pixels * (12 * channels * (settings.history or 1) + _ACTIVATION_BYTES))
+    return total
+
+
+def _settled(settings: Settings, fields: Fields, train: Split) -> Settings:
+    """Every choice written out, so that the run can be repeated even if the defaults change."""
+    settings = replace(
+        settings,
+        inputs=fields.inputs,
+        outputs=tuple(map(str, fields.outputs)),
+        history=fields.history,
+        epochs=None if settings.updates else settings.epochs or DEFAULT_EPOCHS,
+    )
+    cameras = any(picture_layout(name, train.reader.spec[name]) for name in fields.inputs)
+    batch_size = settings.batch_size or (4 if cameras else 16)
+    window = settings.window or 0
+    if cameras and settings.window is None and settings.batch_size is None:
+        steps = min(batch_size, len(train.survey.keys)) * max(train.survey.lengths)
+        if steps * working_bytes(train.reader, settings) > _LARGEST_WHOLE_BATCH_BYTES:
+            window = _USUAL_WINDOW
+    return replace(settings, batch_size=batch_size, window=window)

@@ -1,0 +1,55 @@
+"""Opening the dataset that settings point to."""
+
+import inspect
+from dataclasses import replace
+from pathlib import Path
+
+from streamtrain.data.dataset import Dataset
+from streamtrain.data.loader import EpisodeLoader
+from streamtrain.errors import StreamtrainError
+from streamtrain.formats.detection import open_loader
+from streamtrain.runs.settings import Settings
+from streamtrain.training import user_code
+
+NO_TWIN, DERIVED_TWIN = "none", "auto"
+
+
+def anchored(settings: Settings) -> Settings:
+    """With absolute paths, so that the saved settings mean the same from any folder."""
+    own_twin = settings.twin not in (NO_TWIN, DERIVED_TWIN)
+    return replace(
+        settings,
+        episodes_dir=settings.episodes_dir and str(Path(settings.episodes_dir).expanduser().absolute()),
+        loader=settings.loader and user_code.resolved(settings.loader, "--loader"),
+        model=settings.model and user_code.resolved(settings.model, "--model"),
+        twin=user_code.resolved(settings.twin, "--twin") if own_twin else settings.twin,
+    )
+
+
+def open_source(settings: Settings) -> Dataset:
+    if settings.loader:
+        with user_code.reporting(f"--loader {settings.loader}"):
+            return Dataset(_own_loader(settings.loader, settings.episodes_dir, settings.format_options))
+    if not settings.episodes_dir:
+        raise StreamtrainError(
+            "say where the episodes are, with --episodes-dir PATH or --loader FILE.py:CLASS"
+        )
+    return Dataset(open_loader(settings.episodes_dir, settings.format, **settings.format_options))
+
+
+def _own_loader(reference: str, path: str | None, options: dict[str, str]) -> EpisodeLoader:
+    make = user_code.load(reference, "--loader")
+    if path and not Path(path).exists():
+        raise StreamtrainError(f"--episodes-dir: {path} does not exist")
+    arguments = [path] if path else []
+    try:
+        inspect.signature(make).bind(*arguments, **options)
+    except TypeError as error:
+        raise StreamtrainError(
+            f"--loader: cannot call {make.__name__}{inspect.signature(make)}: {error}. It is given "
+            "--episodes-dir, if any, as its first argument, and --format-options as keywords."
+        ) from None
+    loader = make(*arguments, **options)
+    if not isinstance(loader, EpisodeLoader):
+        raise StreamtrainError(f"--loader: {make.__name__} must be a subclass of streamtrain.EpisodeLoader")
+    return loader

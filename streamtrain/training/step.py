@@ -1,0 +1,151 @@
+"""The one compiled update, and its counterpart that only measures."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from streamtrain.data.fields import Spec
+from streamtrain.stream.batch import Batch, target_steps
+
+REAL, TARGET = "(real steps)", "(target steps)"  # bool [B, T] beside the fields of a batch
+
+
+class Term(NamedTuple):
+    """A loss or metric, with one value for each step that counts. Padding has none."""
+
+    values: Any  # [N]
+    rows: Any  # [N], the row of the batch that each value belongs to
+
+
+class Objective:
+    """What is minimised. Behaviour cloning is one; an algorithm supplies its own.
+
+    Attributes:
+        weights: each term's share in the loss, by name, in order; 0 for a metric.
+    """
+
+    weights: dict[str, float]
+
+    def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
+        """The terms, and the `[B, T, ...]` predictions that are worth showing."""
+        raise NotImplementedError
+
+    def means(self, totals: np.ndarray) -> dict[str, float]:
+        """`loss` and each term, from `[2, terms]` sums and counts. A term with no steps is left out."""
+        means = {
+            name: float(total / count)
+            for name, total, count in zip(self.weights, *totals, strict=True)
+            if count
+        }
+        loss = sum(self.weights[name] * mean for name, mean in means.items() if self.weights[name])
+        return {"loss": float(loss), **means}
+
+
+class Update(NamedTuple):
+    totals: np.ndarray  # [2, terms]: sums and counts
+    loss: float  # with the model's own penalties
+    gradient_norm: float  # before clipping
+
+
+def as_tensors(batch: Batch) -> list[Any]:
+    """The batch's own memory as tensors, with no copy. They keep its slot alive."""
+    shared = [tf.experimental.dlpack.from_dlpack(array.__dlpack__()) for array in batch.values()]
+    return [*shared, tf.constant(batch.mask), tf.constant(target_steps(batch))]
+
+
+def _compiled(function: Callable[..., Any], spec: Spec, *extra: tf.TensorSpec) -> Any:
+    """`function(batch, *extra)` for any B and T, so that it is traced once."""
+    specs = {name: tf.TensorSpec((None, None, *field.shape), field.dtype) for name, field in spec.items()}
+    specs |= dict.fromkeys((REAL, TARGET), tf.TensorSpec((None, None), tf.bool))
+
+    def by_name(tensors: list[Any], *rest: Any) -> Any:
+        return function(dict(zip(specs, tensors, strict=True)), *rest)
+
+    return tf.function(by_name, input_signature=[list(specs.values()), *extra], autograph=False)
+
+
+class TrainStep:
+    """Each term is divided by its count over all replicas, so neither padding nor sharding changes it."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        optimizer: keras.Optimizer,
+        objective: Objective,
+        spec: Spec,
+        clip_norm: float,
+    ) -> None:
+        self._model = model
+        self._optimizer = optimizer
+        self._objective = objective
+        self._clip_norm = clip_norm
+        self._strategy = tf.distribute.get_strategy()
+        self.compiled = _compiled(self._update, spec, tf.TensorSpec((), tf.float32))
+
+    def __call__(self, batch: Batch, rate_factor: float = 1.0) -> Update:
+        packed = self.compiled(as_tensors(batch), tf.constant(rate_factor, tf.float32)).numpy()
+        return Update(packed[2:].reshape(2, -1), *packed[:2].tolist())
+
+    def _update(self, batch: dict[str, Any], rate_factor: Any) -> Any:
+        # The schedule scales the optimiser's rate for this update alone, so callbacks may still set it.
+        rate = self._optimizer.learning_rate
+        base = tf.identity(rate.value)
+        rate.assign(base * rate_factor)
+        results = self._strategy.run(self._replica_update, (batch,))
+        rate.assign(base)
+        return self._strategy.experimental_local_results(results)[0]
+
+    def _replica_update(self, batch: dict[str, Any]) -> Any:
+        replica = tf.distribute.get_replica_context()
+        replicas = replica.num_replicas_in_sync
+        weights, variables = self._objective.weights, self._model.trainable_variables
+        with tf.GradientTape() as tape:
+            terms, _ = self._objective(batch, training=True)
+            sums = [tf.reduce_sum(tf.cast(terms[name].values, tf.float64)) for name in weights]
+            counts = replica.all_reduce(
+                "sum", tf.cast([tf.size(terms[name].values) for name in weights], tf.float64)
+            )
+            parts = [
+                weight * sums[index] / tf.maximum(counts[index], 1)
+                for index, weight in enumerate(weights.values())
+                if weight
+            ]
+            loss = tf.add_n(
+                parts + [tf.cast(tf.reduce_sum(extra), tf.float64) / replicas for extra in self._model.losses]
+            )
+        found = tape.gradient(loss, variables)
+        variables = [
+            variable for variable, gradient in zip(variables, found, strict=True) if gradient is not None
+        ]
+        gradients = replica.all_reduce(
+            "sum", [tf.convert_to_tensor(part) for part in found if part is not None]
+        )
+        norm = tf.linalg.global_norm(gradients)
+        scale = self._clip_norm / tf.maximum(norm, self._clip_norm) if self._clip_norm else 1.0
+        # Keras sums over the replicas once more.
+        self._optimizer.apply([gradient * (scale / replicas) for gradient in gradients], variables)
+        loss, sums = replica.all_reduce("sum", [loss, tf.stack(sums)])
+        return tf.concat([[loss, tf.cast(norm, tf.float64)], sums, counts], axis=0)
+
+
+class MeasureStep:
+    def __init__(self, objective: Objective, spec: Spec) -> None:
+        self.objective = objective
+        self._compiled = _compiled(self._measure, spec)
+
+    def __call__(self, batch: Batch) -> tuple[np.ndarray, dict[str, Any]]:
+        """Sums and counts for each row, `[B, 2, terms]`, and the predictions."""
+        totals, predictions = self._compiled(as_tensors(batch))
+        return totals.numpy(), predictions
+
+    def _measure(self, batch: dict[str, Any]) -> Any:
+        terms, predictions = self.objective(batch, training=False)
+        totals = []
+        for name in self.objective.weights:
+            values = tf.cast(terms[name].values, tf.float64)
+            both = tf.stack([values, tf.ones_like(values)], axis=1)
+            totals.append(tf.math.unsorted_segment_sum(both, terms[name].rows, tf.shape(batch[REAL])[0]))
+        return tf.stack(totals, axis=2), predictions
