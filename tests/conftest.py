@@ -1,7 +1,11 @@
+import itertools
 import os
 from pathlib import Path
 
 import pytest
+
+import streamtrain as st
+from tests.episodes import InMemory
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +15,20 @@ def samples():
     if not folder:
         pytest.skip("STREAMTRAIN_SAMPLES is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """`fit(episodes, model, **settings)` trains briefly in this process and returns the Trainer."""
+    numbers = itertools.count()
+
+    def fit(episodes, model=None, **settings):
+        length = {} if "updates" in settings else {"epochs": 1}
+        usual = {"workers": 0, "units": 8, "dense": 8, "run_dir": tmp_path / f"run{next(numbers)}", **length}
+        trainer = st.Trainer(
+            InMemory(episodes) if isinstance(episodes, list) else episodes, model, **usual | settings
+        )
+        trainer.fit()
+        return trainer
+
+    return fit

@@ -68,3 +68,11 @@ def run_script(folder, source, **options):
 def run_command(*arguments, **options):
     command = [sys.executable, "-m", "streamtrain", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def play(policy, episode, output="action", reset=True):
+    """The policy's output at each step of a recorded episode."""
+    if reset:
+        policy.reset()
+    steps = len(next(iter(episode.values())))
+    return np.stack([policy({name: rows[t] for name, rows in episode.items()})[output] for t in range(steps)])

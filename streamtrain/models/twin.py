@@ -38,9 +38,9 @@ class Twin(keras.Model):
         self.model = model
         self.signature = signature
         self.keeps_state = keeps_state
-        _, state = self.step(
-            {port.name: tf.zeros((1, *port.shape), port.dtype) for port in signature.inputs}, None
-        )
+        blank = {port.name: tf.zeros((1, *port.shape), port.dtype) for port in signature.inputs}
+        self.step(blank, None)  # Keras builds a subclassed layer by calling it, which would count twice
+        _, state = self.step(blank, None)
         self.memory = [
             self.add_weight(
                 shape=part.shape,

@@ -12,7 +12,7 @@ from streamtrain.errors import StreamtrainError, warn
 from streamtrain.models.binding import bind, declared_inputs, declared_outputs, matching
 from streamtrain.models.blueprint import Blueprint
 from streamtrain.models.interception import all_layers
-from streamtrain.models.layers import replace_time_distributed
+from streamtrain.models.layers import FrameHistory, replace_time_distributed
 from streamtrain.models.network import build_network
 from streamtrain.models.parity import PROBE_STEPS
 from streamtrain.models.storage import copy_model
@@ -43,7 +43,8 @@ class Built:
             for layer in all_layers(self.model)
             if isinstance(layer, keras.layers.RNN)
         ]
-        history = f", history of {settings.history} steps" if (settings.history or 1) > 1 else ""
+        stacks = any(isinstance(layer, FrameHistory) for layer in all_layers(self.model))
+        history = f", history of {settings.history} steps" if stacks else ""
         twin = "your own twin" if self.own_twin else "twin" if self.has_twin else None
         return f"{count:,} parameters, {' + '.join(memories) or 'no recurrent layer'}{history}; " + (
             f"{twin} checked" if twin else "no twin"

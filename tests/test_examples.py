@@ -1,0 +1,43 @@
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import streamtrain as st
+from tests.episodes import run_command
+from tests.formats.writers import write_aloha
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_the_loader_example_learns_its_task(tmp_path):
+    script = [sys.executable, EXAMPLES / "own_loader.py"]
+    result = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    action = [float(text) for text in re.findall(r"-?\d\.\d*", result.stdout.splitlines()[-1])]
+    assert action == pytest.approx([0.2, 0], abs=0.03)
+
+
+def test_own_loader_and_own_model_from_the_command_line(tmp_path):
+    runpy.run_path(EXAMPLES / "own_loader.py")["record"](tmp_path, 6)
+    loader, model = f"{EXAMPLES}/own_loader.py:JsonLines", f"{EXAMPLES}/own_model.py:plain_lstm"
+    flags = ["--loader", loader, "--model", model, "--epochs", 2, "--run-dir", tmp_path / "run"]
+    result = run_command("fit", "--episodes-dir", tmp_path, *flags)
+    assert result.returncode == 0, result.stderr
+    assert [line for line in result.stderr.splitlines() if "Graphviz" not in line] == []
+    assert "LSTM(32)" in result.stdout
+    assert "1 held-out episode" in run_command("evaluate", tmp_path / "run").stdout
+
+
+def test_the_blueprint_example_takes_cameras(tmp_path):
+    (tmp_path / "data").mkdir()
+    for number in range(2):
+        write_aloha(tmp_path / "data" / f"episode_{number}.hdf5", seed=number)
+    model = f"{EXAMPLES}/own_model.py:residual_gru"
+    run = st.Trainer(tmp_path / "data", model, run_dir=tmp_path / "run", epochs=1, workers=0).fit()
+    step = {name: rows[0] for name, rows in st.open_dataset(tmp_path / "data")[0].items()}
+    assert np.isfinite(st.load_policy(run)(step)["action"]).all()

@@ -1,0 +1,223 @@
+import json
+import shutil
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import streamtrain as st
+from streamtrain.runs.files import read_csv
+from tests.episodes import InMemory, play, random_episodes
+
+
+def test_a_cue_at_step_0_decides_the_answer_at_step_30(fit):
+    def episode(cue):
+        observation = np.zeros((31, 1), np.float32)
+        observation[0] = 2 * cue - 1
+        return {"observation": observation, "action": np.where(np.arange(31) == 30, cue + 1, 0)}
+
+    episodes = [episode(index % 2) for index in range(16)]
+    trainer = fit(
+        episodes,
+        memory="gru",
+        units=32,
+        dense=16,
+        updates=500,
+        batch_size=16,
+        learning_rate=0.01,
+        val_fraction=0,
+    )
+    policy = st.load_policy(trainer.run_dir)
+    for cue in (0, 1, 0):
+        assert play(policy, episode(cue)).tolist() == episode(cue)["action"].tolist()
+    carried_over = [play(policy, episode(cue), reset=False).tolist() for cue in (1, 0, 0, 1)]
+    assert carried_over != [episode(cue)["action"].tolist() for cue in (1, 0, 0, 1)]
+
+
+def test_the_run_folder_is_whole_and_survives_a_move(fit, tmp_path):
+    episodes = random_episodes([5, 9, 7, 8, 6])
+    trainer = fit(episodes, epochs=3, batch_size=3, workers=1)
+    expected = trainer.model({"observation": episodes[0]["observation"][None]})["action"][0]
+    moved = shutil.move(trainer.run_dir, tmp_path / "elsewhere")
+    np.testing.assert_allclose(play(st.load_policy(moved), episodes[0]), expected, atol=1e-5)
+    loaded = keras.saving.load_model(moved / "model.keras")
+    np.testing.assert_array_equal(
+        loaded({"observation": episodes[0]["observation"][None]})["action"][0], expected
+    )
+    record = json.loads((moved / "run.json").read_text())
+    assert (record["format_version"], record["status"]) == (1, "finished")
+    assert record["counters"] == {
+        "update": 6,
+        "epoch": 3,
+        "episodes": 12,
+        "steps": 3 * record["dataset"]["train"]["steps"],
+    }
+    history = read_csv(moved / "history.csv")
+    assert [row["update"] for row in history] == ["2", "4", "6"]
+    assert all(float(row["gradient_norm"]) > 0 for row in history)
+    total = read_csv(moved / "evaluation.csv")[-1]
+    assert float(total["action_loss"]) == pytest.approx(float(history[-1]["val_action_loss"]))
+    for row in read_csv(moved / "episodes.csv"):
+        assert int(row["steps_trained"]) == (3 * int(row["steps"]) if row["split"] == "train" else 0)
+    assert "data:image/png" in (moved / "report.html").read_text()
+    assert (moved / "model.png").exists() == bool(shutil.which("dot"))
+    with pytest.raises(st.StreamtrainError, match="already holds a run"):
+        fit(episodes, run_dir=moved)
+
+
+def test_statistics_come_from_the_training_split_alone(fit):
+    episodes = random_episodes([4, 30, 9])
+    episodes[2]["observation"] = episodes[2]["observation"] + 1000
+    dataset = st.Dataset(InMemory(episodes))
+    trainer = fit(dataset.select([0, 1]), validation=dataset.select([2]))
+    rows = np.concatenate([episode["observation"] for episode in episodes[:2]]).astype(np.float64)
+    mean, gain, _ = trainer.model.get_layer("observation_normalize").get_weights()
+    np.testing.assert_allclose([mean, 1 / gain], [rows.mean(axis=0), rows.std(axis=0)], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("offset", "spread"), [(1.7e9, 1e-2), (0, 1e100), (0, 1e-9)])
+def test_any_magnitude_is_learned(fit, offset, spread):
+    episodes = [
+        {name: offset + spread * rows.astype(np.float64) for name, rows in episode.items()}
+        for episode in random_episodes([40] * 8)
+    ]
+    trainer = fit(
+        episodes, memory="none", dense=32, units=32, updates=150, learning_rate=0.01, val_fraction=0
+    )
+    error = play(st.load_policy(trainer.run_dir), episodes[0]) - episodes[0]["action"]
+    assert np.abs(error).mean() < 0.15 * spread
+
+
+def test_joints_that_never_move_are_named_and_harmless(fit):
+    episodes = random_episodes([20] * 4)
+    for episode in episodes:
+        still = np.stack([np.full(20, 0.5), 1e-9 * episode["observation"][:, 0]], axis=1)
+        episode["observation"] = np.concatenate([episode["observation"], still], axis=1)
+    with pytest.warns(UserWarning, match=r"observation\[3\], observation\[4\]"):
+        trainer = fit(episodes, epochs=3)
+    assert np.isfinite(trainer.history[-1]["loss"])
+    policy = st.load_policy(trainer.run_dir)
+    nudged = {"observation": episodes[0]["observation"] + [0, 0, 0, 1e-3, 1e-3]}
+    np.testing.assert_array_equal(play(policy, nudged), play(policy, episodes[0]))
+    assert np.abs(play(policy, {"observation": np.full((3, 5), 1e30)})).max() < 100
+
+
+def test_every_head_gives_actions_in_the_datas_own_terms(fit):
+    episodes = random_episodes([30] * 8)
+    for episode in episodes:
+        x = episode["observation"]
+        episode |= {
+            "gear": (x[:, 0] > 0).astype(np.uint8) * 2,
+            "grip": x[:, 1] > 0,
+            "reach": 500 + 50 * x[:, 2],
+        }
+    outputs = ["gear", "grip", "far=reach:l1"]
+    options = {
+        "memory": "none",
+        "dense": 32,
+        "units": 32,
+        "updates": 200,
+        "learning_rate": 0.01,
+        "schedule": "cosine",
+    }
+    trainer = fit(episodes, outputs=outputs, loss_weights={"far": 2}, warmup=10, **options)
+    policy, episode = st.load_policy(trainer.run_dir), episodes[0]
+    assert play(policy, episode, "gear").dtype == np.int64
+    assert (play(policy, episode, "gear") == episode["gear"]).mean() > 0.9
+    assert (play(policy, episode, "grip") == episode["grip"]).mean() > 0.9
+    assert np.abs(play(policy, episode, "far") - episode["reach"]).mean() < 5
+    first, last = trainer.history[0], trainer.history[-1]
+    assert last["loss"] == pytest.approx(last["gear_loss"] + last["grip_loss"] + 2 * last["far_loss"])
+    assert first["learning_rate"] == pytest.approx(0.001) and last["learning_rate"] < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(24, 40, 3), (3, 24, 40), (24, 40)])
+def test_cameras_with_depth_resizing_and_history(fit, shape):
+    rng = np.random.default_rng(0)
+    episodes = [
+        {
+            "wrist_rgb": rng.integers(256, size=(n, *shape), dtype=np.uint8),
+            "wrist_depth": rng.random((n, 24, 40), np.float32),
+            "action": rng.normal(size=(n, 2)),
+        }
+        for n in (9, 5)
+    ]
+    trainer = fit(episodes, history=3, image_size=20, window=4)
+    channels = 3 * (4 if len(shape) == 3 else 2)
+    assert trainer.model.get_layer("wrist_rgb_history").output.shape == (None, None, 12, 20, channels)
+    assert trainer.model.input["wrist_rgb"].dtype == "uint8"
+    record = json.loads((trainer.run_dir / "run.json").read_text())
+    assert (record["counters"]["steps"], record["counters"]["episodes"]) == (
+        record["dataset"]["train"]["steps"],
+        1,
+    )
+    with pytest.raises(st.StreamtrainError, match="0 to 255"):
+        play(st.load_policy(trainer.run_dir), episodes[0] | {"wrist_rgb": episodes[0]["wrist_rgb"] / 255})
+
+
+def test_a_window_sees_the_real_history_of_its_first_step(fit):
+    options = {"memory": "none", "history": 3, "learning_rate": 1e-30}
+    whole, windowed = (
+        fit(random_episodes([11, 7]), window=window, **options).history[0] for window in (0, 2)
+    )
+    assert (windowed["loss"], windowed["val_loss"]) == pytest.approx(
+        (whole["loss"], whole["val_loss"]), rel=1e-5
+    )
+
+
+def test_a_non_finite_loss_names_the_episodes(fit, tmp_path):
+    class Poisoned(InMemory):
+        def augment(self, episode, rng):
+            episode["action"][len(episode["action"]) == 7] = np.nan
+            return episode
+
+    with pytest.raises(st.StreamtrainError, match=r"not finite.*episodes: e2\."):
+        fit(Poisoned(random_episodes([5, 6, 7, 8])), batch_size=1, val_fraction=0, run_dir=tmp_path / "run")
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["status"] == "failed"
+    assert not (tmp_path / "run" / "twin.keras").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"inputs": ["observation", "action"]}, "also a label"),
+        ({"inputs": ["next_obs/x"]}, "only after the action"),
+        ({"inputs": ["reward"]}, "only after the action"),
+    ],
+)
+def test_leaks_are_never_default_and_are_warned_of(tmp_path, settings, message):
+    episodes = [
+        episode | {"next_obs/x": np.ones(4), "reward": np.ones(4)} for episode in random_episodes([4, 4])
+    ]
+    with pytest.warns(UserWarning, match=message):
+        st.Trainer(InMemory(episodes), run_dir=tmp_path, **settings)
+
+
+def test_a_memory_on_windows_of_one_step_is_warned_of(fit):
+    with pytest.warns(UserWarning, match="memory would never be trained"):
+        fit(random_episodes([4, 4]), window=1)
+
+
+def test_missing_graphviz_is_one_warning(fit, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.warns(UserWarning) as caught:
+        trainer = fit(random_episodes([4, 4]), memory="none")
+    assert len([warning for warning in caught if "Graphviz" in str(warning.message)]) == 1
+    assert (trainer.run_dir / "report.html").exists()
+
+
+def test_keras_callbacks_steer_the_run(fit):
+    callbacks = [
+        keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2),
+        keras.callbacks.EarlyStopping("val_loss", min_delta=100, patience=2),
+    ]
+    trainer = fit(random_episodes([4] * 4), memory="none", epochs=50, callbacks=callbacks)
+    assert [row["learning_rate"] for row in trainer.history] == pytest.approx([5e-4, 2.5e-4, 1.25e-4])
+
+
+def test_the_gradient_is_clipped_and_its_norm_logged(fit):
+    model = keras.Sequential([keras.Input((None, 3)), layers.Dense(2, kernel_initializer="zeros")])
+    trainer = fit(random_episodes([9, 9]), model, optimizer="sgd", learning_rate=1, clip_norm=0.01)
+    assert trainer.history[0]["gradient_norm"] > 1
+    assert np.sqrt(sum((weight**2).sum() for weight in model.get_weights())) == pytest.approx(0.01, rel=1e-4)
