@@ -1,10 +1,13 @@
 """Fields that are read only when, and only as far as, they are needed."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
+
+from streamtrain.data.limits import check_size
 
 
 class Column(ABC):
@@ -28,7 +31,9 @@ class Column(ABC):
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Rows `start` to `stop` as a new array."""
         stop = self.shape[0] if stop is None else stop
-        out = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        shape = (stop - start, *self.shape[1:])
+        check_size(f"an array of shape {shape}", math.prod(shape) * self.dtype.itemsize)
+        out = np.empty(shape, self.dtype)
         if out.size:
             self.read_into(out, start)
         return out

@@ -29,6 +29,7 @@ class Defaults:
     outputs: tuple[str, ...]  # as given to --outputs; empty where the data has no action
     history: int = 1  # steps stacked inside the model
     notes: tuple[str, ...] = ()  # shown before training, such as how rows were aligned
+    no_loss: str | None = None  # a field that flags rows whose action means nothing, as RLDS's is_last
 
 
 def role(name: str) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
 from streamtrain.data.defaults import role
 from streamtrain.data.fields import FieldSpec, Spec
+from streamtrain.data.limits import MOST_STEPS
 from streamtrain.data.loader import EpisodeLoader, overrides
 from streamtrain.errors import EpisodeError, StreamtrainError, listing
 
@@ -156,6 +157,8 @@ def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
         raise StreamtrainError(_mismatch(lengths))
     if length == 0:
         raise StreamtrainError("it is empty")
+    if length > MOST_STEPS:
+        raise StreamtrainError(f"it claims {length:,} steps, above the limit of {MOST_STEPS:,}")
     for name, column in columns.items():
         if isinstance(column, ArrayColumn) and not column.shape:
             columns[name] = ArrayColumn(np.broadcast_to(column.array, (length,)))

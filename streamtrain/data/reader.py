@@ -6,8 +6,10 @@ from functools import partial
 import numpy as np
 
 from streamtrain.data.columns import ArrayColumn, Column, Mapped, Rows
+from streamtrain.data.defaults import role
 from streamtrain.data.episode import Columns, check_against, length_of, open_episode, spec_of
 from streamtrain.data.fields import FieldSpec, Output, Spec
+from streamtrain.data.limits import check_size
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.errors import StreamtrainError
 
@@ -19,6 +21,8 @@ class Reader:
         self.loader = loader
         self.spec = {name: field for name, field in spec.items() if field.is_numeric}
         self.fields = list(self.spec)
+        for name, field in self.spec.items():
+            check_size(f"one step of field {name!r}", field.step_bytes)
         if not self.fields:
             raise StreamtrainError(f"there is no numeric field to stream among: {', '.join(spec)}")
 
@@ -51,13 +55,21 @@ def valid_key(output: str) -> str:
 class ExampleReader(Reader):
     """Reads the input fields, and for each output a label and the steps on which it carries a loss.
 
-    Labels are shifted along the whole episode, before any window is cut from it.
+    Labels are shifted along the whole episode, before any window is cut from it. Rows on which the
+    field `no_loss` is set carry no loss.
     """
 
     def __init__(
-        self, loader: EpisodeLoader, spec: Spec, inputs: Sequence[str], outputs: Sequence[Output]
+        self,
+        loader: EpisodeLoader,
+        spec: Spec,
+        inputs: Sequence[str],
+        outputs: Sequence[Output],
+        no_loss: str | None = None,
     ) -> None:
-        super().__init__(loader, {name: spec[name] for name in [*inputs, *(out.field for out in outputs)]})
+        self.no_loss = no_loss
+        needed = [*inputs, *(output.field for output in outputs), *([no_loss] if no_loss else [])]
+        super().__init__(loader, {name: spec[name] for name in needed})
         self.source_spec = self.spec
         self.inputs = list(inputs)
         self.outputs = list(outputs)
@@ -70,15 +82,18 @@ class ExampleReader(Reader):
     def _derive(self, columns: Columns) -> Columns:
         length = length_of(columns)
         derived = {name: columns[name] for name in self.inputs}
+        usable = columns[self.no_loss].read().reshape(length) == 0 if self.no_loss else np.ones(length, bool)
         for output in self.outputs:
             label = columns[output.field]
-            valid = np.ones(length, bool)
+            valid = usable
             if output.part:
                 label = Mapped(label, partial(_part, slice(*output.part)))
             if output.shift:
                 label = Rows(label, output.shift, output.shift + length)
                 source_rows = np.arange(length) + output.shift
-                valid = (source_rows >= 0) & (source_rows < length)
+                valid = usable & (source_rows >= 0) & (source_rows < length)
+                if self.no_loss and role(output.field) in ("action", "reward"):
+                    valid &= np.roll(usable, -output.shift)
             derived[label_key(output.name)] = label
             derived[valid_key(output.name)] = ArrayColumn(valid)
         return derived

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamtrain.data.episode import Columns, blame, length_of
+from streamtrain.data.limits import check_size
 from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError
 from streamtrain.stream.batch import batch_bytes, carve
@@ -52,6 +53,8 @@ class Filler:
     def _episodes(self, order: Order) -> Filled:
         episodes = [self._open(piece, order.epoch) for piece in order.pieces]
         lengths = [length_of(columns) for columns in episodes]
+        self._take_up(order.pieces[lengths.index(max(lengths))].key)
+        check_size(f"its {max(lengths):,} steps", max(lengths) * self._reader.step_bytes)
         arrays = self._arrays(order, max(lengths))
         for row, piece in enumerate(order.pieces):
             self._take_up(piece.key)

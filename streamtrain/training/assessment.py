@@ -44,7 +44,11 @@ def assess(
     }
     check_numeric(spec, dataset.spec)
     reader = ExampleReader(
-        dataset.loader, spec, settings.inputs, [Output.parse(text, spec) for text in settings.outputs]
+        dataset.loader,
+        spec,
+        settings.inputs,
+        [Output.parse(text, spec) for text in settings.outputs],
+        run.record["no_loss"],
     )
     with Pool(settings.workers, settings.load_timeout) as pool:
         chosen = _choose(pool, run, reader, dataset.episode_keys, split, settings, display)

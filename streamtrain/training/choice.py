@@ -19,9 +19,10 @@ class Fields:
     outputs: tuple[Output, ...]
     history: int
     notes: tuple[str, ...]
+    no_loss: str | None
 
     def left_out(self, spec: Spec) -> list[str]:
-        used = {*self.inputs, *(output.field for output in self.outputs)}
+        used = {self.no_loss, *self.inputs, *(output.field for output in self.outputs)}
         return [name for name in spec if name not in used]
 
 
@@ -63,7 +64,7 @@ def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
             f"no field looks like an observation. Choose --inputs from: {listing(spec, 30)}"
         )
     check_numeric(inputs, spec)
-    return Fields(inputs, outputs, settings.history or defaults.history, defaults.notes)
+    return Fields(inputs, outputs, settings.history or defaults.history, defaults.notes, defaults.no_loss)
 
 
 def warn_of_leaks(fields: Fields) -> None:

@@ -81,6 +81,7 @@ class Fitting:
             fields=self._plan.fields_record(),
             signature=self._built.signature.to_json(),
             classes={name: label.classes for name, label in self._plan.task.labels.items() if label.classes},
+            no_loss=self._plan.train.reader.no_loss,
             dataset=self._plan.dataset_record(),
             counters={"update": 0, "epoch": 0, "episodes": 0, "steps": 0},
             versions=versions(),

@@ -95,7 +95,9 @@ def make_plan(pool: Pool, episodes: Episodes, fields: Fields, settings: Settings
     splits = []
     with display.counting("checking episodes", total) as advance:
         for name, dataset in datasets.items():
-            reader = ExampleReader(dataset.loader, episodes.train.spec, fields.inputs, fields.outputs)
+            reader = ExampleReader(
+                dataset.loader, episodes.train.spec, fields.inputs, fields.outputs, fields.no_loss
+            )
             own, keys = faults[id(dataset.loader)], dataset.episode_keys
             splits.append(Split(name, reader, own, keys, survey(pool, reader, keys, own, advance)))
     train, held_out = splits
