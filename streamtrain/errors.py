@@ -2,8 +2,11 @@
 
 import difflib
 import importlib
+import os
+import traceback
 import warnings
 from collections.abc import Iterable
+from itertools import dropwhile
 from types import ModuleType
 from typing import Any
 
@@ -47,6 +50,16 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     if near:
         return f"unknown {kind} {name!r}. Did you mean {' or '.join(near)}?"
     return f"unknown {kind} {name!r}. Choose from: {listing(valid, 30) or '(none)'}"
+
+
+def own_traceback(error: BaseException) -> str:
+    """The traceback from the user's own code on, without the frames of ours that led there."""
+    trace = traceback.TracebackException.from_exception(error)
+    ours = (os.path.dirname(__file__) + os.sep, "<frozen")
+    trace.stack[:] = (
+        list(dropwhile(lambda frame: frame.filename.startswith(ours), trace.stack)) or trace.stack
+    )
+    return "".join(trace.format()).rstrip()
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

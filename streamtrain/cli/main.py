@@ -12,6 +12,7 @@ from streamtrain.errors import StreamtrainError, StreamtrainWarning, unknown
 
 COMMANDS = {
     "demo": "record CartPole demos, train on them, and let the twin play",
+    "inspect": "show what a dataset holds, and list its problems",
     "fit": "train a policy on episode files",
     "evaluate": "measure a run's predictions against recorded labels",
 }

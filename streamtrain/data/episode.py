@@ -1,8 +1,7 @@
 """The path of one episode through a loader's methods, and the checks on what comes out."""
 
 import random
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +12,7 @@ from streamtrain.data.defaults import role
 from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.limits import MOST_STEPS
 from streamtrain.data.loader import EpisodeLoader, overrides
-from streamtrain.errors import EpisodeError, StreamtrainError, listing
+from streamtrain.errors import EpisodeError, StreamtrainError, listing, own_traceback
 
 Columns = dict[str, Column]
 
@@ -32,21 +31,36 @@ def open_episode(
     return _aligned(entries, list(entries) if fields is None else fields)
 
 
-def describe_episode(
-    loader: EpisodeLoader, key: str, fields: Sequence[str] | None
-) -> tuple[Spec, dict[str, EpisodeError]]:
-    """The spec of each field that has one, and the error of each other. One bad field hides no other."""
-    spec: Spec = {}
-    errors = {}
+def each_column(
+    loader: EpisodeLoader, key: str, fields: Container[str] | None
+) -> Iterator[tuple[str, Column | EpisodeError]]:
+    """Each field by itself, or its error, so that one bad field hides no other. Lengths are unchecked."""
     for name, value in _flattened(_entries(loader, key, None)):
         if fields is None or name in fields:
             try:
-                spec |= spec_of({name: _column(name, value)})
+                column = _column(name, value)
+                spec_of({name: column})
             except Exception as error:
-                errors[name] = blame(loader, key, error)
-    if not spec and not errors and fields is None:
+                yield name, blame(loader, key, error)
+            else:
+                yield name, column
+
+
+def describe_episode(
+    loader: EpisodeLoader, key: str, fields: Container[str] | None
+) -> tuple[Spec, dict[str, EpisodeError]]:
+    """The spec of each field that has one, and the error of each other."""
+    found = dict(each_column(loader, key, fields))
+    if not found and fields is None:
         raise StreamtrainError("it is empty")
-    return spec, errors
+    spec = spec_of({name: column for name, column in found.items() if isinstance(column, Column)})
+    return spec, {name: error for name, error in found.items() if isinstance(error, EpisodeError)}
+
+
+def usual_field(lengths: Mapping[str, int]) -> str:
+    """The field whose number of rows is the episode's: the action, or else one that most agree with."""
+    counts = list(lengths.values())
+    return max(lengths, key=lambda name: (role(name) == "action", counts.count(lengths[name])))
 
 
 def length_of(columns: Columns) -> int:
@@ -73,7 +87,7 @@ def blame(loader: EpisodeLoader, key: str, error: Exception) -> EpisodeError:
     if isinstance(error, StreamtrainError):
         return EpisodeError(key, str(error))
     summary = f"{type(error).__name__}: {error}"
-    trace = "".join(traceback.format_exception(error)).rstrip()
+    trace = own_traceback(error)
     if not type(loader).__module__.startswith("streamtrain."):
         return EpisodeError(key, f"{summary}\n\n{trace}")
     # In a built-in reader the fault lies in the file, and the reader's own lines would be noise.
@@ -166,8 +180,7 @@ def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
 
 
 def _mismatch(lengths: dict[str, int]) -> str:
-    counts = list(lengths.values())
-    usual = max(lengths, key=lambda name: (role(name) == "action", counts.count(lengths[name])))
+    usual = usual_field(lengths)
     odd = {name: rows for name, rows in lengths.items() if rows != lengths[usual]}
     message = listing(f"{name!r} has {rows} rows" for name, rows in odd.items())
     message = f"field {message}, but {usual!r} has {lengths[usual]}. Every field needs one row per step"

@@ -39,14 +39,14 @@ def summarize(reader: Reader, key: str) -> Summary:
                 digest.update(column.read(step, step + 1).data)
             continue
         counted = reader.counted_rows(name, columns)
-        for steps, rows in _blocks(column, field, counted):
-            _check_finite(name, steps, rows)
+        for steps, rows in blocks(column, field, counted):
+            check_finite(name, steps, rows)
             digest.update(rows.data)
             merge_into(statistics, {name: Moments.of(_by_channel(rows, layout))})
     return Summary(length_of(columns), digest.hexdigest(), statistics)
 
 
-def _blocks(
+def blocks(
     column: Column, field: FieldSpec, counted: np.ndarray | None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Step numbers and their rows."""
@@ -60,7 +60,7 @@ def _blocks(
             yield steps, rows
 
 
-def _check_finite(name: str, steps: np.ndarray, rows: np.ndarray) -> None:
+def check_finite(name: str, steps: np.ndarray, rows: np.ndarray) -> None:
     if rows.dtype.kind == "f" and not np.isfinite(rows).all():
         first = int(np.argmin(np.isfinite(rows).reshape(len(rows), -1).all(axis=1)))
         kind = "NaN" if np.isnan(rows[first]).any() else "an infinite value"

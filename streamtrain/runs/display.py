@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -17,6 +17,15 @@ def aligned(rows: Iterable[Sequence[str]]) -> str:
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def labelled(rows: Mapping[str, str]) -> str:
+    """Each text beside its label. A label without text is left out."""
+    return "\n".join(
+        f"{'' if number else label:10}{line}".rstrip()
+        for label, text in rows.items()
+        for number, line in enumerate(text.splitlines())
+    )
 
 
 class Display:

@@ -1,6 +1,7 @@
 """Pickling that carries a user's loader to another process and leaves TensorFlow behind."""
 
 import io
+import marshal
 import pickle
 import site
 import sys
@@ -8,7 +9,7 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -71,6 +72,8 @@ class _Pickler(cloudpickle.Pickler):
         return len(self.slots) - 1
 
     def reducer_override(self, value: object) -> Any:
+        if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         name = _heavy_name(value)
         return (Absent, (name,)) if name else super().reducer_override(value)
 

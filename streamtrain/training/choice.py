@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.defaults import role
 from streamtrain.data.fields import Output, Spec, check_numeric
+from streamtrain.data.loader import EpisodeLoader
+from streamtrain.data.reader import ExampleReader
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.runs.settings import Settings
 
@@ -20,6 +22,9 @@ class Fields:
     history: int
     notes: tuple[str, ...]
     no_loss: str | None
+
+    def reader(self, loader: EpisodeLoader, spec: Spec) -> ExampleReader:
+        return ExampleReader(loader, spec, self.inputs, self.outputs, self.no_loss)
 
     def left_out(self, spec: Spec) -> list[str]:
         used = {self.no_loss, *self.inputs, *(output.field for output in self.outputs)}
@@ -42,11 +47,12 @@ def check_named_fields(dataset: Dataset, settings: Settings) -> None:
 def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
     spec = dataset.spec
     defaults = dataset.loader.default_fields(spec)
+    notes = "".join(f" {note}" for note in defaults.notes)
     outputs = tuple(Output.parse(text, spec) for text in settings.outputs or defaults.outputs)
     if not outputs:
         raise StreamtrainError(
             "no field looks like an action. Say what to predict with --outputs, as FIELD or for the next "
-            f"step's value FIELD@1. The fields: {listing(spec, 30)}"
+            f"step's value FIELD@1. The fields: {listing(spec, 30)}.{notes}"
         )
     for name, count in Counter(output.name for output in outputs).items():
         if count > 1:
@@ -61,7 +67,7 @@ def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
     inputs = tuple(dict.fromkeys(settings.inputs or (name for name in defaults.inputs if name not in labels)))
     if not inputs:
         raise StreamtrainError(
-            f"no field looks like an observation. Choose --inputs from: {listing(spec, 30)}"
+            f"no field looks like an observation. Choose --inputs from: {listing(spec, 30)}.{notes}"
         )
     check_numeric(inputs, spec)
     return Fields(inputs, outputs, settings.history or defaults.history, defaults.notes, defaults.no_loss)

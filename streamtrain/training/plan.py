@@ -9,7 +9,7 @@ import numpy as np
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.episode import length_of
-from streamtrain.data.fields import picture_layout
+from streamtrain.data.fields import Spec, picture_layout
 from streamtrain.data.reader import ExampleReader
 from streamtrain.data.task import Task, define_task
 from streamtrain.errors import StreamtrainError, warn
@@ -20,6 +20,7 @@ from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.survey import Survey, survey
 from streamtrain.training.choice import Episodes, Fields
+from streamtrain.training.sources import format_of
 
 _LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # as it is worked on; above this, cameras are trained on windows
 _USUAL_WINDOW = 32
@@ -84,7 +85,9 @@ class Plan:
         return record
 
 
-def make_plan(pool: Pool, episodes: Episodes, fields: Fields, settings: Settings, display: Display) -> Plan:
+def make_plan(
+    pool: Pool, spec: Spec, episodes: Episodes, fields: Fields, settings: Settings, display: Display
+) -> Plan:
     """Look at every episode once, in the pool."""
     datasets = {"train": episodes.train, "val": episodes.held_out}
     total = sum(map(len, datasets.values()))
@@ -95,9 +98,7 @@ def make_plan(pool: Pool, episodes: Episodes, fields: Fields, settings: Settings
     splits = []
     with display.counting("checking episodes", total) as advance:
         for name, dataset in datasets.items():
-            reader = ExampleReader(
-                dataset.loader, episodes.train.spec, fields.inputs, fields.outputs, fields.no_loss
-            )
+            reader = fields.reader(dataset.loader, spec)
             own, keys = faults[id(dataset.loader)], dataset.episode_keys
             splits.append(Split(name, reader, own, keys, survey(pool, reader, keys, own, advance)))
     train, held_out = splits
@@ -109,18 +110,17 @@ def make_plan(pool: Pool, episodes: Episodes, fields: Fields, settings: Settings
     return Plan(_settled(settings, fields, train), task, train, held_out)
 
 
-def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -> list[tuple[str, str]]:
+def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -> dict[str, str]:
     """What was picked and what was left out, as rows of the summary."""
     source = plan.settings.episodes_dir or getattr(dataset.loader, "path", "")
-    kind = getattr(dataset.loader, "format_name", None) if not plan.settings.loader else None
     train, held_out = (split.survey for split in plan.splits)
     inputs = aligned((name, repr(field)) for name, field in plan.task.inputs.items())
     outputs = aligned(
         (str(label.output), f"{label.classes} classes" if label.classes else repr(label.field))
         for label in plan.task.labels.values()
     )
-    rows = {
-        "data": f"{source} ({kind or type(dataset.loader).__name__}, {len(dataset)} episodes)".strip(),
+    return {
+        "data": f"{source} ({format_of(dataset)}, {len(dataset)} episodes)".strip(),
         "episodes": f"{len(train.keys)} to train on ({sum(train.lengths):,} steps), "
         f"{len(held_out.keys)} held out ({sum(held_out.lengths):,} steps); {episodes.how}",
         "inputs": inputs,
@@ -128,7 +128,6 @@ def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -
         "left out": ", ".join(fields.left_out(dataset.spec)),
         "note": "\n".join(fields.notes),
     }
-    return [(label, text) for label, text in rows.items() if text]
 
 
 def working_bytes(reader: ExampleReader, settings: Settings) -> int:

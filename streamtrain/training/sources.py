@@ -37,6 +37,12 @@ def open_source(settings: Settings) -> Dataset:
     return Dataset(open_loader(settings.episodes_dir, settings.format, **settings.format_options))
 
 
+def format_of(dataset: Dataset) -> str:
+    """The name of the on-disk format, or of the user's class."""
+    kind = type(dataset.loader)
+    return vars(kind).get("format_name", kind.__name__)
+
+
 def _own_loader(reference: str, path: str | None, options: dict[str, str]) -> EpisodeLoader:
     make = user_code.load(reference, "--loader")
     if path and not Path(path).exists():

@@ -7,7 +7,7 @@ from typing import Any
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.loader import EpisodeLoader
-from streamtrain.runs.display import Display, aligned
+from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings
@@ -86,8 +86,8 @@ class Trainer:
         settings, run = self._settings, self._run
         run.check_unused()
         with Pool(settings.workers, settings.load_timeout) as pool, RamWatch(settings.memory_limit) as watch:
-            plan = make_plan(pool, self._episodes, self._fields, settings, self._display)
-            self._summarize(describe(plan, self._dataset, self._episodes, self._fields))
+            plan = make_plan(pool, self._dataset.spec, self._episodes, self._fields, settings, self._display)
+            self._display.say(labelled(describe(plan, self._dataset, self._episodes, self._fields)))
 
             import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
             from streamtrain.training.building import build
@@ -96,13 +96,9 @@ class Trainer:
             built = build(plan, self._model_source, self._twin_source)
             self.model = built.model
             fitting = Fitting(plan, built, pool, run, watch, self._display)
-            self._summarize(
-                [
-                    ("model", built.describe(plan.settings)),
-                    ("training", fitting.describe()),
-                    ("RAM", f"budget {format_bytes(watch.budget)}"),
-                    ("run", str(run.path)),
-                ]
+            rows = {"model": built.describe(plan.settings), "training": fitting.describe()}
+            self._display.say(
+                labelled(rows | {"RAM": f"budget {format_bytes(watch.budget)}", "run": str(run.path)})
             )
             with run.locked():
                 run.check_unused()
@@ -127,11 +123,3 @@ class Trainer:
             settings = with_fields_of(self._model_source, self._dataset.spec, settings)
         self._fields = choose_fields(self._dataset, settings)
         warn_of_leaks(self._fields)
-
-    def _summarize(self, rows: list[tuple[str, str]]) -> None:
-        lines = [
-            (f"{label if number == 0 else '':8}", line)
-            for label, text in rows
-            for number, line in enumerate(text.splitlines())
-        ]
-        self._display.say(aligned(lines))

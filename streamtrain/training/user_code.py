@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import re
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -14,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from streamtrain.errors import StreamtrainError, unknown
+from streamtrain.errors import StreamtrainError, own_traceback, unknown
 
 _IMPORTS_TENSORFLOW = re.compile(rb"^(import|from) +(tensorflow|keras)\b", re.MULTILINE)
 
@@ -56,12 +55,7 @@ def reporting(what: str) -> Iterator[None]:
     except StreamtrainError:
         raise
     except Exception as error:
-        trace = traceback.TracebackException.from_exception(error)
-        package = str(Path(__file__).parents[1])
-        trace.stack[:] = [
-            frame for frame in trace.stack if not frame.filename.startswith((package, "<frozen"))
-        ]
-        raise StreamtrainError(f"{what} failed:\n\n{''.join(trace.format()).rstrip()}") from error
+        raise StreamtrainError(f"{what} failed:\n\n{own_traceback(error)}") from error
 
 
 @cache

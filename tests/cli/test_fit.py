@@ -134,7 +134,7 @@ def test_bad_input_is_one_message_with_no_tensorflow_and_no_run_folder(tmp_path,
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.parametrize("command", [[], ["fit"], ["evaluate"], ["demo"]])
+@pytest.mark.parametrize("command", [[], ["fit"], ["evaluate"], ["inspect"], ["demo"]])
 def test_help_does_not_import_tensorflow(tmp_path, command):
     result = run_script(tmp_path, WITHOUT_TENSORFLOW.format(arguments=[*command, "--help"]))
     assert (result.returncode, result.stderr) == (0, "")

@@ -148,3 +148,31 @@ def test_a_shifted_label_is_the_next_row_and_the_last_step_has_none():
     assert columns[label_key("next")].read().tolist() == [[1], [2], [3], [0]]
     assert columns[label_key("next")].read(1, 2).tolist() == [[2]]
     assert columns[valid_key("next")].read().tolist() == [True, True, True, False]
+
+
+def test_a_flagged_row_carries_no_loss_and_its_action_is_no_label():
+    dataset = st.Dataset(InMemory([{"x": np.ones(4), "action": np.ones(4), "is_last": np.arange(4) == 3}]))
+    outputs = [Output.parse(text, dataset.spec) for text in ("action", "later=action@1", "x@1")]
+    columns = ExampleReader(dataset.loader, dataset.spec, ["x"], outputs, no_loss="is_last").open("e0")
+    assert [columns[valid_key(output.name)].read().sum() for output in outputs] == [3, 2, 3]
+
+
+def test_claimed_sizes_are_refused_before_anything_is_allocated(monkeypatch):
+    def claiming(*shape):
+        return st.Dataset(InMemory([{"x": np.broadcast_to(0.0, shape)}]))
+
+    with pytest.raises(st.StreamtrainError, match="above the limit of 100,000,000"):
+        claiming(10**12)[0]
+    for read in (lambda dataset: dataset[0], lambda dataset: collect(dataset, workers=0)):
+        with pytest.raises(st.StreamtrainError, match=r"'e0'.*above the limit of 8\.0 GiB"):
+            read(claiming(10**6, 10**6))
+    monkeypatch.setenv("STREAMTRAIN_MAX_BYTES", "2MiB")
+    with pytest.raises(st.StreamtrainError, match="STREAMTRAIN_MAX_BYTES"):
+        claiming(10**6)[0]
+
+
+def test_a_broken_field_hides_no_other():
+    episodes = [{"x": np.ones(3), "short": np.ones(2), "ragged": [[1], [1, 2], []]}] * 2
+    with pytest.warns(UserWarning, match="'ragged' is left out"):
+        assert list(st.Dataset(InMemory(episodes)).spec) == ["x", "short"]
+    assert st.Dataset(InMemory(episodes), ["x"])[0]["x"].tolist() == [1, 1, 1]

@@ -127,7 +127,10 @@ def test_a_loaders_exception_comes_with_its_key_and_traceback(workers):
         def the_faulty_method(self):
             raise ZeroDivisionError("the cause")
 
-    with pytest.raises(st.StreamtrainError, match=r"(?s)'e5'.*Traceback.*the_faulty_method.*the cause"):
+    with pytest.raises(
+        st.StreamtrainError,
+        match=r"(?s)'e5'.*Traceback.*test_episode_stream.py.*the_faulty_method.*the cause",
+    ):
         collect(st.Dataset(Faulty([2] * 8)), batch_size=2, workers=workers)
 
 
