@@ -20,6 +20,11 @@ def is_cached_features(file_name: str) -> bool:
     return "features" in file_name.lower()
 
 
+def is_mirrored(file_name: str) -> bool:
+    """ACT's tools also write a copy of each episode with left and right exchanged."""
+    return "mirror" in file_name.lower()
+
+
 def aloha_defaults(spec: Spec, guess: Defaults) -> Defaults:
     """Joint positions and cameras in, as ACT has it. The arms' action out, and a mobile base's."""
     numeric = [name for name, field in spec.items() if field.is_numeric]

@@ -58,6 +58,13 @@ def choice(option: str, value: object, valid: Sequence[str]) -> str:
     return str(value).lower()
 
 
+def whole_number(option: str, value: object) -> int:
+    """The value of an option that counts something."""
+    if not str(value).isdecimal() or not int(str(value)):
+        raise StreamtrainError(f"the option {option} is a whole number above 0, not {value!r}")
+    return int(str(value))
+
+
 def switch(option: str, value: object) -> bool | None:
     """The value of an option that is on, off, or None to decide from the data."""
     if str(value).lower() not in _SWITCH_WORDS:

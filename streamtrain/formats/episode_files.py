@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.data.columns import Column, LazyEpisode
-from streamtrain.data.defaults import Defaults, guess_defaults, role
+from streamtrain.data.columns import LazyEpisode
+from streamtrain.data.defaults import Defaults, role
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
@@ -20,23 +20,19 @@ from streamtrain.formats.alignment import (
     Rule,
     actions_among,
     apply_plan,
-    follows_action,
     holds_bytes,
     plan_rows,
 )
 from streamtrain.formats.base import FileLoader, choice, switch
-from streamtrain.formats.disk import COLUMN_BYTES, File, known, read_bytes
+from streamtrain.formats.containers import ARRAY_SUFFIXES, Stored, stored_arrays
+from streamtrain.formats.disk import COLUMN_BYTES, File, known
 from streamtrain.formats.folders import HDF5_SUFFIXES, PathLike, Survey, find_files, splits_by_folder, suffix
-from streamtrain.formats.npz import read_members
-from streamtrain.formats.wrappers import broken
+from streamtrain.formats.guessing import guessed
 
-_SUFFIXES = (*HDF5_SUFFIXES, ".npz")
 _PROBED_FILES = 8  # whose contents decide what holds for the whole dataset
 _NUMBERED = re.compile(r"\d.*\.")  # the digit in .hdf5 does not count
 _REPLAY_NAME = re.compile(r"\d{8}T\d{6}.*[_-]\d+\.npz", re.IGNORECASE)
 _EPISODE_GROUP = re.compile(r"(episode|demo|traj|trajectory|ep)_?\d+(?=/)", re.IGNORECASE)
-
-Stored = dict[str, Column]
 
 
 class EpisodeFilesLoader(FileLoader):
@@ -49,21 +45,31 @@ class EpisodeFilesLoader(FileLoader):
             Frames come out in true colours.
         shift_actions: whether row 0 holds a dummy action, so that observation t goes with action t+1,
             as in DrQ and Dreamer. `auto` decides from the first files.
+        mirrored: whether ALOHA's mirrored copies count as episodes. They do not by default, since an
+            episode could then be held out while its copy is trained on.
     """
 
     format_name = "episodes"
 
     def __init__(
-        self, path: PathLike, *, jpeg_order: str = "auto", shift_actions: bool | str = "auto", **options: Any
+        self,
+        path: PathLike,
+        *,
+        jpeg_order: str = "auto",
+        shift_actions: bool | str = "auto",
+        mirrored: bool | str = False,
+        **options: Any,
     ) -> None:
         super().__init__(path, **options)
         self.jpeg_order = choice("jpeg_order", jpeg_order, ("auto", "bgr", "rgb"))
         shift = switch("shift_actions", shift_actions)
-        root, names = find_files(self.path, _SUFFIXES)
+        root, names = find_files(self.path, ARRAY_SUFFIXES)
         if not names:
             raise StreamtrainError(f"there are no .hdf5 or .npz files in {self.path} or below it")
         self._root = os.path.join(root, "")
         self._files = self._without_companions(names)
+        if not switch("mirrored", mirrored):
+            self._files = self._without_mirrored(self._files)
         probed = list(islice(self._readable(self._files), _PROBED_FILES))
         if not probed:
             _stored(File.at(self._root + self._files[0]))  # raises what is wrong with it
@@ -71,12 +77,13 @@ class EpisodeFilesLoader(FileLoader):
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
-        paths = survey.ending(*_SUFFIXES)
+        paths = survey.ending(*ARRAY_SUFFIXES)
         for path, stored in islice(_readable(map(str, paths)), 1):
-            if _holds_many_episodes(stored, alone=len(paths) == 1):
+            # Read as one episode, such a file would train across resets without any sign of it.
+            if len({match[0] for name in stored if (match := _EPISODE_GROUP.match(name))}) > 1:
                 raise StreamtrainError(
                     f"{path} seems to hold many episodes, in a layout that no built-in format reads. "
-                    f"Subclass EpisodeLoader to cut it. If it is one episode, give the format 'episodes'."
+                    f"Subclass EpisodeLoader to cut it. If it is one episode, use --format episodes."
                 )
         return bool(paths)
 
@@ -99,12 +106,10 @@ class EpisodeFilesLoader(FileLoader):
     def default_fields(self, spec: Spec) -> Defaults:
         _, stored = next(self._readable(self._files), ("", {}))
         plan = plan_rows(stored, self.shift_actions)
-        unfit = {*plan.named(Rule.PER_EPISODE), *filter(follows_action, spec)}
-        per_step = {name: field for name, field in spec.items() if name not in unfit}
-        defaults = Defaults(guess_defaults(per_step).inputs, guess_defaults(spec).outputs)
+        defaults = guessed(spec, self._notes(stored, plan, spec), plan.named(Rule.PER_EPISODE))
         if aloha.is_aloha(stored):
-            defaults = aloha.aloha_defaults(spec, defaults)
-        return replace(defaults, notes=tuple(self._notes(stored, plan, spec)))
+            return replace(aloha.aloha_defaults(spec, defaults), notes=defaults.notes)
+        return defaults
 
     def _swaps_jpeg(self, stored: Stored) -> bool:
         return aloha.is_aloha(stored) if self.jpeg_order == "auto" else self.jpeg_order == "bgr"
@@ -113,7 +118,8 @@ class EpisodeFilesLoader(FileLoader):
         if self.shift_actions:
             yield (
                 "Row 0 holds a dummy action, as in DrQ and Dreamer: observation t is paired with action t+1, "
-                "and the final observation is dropped. The option shift_actions=false keeps the stored rows."
+                "and the final observation is dropped. "
+                "To keep the stored rows, use --format-options shift_actions=false."
             )
         elif longer := plan.named(Rule.WITHOUT_LAST):
             yield f"The final observation has no action and is dropped: T+1 rows in {listing(longer, 5)}."
@@ -122,11 +128,26 @@ class EpisodeFilesLoader(FileLoader):
         if self._swaps_jpeg(stored) and any(holds_bytes(stored[name]) for name in spec if name in stored):
             yield (
                 "JPEG frames are taken to have red and blue exchanged, as ALOHA's recorder stores them. "
-                "If your recorder writes ordinary JPEGs, set the option jpeg_order=rgb."
+                "If your recorder writes ordinary JPEGs, use --format-options jpeg_order=rgb."
+            )
+        if cleared := [name for name in stored if role(name) == "flag" and _is_cleared(stored, name)]:
+            yield (
+                f"Each file is taken as one episode, although {cleared[0]} is set and then cleared. "
+                "If that flag ends episodes within a file, use --format flat."
             )
 
     def _readable(self, names: Iterable[str]) -> Iterator[tuple[str, Stored]]:
         return _readable(self._root + name for name in names)
+
+    def _without_mirrored(self, names: list[str]) -> list[str]:
+        plain = [name for name in names if not aloha.is_mirrored(os.path.basename(name))]
+        if len(plain) == len(names) or not aloha.is_aloha(next(self._readable(plain), ("", {}))[1]):
+            return names
+        warn(
+            f"left out {len(names) - len(plain)} mirrored copies of episodes. "
+            "To train on them too, use --format-options mirrored=true."
+        )
+        return plain
 
     def _without_companions(self, names: list[str]) -> list[str]:
         """Leave out what lies beside episodes with their suffix: cached features, statistics."""
@@ -164,19 +185,7 @@ def _top_names(path: str) -> list[str]:
 
 
 def _stored(file: File) -> Stored:
-    """A file's arrays, located but not read."""
-    kind = suffix(file.path)
-    if kind == ".npz" or (kind not in HDF5_SUFFIXES and read_bytes(file.path, 2) == b"PK"):
-        return read_members(file)
-    from streamtrain.formats.hdf5 import Group  # a process that reads npz need not load the HDF5 library
-
-    group = Group(file, "/")
-    stored: Stored = {}
-    for name in group.names:
-        try:
-            stored[name] = group.locate(name)
-        except StreamtrainError as error:
-            stored[name] = broken(str(error))
+    stored = stored_arrays(file)
     stored.pop(aloha.JPEG_LENGTHS, None)
     return stored
 
@@ -210,14 +219,6 @@ def _has_dummy_action(path: str, stored: Stored) -> bool:
     return zeros and not plan_rows(stored).named(Rule.WITHOUT_LAST)
 
 
-def _holds_many_episodes(stored: Stored, alone: bool) -> bool:
-    """Read as one episode, such a file would train across resets without any sign of it."""
-    groups = {match[0] for name in stored if (match := _EPISODE_GROUP.match(name))}
-    if len(groups) > 1 or {"indices", "acts"} <= stored.keys():
-        return True
-    if _numbers(stored, "episode_starts")[1:].any() or len(_numbers(stored, "episode_ends")) > 1:
-        return True
-    if not alone and not {"terminals", "timeouts"} & stored.keys():
-        return False  # in a folder of episodes, `done` often marks each successful step
-    flags = (_numbers(stored, name).ravel() != 0 for name in stored if role(name) == "flag")
-    return any((flag[:-1] & ~flag[1:]).any() for flag in flags)
+def _is_cleared(stored: Stored, name: str) -> bool:
+    flag = _numbers(stored, name)
+    return flag.size == len(flag) and bool((np.diff((flag.ravel() != 0).astype(np.int8)) < 0).any())

@@ -21,7 +21,10 @@ _STRAY = re.compile(
 )
 _SURVEY_FOLDERS = 2000
 _SURVEY_ALIKE = 8  # files of one suffix, or folders whose names differ only by number, per folder
-_SPLIT_FOLDERS = {"train", "valid", "val", "test"}
+_SPLIT_FOLDERS = {
+    "training": "train",
+    **{name: name for name in ("train", "valid", "val", "validation", "test")},
+}
 
 
 def existing(path: PathLike) -> Path:
@@ -96,13 +99,19 @@ def find_files(path: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:
 
 
 def splits_by_folder(keys: Iterable[str]) -> dict[str, list[str]]:
-    """The splits of a dataset that consists of a `train` folder and `valid`, `val` or `test`."""
+    """The splits of a dataset that consists of a `train` folder and `valid`, `val` or `test`.
+
+    They may lie deeper, as in `lift/train/`, or be files of many episodes, as in `train.npz/7`.
+    """
+    keys = list(keys)
+    shared = os.path.commonprefix(keys).rfind("/") + 1  # noqa: RUF071 (cut back to a whole folder)
     splits: dict[str, list[str]] = {}
     for key in keys:
-        top = key.partition("/")[0].lower()
-        if top not in _SPLIT_FOLDERS:
+        stems = (os.path.splitext(part)[0] for part in key[shared:].lower().split("/")[:-1])
+        split = next(filter(None, map(_SPLIT_FOLDERS.get, stems)), None)
+        if split is None:
             return {}
-        splits.setdefault(top, []).append(key)
+        splits.setdefault(split, []).append(key)
     return splits if "train" in splits and len(splits) > 1 else {}
 
 

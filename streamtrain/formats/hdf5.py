@@ -16,6 +16,7 @@ import numpy as np
 from h5py import h5d, h5f, h5g, h5p, h5s, h5t
 
 from streamtrain.data.columns import Column
+from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.disk import COLUMN_BYTES, File, RawColumn, known, unreadable
 from streamtrain.formats.lru import Lru
@@ -85,6 +86,13 @@ def members(file: File, group: str) -> list[str]:
         return [_text(name) for name in _links(opened)]
 
 
+def attribute(file: File, group: str, name: str) -> Any:
+    """An attribute of a group, with bytes as text; None if it is absent."""
+    with _opened(file, group) as handle:
+        value = h5py.Group(h5g.open(handle, _bytes(group))).attrs.get(name)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
 class _LibraryColumn(Column):
     """A dataset that only the library can read: compressed, tiled, of variable length or unwritten."""
 
@@ -130,7 +138,9 @@ class _ChunkedColumn(_LibraryColumn):
         key = self.file, self.name, "chunks"
         if (offsets := known.get(key)) is not None:
             return offsets
-        offsets = np.full(-(-self.shape[0] // self.chunk_rows), -1, np.int64)
+        count = -(-self.shape[0] // self.chunk_rows)
+        check_size(f"{self.file.path}: the index of the chunks of {self.name.strip('/')!r}", 8 * count)
+        offsets = np.full(count, -1, np.int64)
 
         def note(chunk: Any) -> None:
             offsets[chunk.chunk_offset[0] // self.chunk_rows] = chunk.byte_offset
@@ -148,6 +158,8 @@ def _locate(file: File, handle: Any, name: str) -> Column:
         return _LibraryColumn(file, name, (0,), np.dtype("V1"))
     if stored.subdtype:  # an array type, whose axes h5py appends to the dataset's
         return _LibraryColumn(file, name, shape + stored.shape, np.dtype(stored.base, metadata={"array": 1}))
+    label = f"{file.path}: field {name.strip('/')!r}"
+    check_size(f"{label}: one row", math.prod(shape[1:]) * stored.itemsize)
     if not plain or dataset.fileno != handle.fileno:  # behind an external link, offsets are another file's
         return _LibraryColumn(file, name, shape, stored)
     offset = dataset.get_offset()
@@ -155,8 +167,10 @@ def _locate(file: File, handle: Any, name: str) -> Column:
     if offset is not None and dataset.get_storage_size() == math.prod(shape) * stored.itemsize:
         return RawColumn(file, offset, shape, stored)
     settings = dataset.get_create_plist()
-    if settings.get_layout() == h5d.CHUNKED and not settings.get_nfilters() and stored.isnative:
-        chunk = settings.get_chunk()
+    chunk = settings.get_chunk() if settings.get_layout() == h5d.CHUNKED else None
+    if chunk and settings.get_nfilters():  # the library inflates a whole chunk to read any part of it
+        check_size(f"{label}: one chunk", math.prod(chunk) * stored.itemsize)
+    elif chunk and stored.isnative:
         # Releases of the library disagree on whether a chunk's offset counts the user block.
         reliable = hasattr(dataset, "chunk_iter") and not handle.get_create_plist().get_userblock()
         if reliable and chunk[1:] == shape[1:]:

@@ -9,7 +9,7 @@ checked plain values.
 import math
 import pickle
 import re
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
 from functools import lru_cache
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ import numpy as np
 
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.disk import File, unreadable
+from streamtrain.formats.pickle_sizes import check_claims
 
 _PLAIN_DTYPE = re.compile(r"[<>|=][biufcSUO][0-9]*")
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray})
@@ -31,6 +32,7 @@ def read_pickle(file: File, classes: Collection[str] = ()) -> Any:
     other global is refused by name.
     """
     try:
+        check_claims(file)
         with open(file.path, "rb") as stream:
             return _built(_Unpickler(stream, file.path, classes).load(), {})
     except StreamtrainError:
@@ -108,9 +110,13 @@ def _never(*_: Any) -> None:
 _ALLOWED: dict[str, type] = {
     "_codecs.encode": _stand_in(_latin1),
     "builtins.bytes": _stand_in(_latin1),
+    "builtins.dict": dict,
     "builtins.frozenset": frozenset,
+    "builtins.list": list,
     "builtins.set": set,
     "collections.OrderedDict": OrderedDict,
+    "collections.defaultdict": defaultdict,
+    "collections.deque": deque,
     "numpy.core.multiarray._reconstruct": _stand_in(_array),
     "numpy.core.multiarray.scalar": _stand_in(_scalar),
     "numpy.core.numeric._frombuffer": _stand_in(_from_buffer),
@@ -148,9 +154,11 @@ def _built(value: Any, done: dict[int, Any]) -> Any:
     result: Any
     if kind in (tuple, list, set, frozenset):
         result = kind([item if type(item) in _ATOMS else _built(item, done) for item in value])
+    elif kind is deque:
+        result = [_built(item, done) for item in value]
     elif isinstance(value, _Call):
         result = kind.build(_built(value.state, done), *_built(value.arguments, done))
-    elif kind in (dict, OrderedDict, SimpleNamespace):
+    elif kind in (dict, OrderedDict, defaultdict, SimpleNamespace):
         items = dict.items(vars(value) if kind is SimpleNamespace else value)
         result = {_built(key, done): _built(item, done) for key, item in items}
     else:

@@ -9,15 +9,17 @@ import pyspng
 import simplejpeg
 
 from streamtrain.data.columns import Column
+from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.disk import read_bytes, unreadable
 
-MOST_PIXELS = 2**26  # per frame; a header that claims more is refused before anything is allocated
+MOST_PIXELS = 2**26  # per frame, for decoders that take a limit of their own
 
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _JPEG_START = b"\xff\xd8\xff"
 _PNG_HEADER = struct.Struct(">8s8xIIBB")
 _PNG_GREY = 0
+_PIXEL_BYTES = 8  # the most that a decoder takes: four channels of 16 bits
 _ROWS_AT_ONCE = 32  # encoded frames held in memory
 
 PngDecoder = Callable[[bytes, np.ndarray], None]
@@ -71,7 +73,7 @@ class PngFiles(Column):
             path = self.path_of(row)
             data = read_bytes(path)
             try:
-                _check_size(png_header(data)[0], frame, path)
+                _check_same_size(png_header(data)[0], frame, path)
                 self.decode(data, frame)
             except (ValueError, RuntimeError) as error:
                 raise unreadable(path, "a PNG file", error, _PNG_START) from None
@@ -102,7 +104,7 @@ class EncodedRows(Column):
                     raise self._damaged(row, error) from None
 
     def _decode(self, data: bytes, frame: np.ndarray, row: int) -> None:
-        _check_size(_header(data)[0], frame, f"{self.label}, frame {row}")
+        _check_same_size(_header(data)[0], frame, f"{self.label}, frame {row}")
         if data.startswith(_JPEG_START):
             simplejpeg.decode_jpeg(data, self.colours if frame.ndim == 3 else "GRAY", buffer=frame)
         elif frame.ndim == 3:
@@ -124,6 +126,7 @@ def as_frames(column: Column, label: str, swap_jpeg: bool) -> Column | None:
 
 def _decode_png(data: bytes, layout: str | None = None) -> np.ndarray:
     """pyspng skips the checksums, and would turn a damaged file into wrong pixels."""
+    png_header(data)  # checks the size that it claims
     view, start, kind = memoryview(data), len(_PNG_START), b""
     while kind != b"IEND":
         stop = start + 8 + int.from_bytes(view[start : start + 4])
@@ -144,12 +147,17 @@ def _header(data: bytes) -> tuple[tuple[int, int], int]:
 
 
 def _limited(height: int, width: int) -> tuple[int, int]:
-    if not 0 < height * width <= MOST_PIXELS:
-        raise ValueError(f"its header claims {width}x{height} pixels; the limit is {MOST_PIXELS:,}")
+    """Raises ValueError, which callers turn into an error that names the file."""
+    if not height * width:
+        raise ValueError(f"its header claims {width}x{height} pixels")
+    try:
+        check_size(f"a frame of {width}x{height} pixels", height * width * _PIXEL_BYTES)
+    except StreamtrainError as error:
+        raise ValueError(str(error)) from None
     return height, width
 
 
-def _check_size(size: tuple[int, int], frame: np.ndarray, label: str) -> None:
+def _check_same_size(size: tuple[int, int], frame: np.ndarray, label: str) -> None:
     if size != frame.shape[:2]:
         raise StreamtrainError(
             f"{label} has {size[1]}x{size[0]} pixels, but the first frame {frame.shape[1]}x{frame.shape[0]}"

@@ -2,53 +2,60 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
+from streamtrain.data.columns import Column, LazyEpisode
 from streamtrain.data.defaults import Defaults, guess_defaults
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, unknown
-from streamtrain.formats import pictures
 from streamtrain.formats.base import FileLoader, choice
-from streamtrain.formats.disk import COLUMN_BYTES, File, known
+from streamtrain.formats.disk import File
 from streamtrain.formats.folders import PathLike, Survey, in_order, splits_by_folder, walk
-from streamtrain.formats.pickles import read_pickle
+from streamtrain.formats.rlbench_frames import Metres, frames, has_frames
+from streamtrain.formats.rlbench_steps import COMMAND, read_number, read_sentences, read_steps, repeated
 from streamtrain.formats.wrappers import Deferred, broken
 
 _STEPS_FILE = "low_dim_obs.pkl"
-_CLASSES = ("rlbench.demo.Demo", "rlbench.backend.observation.Observation")
+_SENTENCES_FILE = "variation_descriptions.pkl"
+_NUMBER_FILE = "variation_number.pkl"
 _FRAMES_FOLDER = re.compile(r"(?P<camera>[^.].*)_(?P<kind>rgb|depth|mask)")
 _EPISODE_FOLDER = re.compile(r"episode\d+")
+_TASK = re.compile(r"([^/]+)/(?:variation\d+|all_variations)/episodes/[^/]+$")
+_ARMS = ("", "left", "right")
 _PROBED_EPISODES = 8
 _HISTORY_STEPS = 4
-_DEPTH_STEPS = np.float32(2**24 - 1)
-_GREY_DEPTH_STEPS = np.float32(1000)
 
 
 class RLBenchLoader(FileLoader):
     """RLBench episodes of any number of tasks and variations. A key is the episode's relative folder.
 
-    Each camera gives `<camera>_rgb` (uint8, H x W x 3), `<camera>_depth` (float32, H x W; 0 at the near
-    clipping plane and 1 at the far one) and `<camera>_mask` (int32 object handles, H x W).
+    Each camera gives `<camera>_rgb` (uint8, H x W x 3), `<camera>_depth` (float32, H x W) and
+    `<camera>_mask` (int32 object handles, H x W). Attributes have today's names in every generation.
 
     Args:
         path: any folder above the episodes, or one episode's folder.
         camera: the camera among the default inputs. Default: front, else wrist, else the first.
-        predict: `positions` or `velocities`: which values of the joints are the default output.
+        predict: the joints' `positions` or `velocities`, or the recorded `commands`, as default output.
+        depth: `fraction` is 0 at the near clipping plane and 1 at the far one; or `metres`.
     """
 
     format_name = "rlbench"
 
     def __init__(
-        self, path: PathLike, *, camera: str | None = None, predict: str = "positions", **options: Any
+        self,
+        path: PathLike,
+        *,
+        camera: str | None = None,
+        predict: str = "positions",
+        depth: str = "fraction",
+        **options: Any,
     ) -> None:
         super().__init__(path, **options)
-        self.predict = choice("predict value", predict, ("positions", "velocities"))
+        self.predict = choice("predict value", predict, ("positions", "velocities", "commands"))
+        self.depth = choice("depth unit", str(depth).replace("meters", "metres"), ("fraction", "metres"))
         self.camera = camera
         folder = self.path if self.path.is_dir() else self.path.parent
         found = []
@@ -80,105 +87,107 @@ class RLBenchLoader(FileLoader):
     def load(self, key: str) -> Episode:
         folder = os.path.join(self._root, key)
         entries = self._entries(key)
-        steps_file = next((name for name in entries if name.lower() == _STEPS_FILE), _STEPS_FILE)
-        length, columns = _low_dim(File.at(os.path.join(folder, steps_file)))
-        frames = partial(_frames, folder, length)
-        cameras = {name: Deferred(frames, name) for name in entries if _FRAMES_FOLDER.fullmatch(name)}
-        return LazyEpisode(columns | cameras)
+        paths = {name.lower(): os.path.join(folder, name) for name in entries}
+        length, columns = read_steps(File.at(paths.get(_STEPS_FILE, os.path.join(folder, _STEPS_FILE))))
+        make = partial(self._frames, folder, length, columns)
+        fields = columns | {name: Deferred(make, name) for name in entries if _FRAMES_FOLDER.fullmatch(name)}
+        if _NUMBER_FILE in paths and "variation_number" not in fields:
+            fields["variation_number"] = Deferred(partial(_variation, length), paths[_NUMBER_FILE])
+        return LazyEpisode(fields | _instructions(paths.get(_SENTENCES_FILE) or _above(folder), length))
 
     def default_fields(self, spec: Spec) -> Defaults:
-        cameras = _cameras([name for name in spec if not name.endswith("_mask")])
+        tasks = {match[1]: key for key in reversed(self._episodes) if (match := _TASK.search(key))}
+        views = [name for name in spec if _FRAMES_FOLDER.fullmatch(name) and not name.endswith("_mask")]
+        if len(tasks) > 1 and self.camera is None:  # they may have been recorded with different cameras
+            everywhere = set(views).intersection(*map(self._entries, tasks.values()))
+            views = [name for name in views if name in everywhere]
+        cameras = _cameras(views)
         camera = next((name for name in (self.camera, "front", "wrist", *cameras) if name in cameras), None)
-        wanted = ("joint_positions", "gripper_open", f"{camera}_rgb", f"{camera}_depth")
-        inputs = tuple(name for name in wanted if name in spec)
+        inputs = [
+            name for arm in _ARMS for name in _of(arm, "joint_positions", "gripper_open") if name in spec
+        ]
+        inputs += [name for name in (f"{camera}_rgb", f"{camera}_depth") if name in views]
         guess = guess_defaults(spec)
+        labels = ("task_low_dim_state", "gripper_pose", "variation_number")
+        inputs = inputs or [name for name in guess.inputs if not name.endswith(labels)]
         if guess.outputs:  # a subclass has derived an action
-            return Defaults(inputs or guess.inputs, guess.outputs, _HISTORY_STEPS)
-        joints = f"joint_{self.predict}"
-        outputs = [f"{joints}@1"] if joints in spec else []
-        if "gripper_open" in spec:
-            outputs.append("gripper_open@1:binary")
-        for name, field in (("target_position", "task_low_dim_state"), ("gripper_position", "gripper_pose")):
+            return Defaults(tuple(inputs), guess.outputs, _HISTORY_STEPS)
+        notes = ["RLBench stores no action, so the labels marked @1 are the next step's values."]
+        if len(tasks) > 1:
+            notes.append(f"There are {len(tasks)} tasks, and no input names the one at hand.")
+        if not (outputs := self._outputs(spec, one_task=len(tasks) <= 1)):
+            notes.append("No joint or gripper values were recorded. Name the label with --outputs.")
+        return Defaults(tuple(inputs), outputs, _HISTORY_STEPS, tuple(notes))
+
+    def _outputs(self, spec: Spec, one_task: bool) -> tuple[str, ...]:
+        outputs = []
+        for arm in _ARMS:
+            joints, gripper = _of(arm, f"joint_{self.predict}", "gripper_open")
+            if self.predict == "commands":
+                joints = f"misc/{arm}_{COMMAND}" if arm else f"misc/{COMMAND}"
+            outputs += [f"{joints}@1"] * (joints in spec) + [f"{gripper}@1:binary"] * (gripper in spec)
+        if self.predict == "commands" and not any(COMMAND in output for output in outputs):
+            raise StreamtrainError(
+                f"these episodes have no {COMMAND}, which RLBench has recorded since October 2023. "
+                "Use --format-options predict=positions."
+            )
+        # The task's state has another meaning, and another length, in each task.
+        points = [["target_position", "task_low_dim_state"]] * one_task
+        for name, field in points + [_of(arm, "gripper_position", "gripper_pose") for arm in _ARMS]:
             if field in spec and spec[field].shape[-1:] >= (3,):
                 outputs.append(f"{name}={field}[0:3]")
-        labels = ("task_low_dim_state", "gripper_pose")
-        inputs = inputs or tuple(name for name in guess.inputs if name not in labels)
-        note = "RLBench stores no action, so the labels marked @1 are the next step's values."
-        return Defaults(inputs, tuple(outputs), _HISTORY_STEPS, (note,))
+        return tuple(outputs)
+
+    def _frames(self, folder: str, length: int, steps: Mapping[str, Column], name: str) -> Column:
+        column = frames(folder, length, name)
+        if self.depth == "fraction" or not name.endswith("_depth"):
+            return column
+        near, far = (f"misc/{name.removesuffix('_depth')}_camera_{plane}" for plane in ("near", "far"))
+        if near not in steps or far not in steps:
+            raise StreamtrainError(
+                f"{folder} does not record {near} and {far}, so its depth cannot be given in metres. "
+                "Use --format-options depth=fraction."
+            )
+        return Metres(column, steps[near], steps[far])
 
     def _entries(self, key: str) -> list[str]:
         folder = os.path.join(self._root, key)
         try:
-            return sorted(os.listdir(folder))
+            names = sorted(os.listdir(folder))
         except OSError as error:
             raise StreamtrainError(f"cannot list {folder}: {error.strerror}") from None
+        # The bimanual fork makes a folder for everything that it might record, point clouds included.
+        if any(name.endswith("_point_cloud") for name in names):
+            return [n for n in names if not _FRAMES_FOLDER.fullmatch(n) or has_frames(f"{folder}/{n}")]
+        return names
 
 
-def _cameras(names: Sequence[str]) -> list[str]:
+def _of(arm: str, *names: str) -> list[str]:
+    return [f"{arm}/{name}" if arm else name for name in names]
+
+
+def _cameras(names: Iterable[str]) -> list[str]:
     return in_order({match["camera"] for match in map(_FRAMES_FOLDER.fullmatch, names) if match})
 
 
-def _low_dim(file: File) -> tuple[int, dict[str, Column]]:
-    """The number of steps and their attributes. Remembered, or each window would unpickle them all."""
-    if remembered := known.get((file, "steps")):
-        return remembered
-    demo = read_pickle(file, _CLASSES)
-    steps = demo.get("_observations") if isinstance(demo, dict) else demo
-    if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
-        raise StreamtrainError(f"{file.path} does not hold an RLBench demo")
-    if not steps:
-        raise StreamtrainError(f"{file.path} is empty: it holds no steps")
-    columns = _stacked(steps, "", file.path)
-    if all(isinstance(step.get("misc"), dict) for step in steps):
-        columns |= _stacked([step["misc"] for step in steps], "misc/", file.path)
-    weight = sum(c.array.nbytes for c in columns.values() if isinstance(c, ArrayColumn))
-    return known.put((file, "steps"), (len(steps), columns), weight + 2 * COLUMN_BYTES * len(columns))
+def _variation(length: int, path: str) -> Column:
+    return repeated(read_number(File.at(path)), length)
 
 
-def _stacked(steps: list[dict[str, Any]], prefix: str, path: str) -> dict[str, Column]:
-    """The attributes that are numbers in every step. Those that were not recorded are None."""
-    columns: dict[str, Column] = {}
-    for name in steps[0]:
-        values = [step.get(name) for step in steps]
-        if any(value is None or isinstance(value, dict) for value in values):
-            continue
-        try:
-            array = np.array(values)
-        except ValueError:
-            columns[f"{prefix}{name}"] = broken(f"{path}: the steps of field {name!r} differ in shape")
-            continue
-        if array.dtype.kind in "biuf":
-            columns[f"{prefix}{name}"] = ArrayColumn(array)
-    return columns
+def _above(episode: str) -> str | None:
+    """The sentences of a variation lie beside its `episodes` folder."""
+    variation = os.path.dirname(os.path.dirname(episode))
+    names = (_SENTENCES_FILE, _SENTENCES_FILE.replace(".pkl", ".PKL"))
+    return next(filter(os.path.exists, (os.path.join(variation, name) for name in names)), None)
 
 
-def _frames(episode: str, length: int, name: str) -> Column:
-    folder = os.path.join(episode, name, "")
-    upper = not os.path.exists(f"{folder}0.png") and os.path.exists(f"{folder}0.PNG")
-
-    def path_of(row: int) -> str:
-        return f"{folder}{row}{'.PNG' if upper else '.png'}"
-
-    if os.path.exists(path_of(length)):
-        raise StreamtrainError(f"{folder} has more frames than the {length} steps in {_STEPS_FILE}")
-    if name.endswith("_rgb"):
-        return pictures.PngFiles(path_of, length, (3,), np.dtype(np.uint8), pictures.decode_rgb)
-    if name.endswith("_depth"):
-        return pictures.PngFiles(path_of, length, (), np.dtype(np.float32), _decode_depth)
-    return pictures.PngFiles(path_of, length, (), np.dtype(np.int32), _decode_mask)
-
-
-def _decode_depth(data: bytes, out: np.ndarray) -> None:
-    """24 bits with red as the high byte; or, before 2021, thousandths in a greyscale picture."""
-    if pictures.png_header(data)[1]:
-        out[...] = pictures.decode_grey(data)
-        out /= _GREY_DEPTH_STEPS
-    else:
-        out[...] = pictures.decode_words(data, ">") >> 8
-        out /= _DEPTH_STEPS
-
-
-def _decode_mask(data: bytes, out: np.ndarray) -> None:
-    """24 bits with red as the low byte, the reverse of depth."""
-    grey = pictures.png_header(data)[1]
-    out[...] = pictures.decode_grey(data) if grey else pictures.decode_words(data, "<") & 0xFFFFFF
+def _instructions(path: str | None, length: int) -> dict[str, Column]:
+    """The first sentence, and all of them as lines, so that the shape does not depend on their number."""
+    try:
+        sentences = read_sentences(File.at(path)) if path else []
+    except StreamtrainError as error:
+        return dict.fromkeys(("instruction", "variation_descriptions"), broken(str(error)))
+    if not sentences:
+        return {}
+    texts = {"instruction": sentences[0], "variation_descriptions": "\n".join(sentences)}
+    return {name: repeated(text, length) for name, text in texts.items()}

@@ -2,24 +2,26 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from streamtrain.data.columns import Column, LazyEpisode
+from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
 from streamtrain.data.defaults import Defaults, guess_defaults, role
 from streamtrain.data.fields import Spec, picture_layout
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.formats import libero
 from streamtrain.formats.alignment import Rule, apply_plan, decoded, plan_rows
-from streamtrain.formats.base import FileLoader
+from streamtrain.formats.base import FileLoader, switch
 from streamtrain.formats.disk import File
 from streamtrain.formats.folders import HDF5_SUFFIXES, PathLike, Survey, find_files, in_order
-from streamtrain.formats.hdf5 import Group, members
-from streamtrain.formats.wrappers import as_text, read_whole
+from streamtrain.formats.guessing import no_action_note
+from streamtrain.formats.hdf5 import Group, attribute, members
+from streamtrain.formats.wrappers import Deferred, as_text, read_whole
 
 _PROBED_FILES = 16
 _DEMO = re.compile(r"demo_?\d+")
@@ -28,22 +30,39 @@ _PER_STEP = re.compile(
 )
 # MimicGen's record of where a demo came from. Its length differs between demos and is not theirs.
 _PROVENANCE = ("src_demo_inds", "src_demo_labels")
+_OBSERVED = re.compile(r"(next_)?obs(/|$)")
 _PROPRIOCEPTION = re.compile(r"obs/robot\d+_(eef_pos|eef_quat|gripper_qpos)")
 # `datagen_info` holds the controller's targets, which are the action in another form.
 _NEVER_INPUT = re.compile(r"(obs/)?datagen_info/|initial_state/")
 
 
 class RobomimicLoader(FileLoader):
-    """robomimic files, and those of robosuite, MimicGen and Isaac Lab, which share the layout.
+    """robomimic files, and those of robosuite, MimicGen, LIBERO and Isaac Lab, which share the layout.
 
     A key is `demo_<N>` if there is one file, and `<file>/demo_<N>` if there are several. The filter keys
     under `mask/` are the splits.
+
+    Args:
+        path: a file, or a folder of such files.
+        flip_frames: whether frames are stored upside down, and are to be turned upright. `auto` goes by
+            the image convention that LIBERO records in each file.
+        shift_actions: whether each observation was made after its row's action, so that observation t
+            goes with action t+1. `auto` shifts the files that LIBERO wrote.
     """
 
     format_name = "robomimic"
 
-    def __init__(self, path: PathLike, **options: Any) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        flip_frames: bool | str = "auto",
+        shift_actions: bool | str = "auto",
+        **options: Any,
+    ) -> None:
         super().__init__(path, **options)
+        self.flip_frames = switch("flip_frames", flip_frames)
+        self.shift_actions = switch("shift_actions", shift_actions)
         root, names = find_files(self.path, HDF5_SUFFIXES)
         self._root = os.path.join(root, "")
         self._demos: dict[str, list[str]] = {}  # by file; empty for a file that cannot be read
@@ -103,21 +122,61 @@ class RobomimicLoader(FileLoader):
         columns = group.columns(partial(_per_step, group))
         if extras := _extras(group.names):
             _align_extras(group, columns, extras)
-        return LazyEpisode(columns)
+        _add_labels(group, columns)
+        flip, shift = self._corrections(group)
+        if flip:
+            columns |= _seen_through(libero.upright, {n: c for n, c in columns.items() if _OBSERVED.match(n)})
+        return LazyEpisode(_seen_through(libero.shifted, columns) if shift else columns)
 
     def default_fields(self, spec: Spec) -> Defaults:
         allowed = {name: field for name, field in spec.items() if not _NEVER_INPUT.match(name)}
         numeric = [name for name, field in allowed.items() if field.is_numeric and field.size]
-        observed = [name for name in numeric if name.startswith("obs/") and role(name) == "observation"]
+        observed = [name for name in numeric if _OBSERVED.match(name) and role(name) == "observation"]
         inputs = [name for name in observed if _PROPRIOCEPTION.fullmatch(name)]
         if inputs:
             # With cameras the policy is meant to find the object in the pictures.
             cameras = [name for name in observed if picture_layout(name, spec[name])]
             inputs += cameras or [name for name in observed if name == "obs/object"]
+        elif libero.has_libero_fields(spec):
+            inputs = [name for name in libero.INPUTS if name in observed]
         states = [name for name in numeric if name.partition("/")[0] == "states"]
         guess = guess_defaults(allowed)
         outputs = ("actions",) if "actions" in numeric else guess.outputs
-        return Defaults(tuple(inputs or observed or states) or guess.inputs, outputs)
+        chosen = tuple(inputs or observed or states) or guess.inputs
+        return Defaults(
+            chosen, outputs, notes=(*self._notes(), *(() if outputs else (no_action_note(chosen),)))
+        )
+
+    def _corrections(self, group: Group) -> tuple[bool, bool]:
+        """Whether to turn a demo's frames upright, and whether to shift its rows."""
+        header = libero.header(group.file)
+        late = header.by_libero and libero.has_libero_fields(group.names)
+        return (
+            header.upside_down if self.flip_frames is None else self.flip_frames,
+            late if self.shift_actions is None else self.shift_actions,
+        )
+
+    def _notes(self) -> Iterator[str]:
+        name, demos = next(item for item in self._demos.items() if item[1])
+        with suppress(StreamtrainError):  # reported when that demo is loaded
+            group = Group.at(File.at(self._root + name), f"data/{demos[0]}/")
+            flip, shift = self._corrections(group)
+            if flip:
+                yield (
+                    "Frames are stored upside down and are turned upright; do the same to the simulator's "
+                    "when you deploy. To keep them as stored, use --format-options flip_frames=false."
+                )
+            if shift:
+                yield (
+                    "Each observation was made after its row's action, so observation t goes with action "
+                    "t+1. To keep the stored rows, use --format-options shift_actions=false."
+                )
+            unmarked = libero.has_libero_fields(group.names) and not libero.header(group.file).by_libero
+            if unmarked and self.flip_frames is None and self.shift_actions is None:
+                yield (
+                    "These are LIBERO's fields without its attributes, so they are read as stored. If need "
+                    "be, use --format-options flip_frames=true shift_actions=true."
+                )
 
     def _keys(self, name: str, demos: list[str]) -> list[str]:
         return demos if len(self._demos) == 1 else [f"{name}/{demo}" for demo in demos]
@@ -155,6 +214,29 @@ def _per_step(group: Group, name: str) -> Column:
     if column.dtype.kind in "biuf":
         return column
     return decoded(column, f"{group.file.path}: field {name!r}")
+
+
+def _seen_through(change: Callable[[str, Column], Column], columns: dict[str, Column]) -> dict[str, Column]:
+    return {name: Deferred(partial(change, name), column) for name, column in columns.items()}
+
+
+def _add_labels(group: Group, columns: dict[str, Column]) -> None:
+    """What attributes say of a whole demo: LIBERO's instruction, and Isaac Lab's verdict."""
+    labels = {"language_instruction": libero.header(group.file).instruction}
+    if _is_isaac_lab(group.names):
+        labels["success"] = attribute(group.file, group.prefix, "success")
+    for name, value in labels.items():
+        if value is not None and not np.ndim(value) and "actions" in columns:
+            columns.setdefault(name, Deferred(partial(_on_each_row, columns["actions"]), value))
+
+
+def _on_each_row(actions: Column, value: Any) -> Column:
+    return ArrayColumn(np.broadcast_to(value, actions.shape[:1]))
+
+
+@lru_cache(maxsize=64)
+def _is_isaac_lab(names: tuple[str, ...]) -> bool:
+    return any(name.startswith(("initial_state/", "states/")) for name in names)
 
 
 @lru_cache(maxsize=64)

@@ -1,5 +1,6 @@
 """Columns made from other columns."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.columns import ArrayColumn, Column
+from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
 
 
@@ -58,6 +60,7 @@ def read_whole(column: Column) -> np.ndarray:
     """All of a stored array, which may be a scalar."""
     if isinstance(column, ArrayColumn):
         return column.array
+    check_size(f"an array of shape {column.shape}", math.prod(column.shape) * column.dtype.itemsize)
     out = np.empty(column.shape or (1,), column.dtype)
     if out.size:
         column.read_into(out, 0)

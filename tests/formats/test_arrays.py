@@ -1,6 +1,7 @@
 """HDF5 datasets and npz members, in each way that they can be stored."""
 
 import os
+import struct
 import subprocess
 import sys
 import zipfile
@@ -15,6 +16,7 @@ from streamtrain.formats import disk, hdf5, open_dataset
 from streamtrain.formats.disk import File
 from streamtrain.formats.lru import Lru
 from streamtrain.formats.npz import read_members
+from streamtrain.formats.pictures import PngFiles, decode_rgb
 from tests.formats import writers
 
 DTYPES = ["<f4", ">f8", "<f2", ">i2", "u1", "?"]
@@ -166,3 +168,30 @@ def test_lru_forgets_the_least_recently_used():
         lru.get("a")
     assert lru.put("large", "large", 11) == "large"
     assert [lru.get(key) for key in ("a", "b", "c", "large")] == ["a", None, "c", None]
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((3, 2**40), {"chunks": (1, 8)}, "one row"),
+        ((2**40, 1), {"chunks": (1, 1)}, "index of the chunks"),
+        ((2**22, 1), {"chunks": (2**22, 1), "compression": "gzip"}, "one chunk"),
+    ],
+)
+def test_hdf5_claims_are_checked_against_the_limit(tmp_path, monkeypatch, shape, options, message):
+    monkeypatch.setenv("STREAMTRAIN_MAX_BYTES", "2MiB")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", shape, "f4", **options)
+    with pytest.raises(StreamtrainError, match=rf"a\.h5.*{message}.*above the limit"):
+        located(tmp_path / "a.h5").read(0, 1)
+
+
+def test_npz_and_png_claims_are_checked_against_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("STREAMTRAIN_MAX_BYTES", "2MiB")
+    writers.write_npz(tmp_path / "a.npz", {"x": np.zeros((1, 2**22), "u1")}, compressed=True)
+    with pytest.raises(StreamtrainError, match=r"a\.npz: array 'x'.*above the limit"):
+        read_members(File.at(tmp_path / "a.npz"))["x"].read()
+    png = writers.encoded(np.zeros((4, 4, 3), "u1"), "png")
+    (tmp_path / "0.png").write_bytes(png[:16] + struct.pack(">II", 9000, 9000) + png[24:])
+    with pytest.raises(StreamtrainError, match=r"0\.png.*9000x9000.*above the limit"):
+        PngFiles(lambda row: str(tmp_path / "0.png"), 1, (3,), np.dtype("u1"), decode_rgb)

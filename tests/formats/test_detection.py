@@ -12,6 +12,11 @@ from tests.formats import writers
 
 WRITERS = {
     "aloha": lambda folder: writers.write_aloha(folder / "episode_0.hdf5", jpeg_order="bgr"),
+    "calvin": lambda folder: writers.write_calvin(folder / "training", [(3, 5)]),
+    "flat": lambda folder: writers.write_npz(
+        folder / "final.npz", {"obs": np.ones((4, 2)), "acts": np.ones(3), "indices": np.array([])}, True
+    ),
+    "pickles": lambda folder: writers.write_pickle(folder / "expert.pkl", [writers.plain_episode()]),
     "episodes": lambda folder: writers.write_npz(folder / "0.npz", writers.plain_episode()),
     "rlbench": lambda folder: writers.write_rlbench(folder, {0: 3}),
     "robomimic": lambda folder: writers.write_robomimic(folder / "demo.hdf5", {0: 3}),
@@ -91,9 +96,8 @@ def test_mistakes_get_one_clear_message(tmp_path, path, options, message):
         open_dataset(tmp_path / path, **options)
 
 
-@pytest.mark.parametrize("flags", ["terminals", "done", "episode_starts"])
-def test_many_episodes_end_to_end_are_not_taken_for_one(tmp_path, flags):
-    writers.write_npz(tmp_path / "all.npz", writers.plain_episode(6) | {flags: np.arange(6) % 3 == 2})
+def test_groups_of_episodes_in_an_unknown_layout_are_not_taken_for_one(tmp_path):
+    writers.write_hdf5(tmp_path / "all.h5", {f"traj_{n}/action": np.ones((3, 2)) for n in range(2)})
     with pytest.raises(StreamtrainError, match="many episodes"):
         open_dataset(tmp_path)
     assert len(open_dataset(tmp_path, format="episodes")) == 1

@@ -208,3 +208,33 @@ def test_frames_outside_aloha_are_ordinary_pictures(tmp_path):
     np.testing.assert_allclose(episode["grey"], frames[:2, ..., 0].astype(int), atol=3)
     np.testing.assert_array_equal(episode["png"], frames[:2])
     np.testing.assert_array_equal(episode["ram"], wide[:2])
+
+
+def test_mirrored_aloha_copies_are_left_out_unless_asked_for(tmp_path):
+    for name in ("episode_0", "mirror_episode_0"):
+        writers.write_aloha(tmp_path / "mirror task" / f"{name}.hdf5")
+    with pytest.warns(StreamtrainWarning, match="1 mirrored.*mirrored=true"):
+        assert open_dataset(tmp_path).episode_keys == ["mirror task/episode_0.hdf5"]
+    assert len(open_dataset(tmp_path, mirrored="true")) == 2
+
+
+def test_dreamer_episode(tmp_path):
+    stored = replay_episode(0) | {
+        "is_terminal": np.arange(6) == 5,
+        "logprob": np.zeros(6),
+        "log_x": np.ones(6),
+    }
+    stored["image"] = np.arange(6, dtype=np.uint8)[:, None, None, None] * np.ones((16, 16, 3), np.uint8)
+    del stored["observation"]
+    writers.write_npz(tmp_path / "train_eps" / "20240101T101010-0a1b2c-6.npz", stored, compressed=True)
+    dataset = open_dataset(tmp_path)
+    np.testing.assert_array_equal(dataset[0]["image"], stored["image"][:-1])
+    np.testing.assert_array_equal(dataset[0]["action"], stored["action"][1:])
+    assert dataset[0]["is_terminal"][-1]
+    assert defaults_of(dataset).inputs == ("image",)
+
+
+def test_without_an_action_the_note_names_the_flag(tmp_path, write):
+    write("0", {"qpos": np.ones((4, 2))})
+    defaults = defaults_of(open_dataset(tmp_path))
+    assert not defaults.outputs and "--outputs; qpos@1" in defaults.notes[0]

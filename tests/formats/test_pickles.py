@@ -1,6 +1,6 @@
 import os
 import pickle
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 
 import numpy as np
 import pytest
@@ -80,3 +80,43 @@ def test_every_truncation_is_an_error_that_names_the_file(tmp_path):
     for size in range(len(data)):
         with pytest.raises(StreamtrainError, match=r"a\.pkl"):
             read(tmp_path, data[:size])
+
+
+def test_containers_that_recorders_use(tmp_path):
+    stored = defaultdict(list, steps=deque([np.int64(1), 2], maxlen=5))
+    assert read(tmp_path, pickle.dumps(stored)) == {"steps": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        pickle.BINBYTES8 + (2**40).to_bytes(8, "little"),
+        pickle.FRAME + (2**40).to_bytes(8, "little"),
+        pickle.NONE + pickle.LONG_BINPUT + (2**21).to_bytes(4, "little"),
+        pickle.NONE + pickle.PUT + b"2000000\n",
+    ],
+)
+def test_claims_that_the_file_cannot_bear_out(tmp_path, claim):
+    start = pickle.dumps([np.arange(3), "text", *range(3000)], 2)[:-1]
+    with pytest.raises(StreamtrainError, match=r"a\.pkl is truncated or damaged.*it claims"):
+        read(tmp_path, start + claim + pickle.STOP)
+
+
+def test_pickle_above_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("STREAMTRAIN_MAX_BYTES", "2MiB")
+    with pytest.raises(StreamtrainError, match=r"a\.pkl.*above the limit"):
+        read(tmp_path, pickle.dumps(bytes(2**22)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_random_damage_gives_a_value_or_names_the_file(tmp_path, protocol):
+    rng = np.random.default_rng(protocol)
+    data = np.frombuffer(pickle.dumps([writers.plain_episode(2), "text"], protocol), np.uint8)
+    for _ in range(300):
+        damaged = data.copy()
+        damaged[rng.integers(len(data), size=2)] = rng.integers(256, size=2)
+        try:
+            read(tmp_path, damaged.tobytes())
+        except StreamtrainError as error:
+            assert "a.pkl" in str(error)

@@ -102,3 +102,51 @@ def test_short_field_is_named(tmp_path):
     assert len(open_dataset(tmp_path, ARM)["demo_2"][ARM[0]]) == 7
     with pytest.raises(StreamtrainError, match=r"demo_2.*'obs/object' has 6 rows"):
         open_dataset(tmp_path)["demo_2"]
+
+
+def write_libero(path, **attributes):
+    rng = np.random.default_rng(0)
+    vectors = ("actions", "states", "robot_states", "obs/ee_pos", "obs/joint_states", "obs/gripper_states")
+    demo = {name: rng.normal(size=(5, 3)) for name in vectors}
+    demo |= dict.fromkeys(("rewards", "dones"), np.array([0, 0, 0, 0, 1], np.uint8))
+    for name in ("obs/agentview_rgb", "obs/eye_in_hand_rgb"):
+        demo[name] = rng.integers(256, size=(5, 8, 6, 3), dtype=np.uint8)
+    writers.write_hdf5(path, {f"data/demo_0/{name}": array for name, array in demo.items()})
+    with h5py.File(path, "a") as file:
+        file["data"].attrs.update(attributes)
+    return demo
+
+
+@pytest.mark.parametrize("convention", ["opengl", np.bytes_("opengl"), "opencv"])
+def test_libero_is_upright_and_shifted(tmp_path, convention):
+    problem = '{"language_instruction": "open the drawer"}'
+    stored = write_libero(tmp_path / "a.hdf5", macros_image_convention=convention, problem_info=problem)
+    late = ("actions", "states", "rewards", "dones")
+    expected = {name: array[1:] if name in late else array[:-1] for name, array in stored.items()}
+    if convention != "opencv":
+        expected |= {name: array[:, ::-1] for name, array in expected.items() if name.endswith("rgb")}
+    dataset = open_dataset(tmp_path)
+    writers.assert_same(dataset[0], expected | {"language_instruction": np.full(4, "open the drawer")})
+    cameras = ("obs/agentview_rgb", "obs/eye_in_hand_rgb")
+    assert inputs_of(dataset) == (*cameras, "obs/joint_states", "obs/gripper_states")
+    assert "shift_actions=false" in dataset.loader.default_fields(dataset.spec).notes[-1]
+    writers.assert_same(open_dataset(tmp_path, stored, flip_frames="false", shift_actions="no")[0], stored)
+
+
+def test_libero_fields_without_its_attributes_are_as_stored(tmp_path):
+    stored = write_libero(tmp_path / "a.hdf5")
+    dataset = open_dataset(tmp_path)
+    writers.assert_same(dataset[0], stored)
+    assert "flip_frames=true" in dataset.loader.default_fields(dataset.spec).notes[0]
+    flipped = open_dataset(tmp_path, flip_frames=True)[0]["obs/agentview_rgb"]
+    np.testing.assert_array_equal(flipped, stored["obs/agentview_rgb"][:, ::-1])
+
+
+def test_isaac_lab_success_and_one_observation_vector(tmp_path):
+    arrays = dict.fromkeys(("actions", "obs", "states/arm/pos", "processed_actions"), np.ones((4, 2)))
+    writers.write_hdf5(tmp_path / "a.hdf5", {f"data/demo_0/{name}": a for name, a in arrays.items()})
+    with h5py.File(tmp_path / "a.hdf5", "a") as file:
+        file["data/demo_0"].attrs["success"] = False
+    dataset = open_dataset(tmp_path)
+    writers.assert_same(dataset[0], arrays | {"success": np.zeros(4, bool)})
+    assert inputs_of(dataset) == ("obs",)

@@ -10,6 +10,11 @@ NAMES = {
     "aloha_act_recompressed": "aloha",
     "aloha_act_sim_raw": "aloha",
     "aloha_mobile_jpeg": "aloha",
+    "flat_d4rl_soccer": "flat",
+    "flat_d4rl_timeouts": "flat",
+    "flat_npz_imitation_cartpole": "flat",
+    "flat_npz_sb_pendulum": "flat",
+    "flat_pickle_cartpole": "flat",
     "npz_drqv2": "episodes",
     "rlbench_layout_2020": "rlbench",
     "rlbench_layout_current": "rlbench",
@@ -19,6 +24,12 @@ NAMES = {
     "robomimic_states_only": "robomimic",
     "robosuite_raw_lift": "robomimic",
 }
+
+
+def test_no_sample_of_these_formats_is_passed_over(samples):
+    entries = json.loads((samples / "manifest.json").read_text())["samples"]
+    kinds = {entry["format"] for entry in entries if entry["name"] in NAMES}
+    assert {entry["name"] for entry in entries if entry["format"] in kinds} == set(NAMES)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -40,6 +51,15 @@ def test_sample_matches_the_manifest(samples, name):
     assert [len(action) for action in actions] == entry["episode_lengths"]
     assert actions[0].sum() == pytest.approx(expected["action_sum_first_episode"])
     assert sum(action.sum() for action in actions) == pytest.approx(expected["action_sum_all"])
+    assert actions[-1].sum() == pytest.approx(expected["action_sum_last_episode"])
+    for row, key in ((0, "first_action_of_first_episode"), (-1, "last_action_of_first_episode")):
+        if key in expected:
+            np.testing.assert_allclose(actions[0][row], expected[key])
+    if "file" in entry:
+        assert open_dataset(path / entry["file"]).episode_keys == entry["episode_ids"]
+    if name == "flat_npz_imitation_cartpole":  # the manifest's sum includes the final observation
+        with np.load(path / entry["file"]) as stored:
+            expected["sum_first_episode:obs"] -= stored["obs"][len(actions[0])].sum(dtype=np.float64)
     for key, value in expected.items():
         if key.startswith("sum_first_episode:"):
             assert episodes[0][key.partition(":")[2]].sum(dtype=np.float64) == pytest.approx(value)

@@ -30,6 +30,27 @@ def write_npz(path, arrays, compressed=False):
     return arrays
 
 
+def write_pickle(path, value, protocol=None):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(pickle.dumps(value, protocol))
+    return value
+
+
+def write_calvin(folder, ranges):
+    """`ranges` holds each episode's first and last step. Returns the episodes by first step."""
+    episodes = {}
+    for first, last in ranges:
+        rng, length = np.random.default_rng(first), last - first + 1
+        sizes = {"actions": 7, "rel_actions": 7, "robot_obs": 15, "scene_obs": 24}
+        episode = episodes[first] = {name: rng.normal(size=(length, size)) for name, size in sizes.items()}
+        episode["rgb_static"] = rng.integers(256, size=(length, 16, 16, 3), dtype=np.uint8)
+        for row in range(length):
+            step = {name: array[row] for name, array in episode.items()}
+            write_npz(Path(folder) / f"episode_{first + row:07}.npz", step, compressed=True)
+    np.save(Path(folder) / "ep_start_end_ids.npy", np.array(ranges))
+    return episodes
+
+
 def plain_episode(length=6, seed=0):
     rng = np.random.default_rng(seed)
     return {
@@ -95,15 +116,39 @@ def write_robomimic(path, lengths=None, masks=None, images=False, seed=0):
     return demos
 
 
+_RLBENCH = {
+    name: type(name, (), {"__module__": "rlbench.demo" if name == "Demo" else "rlbench.backend.observation"})
+    for name in (
+        "Demo",
+        "Observation",
+        "BimanualObservation",
+        "UnimanualObservation",
+        "UnimanualObservationData",
+    )
+}
+
+
 @contextmanager
 def _rlbench_classes():
     """Classes that pickle under RLBench's names, and are importable only meanwhile."""
     names = ("rlbench", "rlbench.demo", "rlbench.backend", "rlbench.backend.observation")
     modules = {name: ModuleType(name) for name in names}
-    demo = modules[names[1]].Demo = type("Demo", (), {"__module__": names[1]})
-    observation = modules[names[3]].Observation = type("Observation", (), {"__module__": names[3]})
+    for name, made in _RLBENCH.items():
+        setattr(modules[made.__module__], name, made)
     with mock.patch.dict(sys.modules, modules):
-        yield demo, observation
+        yield _RLBENCH["Demo"], _RLBENCH["Observation"]
+
+
+def rlbench_object(name, **attributes):
+    """An instance of `Demo` or of one of the observation classes, for `write_rlbench_pickle`."""
+    made = _RLBENCH[name]()
+    vars(made).update(attributes)
+    return made
+
+
+def write_rlbench_pickle(path, value):
+    with _rlbench_classes():
+        write_pickle(path, value)
 
 
 def write_rlbench_episode(folder, length=5, seed=0, cameras=("front", "wrist"), grey_depth=False, size=16):
@@ -123,6 +168,8 @@ def write_rlbench_episode(folder, length=5, seed=0, cameras=("front", "wrist"), 
             step.misc = {"front_camera_near": 0.01} | ({"joint_position_action": np.ones(8)} if row else {})
         (folder / "low_dim_obs.pkl").write_bytes(pickle.dumps(demo))
     episode["misc/front_camera_near"] = np.full(length, 0.01)
+    episode["misc/joint_position_action"] = np.ones((length, 8))
+    episode["misc/joint_position_action"][0] = [*episode["joint_positions"][0], episode["gripper_open"][0]]
     shape = (length, size, size + 2)
     for camera in cameras:
         rgb = rng.integers(256, size=(*shape, 3), dtype=np.uint8)

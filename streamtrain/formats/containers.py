@@ -1,0 +1,29 @@
+"""The named arrays of an HDF5 or npz file, whichever it is."""
+
+from streamtrain.data.columns import Column
+from streamtrain.errors import StreamtrainError
+from streamtrain.formats.disk import File, read_bytes
+from streamtrain.formats.folders import HDF5_SUFFIXES, suffix
+from streamtrain.formats.npz import read_members
+from streamtrain.formats.wrappers import broken
+
+ARRAY_SUFFIXES = (*HDF5_SUFFIXES, ".npz")
+
+Stored = dict[str, Column]
+
+
+def stored_arrays(file: File) -> Stored:
+    """A file's arrays, located but not read."""
+    kind = suffix(file.path)
+    if kind == ".npz" or (kind not in HDF5_SUFFIXES and read_bytes(file.path, 2) == b"PK"):
+        return read_members(file)
+    from streamtrain.formats.hdf5 import Group  # a process that reads npz need not load the HDF5 library
+
+    group = Group(file, "/")
+    stored: Stored = {}
+    for name in group.names:
+        try:
+            stored[name] = group.locate(name)
+        except StreamtrainError as error:
+            stored[name] = broken(str(error))
+    return stored

@@ -1,0 +1,114 @@
+"""Pickles that hold a list of episodes, as in CS285 and Decision Transformer, or one episode each."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from streamtrain.data.columns import LazyEpisode
+from streamtrain.data.defaults import Defaults
+from streamtrain.data.fields import Spec
+from streamtrain.data.loader import Episode
+from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.formats.alignment import Rule, actions_among, apply_plan, plan_rows
+from streamtrain.formats.containers import ARRAY_SUFFIXES, Stored
+from streamtrain.formats.disk import File
+from streamtrain.formats.folders import PathLike, Survey, find_files
+from streamtrain.formats.guessing import guessed
+from streamtrain.formats.records import PICKLE_SUFFIXES, Contents, contents
+from streamtrain.formats.shards import ShardsLoader
+
+_PROBED_FILES = 4
+_PROBED_UNNUMBERED = 16
+_NUMBERED = re.compile(r"\d")
+
+
+class PickledEpisodesLoader(ShardsLoader):
+    """Pickled episodes, read through an allow-list. An episode is a dict of arrays, or a list of steps.
+
+    A key is the episode's position in the list, after the file's path if there are several. Where each
+    file is one episode, it is that path.
+    """
+
+    format_name = "pickles"
+
+    def __init__(self, path: PathLike, **options: Any) -> None:
+        super().__init__(path, **options)
+        root, names = find_files(self.path, PICKLE_SUFFIXES)
+        self._root = str(root)
+        # Only lists must be unpickled to be counted. Files without a number may be settings or statistics.
+        unnumbered = [name for name in names if not _NUMBERED.search(name)]
+        wanted = {*unnumbered[:_PROBED_UNNUMBERED]}
+        counts: dict[str, int | None] = {}
+        with_action: set[str] = set()
+        with_steps: set[str] = set()
+        errors = []
+        for name in names:
+            if name not in wanted and len(with_steps - wanted) >= _PROBED_FILES and not any(counts.values()):
+                continue
+            try:
+                found = contents(self._file(name))
+            except StreamtrainError as error:
+                errors.append(error)
+                continue
+            counts[name] = len(found.parts) if found.listed else None
+            if any(plan_rows(part).length for part in found.parts):
+                with_steps.add(name)
+            if _has_action(found):
+                with_action.add(name)
+        if not with_steps:
+            absent = f"found no pickled episodes at {self.path}: expected a dict of arrays, or a list of them"
+            raise errors[0] if errors else StreamtrainError(absent)
+        strays = counts.keys() - (with_action or with_steps)
+        # Among numbered files of one episode each, an odd one is a bad episode and is reported as such.
+        foreign = [name for name in counts if name in strays and (name in wanted or any(counts.values()))]
+        if foreign:
+            warn(f"left out, holding no episodes: {listing(foreign, 5)}")
+        self._counts = {name: counts.get(name) for name in names if name not in foreign}
+
+    @classmethod
+    def detect(cls, survey: Survey) -> bool:
+        paths, rivals = survey.ending(*PICKLE_SUFFIXES), survey.ending(*ARRAY_SUFFIXES, ".csv", ".tsv")
+        if not rivals:
+            return bool(paths)  # opening says what is wrong with them
+        for path in paths[:_PROBED_FILES]:
+            with suppress(StreamtrainError):
+                found = contents(File.at(path))
+                if _has_action(found) and (found.listed or len(paths) > len(rivals)):
+                    return True
+        return False
+
+    def load(self, key: str) -> Episode:
+        stored, path = self._stored(key)
+        return LazyEpisode(apply_plan(plan_rows(stored), stored, path))
+
+    def default_fields(self, spec: Spec) -> Defaults:
+        plan = plan_rows(next(self._readable(), {}))
+        longer = plan.named(Rule.WITHOUT_LAST)
+        note = f"The final observation has no action and is dropped: T+1 rows in {listing(longer, 5)}."
+        return guessed(spec, [note] if longer else [], plan.named(Rule.PER_EPISODE))
+
+    def _readable(self) -> Iterator[Stored]:
+        for key in self.list_episodes():
+            with suppress(StreamtrainError):
+                if stored := self._stored(key)[0]:
+                    yield stored
+
+    def _stored(self, key: str) -> tuple[Stored, str]:
+        name, index = self._place(key)
+        file = self._file(name)
+        parts = contents(file).parts
+        if index is not None and len(parts) != self._counts[name]:
+            raise StreamtrainError(f"{file.path} has changed since the dataset was opened")
+        if not parts:
+            raise StreamtrainError(f"{file.path} holds no episode: expected a dict of arrays")
+        if index is None and len(parts) > 1:
+            raise StreamtrainError(
+                f"{file.path} holds {len(parts)} episodes, but the first files hold one each. "
+                "Keep the two kinds in separate folders."
+            )
+        return parts[index or 0], file.path
+
+
+def _has_action(found: Contents) -> bool:
+    return any(actions_among(part) for part in found.parts)
