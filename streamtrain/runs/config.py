@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,26 +12,41 @@ import yaml
 
 from streamtrain.errors import StreamtrainError
 
+_FENCED = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)
+_QUOTED = r'"(?:[^"\\\n]|\\.)*"'
+_JSON_COMMENT = re.compile(rf"({_QUOTED})|(?://|#)[^\n]*|/\*(?s:.*?)\*/")
+_JSON_LAST_COMMA = re.compile(rf"({_QUOTED})|,(?=\s*[]}}])")
+_SPACING = re.compile(rf"({_QUOTED})|^[ \xa0]+|[ \xa0]*[:=,][ \xa0]*|-\xa0|\xa0+$", re.MULTILINE)
+
 
 def read_config(path: str | Path) -> dict[str, Any]:
     """Values by setting name. Keys may be spelled as flags are. A run's own run.json is accepted too."""
     path = Path(path).expanduser()
     try:
-        text = _decoded(path.read_bytes())
+        text = _tidied(_decoded(path.read_bytes()))
+        if not text.strip():
+            raise ValueError("it is empty")
         if path.suffix.lower() == ".toml":
             values = tomllib.loads(text)
         elif path.suffix.lower() == ".json":
-            values = json.loads(text, object_pairs_hook=_unique)
+            values = json.loads(_strict_json(text), object_pairs_hook=_unique)
         else:
-            values = yaml.load(text, _TextLoader)
+            untabbed = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(), text)
+            values = yaml.load(untabbed, _TextLoader)
+        if isinstance(values, dict) and "format_version" in values:
+            values = values.get("settings", {})
         if not isinstance(values, dict):
             raise ValueError("it must hold one setting a line, such as `epochs: 10`")
-        if "format_version" in values:
-            values = values.get("settings", {})
-        return _unique((str(key).lstrip("-").replace("-", "_"), value) for key, value in values.items())
+        return _unique(
+            (
+                str(key).strip().lstrip("-").replace("-", "_"),
+                value.strip(" ") if isinstance(value, str) else value,
+            )
+            for key, value in values.items()
+        )
     except OSError as error:
         raise StreamtrainError(f"cannot read the config file {path}: {error.strerror}") from None
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise StreamtrainError(f"cannot read the config file {path}: {cause}") from None
 
@@ -51,6 +67,19 @@ def _decoded(data: bytes) -> str:
             line = data.count(b"\n", 0, error.start) + 1
             raise ValueError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _tidied(text: str) -> str:
+    """Without what pasting from a web page adds: a code fence, and no-break spaces around the values."""
+    text = _FENCED.sub(r"\1\2", text)
+    return _SPACING.sub(lambda match: match[1] or match[0].replace("\xa0", " "), text)
+
+
+def _strict_json(text: str) -> str:
+    """Without comments and trailing commas, which editors allow in settings. Lines keep their numbers."""
+    for extra in (_JSON_COMMENT, _JSON_LAST_COMMA):
+        text = extra.sub(lambda match: match[1] or re.sub(r".", " ", match[0]), text)
+    return text
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
