@@ -160,7 +160,9 @@ def _layout(text: str, separator: str) -> _Layout | None:
     fitting = sum(len(_trimmed(row.cells)) <= width for row in dense) / len(dense)
     in_values = sum(len(row.cells[index]) for row in dense for index in values[row.line])
     share = in_values / sum(len(cell) for row in dense for cell in row.cells)
-    score = (fitting > 0.5 and width > 1, width > 1 and share == 1, share, fitting)
+    fits = fitting > 0.5 and width > 1
+    # Names, dates and notes hold spaces, so any other separator that fits the header is more likely.
+    score = (fits, fits and separator != " ", width > 1 and share == 1, share, fitting)
     return _Layout(separator, header, first.line, tuple(sorted(numeric)), score)
 
 

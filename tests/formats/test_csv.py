@@ -61,6 +61,10 @@ def test_encodings(tmp_path, encoding):
     ("text", "expected"),
     [
         ("x\n0,5\n1,5\n", {"x": [0.5, 1.5]}),
+        (
+            "force x\tnote\n1\tok\n2\tit did slip\n3\t\n",
+            {"force x": [1, 2, 3], "note": ["ok", "it did slip", ""]},
+        ),
         ("1,2\n3,4\n", {"column": [[1, 2], [3, 4]]}),
         (",0,1\n0,0.5,2\n", {"index": [0], "column": [[0.5, 2]]}),
         ("q10,q9,q2\n1,2,3\n", {"q10": [1], "q9": [2], "q2": [3]}),
