@@ -1,11 +1,13 @@
 """Opening a path without being told its format."""
 
-from collections.abc import Iterable
-from importlib import import_module
+import pkgutil
+from collections.abc import Iterable, Iterator
+from importlib.metadata import entry_points
+from itertools import chain
 from typing import Any
 
 from streamtrain.data.dataset import Dataset
-from streamtrain.errors import StreamtrainError, listing, unknown
+from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.folders import PathLike, Survey, existing
 
@@ -14,9 +16,17 @@ FORMATS = {
     "robomimic": "streamtrain.formats.robomimic:RobomimicLoader",
     "aloha": "streamtrain.formats.episode_files:AlohaLoader",
     "episodes": "streamtrain.formats.episode_files:EpisodeFilesLoader",
+    "lerobot": "streamtrain.formats.lerobot:LeRobotLoader",
+    "minari": "streamtrain.formats.minari:MinariLoader",
+    "rlds": "streamtrain.formats.rlds:RLDSLoader",
+    "zarr": "streamtrain.formats.zarr_buffer:ZarrLoader",
+    "calvin": "streamtrain.formats.calvin:CalvinLoader",
+    "flat": "streamtrain.formats.flat:FlatLoader",
+    "pickles": "streamtrain.formats.pickled_episodes:PickledEpisodesLoader",
+    "csv": "streamtrain.formats.csv_episodes:CSVLoader",
 }
 # These go by little more than a file's suffix, so they are asked, in order, only if no other matches.
-_FALLBACKS = ("episodes",)
+_FALLBACKS = ("flat", "pickles", "episodes", "csv")
 
 
 def open_dataset(
@@ -40,26 +50,54 @@ def open_loader(path: PathLike, format: str | None = None, **options: Any) -> Fi
 
 
 def loader_class(format: str) -> type[FileLoader]:
-    if format not in FORMATS:
-        raise StreamtrainError(unknown("format", str(format), FORMATS))
-    module, _, name = FORMATS[format].partition(":")
-    return getattr(import_module(module), name)
+    table = FORMATS if format in FORMATS else _third_party()
+    if format not in table:
+        raise StreamtrainError(unknown("format", str(format), [*FORMATS, *table]))
+    try:
+        found = pkgutil.resolve_name(table[format])
+    except Exception as error:
+        raise StreamtrainError(
+            f"cannot load the format {format!r} from {table[format]}: {error!r}"
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, FileLoader)):
+        raise StreamtrainError(f"the format {format!r} ({table[format]}) is not a subclass of FileLoader")
+    return found
+
+
+def _third_party() -> dict[str, str]:
+    """Formats that installed packages add. They cannot take a built-in one's name."""
+    points = entry_points(group="streamtrain.formats")
+    return {point.name: point.value for point in points if point.name not in FORMATS}
+
+
+def _third_party_matches(survey: Survey) -> Iterator[str]:
+    for name in _third_party():
+        try:
+            if loader_class(name).detect(survey):
+                yield name
+        except Exception as error:  # another package's fault must not block every other format
+            warn(f"the installed format {name!r} failed, and is passed over: {error}")
 
 
 def _detected(survey: Survey) -> str:
     if not survey.files:
         raise StreamtrainError(f"{survey.path} is empty: there are no episode files in it or below it")
-    matches = [name for name in FORMATS if name not in _FALLBACKS and loader_class(name).detect(survey)]
+    # A package that someone installed for these files knows them better than a general reader does.
+    matches = list(_third_party_matches(survey)) or [
+        name for name in FORMATS if name not in _FALLBACKS and loader_class(name).detect(survey)
+    ]
     if len(matches) > 1:
         raise StreamtrainError(
-            f"{survey.path} holds datasets of several formats ({listing(matches)}). Give the path of one."
+            f"{survey.path} holds datasets of several formats ({listing(matches)}). "
+            "Give the path of one, or choose with --format."
         )
-    found = matches or [name for name in _FALLBACKS if loader_class(name).detect(survey)]
-    if found:
-        return found[0]
+    if found := next(
+        chain(matches, (name for name in _FALLBACKS if loader_class(name).detect(survey))), None
+    ):
+        return found
     seen = f"It holds {listing(dict.fromkeys(file.name for file in survey.files), 5)}. "
     raise StreamtrainError(
         f"found no episodes of a known format at {survey.path}. {seen if survey.path.is_dir() else ''}"
-        f"Known formats: {listing(FORMATS)} (one .hdf5 or .npz file each). "
+        f"Known formats: {listing(FORMATS)}. "
         "For any other, subclass EpisodeLoader."
     )
