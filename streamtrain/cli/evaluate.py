@@ -25,6 +25,7 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--out", metavar="DIR", help="for the table and the plot (default: under RUN/evaluations)"
     )
+    parser.add_argument("--checkpoint", metavar="last|best|UPDATE", help="default: the run as it ended")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     add_settings(parser, [*SOURCE_SETTINGS, "model", "on_error", "batch_size", "window", "workers"])
 
@@ -32,9 +33,12 @@ def add_flags(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     folder = RunFolder.open(arguments.run)
     settings = Settings.from_values(overridden(folder.record["settings"], given_settings(arguments)))
-    result = assess(folder, open_source(settings), settings, arguments.split, Display(stderr=True))
+    result = assess(
+        folder, open_source(settings), settings, arguments.split, arguments.checkpoint, Display(stderr=True)
+    )
     evaluation = result.evaluation
     name = f"{Path(settings.episodes_dir or 'loader').absolute().stem}-{result.split}"
+    name += f"-{arguments.checkpoint}" if arguments.checkpoint else ""
     out = Path(arguments.out) if arguments.out else folder / "evaluations" / name
     evaluation.write(out, result.split)
     if arguments.json:

@@ -14,6 +14,10 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--config", metavar="FILE", help="settings in YAML, TOML or JSON; flags override them"
     )
+    parser.add_argument("--resume", action="store_true", help="go on with the run in --run-dir, or start it")
+    parser.add_argument(
+        "--allow-changes", action="store_true", help="resume although data or settings differ"
+    )
     add_settings(parser)
 
 
@@ -22,7 +26,12 @@ def run(arguments: argparse.Namespace) -> None:
     run_dir = from_file.pop("run_dir", None)
     values = overridden(from_file, given_settings(arguments))
     Settings.from_values(values)  # so that no key of the file reaches Trainer's other arguments
-    trainer = Trainer(run_dir=arguments.run_dir or run_dir, **values)
+    trainer = Trainer(
+        run_dir=arguments.run_dir or run_dir,
+        resume=arguments.resume,
+        allow_changes=arguments.allow_changes,
+        **values,
+    )
     run_dir = trainer.fit()
     print(f"results: {run_dir / 'report.html'}")
     if trainer.twin is not None:

@@ -21,6 +21,7 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """0: done. 2: bad usage or bad input. 128 + N: signal N. Anything else raises, and Python gives 1."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():
             _show_warnings_plainly()

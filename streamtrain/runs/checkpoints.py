@@ -1,58 +1,105 @@
 """Checkpoint files: named arrays and one JSON text in an npz, published by rename."""
 
 import json
-import zipfile
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from streamtrain.errors import StreamtrainError
-from streamtrain.runs.files import publishing
+from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.runs.files import publishing, writing
+from streamtrain.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    arrays: dict[str, list[np.ndarray]]  # by owner, such as `model` and `optimizer`
+    update: int
+    arrays: dict[str, list[np.ndarray]]  # by owner, such as `weights` and `optimizer`
     state: dict[str, Any]
 
 
 class Checkpoints:
-    """The files `<update>.npz` in one folder."""
+    """The files `<update>.npz` of a run, and beside them the network that their weights belong to."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def path(self, update: int) -> Path:
-        return self.folder / f"{update:08}.npz"
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self.folder = run / "checkpoints"
+        self.network = self.folder / "untrained.keras"
+        self.own_twin = self.folder / "untrained_twin.keras"
 
     def updates(self) -> list[int]:
         return sorted(int(path.stem) for path in self.folder.glob("*.npz") if path.stem.isdecimal())
 
-    def save(self, update: int, checkpoint: Checkpoint) -> None:
+    def save(self, checkpoint: Checkpoint) -> None:
         members: dict[str, Any] = {
             f"{owner}/{index}": array
             for owner, arrays in checkpoint.arrays.items()
             for index, array in enumerate(arrays)
         }
-        with publishing(self.path(update)) as draft:
-            np.savez(draft, state=np.frombuffer(json.dumps(checkpoint.state).encode(), np.uint8), **members)
+        state = {
+            **checkpoint.state,
+            "array_counts": {owner: len(arrays) for owner, arrays in checkpoint.arrays.items()},
+        }
+        with publishing(self.folder / _name(checkpoint.update)) as draft:
+            np.savez(draft, state=np.frombuffer(json.dumps(state).encode(), np.uint8), **members)
 
-    def load(self, update: int) -> Checkpoint:
-        """Every member is read, and so checked against its CRC."""
-        arrays: dict[str, list[np.ndarray]] = {}
-        try:
-            with self.path(update).open("rb") as file, np.load(file) as members:
-                for name in members:
-                    if name != "state":
-                        arrays.setdefault(name.rpartition("/")[0], []).append(members[name])
-                return Checkpoint(arrays, json.loads(members["state"].tobytes()))
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-            raise StreamtrainError(f"checkpoint {self.path(update)} is damaged ({error})") from None
+    def load(self, which: str | int = "last") -> Checkpoint:
+        """`last`, `best` (by held-out loss), or an update."""
+        updates = self.updates()
+        if not updates:
+            raise StreamtrainError(f"the run {self._run.path} has no checkpoint")
+        if which == "last":
+            return self._newest_sound(updates)
+        if which == "best":
+            if "loss" not in self._run.record.get("best", {}):
+                raise StreamtrainError(
+                    f"the run {self._run.path} has no best checkpoint: it has no held-out loss"
+                )
+            which = self._run.record["best"]["loss"]["update"]
+        if not str(which).isdecimal() or int(which) not in updates:
+            raise StreamtrainError(
+                f"the run {self._run.path} has no checkpoint {which!r}. Choose last, "
+                f"best, or one of {listing(updates, 30)}"
+            )
+        return self._read(int(which))
 
     def prune(self, newest: int, keep: Collection[int]) -> None:
         for update in self.updates()[:-newest]:
             if update not in keep:
-                self.path(update).unlink()
+                (self.folder / _name(update)).unlink()
+
+    def set_aside_after(self, update: int) -> None:
+        """Rename the damaged checkpoints that a run has fallen back from."""
+        for later in self.updates():
+            if later > update:
+                with writing(path := self.folder / _name(later)):
+                    path.replace(path.with_suffix(".damaged"))
+
+    def _newest_sound(self, updates: list[int]) -> Checkpoint:
+        for update in reversed(updates[1:]):
+            try:
+                return self._read(update)
+            except StreamtrainError as error:
+                warn(f"{error}. Falling back to the one before.")
+        return self._read(updates[0])
+
+    def _read(self, update: int) -> Checkpoint:
+        """Every member is read, and so checked against its CRC."""
+        path = self.folder / _name(update)
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as members:
+                state = json.loads(members["state"].tobytes())
+                arrays = {
+                    owner: [members[f"{owner}/{index}"] for index in range(count)]
+                    for owner, count in state.pop("array_counts").items()
+                }
+                if members.zip and (member := members.zip.testzip()):  # NumPy may stop short of the CRC
+                    raise ValueError(f"bad CRC for {member}")
+        except Exception as error:  # damage can surface as nearly any error of zipfile, NumPy or json
+            raise StreamtrainError(f"checkpoint {path} is damaged ({error})") from None
+        return Checkpoint(update, arrays, state)
+
+
+def _name(update: int) -> str:
+    return f"{update:08}.npz"

@@ -10,7 +10,7 @@ from typing import Any
 
 from streamtrain.errors import StreamtrainError
 
-DRAFT_PREFIX = ".draft-"
+_DRAFT_PREFIX = ".draft-"
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def publishing(path: Path) -> Iterator[Path]:
     """Yield a draft path with the same suffix. After the block it is flushed and renamed to `path`."""
-    draft = path.with_name(f"{DRAFT_PREFIX}{os.getpid()}-{path.name}")
+    draft = path.with_name(f"{_DRAFT_PREFIX}{os.getpid()}-{path.name}")
     with writing(path):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,6 +36,12 @@ def publishing(path: Path) -> Iterator[Path]:
             flush(path.parent)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed process left. Only for a folder that nobody else is writing to."""
+    for draft in folder.rglob(f"{_DRAFT_PREFIX}*"):
+        draft.unlink()
 
 
 def flush(path: Path) -> None:

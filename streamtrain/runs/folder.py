@@ -15,7 +15,7 @@ from typing import Any
 
 from streamtrain import __version__
 from streamtrain.errors import StreamtrainError
-from streamtrain.runs.files import DRAFT_PREFIX, publish_text, writing
+from streamtrain.runs.files import publish_text, remove_drafts, writing
 from streamtrain.runs.settings import Settings
 
 FORMAT_VERSION = 1
@@ -66,20 +66,27 @@ class RunFolder:
         return (self / "run.json").is_file()
 
     @property
+    def has_ended(self) -> bool:
+        """Whether the model files are those of its latest training."""
+        return self.record["status"] in ("finished", "out of time")
+
+    @property
     def settings(self) -> Settings:
         return Settings.from_values(self.record["settings"])
 
-    def check_unused(self) -> None:
+    def check_unused(self, flag: str = "--run-dir") -> None:
         """Refuse a place that holds anything, or that cannot be written."""
         if self.has_run:
-            raise StreamtrainError(f"{self.path} already holds a run. Choose another --run-dir.")
+            raise StreamtrainError(
+                f"{self.path} already holds a run. Choose another {flag}, or go on with --resume."
+            )
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if os.path.exists(place))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise StreamtrainError(
                 f"cannot make the run folder {self.path}: {nearest} is not a writable folder"
             )
         if nearest == self.path and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-            raise StreamtrainError(f"{self.path} is not empty. Choose another --run-dir.")
+            raise StreamtrainError(f"{self.path} is not empty. Choose another {flag}.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -94,8 +101,7 @@ class RunFolder:
                 raise StreamtrainError(f"another process is using the run folder {self.path}") from None
             except OSError:
                 pass  # some cluster file systems have no locks
-            for draft in self.path.rglob(f"{DRAFT_PREFIX}*"):
-                draft.unlink()
+            remove_drafts(self.path)
             yield
         finally:
             os.close(descriptor)

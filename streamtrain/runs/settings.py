@@ -11,8 +11,15 @@ from streamtrain.units import parse_bytes, parse_seconds
 OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
 DEFAULT_EPOCHS = 50
 
-_RIVALS = (("epochs", "updates"), ("val_fraction", "val_split"), ("loader", "format"))
+_RIVALS = (
+    ("epochs", "updates"),
+    ("epochs", "steps"),
+    ("updates", "steps"),
+    ("val_fraction", "val_split"),
+    ("loader", "format"),
+)
 _DATA, _MODEL, _TRAINING, _RESOURCES = "data", "model", "training", "resources"
+_CHECKPOINTS = "checkpoints"
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,20 @@ class Settings(Options):
         None, _TRAINING, "N", f"passes over the data (default: {DEFAULT_EPOCHS})", least=1
     )
     updates: int | None = option(None, _TRAINING, "N", "train for this many updates instead", least=1)
+    steps: int | None = option(
+        None, _TRAINING, "N", "or until this many steps of episodes have been seen", least=1
+    )
+    max_time: float | None = option(
+        None,
+        _TRAINING,
+        "TIME",
+        "end sooner after this long, as 90m; --resume goes on",
+        parse=parse_seconds,
+        above=0,
+    )
+    init_from: str | None = option(
+        None, _TRAINING, "RUN[:CHECKPOINT]", "start from another run's network and weights"
+    )
     batch_size: int | None = option(
         None, _TRAINING, "N", "episodes or windows per update (default: 16; with cameras 4)", least=1
     )
@@ -95,7 +116,13 @@ class Settings(Options):
     load_timeout: float | None = option(
         None, _RESOURCES, "TIME", "after which an episode counts as unusable", parse=parse_seconds, above=0
     )
-    checkpoint_every: int | None = option(None, _RESOURCES, "UPDATES", "between checkpoints", least=1)
+
+    checkpoint_every: int | None = option(None, _CHECKPOINTS, "UPDATES", "between checkpoints", least=1)
+    checkpoint_interval: float = option(
+        600, _CHECKPOINTS, "TIME", "the longest between them", parse=parse_seconds, above=0
+    )
+    keep_checkpoints: int = option(3, _CHECKPOINTS, "N", "the newest to keep, besides the best", least=1)
+    mirror: str | None = option(None, _CHECKPOINTS, "DIR", "keep a copy of the run there, at each checkpoint")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Generator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from streamtrain.data.loader import overrides
@@ -18,7 +18,6 @@ from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.slots import Slot
 
 _MOST_LENT = 4  # slots in the consumer's hands; further batches are copied out, so that none runs short
-_WAKE_SECONDS = 0.1
 
 
 def usual_buffer_bytes() -> int:
@@ -36,16 +35,20 @@ class _Pending:
 class Feed:
     """Keeps the pool ahead of the consumer, and hands over batches in order.
 
-    Attributes:
+    Args:
         buffer_bytes: bounds the batches being loaded or waiting, with the one in use. One is always
-            loaded. It may be changed at any time.
+            loaded.
+
+    Attributes:
+        shedding: while set, nothing is loaded ahead.
     """
 
     def __init__(
         self, pool: Pool, reader: Reader, sampler: Sampler, faults: Faults, buffer_bytes: int, augment: bool
     ) -> None:
         self.sampler = sampler
-        self.buffer_bytes = buffer_bytes
+        self.shedding = False
+        self._buffer_bytes = buffer_bytes
         self._pool = pool
         self._reader = reader
         self._faults = faults
@@ -86,9 +89,9 @@ class Feed:
             self._slots[number].empty()
 
     def _depth(self) -> int:
-        if not self._largest:  # nothing is known before the first batch
-            return max(1, self._pool.workers)
-        return max(1, min(self._most_ahead, self.buffer_bytes // self._largest - 1))
+        if self.shedding or not self._largest:  # no size is known before the first batch
+            return 1
+        return max(1, min(self._most_ahead, self._buffer_bytes // self._largest - 1))
 
     def _order(self, index: int) -> _Pending:
         epoch = index // self.sampler.batches_per_epoch
@@ -103,10 +106,8 @@ class Feed:
 
     def _result(self, entry: _Pending) -> Filled | None:
         while entry.future is not None:
-            while not entry.future.done():
-                wait([entry.future], _WAKE_SECONDS)
             try:
-                filled = entry.future.result()
+                filled = self._pool.result(entry.future)
             except EpisodeError as error:
                 self._faults.report(error)
             else:

@@ -10,10 +10,11 @@ import queue
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from multiprocessing.reduction import send_handle
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from streamtrain.errors import EpisodeError, StreamtrainError, warn
 from streamtrain.stream import shipping
@@ -24,6 +25,9 @@ _MOST_CRASHES = 5  # on one episode, before the episode is blamed
 _MOST_IDLE_CRASHES = 20  # for one entry, with no episode in hand: the process cannot even start
 _POLL_SECONDS = 0.25
 SLOW_SECONDS = 20.0
+_CHECK_SECONDS = 0.1
+
+Result = TypeVar("Result")
 
 
 def default_workers() -> int:
@@ -53,14 +57,16 @@ class Pool:
 
     def __init__(self, workers: int | None, load_timeout: float | None = None) -> None:
         self.workers = workers = default_workers() if workers is None else workers
+        self._checks: list[Callable[[], None]] = []
         self._entries: _Entries = queue.SimpleQueue()
         self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
         self._keepers = [_Keeper(self._entries, self._jobs, load_timeout) for _ in range(workers)]
         self._finalizer = weakref.finalize(self, _stop, self._keepers, self._entries)
 
     @property
-    def pids(self) -> list[int]:
-        return [keeper.process.pid for keeper in self._keepers if keeper.process]
+    def episodes_in_hand(self) -> list[str]:
+        processes = [keeper.process for keeper in self._keepers]
+        return [key for process in processes if process and (key := process.activity.read()[0]) is not None]
 
     @property
     def replacements(self) -> int:
@@ -85,6 +91,22 @@ class Pool:
         except Exception as error:
             future.set_exception(error)
         return future
+
+    def result(self, future: "Future[Result]") -> Result:
+        """Wait for a call. The checks run first, and often while waiting; they stop the wait by raising."""
+        while True:
+            for check in self._checks:
+                check()
+            if future.done() or wait([future], _CHECK_SECONDS).done:
+                return future.result()
+
+    @contextmanager
+    def checking(self, check: Callable[[], None]) -> Iterator[None]:
+        self._checks.append(check)
+        try:
+            yield
+        finally:
+            self._checks.remove(check)
 
     def close(self) -> None:
         self._finalizer()

@@ -76,7 +76,7 @@ def visit(
         results: dict[str, Result | EpisodeError] = {}
         while len(results) < len(chunk):
             try:
-                results |= future.result()
+                results |= pool.result(future)
             except EpisodeError as error:  # it crashed or hung its process, and took the chunk with it
                 results[error.key] = error
                 future = pool.submit(job, [key for key in chunk if key not in results])

@@ -10,6 +10,7 @@ from streamtrain.data.fields import FieldSpec, Output, check_numeric
 from streamtrain.data.reader import ExampleReader, label_key
 from streamtrain.data.task import check_label
 from streamtrain.errors import StreamtrainError, listing
+from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
@@ -33,11 +34,16 @@ class Assessment:
 
 
 def assess(
-    run: RunFolder, dataset: Dataset, settings: Settings, split: str | None, display: Display
+    run: RunFolder,
+    dataset: Dataset,
+    settings: Settings,
+    split: str | None,
+    checkpoint: str | None,
+    display: Display,
 ) -> Assessment:
     """Without a `split`: the held-out episodes if the dataset holds them unchanged, else all of it."""
-    if not (run / "model.keras").exists():
-        raise StreamtrainError(f"the run {run.path} has no model.keras: it is {run.record['status']}")
+    if checkpoint is not None:
+        Checkpoints(run).load(checkpoint)  # a wrong name is refused before TensorFlow is imported
     spec = {
         name: FieldSpec(tuple(field["shape"]), np.dtype(field["dtype"]))
         for name, field in run.record["fields"].items()
@@ -53,14 +59,15 @@ def assess(
     with Pool(settings.workers, settings.load_timeout) as pool:
         chosen = _choose(pool, run, reader, dataset.episode_keys, split, settings, display)
 
-        from streamtrain.models.storage import load_model
+        import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
         from streamtrain.training.cloning import Cloning
         from streamtrain.training.evaluation import evaluate_fully
         from streamtrain.training.step import MeasureStep
+        from streamtrain.training.stored import stored_model
 
         own = vars(user_code.module_of(settings.model, "--model")) if settings.model else {}
-        model = load_model(
-            run / "model.keras", {k: v for k, v in own.items() if callable(v)}, safe_mode=not own
+        model = stored_model(
+            run, checkpoint, {k: v for k, v in own.items() if callable(v)}, safe_mode=not own
         )
         objective = Cloning(model, Signature.from_json(run.record["signature"]), settings.loss_weights)
         feed = Feed(

@@ -15,12 +15,15 @@ from streamtrain.models.interception import all_layers
 from streamtrain.models.layers import FrameHistory, replace_time_distributed
 from streamtrain.models.network import build_network
 from streamtrain.models.parity import PROBE_STEPS
-from streamtrain.models.storage import copy_model
+from streamtrain.models.storage import copy_model, load_model
 from streamtrain.models.twin import Twin, derive_twin, refuse_training
+from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
+from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings
 from streamtrain.runtime.signature import Signature
 from streamtrain.training import user_code
 from streamtrain.training.plan import Plan
+from streamtrain.training.state import assign
 
 ModelSource: TypeAlias = keras.Model | Callable[..., keras.Model]
 
@@ -29,6 +32,7 @@ ModelSource: TypeAlias = keras.Model | Callable[..., keras.Model]
 class Built:
     model: keras.Model
     signature: Signature
+    is_default: bool
     has_twin: bool
     own_twin: keras.Model | None
 
@@ -75,10 +79,27 @@ def with_fields_of(model: Any, spec: Spec, settings: Settings) -> Settings:
     return replace(settings, inputs=settings.inputs or inputs, outputs=settings.outputs or outputs)
 
 
-def build(plan: Plan, source: ModelSource | None, twin: ModelSource | bool) -> Built:
-    """Make the model, and refuse it now if it does not fit the data or could not be deployed."""
+def build(
+    plan: Plan,
+    source: ModelSource | None,
+    twin: ModelSource | bool,
+    resumed: RunFolder | None,
+    initial: Checkpoint | None,
+) -> Built:
+    """Make the model, and refuse it now if it does not fit the data or could not be deployed.
+
+    Args:
+        resumed: a run to take the network from, unless `source` builds it. A later release may have
+            another default network, and changed data other statistics.
+        initial: weights to start from.
+    """
     keras.utils.set_random_seed(plan.settings.seed)
-    model, spellings = _model(source or build_network, plan)
+    if resumed and source is None:
+        model = load_model(Checkpoints(resumed).network)
+        ports = Signature.from_json(resumed.record["signature"]).inputs
+        spellings = dict(zip(declared_inputs(model), (port.name for port in ports), strict=False))
+    else:
+        model, spellings = _model(source or build_network, plan)
     if isinstance(model, Twin):
         refuse_training()
     for layer in all_layers(model):
@@ -92,9 +113,12 @@ def build(plan: Plan, source: ModelSource | None, twin: ModelSource | bool) -> B
         signature = bind(model, plan.task, spellings)
     if not model.trainable_weights:
         raise StreamtrainError("the model has no trainable weights")
-    built = Built(
-        model, signature, twin is not False, None if isinstance(twin, bool) else _model(twin, plan)[0]
-    )
+    if initial:
+        assign(model.weights, initial.arrays["weights"], f"--init-from {plan.settings.init_from}")
+    own_twin = None if isinstance(twin, bool) else _model(twin, plan)[0]
+    if resumed and twin is True and Checkpoints(resumed).own_twin.exists():
+        own_twin = load_model(Checkpoints(resumed).own_twin)
+    built = Built(model, signature, source is None, twin is not False, own_twin)
     if built.has_twin:
         built.twin(plan, untrained=True)
     else:

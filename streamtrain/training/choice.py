@@ -36,6 +36,7 @@ class Episodes:
     train: Dataset
     held_out: Dataset
     how: str  # they were told apart
+    random: bool = False
 
 
 def check_named_fields(dataset: Dataset, settings: Settings) -> None:
@@ -139,4 +140,4 @@ def _split(dataset: Dataset, settings: Settings) -> Episodes:
     fraction = _USUAL_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
     parts = _limited(dataset if train is None else train, settings).split(1 - fraction, settings.seed)
     how = f"--val-fraction {fraction:g}" + (f" of the data's split {train_name}" if train_name else "")
-    return Episodes(*parts, how)
+    return Episodes(*parts, how, random=True)

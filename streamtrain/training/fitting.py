@@ -1,6 +1,9 @@
 """From a built model to a finished run folder."""
 
+import contextlib
+import uuid
 from collections.abc import Sequence
+from pathlib import Path
 
 import keras
 
@@ -9,6 +12,7 @@ from streamtrain.errors import StreamtrainError
 from streamtrain.models.diagram import draw_model
 from streamtrain.models.storage import save_model
 from streamtrain.models.twin import Twin
+from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.config import config_text
 from streamtrain.runs.display import Display
 from streamtrain.runs.files import publish_text, publishing
@@ -16,108 +20,164 @@ from streamtrain.runs.folder import RunFolder, versions
 from streamtrain.runs.report import write_report
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.watch import RamWatch
+from streamtrain.stream.pressure import Relief
+from streamtrain.training.budget import buffer_bytes
 from streamtrain.training.building import Built
 from streamtrain.training.cloning import Cloning
 from streamtrain.training.evaluation import evaluate_fully
 from streamtrain.training.loop import Loop
 from streamtrain.training.plan import Plan, Split
+from streamtrain.training.signals import SignalledError, Signals, exception_for
+from streamtrain.units import format_bytes
 
-_BUFFER_SHARE = 0.25  # of the memory budget, for batches loaded ahead
+_TRAINING_SHARE = 0.7  # of the buffer, where held-out batches need the rest
 
 
 class Fitting:
     def __init__(
-        self, plan: Plan, built: Built, pool: Pool, run: RunFolder, watch: RamWatch, display: Display
+        self,
+        plan: Plan,
+        built: Built,
+        pool: Pool,
+        relief: Relief,
+        run: RunFolder,
+        display: Display,
+        start: Checkpoint | None,
     ) -> None:
         self._plan = plan
         self._built = built
         self._pool = pool
+        self._relief = relief
         self._run = run
-        self._watch = watch
         self._display = display
+        self._start = start
+        self._buffer_bytes = buffer_bytes(plan, relief.watch, pool.workers, built.is_default)
         self._feed = self._feed_of(plan.train, training=True)
         self._held_out_feed = (
             self._feed_of(plan.held_out, training=False) if plan.held_out.survey.keys else None
         )
         objective = Cloning(built.model, built.signature, plan.settings.loss_weights)
-        self._loop = Loop(
-            plan, built.model, objective, (self._feed, self._held_out_feed), run, watch, display
-        )
+        feeds = self._feed, self._held_out_feed
+        self._loop = Loop(plan, built.model, objective, feeds, run, relief.watch, display, start)
 
-    def describe(self) -> str:
-        settings, sampler = self._plan.settings, self._feed.sampler
-        length = f"{settings.updates} updates" if settings.updates else f"{settings.epochs} epochs"
+    def describe(self) -> dict[str, str]:
+        settings = self._plan.settings
+        length = next(
+            f"{count} {name}" for name in ("updates", "steps", "epochs") if (count := getattr(settings, name))
+        )
         rows = f"windows of {settings.window} steps" if settings.window else "whole episodes"
-        return (
-            f"{length}, {sampler.batches_per_epoch} update(s) an epoch, "
+        return {
+            "model": self._built.describe(settings),
+            "training": f"{length}, {self._feed.sampler.batches_per_epoch} update(s) an epoch, "
             f"batches of {settings.batch_size} {rows}; "
             f"{settings.optimizer} {settings.learning_rate:g} {settings.schedule}; "
-            f"{self._pool.workers} loader(s)"
-        )
+            f"{self._pool.workers} loader(s)",
+            "RAM": f"budget {format_bytes(self._relief.watch.budget)}",
+            "run": f"{self._run.path}{f', resumed at update {self._start.update}' if self._start else ''}",
+        }
 
-    def run(self, callbacks: Sequence[keras.callbacks.Callback]) -> Twin | None:
-        self._begin()
+    def run(self, callbacks: Sequence[keras.callbacks.Callback], deadline: float) -> Twin | None:
+        signals = Signals()
         try:
-            self._loop.train(callbacks)
-            return self._finish()
+            with signals.held(), self._pool.checking(signals.check):
+                self._begin()
+                self._loop.train(callbacks, deadline)
+                return self._finish()
+        except SignalledError as stop:
+            self._record_stop("interrupted", stop)
+            raise exception_for(stop.number) from None
         except BaseException as error:
-            self._record_failure(error)
+            self._record_stop("failed" if isinstance(error, Exception) else "interrupted", error)
             raise
         finally:
             vars(self._built.model).pop("optimizer", None)
 
     def _feed_of(self, split: Split, training: bool) -> Feed:
         sampler = split.sampler(self._plan.settings, shuffle=training)
-        return Feed(
-            self._pool, split.reader, sampler, split.faults, int(self._watch.budget * _BUFFER_SHARE), training
+        share = _TRAINING_SHARE if training else 1 - _TRAINING_SHARE
+        feed = Feed(
+            self._pool, split.reader, sampler, split.faults, int(self._buffer_bytes * share), training
         )
+        return self._relief.add(feed)
 
     def _begin(self) -> None:
-        run, settings = self._run, self._plan.settings.to_values()
+        plan, run, checkpoints = self._plan, self._run, Checkpoints(self._run)
+        settings = plan.settings.to_values()
+        if self._start:
+            checkpoints.set_aside_after(self._start.update)
+        else:
+            run.record |= {
+                "signature": self._built.signature.to_json(),
+                "classes": {name: label.classes for name, label in plan.task.labels.items() if label.classes},
+            }
         run.update(
+            id=run.record.get("id") or uuid.uuid4().hex,
             status="running",
+            error=None,
             settings=settings,
-            fields=self._plan.fields_record(),
-            signature=self._built.signature.to_json(),
-            classes={name: label.classes for name, label in self._plan.task.labels.items() if label.classes},
-            no_loss=self._plan.train.reader.no_loss,
-            dataset=self._plan.dataset_record(),
-            counters={"update": 0, "epoch": 0, "episodes": 0, "steps": 0},
+            fields=plan.fields_record(),
+            no_loss=plan.train.reader.no_loss,
+            dataset=plan.dataset_record(),
+            counters=self._loop.progress.counters(),
+            best=self._loop.progress.best,
             versions=versions(),
         )
         publish_text(run / "config.yaml", config_text(settings))
-        self._loop.ledger.write(run)
-        draw_model(self._built.model, run / "model.png")
+        self._loop.keeper.ledger.write(run)
+        if not self._start:
+            _publish_model(self._built.model, checkpoints.network)
+            draw_model(self._built.model, run / "model.png")
+        if self._built.own_twin is not None:
+            _publish_model(self._built.own_twin, checkpoints.own_twin)
 
     def _finish(self) -> Twin | None:
         """The model is saved first: whatever fails later, the training is not lost."""
-        plan, run, loop = self._plan, self._run, self._loop
-        with publishing(run / "model.keras") as draft:
-            save_model(self._built.model, draft)
+        plan, run, progress, ledger = self._plan, self._run, self._loop.progress, self._loop.keeper.ledger
+        self._feed.release()
+        _publish_model(self._built.model, run / "model.keras")
         twin = self._built.twin(plan) if self._built.has_twin else None
         if twin is not None:
-            with publishing(run / "twin.keras") as draft:
-                save_model(twin, draft)
-        epochs, rest = divmod(loop.progress.position, self._feed.sampler.batches_per_epoch)
+            _publish_model(twin, run / "twin.keras")
         exact_lengths = bool(plan.settings.window) or not overrides(plan.train.reader.loader, "augment")
-        account = loop.ledger.reconcile(epochs, rest > 0, exact_lengths)
-        self._feed.release()
+        partial = progress.position % progress.per_epoch > 0
+        account = ledger.reconcile(progress.epochs - progress.first_epoch, partial, exact_lengths)
         evaluation = evaluate_fully(
-            loop.measure, self._held_out_feed or self._feed_of(plan.train, training=False)
+            self._loop.measure, self._held_out_feed or self._feed_of(plan.train, training=False)
         )
         evaluation.write(run.path, "val" if self._held_out_feed else "train")
-        loop.ledger.write(run)
-        run.update(
-            status="finished", account=account, twin="checked" if twin else None, peak_ram=self._watch.peak
-        )
+        ledger.write(run)
+        over = progress.is_over(plan.settings)
+        run.record |= {
+            "status": "finished" if over else "out of time",
+            "account": account,
+            "twin": "checked" if twin else None,
+            "peak_ram": self._relief.watch.peak,
+            "replaced_loaders": self._pool.replacements,
+        }
         write_report(run)
-        self._display.say(account)
+        run.update()  # last: a run that calls itself finished has all of its files
+        self._loop.keeper.mirror.update()
+        self._display.say(account if over else f"{account}\nstopped by --max-time. {self._how_to_resume()}")
         return twin
 
-    def _record_failure(self, error: BaseException) -> None:
-        try:
-            self._loop.ledger.write(self._run)
-            self._run.update(status="failed", error=str(error) or type(error).__name__)
-        except StreamtrainError:
-            pass  # the disk may be what failed, and the first error says so
+    def _how_to_resume(self) -> str:
+        return f"Go on with: streamtrain fit --resume --run-dir {self._run.path}"
+
+    def _record_stop(self, status: str, error: BaseException) -> None:
+        with contextlib.suppress(
+            StreamtrainError
+        ):  # the disk may be what failed, and the first error says so
+            self._loop.keeper.ledger.write(self._run)
+            self._run.update(
+                status=status, error=str(error) or type(error).__name__, peak_ram=self._relief.watch.peak
+            )
+        if updates := Checkpoints(self._run).updates():
+            with contextlib.suppress(OSError):  # nobody may be reading any more
+                self._display.say(
+                    f"{status}; the last checkpoint is at update {updates[-1]}. {self._how_to_resume()}"
+                )
+
+
+def _publish_model(model: keras.Model, path: Path) -> None:
+    with publishing(path) as draft:
+        save_model(model, draft)

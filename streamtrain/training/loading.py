@@ -1,4 +1,4 @@
-"""Opening what a run has left."""
+"""Opening the policy that a run has left."""
 
 import os
 from collections.abc import Mapping
@@ -11,31 +11,35 @@ from streamtrain.runtime.policy import Policy
 
 
 def load_policy(
-    path: str | os.PathLike[str], *, custom_objects: Mapping[str, Any] | None = None, safe_mode: bool = True
+    path: str | os.PathLike[str],
+    *,
+    checkpoint: str | int | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    safe_mode: bool = True,
 ) -> Policy:
     """The twin of a run, reset and warm. Each call gives a policy with a state of its own.
 
     Args:
         path: a run folder, or its twin.keras.
+        checkpoint: `last`, `best` (by held-out loss) or an update. Default: the run as it ended, or its
+            last checkpoint if it has not.
         custom_objects: your own layers by name, unless they are registered with Keras.
         safe_mode: False allows Lambda layers, which run code from the file.
     """
     file = Path(path).expanduser()
-    if not (file.suffix == ".keras" and file.is_file()):
-        run = RunFolder.open(path)
-        file = run / "twin.keras"
-        if not file.exists():
-            why = (
-                "it was trained with --twin none"
-                if run.settings.twin == "none"
-                else f"it is {run.record['status']}"
-            )
-            raise StreamtrainError(f"the run {run.path} has no twin.keras: {why}")
+    run = None if file.suffix == ".keras" and file.is_file() and checkpoint is None else RunFolder.open(path)
+    if run and run.settings.twin == "none":
+        raise StreamtrainError(f"the run {run.path} has no twin: it was trained with --twin none")
 
     from streamtrain.models.storage import load_model
     from streamtrain.models.twin import Twin, TwinPolicy
+    from streamtrain.training.stored import stored_twin
 
-    twin = load_model(file, custom_objects, safe_mode)
+    twin = (
+        stored_twin(run, checkpoint, custom_objects, safe_mode)
+        if run
+        else load_model(file, custom_objects, safe_mode)
+    )
     if not isinstance(twin, Twin):
         raise StreamtrainError(f"{file} is not a twin. Give the run folder, or its twin.keras.")
     return TwinPolicy(twin)

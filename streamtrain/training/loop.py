@@ -1,29 +1,34 @@
-"""The training loop: updates, held-out loss, history, callbacks and checkpoints."""
+"""The training loop: updates, held-out loss, history, callbacks and checkpoints.
+
+Whatever it does is decided by `Progress`, which every checkpoint holds. So a run that is stopped
+anywhere and resumed makes the same updates, rows and callback calls as one that is left alone.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import keras
-import numpy as np
 
 from streamtrain.errors import StreamtrainError, listing
-from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
+from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.display import Display
-from streamtrain.runs.files import Table
 from streamtrain.runs.folder import RunFolder
 from streamtrain.stream.batch import Batch
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.watch import RamWatch
+from streamtrain.training import journal, state
 from streamtrain.training.evaluation import evaluate
-from streamtrain.training.monitor import USAGE_COLUMNS, Monitor
+from streamtrain.training.keeper import Keeper
+from streamtrain.training.monitor import Monitor
 from streamtrain.training.optimization import make_optimizer, rate_factor
 from streamtrain.training.plan import Plan
-from streamtrain.training.progress import Ledger, Progress
+from streamtrain.training.progress import asked_total
+from streamtrain.training.signals import SignalledError
 from streamtrain.training.step import MeasureStep, Objective, TrainStep
 
 _ROW_EVERY = 100  # updates between rows of the history within a long epoch
-_KEPT_CHECKPOINTS = 3
 _ENDLESS = 2**62
 
 
@@ -37,139 +42,141 @@ class Loop:
         run: RunFolder,
         watch: RamWatch,
         display: Display,
+        start: Checkpoint | None,
     ) -> None:
-        self.progress = Progress()
-        self.ledger = Ledger(plan)
-        self.measure = MeasureStep(objective, plan.train.reader.spec)
         self._settings = settings = plan.settings
         self._model = model
         self._objective = objective
         self._optimizer = make_optimizer(settings, model)
+        self.keeper = Keeper(plan, model, self._optimizer, run, start)
+        self.progress = self.keeper.progress
+        self.measure = MeasureStep(objective, plan.train.reader.spec)
         self._step = TrainStep(model, self._optimizer, objective, plan.train.reader.spec, settings.clip_norm)
         self._feed, self._held_out_feed = feeds
-        self._per_epoch = self._feed.sampler.batches_per_epoch
-        self._total = settings.updates or (settings.epochs or 0) * self._per_epoch
+        self._epochs = self.progress.total_epochs(settings, sum(plan.train.survey.lengths))
         self._run = run
-        self._checkpoints = Checkpoints(run / "checkpoints")
+        self._start = start
         self._monitor = Monitor(watch)
         self._display = display
-        self._rate = settings.learning_rate
         self._loss = math.nan
+        self._logs: dict[str, float] = {}
 
-    def train(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
-        names = ["loss", *self._objective.weights]
-        columns = ["update", "epoch", "episodes", "steps", *names, "gradient_norm", "learning_rate"]
-        columns += [f"val_{name}" for name in names if self._held_out_feed]
-        self._history = Table(self._run / "history.csv", columns)
-        self._usage = Table(self._run / "usage.csv", USAGE_COLUMNS)
+    def train(self, callbacks: Sequence[keras.callbacks.Callback], deadline: float) -> None:
+        """Go on until all that was asked for is done, or until `time.monotonic()` reaches `deadline`."""
+        start, progress = self._start, self.progress
+        rows = start.state["history_rows"] if start else 0
+        self._journal = journal.Journal(self._run, self._objective, self._held_out_feed is not None, rows)
         self._model.stop_training = False
         vars(self._model)["optimizer"] = self._optimizer  # where callbacks look for it
         self._callbacks = keras.callbacks.CallbackList(
-            list(callbacks),
-            model=self._model,
-            epochs=-(-self._total // self._per_epoch),
-            steps=self._per_epoch,
-            verbose=0,
+            list(callbacks), model=self._model, epochs=self._epochs, steps=progress.per_epoch, verbose=0
         )
         self._callbacks.on_train_begin()
-        logs = self._run_updates()
-        self._callbacks.on_train_end(logs)
-        self.save()
-
-    def save(self) -> None:
-        progress = self.progress
-        arrays = {
-            "model": [variable.numpy() for variable in self._model.variables],
-            "optimizer": [variable.numpy() for variable in self._optimizer.variables],
-            "ledger": [self.ledger.trained],
-        }
-        self._checkpoints.save(progress.update, Checkpoint(arrays, {"progress": asdict(progress)}))
-        self._checkpoints.prune(_KEPT_CHECKPOINTS, [int(best["update"]) for best in progress.best.values()])
-        self._run.update(counters=self._counters(), best=progress.best)
-
-    @property
-    def _done(self) -> float:
-        return (self.progress.update if self._settings.updates else self.progress.position) / self._total
-
-    def _counters(self) -> dict[str, int]:
-        progress = self.progress
-        epoch = -(-progress.position // self._per_epoch)
-        return {
-            "update": progress.update,
-            "epoch": epoch,
-            "episodes": progress.episodes,
-            "steps": progress.steps,
-        }
-
-    def _run_updates(self) -> dict[str, float]:
-        progress, logs = self.progress, {}
-        batches = self._feed.batches(progress.position, _ENDLESS if self._settings.updates else self._total)
+        self._callback_states = state.CallbackStates(callbacks)
+        if start:
+            self._callback_states.restore(start.state["callbacks"], start.arrays)
+            state.restore_generators(start.state["generators"])
+            self._start = None
         with self._display.bar(1.0) as show:
-            for index, batch in self._monitor.timing(batches):
-                epoch, place = divmod(index, self._per_epoch)
-                if place == 0:
-                    self._callbacks.on_epoch_begin(epoch)
-                if batch is not None:
-                    self._update(batch, place)
-                del batch
-                progress.position += 1
-                self._monitor.note(self._done, progress.steps)
-                show(self._done, self._status)
-                best = dict(progress.best)
-                if place + 1 == self._per_epoch or self._done >= 1 or self._model.stop_training:
-                    logs = self._end_epoch(epoch)
-                elif (place + 1) % _ROW_EVERY == 0:
-                    self._write_row({})
-                if self._done >= 1 or self._model.stop_training:
-                    break
-                every = self._settings.checkpoint_every
-                if progress.best != best or (every and progress.update % every == 0):
-                    self.save()
-        return logs
+            batches = self._monitor.timing(self._feed.batches(progress.position, self._last_position()))
+            self._close_epoch_if_due()
+            while not progress.is_over(self._settings) and time.monotonic() < deadline:
+                best = progress.best
+                self._advance(batches)
+                self._monitor.note(progress.done(self._settings), progress.steps)
+                show(progress.done(self._settings), self._status)
+                self._close_epoch_if_due()
+                if progress.best is not best or self.keeper.is_due():
+                    self._save()
+        self._save()
+        self._wind_up()
+
+    def _save(self) -> None:
+        self.keeper.save(self._journal, self._callback_states)
+
+    @contextmanager
+    def _saving_if_stopped(self) -> Iterator[None]:
+        """Around every wait for data. That is where stops are raised, with no update half made."""
+        try:
+            yield
+        except (StreamtrainError, SignalledError):
+            self._save()
+            raise
+
+    def _last_position(self) -> int:
+        return self._settings.epochs * self.progress.per_epoch if self._settings.epochs else _ENDLESS
+
+    def _advance(self, batches: Iterator[tuple[int, Batch | None]]) -> None:
+        progress = self.progress
+        with self._saving_if_stopped():
+            _, batch = next(batches)
+        place = progress.position % progress.per_epoch
+        if place == 0:
+            self._callbacks.on_epoch_begin(progress.epochs)
+        elif place % _ROW_EVERY == 0 and progress.row_sums:
+            self._write_row({})
+        if batch is not None:
+            self._update(batch, place)
+        progress.position += 1
+        self._note_a_callbacks_stop()
+
+    def _note_a_callbacks_stop(self) -> None:
+        if self._model.stop_training:
+            self.progress.ended_at = asked_total(self._settings)
 
     def _update(self, batch: Batch, place: int) -> None:
         progress = self.progress
         self._callbacks.on_train_batch_begin(place)
-        factor = rate_factor(self._settings, progress.update, self._total)
+        factor = rate_factor(self._settings, progress.update, progress.done(self._settings))
         result = self._step(batch, factor)
         if not (math.isfinite(result.loss) and math.isfinite(result.gradient_norm)):
             raise StreamtrainError(
-                f"the loss is not finite at update {progress.update + 1} (loss "
-                f"{result.loss:g}, gradient norm "
-                f"{result.gradient_norm:g}), on these episodes: "
+                f"the loss is not finite at update {progress.update + 1} (loss {result.loss:g}, gradient "
+                f"norm {result.gradient_norm:g}), on these episodes: "
                 f"{listing(dict.fromkeys(batch.episode_keys), 64)}. "
                 "Check them and augment() for extreme values, or lower --learning-rate."
             )
         progress.update += 1
-        self.ledger.add(batch, progress)
-        sums = np.append(result.totals, [result.gradient_norm, 1])
-        progress.row_sums = (sums + (progress.row_sums or 0)).tolist()
-        progress.epoch_sums = (sums + (progress.epoch_sums or 0)).tolist()
-        self._loss, self._rate = result.loss, factor
+        progress.rate_factor = factor
+        progress.row_sums = journal.added(progress.row_sums, result)
+        progress.epoch_sums = journal.added(progress.epoch_sums, result)
+        self.keeper.ledger.add(batch, progress)
+        self._loss = result.loss
         if self._callbacks.callbacks:
             self._callbacks.on_train_batch_end(place, self._objective.means(result.totals))
 
     def _means(self, sums: list[float]) -> dict[str, float]:
-        if not sums:
-            return {}
-        means = self._objective.means(np.reshape(sums[:-2], (2, -1)))
-        rate = float(self._optimizer.learning_rate) * self._rate
-        return {**means, "gradient_norm": sums[-2] / sums[-1], "learning_rate": rate}
+        rate = float(self._optimizer.learning_rate) * self.progress.rate_factor
+        return {**journal.means(self._objective, sums), "learning_rate": rate}
 
     def _write_row(self, held_out: dict[str, float]) -> None:
         progress = self.progress
-        values = {**self._means(progress.row_sums), **held_out}
-        self._history.append({**self._counters(), **{name: f"{value:.8g}" for name, value in values.items()}})
-        self._usage.append(self._monitor.row(progress.update, progress.steps))
+        usage = self._monitor.row(progress.update, progress.steps)
+        self._journal.write(progress.counters(), {**self._means(progress.row_sums), **held_out}, usage)
         progress.row_sums = []
 
-    def _end_epoch(self, epoch: int) -> dict[str, float]:
-        progress, held_out = self.progress, self._validate()
-        logs = {**self._means(progress.epoch_sums), **held_out}
-        progress.epoch_sums = []
+    def _close_epoch_if_due(self) -> None:
+        progress = self.progress
+        if progress.position // progress.per_epoch > progress.epochs:
+            with self._saving_if_stopped():
+                held_out = self._validate()
+            self._close_epoch(held_out)
+            progress.epochs += 1
+            progress.epoch_sums = []
+            self._note_a_callbacks_stop()
+
+    def _wind_up(self) -> None:
+        """An epoch cut short is closed after the last checkpoint, so that training on undoes that."""
+        if self.progress.position % self.progress.per_epoch:
+            self._close_epoch(self._validate())
+            self._run.update(best=self.progress.best)
+        self._callbacks.on_train_end(self._logs)
+
+    def _close_epoch(self, held_out: dict[str, float]) -> None:
+        progress = self.progress
+        self._logs = logs = {**self._means(progress.epoch_sums), **held_out}
         self._write_row(held_out)
-        if "val_loss" in logs and logs["val_loss"] < progress.best.get("loss", {}).get("value", math.inf):
-            progress.best["loss"] = {"update": progress.update, "value": logs["val_loss"]}
+        progress.best = progress.best_with(logs.get("val_loss"))
         self._loss = logs.get("loss", math.nan)
         losses = [
             name for name in self._objective.weights if name.endswith("_loss") and f"val_{name}" in logs
@@ -177,13 +184,8 @@ class Loop:
         heads = [f"{name.removesuffix('_loss')} {logs[f'val_{name}']:.4g}" for name in losses]
         result = f"  held out {logs['val_loss']:.4g}" if held_out else ""
         result += f" ({', '.join(heads)})" if len(heads) > 1 else ""
-        self._display.say(
-            self._position()
-            + result
-            + ("" if self._display.live else f"  {self._monitor.status(self._done)}")
-        )
-        self._callbacks.on_epoch_end(epoch, logs)
-        return logs
+        self._display.say(self._position() + result if self._display.live else self._status(result))
+        self._callbacks.on_epoch_end(progress.epochs, logs)
 
     def _validate(self) -> dict[str, float]:
         if self._held_out_feed is None:
@@ -197,11 +199,13 @@ class Loop:
         return {f"val_{name}": value for name, value in results.items()}
 
     def _position(self) -> str:
-        epochs = -(-self._total // self._per_epoch)
+        counters = self.progress.counters()
         return (
-            f"epoch {self._counters()['epoch']}/{epochs}  episodes {self.progress.episodes}  "
+            f"epoch {counters['epoch']}/{self._epochs}  episodes {counters['episodes']}  "
             f"loss {self._loss:.4g}"
         )
 
-    def _status(self) -> str:
-        return f"{self._position()}  {self._monitor.status(self._done)}"
+    def _status(self, result: str = "") -> str:
+        return (
+            f"{self._position()}{result}  {self._monitor.status(min(1, self.progress.done(self._settings)))}"
+        )

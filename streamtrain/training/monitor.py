@@ -38,7 +38,8 @@ class Monitor:
         if self._first and done > self._first[1]:
             left = format_seconds(self._elapsed * (1 - done) / (done - self._first[1]))
         return (
-            f"{left} left  data wait {self._waited / self._elapsed:.0%}  RAM {format_bytes(self._watch.used)}"
+            f"{left} left  data wait {self._waited / self._elapsed:.0%}  RAM "
+            f"{format_bytes(self._watch.reading.used)}"
         )
 
     def row(self, update: int, steps: int) -> dict[str, float]:
@@ -47,7 +48,7 @@ class Monitor:
             "seconds": round(time.monotonic() - self._began, 2),
             "steps_per_second": round((steps - self._first[2]) / self._elapsed) if self._first else 0,
             "data_wait": round(self._waited / self._elapsed, 4),
-            "ram_mib": self._watch.used >> 20,
+            "ram_mib": self._watch.reading.used >> 20,
         }
 
     @property

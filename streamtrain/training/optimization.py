@@ -18,11 +18,7 @@ def make_optimizer(settings: Settings, model: keras.Model) -> keras.Optimizer:
     return optimizer
 
 
-def rate_factor(settings: Settings, update: int, total: int) -> float:
-    """The share of the learning rate for update number `update` of `total`, counted from 0."""
-    if update < settings.warmup:
-        return (update + 1) / settings.warmup
-    done = (update - settings.warmup) / max(1, total - settings.warmup)
-    return {"constant": 1.0, "cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done}[
-        settings.schedule
-    ]
+def rate_factor(settings: Settings, update: int, done: float) -> float:
+    """The share of the learning rate after `update` updates, which make up `done` of the run."""
+    falls = {"constant": 1.0, "cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done}
+    return falls[settings.schedule] * min(1.0, (update + 1) / max(1, settings.warmup))

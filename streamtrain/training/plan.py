@@ -19,12 +19,12 @@ from streamtrain.stream.faults import Faults
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.survey import Survey, survey
+from streamtrain.training.budget import working_bytes
 from streamtrain.training.choice import Episodes, Fields
 from streamtrain.training.sources import format_of
 
 _LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # as it is worked on; above this, cameras are trained on windows
 _USUAL_WINDOW = 32
-_ACTIVATION_BYTES = 128  # of the default encoder, per pixel of a camera, with gradients
 
 
 @dataclass(frozen=True)
@@ -75,11 +75,14 @@ class Plan:
         spec = self.train.reader.source_spec
         return {name: {"shape": list(field.shape), "dtype": field.dtype.name} for name, field in spec.items()}
 
+    def layout(self) -> str:
+        """A digest of all that decides which steps batch k holds."""
+        survey, settings = self.train.survey, self.settings
+        return _digest([survey.keys, survey.lengths, settings.batch_size, settings.window, settings.seed])
+
     def dataset_record(self) -> dict[str, Any]:
-        contents = json.dumps([(split.survey.keys, split.survey.digests) for split in self.splits])
-        record: dict[str, Any] = {
-            "fingerprint": hashlib.blake2b(contents.encode(), digest_size=16).hexdigest()
-        }
+        contents = [(split.survey.keys, split.survey.digests) for split in self.splits]
+        record: dict[str, Any] = {"fingerprint": _digest(contents)}
         for split in self.splits:
             record[split.name] = {"episodes": len(split.survey.keys), "steps": sum(split.survey.lengths)}
         return record
@@ -130,17 +133,8 @@ def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -
     }
 
 
-def working_bytes(reader: ExampleReader, settings: Settings) -> int:
-    """A rough figure for what one step of a batch takes during an update, activations included."""
-    total = reader.step_bytes
-    for name in reader.inputs:
-        field = reader.spec[name]
-        if layout := picture_layout(name, field):
-            sides = field.shape[1:] if layout == "CHW" else field.shape[:2]
-            pixels = sides[0] * sides[1] * min(1.0, settings.image_size / max(sides)) ** 2
-            channels = field.size // (sides[0] * sides[1])
-            total += int(pixels * (12 * channels * (settings.history or 1) + _ACTIVATION_BYTES))
-    return total
+def _digest(values: object) -> str:
+    return hashlib.blake2b(json.dumps(values).encode(), digest_size=16).hexdigest()
 
 
 def _settled(settings: Settings, fields: Fields, train: Split) -> Settings:
@@ -150,13 +144,16 @@ def _settled(settings: Settings, fields: Fields, train: Split) -> Settings:
         inputs=fields.inputs,
         outputs=tuple(map(str, fields.outputs)),
         history=fields.history,
-        epochs=None if settings.updates else settings.epochs or DEFAULT_EPOCHS,
+        epochs=None if settings.updates or settings.steps else settings.epochs or DEFAULT_EPOCHS,
     )
     cameras = any(picture_layout(name, train.reader.spec[name]) for name in fields.inputs)
     batch_size = settings.batch_size or (4 if cameras else 16)
     window = settings.window or 0
     if cameras and settings.window is None and settings.batch_size is None:
         steps = min(batch_size, len(train.survey.keys)) * max(train.survey.lengths)
-        if steps * working_bytes(train.reader, settings) > _LARGEST_WHOLE_BATCH_BYTES:
+        if (
+            steps * (train.reader.step_bytes + working_bytes(train.reader, settings))
+            > _LARGEST_WHOLE_BATCH_BYTES
+        ):
             window = _USUAL_WINDOW
     return replace(settings, batch_size=batch_size, window=window)

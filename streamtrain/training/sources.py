@@ -19,11 +19,17 @@ def anchored(settings: Settings) -> Settings:
     own_twin = settings.twin not in (NO_TWIN, DERIVED_TWIN)
     return replace(
         settings,
-        episodes_dir=settings.episodes_dir and str(Path(settings.episodes_dir).expanduser().absolute()),
+        episodes_dir=_absolute(settings.episodes_dir),
+        mirror=_absolute(settings.mirror),
+        init_from=_absolute(settings.init_from),
         loader=settings.loader and user_code.resolved(settings.loader, "--loader"),
         model=settings.model and user_code.resolved(settings.model, "--model"),
         twin=user_code.resolved(settings.twin, "--twin") if own_twin else settings.twin,
     )
+
+
+def _absolute(path: str | None) -> str | None:
+    return path and str(Path(path).expanduser().absolute())
 
 
 def open_source(settings: Settings) -> Dataset:

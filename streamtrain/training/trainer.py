@@ -1,23 +1,36 @@
 """The way into training. TensorFlow is imported late, so that bad input is refused at once."""
 
+import math
 import os
+import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.loader import EpisodeLoader
+from streamtrain.errors import StreamtrainError
+from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.settings import Settings
+from streamtrain.runs.mirror import Mirror
+from streamtrain.runs.settings import Settings, overridden
 from streamtrain.stream.pool import Pool
+from streamtrain.stream.pressure import Relief
 from streamtrain.stream.watch import RamWatch
 from streamtrain.training import user_code
 from streamtrain.training.choice import check_named_fields, choose_episodes, choose_fields, warn_of_leaks
 from streamtrain.training.plan import describe, make_plan
+from streamtrain.training.resuming import (
+    check_unchanged,
+    inherited_network,
+    initial_weights,
+    is_finished,
+    keep_sides,
+)
 from streamtrain.training.sources import DERIVED_TWIN, NO_TWIN, anchored, open_source
-from streamtrain.units import format_bytes
 
 
 class Trainer:
@@ -31,11 +44,14 @@ class Trainer:
         validation: the episodes to hold out. Default: split from `dataset`.
         twin: False to do without one; or your own one-step model, or a function that builds it.
         callbacks: ordinary Keras callbacks.
+        resume: go on with the run in `run_dir`, with its settings, or start it if there is none. A
+            dataset, model or callbacks that were Python objects must be given again.
+        allow_changes: resume although the data or the settings differ.
         quiet: print nothing but warnings.
         settings: any flag of `streamtrain fit`, spelled with underscores, such as `batch_size=8`.
 
     Attributes:
-        model: after `fit`, the trained model.
+        model: after `fit`, the trained model; None if a resumed run had nothing left to do.
         twin: after `fit`, its twin.
     """
 
@@ -48,6 +64,8 @@ class Trainer:
         validation: Dataset | None = None,
         twin: Any = True,
         callbacks: Sequence[Any] = (),
+        resume: bool = False,
+        allow_changes: bool = False,
         quiet: bool = False,
         **settings: Any,
     ) -> None:
@@ -57,13 +75,16 @@ class Trainer:
             settings["model"], model = model, None
         if isinstance(twin, str) or twin is False:
             settings["twin"] = twin or NO_TWIN
-        self._settings = anchored(Settings.from_values(settings))
+        if (resume or allow_changes) and not (resume and run_dir):
+            raise StreamtrainError("--resume needs --run-dir" if resume else "--allow-changes needs --resume")
+        self._resume, self._allow_changes = resume, allow_changes
+        self._settings = self._settle(settings, run_dir)
         if dataset is None:
             dataset = open_source(self._settings)
         self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
         name = Path(self._settings.episodes_dir or type(self._dataset.loader).__name__).stem
         self._run = RunFolder.named_after(name) if run_dir is None else RunFolder(run_dir)
-        self._run.check_unused()
+        self._check_folders()
         self._episodes = choose_episodes(self._dataset, validation, self._settings)
         self._callbacks = list(callbacks)
         self._display = Display(quiet)
@@ -82,28 +103,67 @@ class Trainer:
         return [{name: float(value) for name, value in row.items() if value} for row in rows]
 
     def fit(self) -> Path:
-        """Train, and return the run folder. It is made only once data and model have passed their checks."""
+        """Train, and return the run folder. It is made only once data and model have passed their checks.
+
+        On SIGINT or SIGTERM a checkpoint is saved, and then `KeyboardInterrupt` or `SystemExit` is raised.
+        """
         settings, run = self._settings, self._run
-        run.check_unused()
-        with Pool(settings.workers, settings.load_timeout) as pool, RamWatch(settings.memory_limit) as watch:
-            plan = make_plan(pool, self._dataset.spec, self._episodes, self._fields, settings, self._display)
-            self._display.say(labelled(describe(plan, self._dataset, self._episodes, self._fields)))
+        deadline = time.monotonic() + (settings.max_time or math.inf)
+        with ExitStack() as stack:
+            if resuming := self._resume and run.has_run:
+                stack.enter_context(run.locked())
+            self._check_folders()
+            start = Checkpoints(run).load() if resuming and Checkpoints(run).updates() else None
+            initial = initial_weights(settings.init_from) if settings.init_from and not start else None
+            pool = stack.enter_context(Pool(settings.workers, settings.load_timeout))
+            relief = Relief(stack.enter_context(RamWatch(settings.memory_limit)), pool)
+            episodes = keep_sides(self._episodes, self._dataset, run, settings) if start else self._episodes
+            with pool.checking(relief.check):
+                plan = make_plan(pool, self._dataset.spec, episodes, self._fields, settings, self._display)
+            if start:
+                check_unchanged(run, plan, self._allow_changes)
+                if is_finished(run, start, plan.settings):
+                    self._display.say(
+                        f"{run.path} is already finished, at update {start.update}: nothing to do. "
+                        "Raise --epochs or --updates to train on."
+                    )
+                    return run.path
+            self._display.say(labelled(describe(plan, self._dataset, episodes, self._fields)))
 
             import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
             from streamtrain.training.building import build
             from streamtrain.training.fitting import Fitting
 
-            built = build(plan, self._model_source, self._twin_source)
+            built = build(plan, self._model_source, self._twin_source, run if start else None, initial)
             self.model = built.model
-            fitting = Fitting(plan, built, pool, run, watch, self._display)
-            rows = {"model": built.describe(plan.settings), "training": fitting.describe()}
-            self._display.say(
-                labelled(rows | {"RAM": f"budget {format_bytes(watch.budget)}", "run": str(run.path)})
-            )
-            with run.locked():
+            fitting = Fitting(plan, built, pool, relief, run, self._display, start)
+            self._display.say(labelled(fitting.describe()))
+            if not resuming:
+                stack.enter_context(run.locked())
                 run.check_unused()
-                self.twin = fitting.run(self._callbacks)
+            with pool.checking(relief.check):
+                self.twin = fitting.run(self._callbacks, deadline)
         return run.path
+
+    def _settle(self, given: dict[str, Any], run_dir: str | os.PathLike[str] | None) -> Settings:
+        """The given settings, over those of the run that is resumed or that supplies the first weights."""
+        given = {name: value for name, value in given.items() if value is not None}
+        settings = Settings.from_values(given)
+        base = {}
+        if self._resume and run_dir:
+            Mirror(RunFolder(run_dir), settings.mirror).restore()
+        if self._resume and run_dir and RunFolder(run_dir).has_run:
+            base = RunFolder.open(run_dir).record["settings"]
+        elif settings.init_from:
+            base = inherited_network(settings.init_from)
+        return anchored(Settings.from_values(overridden(base, given)))
+
+    def _check_folders(self) -> None:
+        if self._resume and self._run.has_run:
+            self._run.record = RunFolder.open(self._run.path).record
+        else:
+            self._run.check_unused()
+        Mirror(self._run, self._settings.mirror).check()
 
     def _choose_model(self, model: Any, twin: Any) -> None:
         settings = self._settings

@@ -1,0 +1,75 @@
+"""What a run does as memory runs short: shed prefetch, take it back later, or stop in time."""
+
+import ctypes
+import gc
+import weakref
+
+from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.stream.feed import Feed
+from streamtrain.stream.platform import is_tuned
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.watch import Level, RamWatch
+
+_CRITICAL_READINGS = 3  # in a row, each after shedding, before the run is stopped
+
+
+class OutOfMemoryError(StreamtrainError):
+    """Raised between batches, so the run can still be saved."""
+
+
+class Relief:
+    """Acts on the watch's readings in the consumer's thread, whenever `check` is called."""
+
+    def __init__(self, watch: RamWatch, pool: Pool) -> None:
+        self.watch = watch
+        self._pool = pool
+        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self._seen = 0
+        self._critical = 0
+        self._shedding = False
+        self._warned = False
+
+    def add(self, feed: Feed) -> Feed:
+        self._feeds.add(feed)
+        feed.shedding = self._shedding
+        return feed
+
+    def check(self) -> None:
+        reading = self.watch.reading
+        if reading.number == self._seen:
+            return
+        self._seen = reading.number
+        self._critical = self._critical + 1 if reading.level == Level.CRITICAL else 0
+        if self._critical > _CRITICAL_READINGS:
+            loading = listing(self._pool.episodes_in_hand)
+            raise OutOfMemoryError(
+                f"out of memory, with nothing left to shed: {reading.cause}"
+                f"{f', while loading {loading}' if loading else ''}. Lower --batch-size, --window or "
+                "--workers, free some memory, or raise --memory-limit."
+            )
+        if reading.level >= Level.TIGHT:
+            self._shed(reading.cause)
+        elif reading.level == Level.EASY:
+            self._set_shedding(False)
+
+    def _set_shedding(self, shedding: bool) -> None:
+        self._shedding = shedding
+        for feed in self._feeds:
+            feed.shedding = shedding
+
+    def _shed(self, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"memory is short: {cause}. Prefetch is reduced until that passes.")
+        if not self._shedding or self._critical == 1:
+            gc.collect()
+            trim_heap()
+        self._set_shedding(True)
+        for feed in self._feeds:
+            feed.release()
+
+
+def trim_heap() -> None:
+    """Have glibc return freed memory, which it would otherwise keep."""
+    if is_tuned() and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)

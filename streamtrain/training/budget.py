@@ -1,0 +1,78 @@
+"""What a batch will take, and whether that fits the memory budget."""
+
+from typing import TYPE_CHECKING
+
+from streamtrain.data.fields import picture_layout
+from streamtrain.data.reader import ExampleReader
+from streamtrain.errors import StreamtrainError
+from streamtrain.formats.base import FileLoader
+from streamtrain.runs.settings import Settings
+from streamtrain.stream.watch import RamWatch
+from streamtrain.units import format_bytes
+
+if TYPE_CHECKING:
+    from streamtrain.training.plan import Plan
+
+_CAMERA_BYTES = 128  # of the default encoder's activations and gradients, per pixel
+_COMPILATION_BYTES = 100 << 20  # that tracing the steps and drawing the report still add
+_BUFFER_SHARE = 0.4  # of what is left over, for batches loaded ahead
+
+
+def working_bytes(reader: ExampleReader, settings: Settings) -> int:
+    """A rough figure for the activations and gradients of one step of a batch in the default network."""
+    width = 4 * sum(settings.dense) + settings.layers * settings.units * (
+        4 if settings.memory == "none" else 24
+    )
+    total = 4 * width
+    for name in reader.inputs:
+        field = reader.spec[name]
+        if layout := picture_layout(name, field):
+            sides = field.shape[1:] if layout == "CHW" else field.shape[:2]
+            pixels = sides[0] * sides[1] * min(1.0, settings.image_size / max(sides)) ** 2
+            channels = field.size // (sides[0] * sides[1])
+            total += int(pixels * (12 * channels * (settings.history or 1) + _CAMERA_BYTES))
+        else:
+            total += 12 * field.size * (settings.history or 1)
+    return total
+
+
+def buffer_bytes(plan: "Plan", watch: RamWatch, workers: int, default_network: bool) -> int:
+    """Bytes for the batches that are loaded ahead. Refuses a batch that cannot fit at all.
+
+    The activations of a user's own model are unknown, so only the RAM watch guards against those.
+    """
+    settings, reader = plan.settings, plan.train.reader
+    length, key = max(
+        pair for split in plan.splits for pair in zip(split.survey.lengths, split.survey.keys, strict=True)
+    )
+    samplers = [split.sampler(settings, shuffle=False) for split in plan.splits if split.survey.keys]
+    steps = max(
+        min(sampler.batch_size, sampler.pieces_per_epoch) * (sampler.longest or 0) for sampler in samplers
+    )
+    batch = steps * reader.step_bytes
+    needed = 2 * batch + (steps * working_bytes(reader, settings) if default_network else 0)
+    used = watch.look().used + _COMPILATION_BYTES
+    room = watch.budget - used
+    budget = f"the memory budget of {format_bytes(watch.budget)}"
+    if room <= 0:
+        raise StreamtrainError(
+            f"the program itself takes about {format_bytes(used)}, which leaves no room for a batch of any "
+            f"--window or --batch-size in {budget}. Raise --memory-limit."
+        )
+    if needed > room:
+        raise StreamtrainError(
+            f"a batch takes about {format_bytes(needed)} to train on, and {budget} has {format_bytes(room)} "
+            f"left. The longest episode, {key!r}, has {length:,} steps. Lower --batch-size (now "
+            f"{settings.batch_size}) or --window (now "
+            f"{settings.window or 'whole episodes'}), or raise --memory-limit."
+        )
+    # A user's loader holds a whole episode, however small the window is.
+    whole = 0 if isinstance(reader.loader, FileLoader) else length * reader.step_bytes * max(1, workers)
+    if needed + whole > room:
+        raise StreamtrainError(
+            f"episode {key!r} takes {format_bytes(length * reader.step_bytes)} in each "
+            "loader, whatever --window "
+            f"and --batch-size are, and {budget} has {format_bytes(room - needed)} left. Lower --workers, "
+            "raise --memory-limit, or list the episode in parts."
+        )
+    return 2 * batch + int((room - needed - whole) * _BUFFER_SHARE)

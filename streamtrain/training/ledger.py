@@ -1,0 +1,74 @@
+"""The account of which episodes a run has trained on."""
+
+import numpy as np
+
+from streamtrain.errors import listing
+from streamtrain.runs.files import csv_text, publish_text
+from streamtrain.runs.folder import RunFolder
+from streamtrain.stream.batch import Batch, target_steps
+from streamtrain.training.plan import Plan
+from streamtrain.training.progress import Progress
+
+EPISODE_COLUMNS = ("episode", "split", "steps", "digest", "steps_trained", "skipped")
+
+
+class Ledger:
+    """Counts the steps of each episode that the model has really been given."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._places = {key: place for place, key in enumerate(plan.train.survey.keys)}
+        self.trained = np.zeros(len(self._places), np.int64)
+
+    def add(self, batch: Batch, progress: Progress) -> None:
+        steps = target_steps(batch).sum(axis=1)
+        np.add.at(self.trained, [self._places[key] for key in batch.episode_keys], steps)
+        progress.steps += int(steps.sum())
+        progress.episodes += int((batch.starts + batch.mask.sum(axis=1) == steps).sum())
+
+    def reconcile(self, epochs: int, partial: bool, exact_lengths: bool) -> str:
+        """Check that every episode came once an epoch, and say so.
+
+        Args:
+            partial: a further epoch was begun.
+            exact_lengths: false if `augment` may have changed them.
+        """
+        train = self._plan.train
+        lengths = np.array(train.survey.lengths)
+        if exact_lengths:
+            right = (self.trained >= epochs * lengths) & (self.trained <= (epochs + partial) * lengths)
+        else:
+            right = self.trained >= epochs
+        wrong = [
+            key for key, place in self._places.items() if not right[place] and key not in train.faults.skipped
+        ]
+        if wrong:
+            return (
+                "NOT trained on as asked, so they changed during the run: "
+                f"{listing(wrong)} (see episodes.csv)"
+            )
+        skipped = len({key for split in self._plan.splits for key in split.faults.skipped})
+        return (
+            f"trained on {np.count_nonzero(self.trained)} of {len(lengths)} episodes: "
+            f"{self.trained.sum():,} steps in "
+            f"{epochs} full epoch(s){' and part of another' if partial else ''}, as asked"
+            + (f"; {skipped} skipped (see episodes.csv)" if skipped else "")
+        )
+
+    def write(self, run: RunFolder) -> None:
+        """episodes.csv: every episode that was asked for, and what became of it."""
+        rows = []
+        for split in self._plan.splits:
+            survey, skipped = split.survey, split.faults.skipped
+            usable = {key: place for place, key in enumerate(survey.keys)}
+            for key in split.asked:
+                row: dict[str, object] = {"episode": key, "split": split.name, "skipped": skipped.get(key)}
+                if (place := usable.get(key)) is not None:
+                    trained = self.trained[place] if split is self._plan.train else 0
+                    row |= {
+                        "steps": survey.lengths[place],
+                        "digest": survey.digests[place],
+                        "steps_trained": trained,
+                    }
+                rows.append(row)
+        publish_text(run / "episodes.csv", csv_text(EPISODE_COLUMNS, rows))

@@ -1,0 +1,136 @@
+"""What a run inherits from an earlier one, and how the two differ. Free of TensorFlow."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from streamtrain.data.dataset import Dataset
+from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
+from streamtrain.runs.files import read_csv
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.options import flag
+from streamtrain.runs.settings import Settings
+from streamtrain.training.choice import Episodes
+from streamtrain.training.plan import Plan
+from streamtrain.training.progress import Progress
+
+# These say how long, where and with what a run goes on; what the data holds is compared by digest.
+_FREE = {
+    *("epochs", "updates", "steps", "max_time", "init_from", "on_error", "max_skipped"),
+    *("episodes_dir", "format", "loader", "model", "twin"),
+    *("workers", "memory_limit", "load_timeout"),
+    *("checkpoint_every", "checkpoint_interval", "keep_checkpoints", "mirror"),
+}
+_NETWORK = ("inputs", "outputs", "memory", "units", "layers", "dense", "history", "image_size", "dropout")
+
+
+def starting_point(reference: str) -> tuple[RunFolder, str]:
+    """The run and the checkpoint that `RUN[:last|best|UPDATE]` names."""
+    path, _, which = reference.rpartition(":")
+    if not path or Path(reference).expanduser().exists():
+        path, which = reference, "last"
+    return RunFolder.open(path), which
+
+
+def inherited_network(reference: str) -> dict[str, Any]:
+    """The settings that shape the network of the run whose weights a new one starts from."""
+    settings = starting_point(reference)[0].record["settings"]
+    return {name: settings[name] for name in (*_NETWORK, "model", "twin")}
+
+
+def initial_weights(reference: str) -> Checkpoint:
+    run, which = starting_point(reference)
+    return Checkpoints(run).load(which)
+
+
+def keep_sides(episodes: Episodes, dataset: Dataset, run: RunFolder, settings: Settings) -> Episodes:
+    """A random split changes when episodes are added or removed. None may cross it in mid-run."""
+    before = run.settings
+    if not episodes.random or (before.val_fraction, before.seed) != (settings.val_fraction, settings.seed):
+        return episodes
+    sides = {row["episode"]: row["split"] for row in read_csv(run / "episodes.csv")}
+    now = dict.fromkeys(episodes.train.episode_keys, "train") | dict.fromkeys(
+        episodes.held_out.episode_keys, "val"
+    )
+    train, held_out = (
+        dataset.select(key for key in dataset.episode_keys if key in now and sides.get(key, now[key]) == side)
+        for side in ("train", "val")
+    )
+    return replace(episodes, train=train, held_out=held_out) if train else episodes
+
+
+def check_unchanged(run: RunFolder, plan: Plan, allow_changes: bool) -> None:
+    """Refuse to go on with other settings or other data, unless that is what the user wants."""
+    before, now = run.settings.to_values(), plan.settings.to_values()
+    changed = {
+        name: f"{flag(name)} was {_shown(before[name])}, now {_shown(now[name])}"
+        for name in now
+        if before[name] != now[name]
+    }
+    fixed = [changed[name] for name in (*_NETWORK, "optimizer") if name in changed]
+    fields = plan.fields_record()
+    fixed += [
+        (
+            f"field {name!r} was {field['dtype']}{field['shape']}, "
+            f"now {fields[name]['dtype']}{fields[name]['shape']}"
+        )
+        for name, field in run.record["fields"].items()
+        if fields.get(name, field) != field
+    ]
+    if fixed:
+        raise StreamtrainError(
+            f"the network of {run.path} cannot change in mid-run: {'; '.join(fixed)}. Start a new run; "
+            "--init-from takes over the weights if they still fit."
+        )
+    differences = [text for name, text in changed.items() if name not in _FREE] + _data_differences(run, plan)
+    report = "".join(f"\n  {text}" for text in differences)
+    if differences and not allow_changes:
+        raise StreamtrainError(
+            f"this is not the run that {run.path} holds:{report}\nTo go on all the same, add --allow-changes."
+        )
+    if differences:
+        warn(f"going on with changes:{report}")
+
+
+def is_finished(run: RunFolder, last: Checkpoint, settings: Settings) -> bool:
+    """Whether nothing is left to do: no update to make, and no file to write."""
+    whole = run.record["status"] == "finished" and run.record["counters"]["update"] == last.update
+    return whole and Progress(**last.state["progress"]).is_over(settings)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Mapping):
+        value = [f"{name}={item}" for name, item in value.items()]
+    return (
+        "unset"
+        if value in (None, [])
+        else " ".join(map(str, value))
+        if isinstance(value, list)
+        else str(value)
+    )
+
+
+def _data_differences(run: RunFolder, plan: Plan) -> list[str]:
+    if run.record["dataset"]["fingerprint"] == plan.dataset_record()["fingerprint"]:
+        return []
+    before = {
+        row["episode"]: (row["split"], row["digest"])
+        for row in read_csv(run / "episodes.csv")
+        if row["digest"]
+    }
+    now = {
+        key: (split.name, digest)
+        for split in plan.splits
+        for key, digest in zip(split.survey.keys, split.survey.digests, strict=True)
+    }
+    kept = [key for key in now if key in before]
+    kinds = {
+        "added": [key for key in now if key not in before],
+        "removed or now unusable": [key for key in before if key not in now],
+        "rewritten": [key for key in kept if before[key][1] != now[key][1]],
+        "moved to the other split": [key for key in kept if before[key][0] != now[key][0]],
+    }
+    found = [f"{len(keys)} episode(s) {kind}: {listing(keys, 5)}" for kind, keys in kinds.items() if keys]
+    return found or ["the episodes are listed in another order"]

@@ -1,0 +1,40 @@
+"""The model and the twin of a stored run, as it ended or at any of its checkpoints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from streamtrain.errors import warn
+from streamtrain.models.storage import load_model
+from streamtrain.models.twin import Twin, derive_twin
+from streamtrain.runs.checkpoints import Checkpoints
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runtime.signature import Signature
+from streamtrain.training.state import assign
+
+
+def stored_model(
+    run: RunFolder, checkpoint: str | int | None, custom_objects: Mapping[str, Any] | None, safe_mode: bool
+) -> keras.Model:
+    if checkpoint is None and run.has_ended:
+        return load_model(run / "model.keras", custom_objects, safe_mode)
+    checkpoints = Checkpoints(run)
+    found = checkpoints.load("last" if checkpoint is None else checkpoint)
+    if checkpoint is None:
+        warn(f"the run {run.path} has not finished, so its checkpoint at update {found.update} is used")
+    model = load_model(checkpoints.network, custom_objects, safe_mode)
+    assign(model.weights, found.arrays["weights"], f"the checkpoint at update {found.update}")
+    return model
+
+
+def stored_twin(
+    run: RunFolder, checkpoint: str | int | None, custom_objects: Mapping[str, Any] | None, safe_mode: bool
+) -> Twin:
+    """The twin of a checkpoint is derived and checked now."""
+    if checkpoint is None and run.has_ended:
+        return load_model(run / "twin.keras", custom_objects, safe_mode)
+    model = stored_model(run, checkpoint, custom_objects, safe_mode)
+    own_file = Checkpoints(run).own_twin
+    own = load_model(own_file, custom_objects, safe_mode) if own_file.exists() else None
+    return derive_twin(model, Signature.from_json(run.record["signature"]), own=own)
