@@ -9,7 +9,7 @@ from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings, overridden
 from streamtrain.training.assessment import assess
-from streamtrain.training.sources import open_source
+from streamtrain.training.sources import check_loader_given, open_source
 
 _SHOWN_EPISODES = 30
 _SPLITS = {"val": "held-out episode(s)", "train": "training episode(s)", "all": "episode(s)"}
@@ -33,6 +33,7 @@ def add_flags(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     folder = RunFolder.open(arguments.run)
     settings = Settings.from_values(overridden(folder.record["settings"], given_settings(arguments)))
+    check_loader_given(folder.record, settings)
     result = assess(
         folder, open_source(settings), settings, arguments.split, arguments.checkpoint, Display(stderr=True)
     )

@@ -3,6 +3,7 @@
 import argparse
 
 from streamtrain.cli.flags import Parser, add_settings, given_settings
+from streamtrain.errors import warn
 from streamtrain.runs.config import read_config
 from streamtrain.runs.settings import Settings, overridden
 from streamtrain.training.trainer import Trainer
@@ -25,6 +26,12 @@ def run(arguments: argparse.Namespace) -> None:
     from_file = read_config(arguments.config) if arguments.config else {}
     run_dir = from_file.pop("run_dir", None)
     values = overridden(from_file, given_settings(arguments))
+    if arguments.format_options and (
+        fixed := [
+            name for name in ("inputs", "outputs") if name in from_file and not getattr(arguments, name)
+        ]
+    ):
+        warn(f"the config file sets the {' and '.join(fixed)}, so --format-options does not choose them")
     Settings.from_values(values)  # so that no key of the file reaches Trainer's other arguments
     trainer = Trainer(
         run_dir=arguments.run_dir or run_dir,

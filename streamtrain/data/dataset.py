@@ -9,9 +9,9 @@ from typing import Self
 
 import numpy as np
 
-from streamtrain.data.episode import blame, describe_episode, open_episode
+from streamtrain.data.episode import Columns, blame, describe_episode, open_episode
 from streamtrain.data.fields import Spec
-from streamtrain.data.loader import EpisodeLoader
+from streamtrain.data.loader import EpisodeLoader, note_attributes
 from streamtrain.errors import EpisodeError, StreamtrainError, listing, unknown, warn
 
 _SPEC_EPISODES = 5  # readable episodes that are asked for their fields, at most
@@ -32,6 +32,7 @@ class Dataset:
                 "For a path, use open_dataset."
             )
         self.loader = loader
+        note_attributes(loader)
         self._keys = _listed(loader)
         self._fields: list[str] | None = None
         if fields is not None:
@@ -72,7 +73,7 @@ class Dataset:
         """One formatted episode, never augmented."""
         key = self._find(which) if isinstance(which, str) else self._keys[which]
         try:
-            columns = open_episode(self.loader, key, self._fields, None)
+            columns = self._readable_columns(key)
             return {name: column.read() for name, column in columns.items()}
         except Exception as error:
             raise blame(self.loader, key, error) from error
@@ -103,6 +104,14 @@ class Dataset:
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}: {field}" for name, field in self.spec.items()) if self._keys else ""
         return f"Dataset({type(self.loader).__name__}, {len(self)} episodes, {{{fields}}})"
+
+    def _readable_columns(self, key: str) -> Columns:
+        try:
+            return open_episode(self.loader, key, self._fields, None)
+        except Exception:
+            if self._fields is not None or not self._describe(None)[1]:
+                raise
+        return open_episode(self.loader, key, list(self.spec), None)  # less a camera that has no videos
 
     def _with(self, keys: Sequence[str]) -> Self:
         part = copy.copy(self)

@@ -1,8 +1,6 @@
 """The path of one episode through a loader's methods, and the checks on what comes out."""
 
-import random
 from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from streamtrain.data.defaults import role
 from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.limits import MOST_STEPS
 from streamtrain.data.loader import EpisodeLoader, overrides
+from streamtrain.data.seeding import generators_seeded
 from streamtrain.errors import EpisodeError, StreamtrainError, listing, own_traceback
 
 Columns = dict[str, Column]
@@ -101,7 +100,7 @@ def _entries(loader: EpisodeLoader, key: str, rng: np.random.Generator | None) -
     if overrides(loader, "format"):
         episode = _checked(loader.format(_private(episode)), "format")
     if rng is not None:
-        with _global_generators_seeded(rng):
+        with generators_seeded(loader, rng):
             episode = _checked(loader.augment(_private(episode), rng), "augment")
     return episode.entries if isinstance(episode, LazyEpisode) else episode
 
@@ -125,21 +124,6 @@ def _private(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _private(item) for name, item in value.items()}
     return np.array(value) if isinstance(value, np.ndarray) else value
-
-
-@contextmanager
-def _global_generators_seeded(rng: np.random.Generator) -> Iterator[None]:
-    """Make `np.random.rand()` and `random.random()` as repeatable as `rng`: libraries draw from them."""
-    legacy: Any = np.random
-    saved = legacy.get_state(), random.getstate()
-    seed = int(rng.integers(2**32))
-    legacy.seed(seed)
-    random.seed(seed)
-    try:
-        yield
-    finally:
-        legacy.set_state(saved[0])
-        random.setstate(saved[1])
 
 
 def _flattened(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """The class that users extend to bring their own episodes."""
 
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,3 +52,29 @@ class EpisodeLoader:
 def overrides(loader: EpisodeLoader, method: str) -> bool:
     """Whether the loader has its own version of one of `EpisodeLoader`'s methods."""
     return getattr(getattr(loader, method), "__func__", None) is not getattr(EpisodeLoader, method)
+
+
+_AT_FIRST = "_attributes_at_first"
+
+
+def note_attributes(loader: EpisodeLoader) -> None:
+    """Before any load: remember which attributes exist, and which of them are still empty."""
+    attributes = vars(loader)
+    empty = {
+        name: copy.copy(value)
+        for name, value in attributes.items()
+        if value is None or (isinstance(value, dict | list | set) and not value)
+    }
+    attributes.setdefault(_AT_FIRST, (set(attributes), empty))
+
+
+def as_before_loading(loader: EpisodeLoader, can_travel: Callable[[object], bool]) -> dict[str, Any]:
+    """Its attributes, less the files and connections that `load` has opened in this process."""
+    attributes = dict(vars(loader))
+    known, empty = attributes.pop(_AT_FIRST, (set(attributes), {}))
+    for name, value in list(attributes.items()):
+        if name in empty and not can_travel(value):
+            attributes[name] = empty[name]
+        elif name not in known and not can_travel(value):
+            del attributes[name]
+    return attributes

@@ -12,13 +12,16 @@ from streamtrain.data.task import Label, Task
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
-_PASSIVE_OPERATIONS = {"Identity", "Reshape", "EnsureShape", "Squeeze", "ExpandDims", "Cast"}
+_MOVING_OPERATIONS = {
+    *("Identity", "Reshape", "EnsureShape", "Squeeze", "ExpandDims", "Cast", "Transpose"),
+    *("StridedSlice", "Slice", "Split", "SplitV", "Unpack", "GatherV2", "ConcatV2", "Pack"),
+}
 
 
 def declared_inputs(model: keras.Model) -> dict[str, Any]:
     """The model's symbolic inputs by name, in its own order. Empty for a subclassed model."""
     if isinstance(model, keras.Sequential):
-        return {model.inputs[0].name: model.inputs[0]} if model.built else {"input": None}
+        return {model.inputs[0].name: model.inputs[0]} if model._functional else {"input": None}
     if not isinstance(model, keras.Function):
         return {}
     if isinstance(model.input, Mapping):
@@ -57,6 +60,19 @@ def call_model(
     return model(keras.tree.pack_sequence_as(model.input, tensors), training=training)
 
 
+def build_for(model: keras.Model, inputs: Sequence[InputPort]) -> None:
+    """Make the weights of a model that has none yet, for any B and T. A graph cannot make them."""
+    if model.built:
+        return
+    if isinstance(model, keras.Sequential):  # a first call would fix its B and T
+        first = model._layers[0]
+        model.build(getattr(first, "batch_shape", (None, None, *inputs[0].shape)))
+    else:
+        call_model(
+            model, inputs, {port.name: tf.zeros((1, 2, *port.shape), port.dtype) for port in inputs}, False
+        )
+
+
 def predict(
     model: keras.Model, signature: Signature, fields: Mapping[str, Any], training: bool
 ) -> dict[str, Any]:
@@ -79,7 +95,7 @@ def bind(model: keras.Model, task: Task, spellings: Mapping[str, str] | None = N
         spellings: the field behind each input name, where that is known.
     """
     inputs = _bind_inputs(model, task, spellings or {})
-    graph = _traced(model, inputs)
+    graph = traced(model, inputs)
     result = _keyed(graph.structured_outputs)
     names: dict[str, str | int] = dict(zip(declared_outputs(model) or map(str, result), result, strict=False))
     if all(isinstance(key, str) for key in result):
@@ -107,7 +123,7 @@ def own_signature(model: keras.Model) -> Signature:
     inputs = tuple(
         InputPort(name, tuple(symbol.shape[2:]), symbol.dtype) for name, symbol in declared.items()
     )
-    result = _keyed(_traced(model, inputs).structured_outputs)
+    result = _keyed(traced(model, inputs).structured_outputs)
     names = [key if isinstance(key, str) else (declared_outputs(model) or ["output"])[key] for key in result]
     for name, raw in zip(names, result.values(), strict=True):
         _check_time_axis(name, raw)
@@ -163,6 +179,11 @@ def _bind_inputs(model: keras.Model, task: Task, spellings: Mapping[str, str]) -
                 raise StreamtrainError(
                     f"the model's input {name!r} takes steps of shape {step}, but {found} is {field}"
                 )
+            moments = task.statistics.get(found)
+            if "float" not in symbol.dtype and moments and not moments.whole:
+                raise StreamtrainError(
+                    f"the model's input {name!r} is {symbol.dtype}, but {found} holds fractions"
+                )
         ports.append(InputPort(found, field.shape, field.dtype.name))
     if unused := task.inputs.keys() - {port.name for port in ports}:
         raise StreamtrainError(
@@ -171,11 +192,8 @@ def _bind_inputs(model: keras.Model, task: Task, spellings: Mapping[str, str]) -
     return tuple(ports)
 
 
-def _traced(model: keras.Model, inputs: Sequence[InputPort]) -> Any:
-    if not model.built:  # weights cannot be made inside a graph
-        call_model(
-            model, inputs, {port.name: tf.zeros((1, 2, *port.shape), port.dtype) for port in inputs}, False
-        )
+def traced(model: keras.Model, inputs: Sequence[InputPort]) -> Any:
+    build_for(model, inputs)
     specs = {port.name: tf.TensorSpec((None, None, *port.shape), port.dtype) for port in inputs}
     function = tf.function(
         lambda fields: call_model(model, inputs, dict(zip(specs, fields, strict=True)), False),
@@ -199,11 +217,13 @@ def _output_port(label: Label, key: str | int, raw: Any) -> OutputPort:
         )
     squashing = {"categorical": "Softmax", "binary": "Sigmoid"}.get(head)
     return OutputPort(
-        name, label.field.shape, label.field.dtype.name, head, key, _last_operation(raw) == squashing
+        name, label.field.shape, label.field.dtype.name, head, key, _last_operations(raw) == {squashing}
     )
 
 
-def _last_operation(tensor: Any) -> str:
-    while tensor.op.type in _PASSIVE_OPERATIONS:
-        tensor = tensor.op.inputs[0]
-    return tensor.op.type
+def _last_operations(tensor: Any) -> set[str]:
+    """The kinds of operation that computed the values, looking through those that only move them."""
+    operation = tensor.op
+    if operation.type not in _MOVING_OPERATIONS:
+        return {operation.type}
+    return set().union(*(_last_operations(source) for source in operation.inputs if source.dtype.is_floating))

@@ -173,6 +173,10 @@ class Denormalize(_Scaling):
         return {**super().get_config(), "output": self.output_name}
 
 
+def output_scalings(model: keras.Model) -> dict[str, Denormalize]:
+    return {layer.output_name: layer for layer in all_layers(model) if isinstance(layer, Denormalize)}
+
+
 @serializable
 class StepShape(keras.Layer):
     """Reshapes each step."""

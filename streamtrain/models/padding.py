@@ -6,6 +6,7 @@ Keras's own masks are dropped by recurrent layers, so the mask travels beside th
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import keras
@@ -40,15 +41,29 @@ def mask_for(tensor: Any, folded: bool = False) -> Any:
 
 @contextmanager
 def ignoring_padding(model: keras.Model, mask: Any) -> Iterator[None]:
-    """Hand the mask to batch normalisation, and to recurrent layers that start from the padded end."""
+    """Mask batch normalisation, activity penalties, and recurrent layers that start from the padded end."""
     layers = [
         layer
         for layer in all_layers(model)
         if isinstance(layer, keras.layers.BatchNormalization | keras.layers.Bidirectional)
         or (isinstance(layer, keras.layers.RNN) and layer.go_backwards)
     ]
-    with real_steps(mask), intercepting(layers, _call_with_mask):
-        yield
+    penalties = [
+        (layer, layer.activity_regularizer) for layer in all_layers(model) if layer.activity_regularizer
+    ]
+    for layer, penalty in penalties:
+        vars(layer)["activity_regularizer"] = partial(_penalize_real_steps, penalty)
+    try:
+        with real_steps(mask), intercepting(layers, _call_with_mask):
+            yield
+    finally:
+        for layer, penalty in penalties:
+            vars(layer)["activity_regularizer"] = penalty
+
+
+def _penalize_real_steps(penalty: Callable[[Any], Any], outputs: Any) -> Any:
+    mask = mask_for(outputs)
+    return penalty(outputs if mask is None else tf.boolean_mask(outputs, mask))
 
 
 def _call_with_mask(

@@ -12,6 +12,7 @@ import tensorflow as tf
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.binding import declared_inputs, declared_outputs, matching, predict
 from streamtrain.models.interception import all_layers, intercepting
+from streamtrain.models.layers import Denormalize, output_scalings
 from streamtrain.models.stepping import CannotStepError, Stepper
 from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import Signature
@@ -19,7 +20,7 @@ from streamtrain.runtime.signature import Signature
 if TYPE_CHECKING:
     from streamtrain.models.twin import Twin
 
-TOLERANCE = 1e-5  # for outputs up to 1; in proportion for larger ones, as float32 itself is
+TOLERANCE = 1e-5  # for values up to 1; in proportion for larger ones, as float32 itself is
 PROBE_STEPS = 48
 
 
@@ -35,6 +36,7 @@ def probes(signature: Signature, episode: Arrays | None, thorough: bool) -> list
             if kind == "f"
             else rng.integers(256 if pixels else 2, size=shape, dtype=np.uint8)
         )
+        values[[0, 9, 10]] = 0  # which a Masking layer takes for steps to pass over
         noise[port.name] = values.astype(port.dtype)
     episode = episode or noise
     steps = len(next(iter(episode.values())))
@@ -43,22 +45,34 @@ def probes(signature: Signature, episode: Arrays | None, thorough: bool) -> list
     return [mixed, noise] if thorough else [episode, mixed]
 
 
-def disturb(model: keras.Model) -> None:
+@contextmanager
+def disturbed(model: keras.Model) -> Iterator[None]:
+    """Within the block, the weights that are all zero are small and random instead."""
     rng = np.random.default_rng(0)
-    for weight in model.trainable_weights:
-        if not np.any(weight.numpy()):
-            weight.assign(rng.normal(scale=0.05, size=weight.shape))
+    zeros = [weight for weight in model.trainable_weights if not np.any(weight.numpy())]
+    for weight in zeros:
+        weight.assign(rng.normal(scale=0.05, size=weight.shape))
+    try:
+        yield
+    finally:
+        for weight in zeros:
+            weight.assign(np.zeros(weight.shape))
 
 
 def check(model: keras.Model, signature: Signature, twin: "Twin", sequences: Sequence[Arrays]) -> None:
     """Raise unless the twin's steps match the model's sequences."""
     step = tf.function(twin.call, autograph=False)
+    scalings = output_scalings(model)
     for sequence in sequences:
         expected = predict(model, signature, _tensors(sequence, slice(None)), training=False)
         twin.reset_state()
         steps = [step(_tensors(sequence, slice(t, t + 1))) for t in range(_length(sequence))]
         for name, whole in expected.items():
-            gap = _gap(whole.numpy(), np.concatenate([outputs[name] for outputs in steps], axis=1))
+            gap = _gap(
+                whole.numpy(),
+                np.concatenate([outputs[name] for outputs in steps], axis=1),
+                scalings.get(name),
+            )
             if gap <= TOLERANCE:
                 continue
             found = (
@@ -127,14 +141,20 @@ def _tensors(sequence: Arrays, steps: slice) -> dict[str, Any]:
     return {name: tf.constant(rows[None, steps]) for name, rows in sequence.items()}
 
 
-def _gap(expected: np.ndarray, found: np.ndarray) -> float:
-    if expected.shape != found.shape:
+def _gap(expected: np.ndarray, found: np.ndarray, scaling: Denormalize | None = None) -> float:
+    """The largest difference beyond the last digits, in the network's own scale.
+
+    An offset or a small unit in the data must not hide a fault, so `scaling` is undone first.
+    """
+    if expected.shape != found.shape or not np.array_equal(np.isfinite(expected), np.isfinite(found)):
         return np.inf
-    finite = np.isfinite(expected)
-    if not np.array_equal(finite, np.isfinite(found)):
-        return np.inf
-    expected, found = expected[finite].astype(np.float64), found[finite].astype(np.float64)
-    return float(np.abs(expected - found).max(initial=0) / np.abs(expected).max(initial=1))
+    rounding = 2 * np.finfo(expected.dtype).eps if expected.dtype.kind == "f" else 0
+    mean, unit = (scaling.mean.numpy(), scaling.unit.numpy()) if scaling else (0.0, 1.0)
+    expected, found = (
+        np.where(np.isfinite(part), part.astype(np.float64), mean) for part in (expected, found)
+    )
+    difference = (np.abs(expected - found) - rounding * np.abs(expected)) / unit
+    return float(difference.max(initial=0) / np.abs((expected - mean) / unit).max(initial=1))
 
 
 class _Recorder:

@@ -58,14 +58,16 @@ class Stepper:
             return self._history(layer, sequences[:, 0])
         if isinstance(layer, keras.layers.Bidirectional) or layer.go_backwards:
             raise CannotStepError(layer, "it reads the future")
-        return self._recurrence(layer, sequences[:, 0], args[0] if args else kwargs.get("initial_state"))
+        initial_state = args[0] if args else kwargs.get("initial_state")
+        return self._recurrence(
+            layer, sequences[:, 0], initial_state, keras.tree.flatten(kwargs.get("mask"))[0]
+        )
 
     def _recall(self, like: Any) -> Any:
         return tf.zeros_like(like) if self._given is None else tf.cast(next(self._given), like.dtype)
 
     def _recall_or(self, first: Any) -> Any:
-        begun = tf.reshape(self._begun, [-1, *[1] * (len(first.shape) - 1)])
-        return tf.where(begun, self._recall(first), first)
+        return _by_row(self._begun, self._recall(first), first)
 
     def _history(self, layer: FrameHistory, frame: Any) -> Any:
         if layer.frames == 1:
@@ -75,15 +77,29 @@ class Stepper:
         self.state.append(stacked[..., frame.shape[-1] :])
         return stacked[:, None]
 
-    def _recurrence(self, layer: keras.layers.RNN, inputs: Any, initial_state: Any) -> Any:
+    def _recurrence(self, layer: keras.layers.RNN, inputs: Any, initial_state: Any, mask: Any) -> Any:
         usual = layer.get_initial_state(tf.shape(inputs)[0])
         stock = all(type(part).__module__.startswith("keras.") for part in all_layers(layer))
         recall = self._recall if initial_state is None and stock else self._recall_or
         first = keras.tree.flatten(usual if initial_state is None else initial_state)
         states = keras.tree.pack_sequence_as(usual, [recall(tf.convert_to_tensor(part)) for part in first])
+        before = keras.tree.flatten(states)
         output, states = layer.cell(inputs, states)
-        self.state += keras.tree.flatten(states)
+        after = keras.tree.flatten(states)
+        if mask is not None:  # a masked step keeps the state, and repeats the last output
+            after = [_by_row(mask, new, old) for new, old in zip(after, before, strict=True)]
+            states = keras.tree.pack_sequence_as(states, after)
+        self.state += after
+        if mask is not None and layer.zero_output_for_mask:
+            output = _by_row(mask, output, tf.zeros_like(output))
+        elif mask is not None:
+            output = _by_row(mask, output, self._recall(output))
+            self.state.append(output)
         output = output[:, None] if layer.return_sequences else output
         if layer.return_state:
             return output, *(states if keras.tree.is_nested(states) else [states])
         return output
+
+
+def _by_row(flags: Any, where_set: Any, elsewhere: Any) -> Any:
+    return tf.where(tf.reshape(flags, [-1, *[1] * (len(where_set.shape) - 1)]), where_set, elsewhere)

@@ -1,15 +1,16 @@
 """Saving, loading and copying Keras models."""
 
+import inspect
 import re
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from streamtrain.errors import StreamtrainError
+from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.interception import all_layers
 from streamtrain.models.layers import replace_time_distributed
 
@@ -37,16 +38,26 @@ def load_model(
     return model
 
 
-def copy_model(model: keras.Model) -> keras.Model:
+def copy_model(model: keras.Model, trial: Callable[[keras.Model], object] = lambda copy: None) -> keras.Model:
     """An independent copy, made through a file so that a model that cannot be saved fails here and now."""
-    own = {type(layer).__name__: type(layer) for layer in all_layers(model)}
-    own = {name: kind for name, kind in own.items() if not kind.__module__.startswith("keras.")}
+    layers = all_layers(model)
+    parts = [part for layer in layers for part in (layer, *vars(layer).values()) if callable(part)]
+    named = [part if inspect.isfunction(part) else type(part) for part in parts]
+    own = {part.__name__: part for part in named if not part.__module__.startswith(("keras.", "builtins"))}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.keras")
         try:
             save_model(model, path)
-            return load_model(path, own, safe_mode=False)
+            copy = load_model(path, own, safe_mode=False)
+            trial(copy)
+            return copy
         except Exception as error:
+            if lambdas := [layer.name for layer in layers if isinstance(layer, keras.layers.Lambda)]:
+                raise StreamtrainError(
+                    "Keras cannot load the model again once it is saved, "
+                    f"since a Lambda layer ({listing(lambdas)}) "
+                    "loses the names that it uses. Apply keras.ops to the tensors directly, or write a Layer."
+                ) from error
             raise StreamtrainError(
                 "Keras cannot save the model and load it again, "
                 f"so its training would be lost: {_cause(error)}"
@@ -62,5 +73,8 @@ def _cause(error: BaseException) -> str:
             "@keras.saving.register_keras_serializable() and import it first, or pass it in custom_objects."
         )
     if "safe_mode" in text:
-        return "it holds Python code (a Lambda layer). If you trust the file, load it with safe_mode=False."
+        return (
+            "it holds Python code (a Lambda layer). If you trust the file, "
+            "load it with safe_mode=False, or name its source with --model."
+        )
     return text.rpartition("Exception encountered: ")[2].strip()[:600]

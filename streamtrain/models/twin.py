@@ -1,6 +1,7 @@
 """The stateful twin: a copy of the trained model that takes one step at a time."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import keras
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from streamtrain.errors import StreamtrainError
 from streamtrain.models import parity
-from streamtrain.models.binding import own_signature, predict
+from streamtrain.models.binding import build_for, own_signature, predict
 from streamtrain.models.heads import head_for
 from streamtrain.models.interception import all_layers
 from streamtrain.models.layers import replace_time_distributed, serializable
@@ -26,7 +27,7 @@ class Twin(keras.Model):
     It gives what the sequence model gives for that step: values, or logits.
 
     Args:
-        model: a copy of the sequence model, for the twin alone.
+        model: the sequence model.
         keeps_state: `model` is a user's own twin, which takes single steps and keeps its own state.
     """
 
@@ -35,6 +36,7 @@ class Twin(keras.Model):
     ) -> None:
         super().__init__(**{"name": "twin", **kwargs, "autocast": False})
         replace_time_distributed(model)
+        build_for(model, signature.inputs)
         self.model = model
         self.signature = signature
         self.keeps_state = keeps_state
@@ -173,18 +175,16 @@ def derive_twin(
         untrained: check with disturbed weights, since zeros at the start can hide a fault. The result
             is then of no further use.
     """
-    with tf.device("CPU"):  # a GPU may multiply in less than float32
-        copy = copy_model(model)
-        if untrained:
-            parity.disturb(copy)
-            model = copy
+    # On the CPU, since a GPU may multiply in less than float32.
+    with tf.device("CPU"), parity.disturbed(model) if untrained else nullcontext():
         probes = parity.probes(signature, episode, thorough=untrained or episode is None)
         if own is not None:
             parity.copy_weights(model, own)
-            twin = Twin(copy_model(own), parity.rebind(signature, model, own), keeps_state=True)
+            wrapper = Twin(own, parity.rebind(signature, model, own), keeps_state=True)
         else:
-            with parity.naming_the_layer(copy, signature, probes[0]):
-                twin = Twin(copy, signature)
+            with parity.naming_the_layer(model, signature, probes[0]):
+                wrapper = Twin(model, signature)
+        twin = copy_model(wrapper)  # so what is checked is what a saved twin loads as
         parity.check(model, signature, twin, probes)
         twin.reset_state()
     return twin

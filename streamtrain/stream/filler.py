@@ -15,6 +15,8 @@ from streamtrain.stream.sampler import Piece
 from streamtrain.stream.slots import Slot
 from streamtrain.stream.worker import announce
 
+_MOST_ROUNDING = 1e-3
+
 
 class Order(NamedTuple):
     slot: int
@@ -103,8 +105,19 @@ def _copy(columns: Columns, start: int, length: int, arrays: dict[str, np.ndarra
         array = arrays[name]
         out = array[row, :length]
         if column.dtype != out.dtype:
-            out[...] = column.read(start, start + length)
+            _convert(name, column.read(start, start + length), out)
         elif out.size:
             column.read_into(out, start)
         if length < array.shape[1]:
             array[row, length:] = 0
+
+
+def _convert(name: str, values: np.ndarray, out: np.ndarray) -> None:
+    """Episodes may mix float32 and float64, but not at the cost of more than their last digits."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        out[...] = values
+        if (np.abs(out.astype(np.float64) - values) > _MOST_ROUNDING).any():
+            raise StreamtrainError(
+                f"field {name!r} is {values.dtype} here, "
+                f"with values too large for the {out.dtype} of the first episode"
+            )

@@ -1,5 +1,6 @@
 """Pickling that carries a user's loader to another process and leaves TensorFlow behind."""
 
+import functools
 import io
 import marshal
 import pickle
@@ -8,17 +9,18 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import cloudpickle
 
+from streamtrain.data.loader import EpisodeLoader, as_before_loading
 from streamtrain.errors import StreamtrainError
 from streamtrain.stream.slots import Slot
 
 HEAVY_PACKAGES = frozenset({"tensorflow", "keras", "tf_keras", "keras_hub"})
 _HEAVY_PREFIXES = (*(f"{name}." for name in HEAVY_PACKAGES), "streamtrain.models.")
+_CachedFunction = type(functools.cache(len))
 ADVICE = "Loader processes are kept free of TensorFlow: use NumPy in the loader, or run it with workers=0."
 
 
@@ -39,17 +41,41 @@ class Absent:
 
 def pack(value: object) -> tuple[bytes, list[Slot]]:
     """Pickle `value`. The slots in it are returned apart, to travel as descriptors."""
-    buffer = io.BytesIO()
-    pickler = _Pickler(buffer)
     try:
         with _heavy_user_modules_by_value():
-            pickler.dump(value)
+            try:
+                return _dump(value, unopened=False)
+            except Exception:  # finding the fields has called load() here, which may have kept a file open
+                return _dump(value, unopened=True)
     except Exception as error:
         raise StreamtrainError(
             f"the loader cannot be sent to the loader processes ({type(error).__name__}: {error}). "
             "Keep paths in it and open files, connections or locks inside load(), or use workers=0."
         ) from error
+
+
+def _dump(value: object, unopened: bool) -> tuple[bytes, list[Slot]]:
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, unopened)
+    pickler.dump(value)
     return buffer.getvalue(), pickler.slots
+
+
+def _can_travel(value: object) -> bool:
+    try:
+        _dump(value, unopened=False)
+    except Exception:
+        return False
+    return True
+
+
+def _is_by_value(function: Any) -> bool:
+    modules = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    return function.__module__ in modules or "<locals>" in function.__qualname__
+
+
+def _with_cache(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def unpack(data: bytes, slots: Sequence[Slot]) -> Any:
@@ -61,8 +87,9 @@ def unpack(data: bytes, slots: Sequence[Slot]) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, unopened: bool) -> None:
         super().__init__(file)
+        self._unopened = unopened
         self.slots: list[Slot] = []
 
     def persistent_id(self, value: object) -> int | None:
@@ -74,6 +101,14 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if type(value) is CodeType:  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is functools.cached_property:  # it holds a lock
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if type(value) is _CachedFunction and _is_by_value(value):
+            cached: Any = value
+            return _with_cache, (cached.__wrapped__, cached.cache_parameters())
+        if self._unopened and issubclass(type(value), EpisodeLoader):
+            loader: Any = value
+            return object.__new__, (type(value),), as_before_loading(loader, _can_travel)
         name = _heavy_name(value)
         return (Absent, (name,)) if name else super().reducer_override(value)
 
@@ -92,7 +127,7 @@ def _heavy_name(value: object) -> str | None:
     return next((home for home in _homes(value) if f"{home}.".startswith(_HEAVY_PREFIXES)), None)
 
 
-@cache
+@functools.cache
 def _library_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     return (paths["stdlib"], paths["purelib"], *site.getsitepackages(), site.getusersitepackages())

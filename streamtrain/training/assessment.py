@@ -9,7 +9,7 @@ from streamtrain.data.dataset import Dataset
 from streamtrain.data.fields import FieldSpec, Output, check_numeric
 from streamtrain.data.reader import ExampleReader, label_key
 from streamtrain.data.task import check_label
-from streamtrain.errors import StreamtrainError, listing
+from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.files import read_csv
@@ -108,6 +108,7 @@ def _choose(
         held_out = surveyed("val", list(digests))
         if held_out.survey.digests == list(digests.values()):
             return held_out
+        warn("these episodes have the keys of the run's own but other values, so all of them are evaluated")
     return surveyed("all", keys)
 
 

@@ -9,7 +9,7 @@ import keras
 
 from streamtrain.data.fields import Spec
 from streamtrain.errors import StreamtrainError, warn
-from streamtrain.models.binding import bind, declared_inputs, declared_outputs, matching
+from streamtrain.models.binding import bind, declared_inputs, declared_outputs, matching, traced
 from streamtrain.models.blueprint import Blueprint
 from streamtrain.models.interception import all_layers
 from streamtrain.models.layers import FrameHistory, replace_time_distributed
@@ -119,10 +119,11 @@ def build(
     if resumed and twin is True and Checkpoints(resumed).own_twin.exists():
         own_twin = load_model(Checkpoints(resumed).own_twin)
     built = Built(model, signature, source is None, twin is not False, own_twin)
-    if built.has_twin:
-        built.twin(plan, untrained=True)
-    else:
-        copy_model(model)
+    with user_code.reporting("trying the model"):
+        if built.has_twin:
+            built.twin(plan, untrained=True)
+        else:
+            copy_model(model, trial=lambda copy: traced(copy, signature.inputs))
     _warn_about(model, plan)
     return built
 

@@ -9,8 +9,7 @@ import tensorflow as tf
 from streamtrain.data.reader import label_key, valid_key
 from streamtrain.models.binding import predict
 from streamtrain.models.heads import head_for
-from streamtrain.models.interception import all_layers
-from streamtrain.models.layers import Denormalize
+from streamtrain.models.layers import output_scalings
 from streamtrain.models.padding import ignoring_padding
 from streamtrain.runtime.signature import Signature
 from streamtrain.training.step import REAL, TARGET, Objective, Term
@@ -22,9 +21,7 @@ class Cloning(Objective):
     def __init__(self, model: keras.Model, signature: Signature, loss_weights: Mapping[str, float]) -> None:
         self._model = model
         self._signature = signature
-        units = {
-            layer.output_name: layer.unit for layer in all_layers(model) if isinstance(layer, Denormalize)
-        }
+        units = {name: layer.unit for name, layer in output_scalings(model).items()}
         self._heads = {port.name: head_for(port, units.get(port.name, 1.0)) for port in signature.outputs}
         self.weights = {}
         for name, head in self._heads.items():

@@ -28,6 +28,7 @@ from streamtrain.training.evaluation import evaluate_fully
 from streamtrain.training.loop import Loop
 from streamtrain.training.plan import Plan, Split
 from streamtrain.training.signals import SignalledError, Signals, exception_for
+from streamtrain.training.sources import own_loader_name
 from streamtrain.units import format_bytes
 
 _TRAINING_SHARE = 0.7  # of the buffer, where held-out batches need the rest
@@ -116,6 +117,7 @@ class Fitting:
             error=None,
             settings=settings,
             fields=plan.fields_record(),
+            own_loader=own_loader_name(plan.train.reader.loader),
             no_loss=plan.train.reader.no_loss,
             dataset=plan.dataset_record(),
             counters=self._loop.progress.counters(),

@@ -66,6 +66,8 @@ class Loop:
         start, progress = self._start, self.progress
         rows = start.state["history_rows"] if start else 0
         self._journal = journal.Journal(self._run, self._objective, self._held_out_feed is not None, rows)
+        for callback in callbacks:
+            state.settle_direction(callback)
         self._model.stop_training = False
         vars(self._model)["optimizer"] = self._optimizer  # where callbacks look for it
         self._callbacks = keras.callbacks.CallbackList(

@@ -3,6 +3,7 @@
 import inspect
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.loader import EpisodeLoader
@@ -47,6 +48,20 @@ def format_of(dataset: Dataset) -> str:
     """The name of the on-disk format, or of the user's class."""
     kind = type(dataset.loader)
     return vars(kind).get("format_name", kind.__name__)
+
+
+def own_loader_name(loader: EpisodeLoader) -> str | None:
+    """The name of the user's class; None for a built-in one."""
+    return None if type(loader).__module__.startswith("streamtrain.") else type(loader).__name__
+
+
+def check_loader_given(record: dict[str, Any], settings: Settings) -> None:
+    """Without the loader that a run was given in Python, its files would be read in another way."""
+    if record["own_loader"] and not settings.loader:
+        name = record["own_loader"]
+        raise StreamtrainError(
+            f"the run read its episodes through {name}. Name that class: --loader FILE.py:{name}"
+        )
 
 
 def _own_loader(reference: str, path: str | None, options: dict[str, str]) -> EpisodeLoader:

@@ -49,6 +49,18 @@ def restore_generators(state: dict[str, Any]) -> None:
     _legacy_numpy.set_state(tuple(state["numpy"]))
 
 
+def settle_direction(callback: keras.callbacks.Callback) -> None:
+    """Tell a callback that watches a metric which way is better, before its state is taken.
+
+    Keras would look among compiled metrics at the first epoch's end, and flip the sign of `min_delta`
+    there: again after each resume.
+    """
+    if getattr(callback, "monitor_op", False) is None:
+        if callback.mode == "auto":
+            callback.mode = "max" if callback.monitor.endswith("accuracy") else "min"
+        callback._set_monitor_op()
+
+
 class CallbackStates:
     """The attributes that callbacks have changed since training began: plain values, and lists of arrays.
 

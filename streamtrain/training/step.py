@@ -1,6 +1,7 @@
 """The one compiled update, and its counterpart that only measures."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import keras
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from streamtrain.data.fields import Spec
+from streamtrain.errors import StreamtrainError, listing
 from streamtrain.stream.batch import Batch, target_steps
 
 REAL, TARGET = "(real steps)", "(target steps)"  # bool [B, T] beside the fields of a batch
@@ -67,6 +69,20 @@ def _compiled(function: Callable[..., Any], spec: Spec, *extra: tf.TensorSpec) -
     return tf.function(by_name, input_signature=[list(specs.values()), *extra], autograph=False)
 
 
+@contextmanager
+def _naming_episodes(batch: Batch) -> Iterator[None]:
+    """TensorFlow buries its one useful line under the stack at which the operation was made."""
+    try:
+        yield
+    except (tf.errors.InvalidArgumentError, tf.errors.ResourceExhaustedError) as error:
+        cause = error.message.partition("\t [[")[0].strip().rpartition("\n")[2]
+        if isinstance(error, tf.errors.ResourceExhaustedError):
+            cause += ". Lower --batch-size or --window."
+        raise StreamtrainError(
+            f"the model fails on the episodes {listing(dict.fromkeys(batch.episode_keys))}: {cause}"
+        ) from error
+
+
 class TrainStep:
     """Each term is divided by its count over all replicas, so neither padding nor sharding changes it."""
 
@@ -86,7 +102,8 @@ class TrainStep:
         self.compiled = _compiled(self._update, spec, tf.TensorSpec((), tf.float32))
 
     def __call__(self, batch: Batch, rate_factor: float = 1.0) -> Update:
-        packed = self.compiled(as_tensors(batch), tf.constant(rate_factor, tf.float32)).numpy()
+        with _naming_episodes(batch):
+            packed = self.compiled(as_tensors(batch), tf.constant(rate_factor, tf.float32)).numpy()
         return Update(packed[2:].reshape(2, -1), *packed[:2].tolist())
 
     def _update(self, batch: dict[str, Any], rate_factor: Any) -> Any:
@@ -138,7 +155,8 @@ class MeasureStep:
 
     def __call__(self, batch: Batch) -> tuple[np.ndarray, dict[str, Any]]:
         """Sums and counts for each row, `[B, 2, terms]`, and the predictions."""
-        totals, predictions = self._compiled(as_tensors(batch))
+        with _naming_episodes(batch):
+            totals, predictions = self._compiled(as_tensors(batch))
         return totals.numpy(), predictions
 
     def _measure(self, batch: dict[str, Any]) -> Any:

@@ -30,7 +30,7 @@ from streamtrain.training.resuming import (
     is_finished,
     keep_sides,
 )
-from streamtrain.training.sources import DERIVED_TWIN, NO_TWIN, anchored, open_source
+from streamtrain.training.sources import DERIVED_TWIN, NO_TWIN, anchored, check_loader_given, open_source
 
 
 class Trainer:
@@ -61,7 +61,7 @@ class Trainer:
         model: Any = None,
         *,
         run_dir: str | os.PathLike[str] | None = None,
-        validation: Dataset | None = None,
+        validation: Dataset | EpisodeLoader | None = None,
         twin: Any = True,
         callbacks: Sequence[Any] = (),
         resume: bool = False,
@@ -80,8 +80,12 @@ class Trainer:
         self._resume, self._allow_changes = resume, allow_changes
         self._settings = self._settle(settings, run_dir)
         if dataset is None:
+            if resume and run_dir and RunFolder(run_dir).has_run:
+                check_loader_given(RunFolder.open(run_dir).record, self._settings)
             dataset = open_source(self._settings)
         self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
+        if validation is not None and not isinstance(validation, Dataset):
+            validation = Dataset(validation)
         name = Path(self._settings.episodes_dir or type(self._dataset.loader).__name__).stem
         self._run = RunFolder.named_after(name) if run_dir is None else RunFolder(run_dir)
         self._check_folders()

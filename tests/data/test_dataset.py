@@ -176,3 +176,8 @@ def test_a_broken_field_hides_no_other():
     with pytest.warns(UserWarning, match="'ragged' is left out"):
         assert list(st.Dataset(InMemory(episodes)).spec) == ["x", "short"]
     assert st.Dataset(InMemory(episodes), ["x"])[0]["x"].tolist() == [1, 1, 1]
+
+
+def test_a_field_that_no_episode_can_give_is_left_out_of_them_all():
+    with pytest.warns(UserWarning, match="'ragged' is left out"):
+        assert list(st.Dataset(InMemory([{"x": np.ones(2), "ragged": [[1], []]}] * 2))[0]) == ["x"]

@@ -59,6 +59,11 @@ STEPPABLE = {
     "nested": (nested, (3,)),
     "shared": (shared, (3,)),
     "cells": (lambda x: layers.RNN([layers.LSTMCell(4), layers.GRUCell(3)], return_sequences=True)(x), (3,)),
+    "masked": (lambda x: layers.LSTM(3, return_sequences=True)(layers.Masking()(x)), (3,)),
+    "masked to zero": (
+        lambda x: layers.GRU(3, return_sequences=True, zero_output_for_mask=True)(layers.Masking()(x)),
+        (3,),
+    ),
     "custom layer": (lambda x: Block()(x), (3,)),
     "initial state": (lambda x: layers.GRU(3, return_sequences=True)(x, initial_state=x[:, 0]), (3,)),
     "conv lstm and history": (convolutional, (6, 6, 1)),
@@ -72,6 +77,7 @@ def test_the_twin_matches_the_model_and_repeats_after_a_reset(kind):
     model = model_of(body, shape)
     policy = TwinPolicy(st.stateful_twin(model))
     a, b = np.random.default_rng(1).normal(size=(2, 20, *shape)).astype(np.float32)
+    a[[0, 4, 5]] = 0
     played = []
     for episode in (a, b, a):
         policy.reset()

@@ -1,9 +1,11 @@
+import functools
 import gc
 import os
 import random
 import threading
 import time
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -65,15 +67,21 @@ def test_windows_cover_every_step_and_never_cross_an_episode():
     assert len(seen) == 458
 
 
-@pytest.mark.parametrize("source", ["rng", "numpy", "random"])
+@pytest.mark.parametrize("source", ["rng", "numpy", "random", "own"])
 def test_augmentation_differs_by_episode_and_epoch_but_not_by_loader_count(source):
     class Noisy(InMemory):
         def augment(self, episode, rng):
-            draw = {"rng": rng.random, "numpy": np.random.rand, "random": random.random}[source]
+            draw = {
+                "rng": rng.random,
+                "numpy": np.random.rand,
+                "random": random.random,
+                "own": self.rng.random,
+            }[source]
             episode["x"] += draw()  # in place, on an array that the loader keeps
             return episode
 
     dataset = st.Dataset(Noisy([{"x": np.zeros(2)} for _ in range(4)]))
+    dataset.loader.rng = np.random.default_rng(0)
     first, *others = (collect(dataset, batch_size=1, epochs=2, workers=workers) for workers in (0, 1, 3))
     assert others == [first, first]
     assert len({arrays["x"][0][0] for _, _, arrays in first}) == 8
@@ -195,3 +203,41 @@ def test_a_loader_that_cannot_be_sent_gets_advice():
 def test_bad_arguments_are_named(options):
     with pytest.raises(st.StreamtrainError, match=next(iter(options))):
         st.EpisodeStream(st.Dataset(Counting([2])), **options)
+
+
+def test_a_loader_may_open_its_file_on_first_use_and_cache_things(tmp_path):
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file["a"] = [1, 2]
+
+    @functools.cache
+    def factor():
+        return 10
+
+    class Lazy(st.EpisodeLoader):
+        def __init__(self):
+            self.file, self.others = None, {}
+
+        @functools.cached_property
+        def again(self):
+            return h5py.File(tmp_path / "all.h5")
+
+        def list_episodes(self):
+            return ["a"]
+
+        def load(self, key):
+            self.file = self.file or h5py.File(tmp_path / "all.h5")
+            other = self.others.setdefault(key, h5py.File(tmp_path / "all.h5"))
+            return {"x": factor() * self.file[key][()] + other[key][()] + self.again[key][()]}
+
+    assert collect(st.Dataset(Lazy()), workers=1)[0][2] == {"x": [[12, 24]]}
+
+
+def test_mixed_precisions_share_a_batch_unless_digits_would_be_lost():
+    episodes = [{"x": np.ones(1, np.float32)}] * 2 + [
+        {"x": np.array([0.1])},
+        {"x": np.array([1_700_000_001.0])},
+    ]
+    dataset = st.Dataset(InMemory(episodes))
+    assert collect(dataset.select([2]), workers=0)[0][2]["x"][0] == pytest.approx([0.1])
+    with pytest.raises(st.StreamtrainError, match=r"'e3'.*too large for the float32"):
+        collect(dataset, workers=0)

@@ -4,7 +4,7 @@ import pytest
 from keras import layers
 
 import streamtrain as st
-from tests.episodes import play, random_episodes
+from tests.episodes import play, random_episodes, run_command
 
 EPISODES = random_episodes([6, 9, 7])
 
@@ -127,3 +127,61 @@ def test_an_own_twin_gets_the_weights_and_the_same_check(fit):
 def test_a_model_that_does_not_fit_the_data_is_refused(fit, parts, message):
     with pytest.raises(st.StreamtrainError, match=message):
         fit(EPISODES, keras.Sequential(parts()))
+
+
+def squash(x):
+    return keras.ops.tanh(x)
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_sequential_model_leaves_a_twin_that_loads(fit, declared):
+    parts = [layers.LSTM(4, return_sequences=True), layers.Dense(2, squash)]
+    trainer = fit(EPISODES, keras.Sequential([keras.Input((None, 3))] * declared + parts))
+    policy = st.load_policy(trainer.run_dir, custom_objects={"squash": squash})
+    expected = trainer.model(EPISODES[0]["observation"][None])[0]
+    np.testing.assert_allclose(play(policy, EPISODES[0]), expected, atol=1e-5)
+
+
+def test_a_part_of_a_sigmoid_is_still_a_probability(fit):
+    episodes = [episode | {"grip": np.zeros(len(episode["action"]), bool)} for episode in EPISODES]
+    inputs = keras.Input((None, 3), name="observation")
+    both = layers.Dense(
+        3, "sigmoid", kernel_initializer="zeros", bias_initializer=keras.initializers.Constant(-1)
+    )(inputs)
+    trainer = fit(episodes, keras.Model(inputs, {"grip": both[..., 2], "action": both[..., :2]}))
+    assert not play(st.load_policy(trainer.run_dir), episodes[0], "grip").any()
+
+
+@pytest.mark.parametrize(("offset", "spread"), [(1e5, 0.1), (0, 1e-6)])
+def test_the_units_of_a_label_hide_no_look_ahead(fit, offset, spread):
+    def model(blueprint):
+        return blueprint.model(
+            layers.Conv1D(4, 3, padding="same", name="culprit")(blueprint.vectors["observation"])
+        )
+
+    episodes = [
+        episode | {"action": offset + spread * episode["action"].astype(float)} for episode in EPISODES
+    ]
+    with pytest.raises(st.StreamtrainError, match="layer 'culprit'"):
+        fit(episodes, model)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        (
+            lambda: [keras.Input((None, 3)), layers.Lambda(lambda x: keras.ops.tanh(x), name="mine")],
+            r"Lambda layer \(mine\)",
+        ),
+        (lambda: [keras.Input((None, 3), dtype="int32")], "holds fractions"),
+        (lambda: [keras.Input((None, 3)), layers.Conv1D(2, 3)], "the model fails on the episodes e"),
+    ],
+)
+def test_models_that_would_fail_later_get_a_clear_error(fit, parts, message):
+    with pytest.raises(st.StreamtrainError, match=message):
+        fit(EPISODES, keras.Sequential([*parts(), layers.Dense(2)]), twin=False)
+
+
+def test_evaluate_asks_for_a_loader_that_was_given_in_python(fit, tmp_path):
+    result = run_command("evaluate", fit(EPISODES, memory="none").run_dir, "--episodes-dir", tmp_path)
+    assert result.returncode == 2 and "--loader FILE.py:InMemory" in result.stderr

@@ -77,9 +77,10 @@ def test_every_head_and_metric_has_its_known_value_however_long_the_padding():
     [
         lambda: layers.BatchNormalization(),
         lambda: layers.TimeDistributed(keras.Sequential([layers.Dense(3), layers.BatchNormalization()])),
+        lambda: layers.Dense(3, activity_regularizer="l2"),
         lambda: layers.Bidirectional(layers.GRU(2, return_sequences=True)),
     ],
-    ids=["batch norm", "batch norm per step", "bidirectional"],
+    ids=["batch norm", "batch norm per step", "activity penalty", "bidirectional"],
 )
 def test_padding_reaches_no_weight_or_moving_statistic(middle):
     weights = []

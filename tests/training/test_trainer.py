@@ -210,7 +210,7 @@ def test_missing_graphviz_is_one_warning(fit, monkeypatch, tmp_path):
 def test_keras_callbacks_steer_the_run(fit):
     callbacks = [
         keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2),
-        keras.callbacks.EarlyStopping("val_loss", min_delta=100, patience=2),
+        keras.callbacks.EarlyStopping("val_action_mae", min_delta=100, patience=2),
     ]
     trainer = fit(random_episodes([4] * 4), memory="none", epochs=50, callbacks=callbacks)
     assert [row["learning_rate"] for row in trainer.history] == pytest.approx([5e-4, 2.5e-4, 1.25e-4])
