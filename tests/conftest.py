@@ -32,3 +32,8 @@ def fit(tmp_path):
         return trainer
 
     return fit
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_index(tmp_path_factory):
+    os.environ["STREAMTRAIN_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache-home"))

@@ -41,6 +41,11 @@ def add_settings(parser: Parser, only: Collection[str] | None = None) -> None:
             rule.help if default in (None, "", dataclasses.MISSING) else f"{rule.help} (default: {default})"
         )
         several = {"nargs": "+", "action": "extend"} if takes_several(field.type) else {}
+        if field.type is bool:
+            groups[rule.group].add_argument(
+                flag(field.name), action=argparse.BooleanOptionalAction, help=rule.help
+            )
+            continue
         groups[rule.group].add_argument(
             flag(field.name),
             metavar=rule.metavar or "|".join(rule.choices),

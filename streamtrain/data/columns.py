@@ -19,6 +19,7 @@ class Column(ABC):
 
     shape: tuple[int, ...]  # (T, ...), after decoding
     dtype: np.dtype
+    is_plain = False  # reading only copies bytes from a file, so a cache would gain nothing
 
     @abstractmethod
     def read_into(self, out: np.ndarray, start: int) -> None:
@@ -59,6 +60,7 @@ class Rows(Column):
         self.start = start
         self.shape = (stop - start, *source.shape[1:])
         self.dtype = source.dtype
+        self.is_plain = source.is_plain
 
     def read_into(self, out: np.ndarray, start: int) -> None:
         first = self.start + start

@@ -16,11 +16,32 @@ from streamtrain.errors import EpisodeError, StreamtrainError, listing, own_trac
 Columns = dict[str, Column]
 
 
+def formatted(loader: EpisodeLoader, key: str) -> Mapping[str, Any]:
+    """What `load` and `format` give, by field: values, or columns that are still unread."""
+    formats = overrides(loader, "format")
+    episode = _checked(loader.load(key), "load", formats)
+    return _unwrapped(_checked(loader.format(_private(episode)), "format") if formats else episode)
+
+
 def open_episode(
-    loader: EpisodeLoader, key: str, fields: Sequence[str] | None, rng: np.random.Generator | None
+    loader: EpisodeLoader,
+    key: str,
+    fields: Sequence[str] | None,
+    rng: np.random.Generator | None,
+    entries: Mapping[str, Any] | None = None,
 ) -> Columns:
-    """Load and format an episode, and augment it if `rng` is given. The columns have equal lengths."""
-    entries = _entries(loader, key, rng)
+    """Load and format an episode, and augment it if `rng` is given. The columns have equal lengths.
+
+    Args:
+        entries: the formatted episode, if it is at hand.
+    """
+    entries = formatted(loader, key) if entries is None else entries
+    if rng is not None:
+        episode = _private(dict(entries))
+        if any(isinstance(value, Column) for value in episode.values()):
+            episode = LazyEpisode(episode)
+        with generators_seeded(loader, rng):
+            entries = _unwrapped(_checked(loader.augment(episode, rng), "augment"))
     if fields is None or not all(name in entries for name in fields):
         entries = dict(_flattened(entries))
     if fields is not None:
@@ -34,7 +55,7 @@ def each_column(
     loader: EpisodeLoader, key: str, fields: Container[str] | None
 ) -> Iterator[tuple[str, Column | EpisodeError]]:
     """Each field by itself, or its error, so that one bad field hides no other. Lengths are unchecked."""
-    for name, value in _flattened(_entries(loader, key, None)):
+    for name, value in _flattened(formatted(loader, key)):
         if fields is None or name in fields:
             try:
                 column = _column(name, value)
@@ -95,13 +116,7 @@ def blame(loader: EpisodeLoader, key: str, error: Exception) -> EpisodeError:
     return blamed
 
 
-def _entries(loader: EpisodeLoader, key: str, rng: np.random.Generator | None) -> Mapping[str, Any]:
-    episode = _checked(loader.load(key), "load", overrides(loader, "format"))
-    if overrides(loader, "format"):
-        episode = _checked(loader.format(_private(episode)), "format")
-    if rng is not None:
-        with generators_seeded(loader, rng):
-            episode = _checked(loader.augment(_private(episode), rng), "augment")
+def _unwrapped(episode: Mapping[str, Any]) -> Mapping[str, Any]:
     return episode.entries if isinstance(episode, LazyEpisode) else episode
 
 

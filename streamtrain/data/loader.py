@@ -1,6 +1,7 @@
 """The class that users extend to bring their own episodes."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -39,6 +40,10 @@ class EpisodeLoader:
     def augment(self, episode: Episode, rng: np.random.Generator) -> Episode:
         """Change a formatted episode at random, for training only. `rng` differs by episode and epoch."""
         return episode
+
+    def list_files(self, key: str) -> Iterable[str | os.PathLike[str]]:
+        """The files that `load` reads for an episode, so that a cache notices when they change."""
+        return ()
 
     def list_splits(self) -> Mapping[str, Sequence[str]]:
         """Named subsets of the keys. `fit` trains on `train` and holds out `valid`, `val` or `test`."""

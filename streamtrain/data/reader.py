@@ -1,7 +1,8 @@
 """What a loader process reads: a dataset's numeric fields, or the inputs and labels made from them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -30,9 +31,11 @@ class Reader:
     def step_bytes(self) -> int:
         return sum(field.step_bytes for field in self.spec.values())
 
-    def open(self, key: str, rng: np.random.Generator | None = None) -> Columns:
+    def open(
+        self, key: str, rng: np.random.Generator | None = None, entries: Mapping[str, Any] | None = None
+    ) -> Columns:
         """Augments if `rng` is given. Callers pass any exception through `episode.blame`."""
-        columns = self._derive(open_episode(self.loader, key, self.fields, rng))
+        columns = self._derive(open_episode(self.loader, key, self.fields, rng, entries))
         check_against(columns, self.spec)
         return columns
 

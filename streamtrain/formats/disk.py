@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamtrain.data.columns import Column
+from streamtrain.data.provenance import note_file
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.lru import Lru
 
@@ -35,6 +36,7 @@ class File(NamedTuple):
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "File":
+        note_file(path)
         try:
             status = os.stat(path)
         except OSError as error:
@@ -71,6 +73,8 @@ class _Descriptor:
 class RawColumn(Column):
     """Rows that lie end to end in a file. A scalar, of shape (), reads as one row."""
 
+    is_plain = True
+
     def __init__(self, file: File, offset: int, shape: tuple[int, ...], stored: np.dtype) -> None:
         self.file = file
         self.offset = offset
@@ -87,6 +91,7 @@ class RawColumn(Column):
 
 def read_bytes(path: str, count: int = -1) -> bytes:
     """A whole file, or its first `count` bytes."""
+    note_file(path)
     try:
         with open(path, "rb", buffering=0) as stream:
             return stream.read(count)

@@ -4,6 +4,7 @@ The HDF5 library is asked once where a dataset lies. Uncompressed rows are then 
 is tens of times faster for small arrays. Everything else goes through h5py.
 """
 
+import json
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from streamtrain.data.columns import Column
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.disk import COLUMN_BYTES, File, RawColumn, known, unreadable
+from streamtrain.formats.index import Index
 from streamtrain.formats.lru import Lru
 from streamtrain.formats.wrappers import Deferred
 
@@ -40,12 +42,19 @@ class Group:
     def __init__(self, file: File, prefix: str) -> None:
         self.file = file
         self.prefix = prefix
-        self._located: dict[str, Column] = {}
+        # A file of one episode is opened by the library once anyway, so it gains nothing from an index.
+        facts = Index.of(file).facts(prefix) if prefix != "/" else {}
+        self._located = {name: _indexed(file, text) for name, text in facts.items() if name}
+        if "" in facts:
+            self.names = _listed(facts[""])
+            return
         with _opened(file, prefix) as handle:
             group = h5g.open(handle, _bytes(prefix))
             self.names = _shared(
                 tuple(_dataset_names(group, "", ((group.fileno, h5g.get_objinfo(group).objno),)))
             )
+        if prefix != "/":
+            Index.of(file).add(prefix, "", json.dumps(self.names))
 
     @classmethod
     def at(cls, file: File, prefix: str = "/") -> "Group":
@@ -65,6 +74,9 @@ class Group:
         if column.dtype.kind in "biuf":
             self._located[name] = column
             self._remembered()
+            if self.prefix != "/" and type(column) is RawColumn and not column.swapped:
+                numbers = " ".join(map(str, (column.offset, *column.shape)))
+                Index.of(self.file).add(self.prefix, name, f"{column.dtype.str} {numbers}")
         return column
 
     def locate(self, name: str) -> Column:
@@ -115,6 +127,8 @@ class _LibraryColumn(Column):
 
 class _ChunkedColumn(_LibraryColumn):
     """Uncompressed chunks of whole rows, such as one frame each. They are read by offset."""
+
+    is_plain = True
 
     def __init__(self, file: File, name: str, shape: tuple[int, ...], stored: np.dtype, rows: int) -> None:
         super().__init__(file, name, shape, stored)
@@ -213,6 +227,16 @@ def _links(group: Any) -> list[bytes]:
 def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
     """One copy of a list of names, however many episodes have it."""
     return names
+
+
+@lru_cache(maxsize=64)
+def _listed(text: str) -> tuple[str, ...]:
+    return tuple(json.loads(text))
+
+
+def _indexed(file: File, facts: str) -> Column:
+    dtype, offset, *shape = facts.split()
+    return RawColumn(file, int(offset), tuple(map(int, shape)), np.dtype(dtype))
 
 
 def _text(name: bytes) -> str:

@@ -31,6 +31,10 @@ class Deferred(Column):
     def dtype(self) -> np.dtype:  # type: ignore[override]
         return self.made.dtype
 
+    @property
+    def is_plain(self) -> bool:  # type: ignore[override]
+        return self.made.is_plain
+
     def read_into(self, out: np.ndarray, start: int) -> None:
         self.made.read_into(out, start)
 

@@ -89,6 +89,14 @@ class Settings(Options):
     window: int | None = option(
         None, _TRAINING, "N", "steps per window; 0 for whole episodes (default: 0, unless too large)", least=0
     )
+    by_length: bool = option(False, _TRAINING, None, "batch episodes of similar length, for less padding")
+    precision: str = option(
+        "float32",
+        _TRAINING,
+        None,
+        "of updates; weights and the twin stay float32",
+        choices=("float32", "bfloat16"),
+    )
     optimizer: str = option("adam", _TRAINING, None, "sgd has momentum 0.9", choices=OPTIMIZERS)
     learning_rate: float = option(1e-3, _TRAINING, "X", "at its peak", above=0)
     schedule: str = option(
@@ -113,6 +121,23 @@ class Settings(Options):
         parse=parse_bytes,
         least=1,
     )
+    buffer: int | None = option(
+        None,
+        _RESOURCES,
+        "SIZE",
+        "for batches loaded ahead (default: from the budget)",
+        parse=parse_bytes,
+        least=1,
+    )
+    cache: int | None = option(
+        None,
+        _RESOURCES,
+        "SIZE",
+        "for decoded episodes; 0 for none (default: where it helps)",
+        parse=parse_bytes,
+        least=0,
+    )
+    cache_dir: str | None = option(None, _RESOURCES, "DIR", "keep that cache on a disk rather than in memory")
     load_timeout: float | None = option(
         None, _RESOURCES, "TIME", "after which an episode counts as unusable", parse=parse_seconds, above=0
     )

@@ -1,5 +1,6 @@
 """Batches of episodes, for any consumer."""
 
+import os
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Self
@@ -8,6 +9,7 @@ from streamtrain.data.dataset import Dataset
 from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.stream.batch import Batch
+from streamtrain.stream.cache import make_cache
 from streamtrain.stream.faults import Faults
 from streamtrain.stream.feed import Feed, usual_buffer_bytes
 from streamtrain.stream.pool import Pool
@@ -31,6 +33,10 @@ class EpisodeStream:
         on_error: `raise` stops at an unusable episode; `skip` leaves it out and notes it in `skipped`.
         augment: whether to apply the loader's `augment`.
         load_timeout: seconds after which an episode that is still loading counts as unusable.
+        cache_bytes: room for formatted, decoded episodes; 0 for none. Default: a quarter of the available
+            memory, if there are several epochs and a built-in loader has to decode.
+        cache_dir: keep the cache on that disk rather than in memory.
+        by_length: put episodes of similar length in one batch, for less padding.
     """
 
     def __init__(
@@ -47,11 +53,14 @@ class EpisodeStream:
         shuffle: bool = True,
         augment: bool = True,
         load_timeout: float | None = None,
+        cache_bytes: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        by_length: bool = False,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise StreamtrainError(f"EpisodeStream needs a Dataset or open_dataset(...), not {dataset!r}")
         _check_counts(1, batch_size=batch_size, window=window, buffer_bytes=buffer_bytes)
-        _check_counts(0, epochs=epochs, workers=workers, seed=seed)
+        _check_counts(0, epochs=epochs, workers=workers, seed=seed, cache_bytes=cache_bytes)
         if on_error not in ("raise", "skip"):
             raise StreamtrainError(unknown("on_error", on_error, ("raise", "skip")))
         self._faults = Faults(skip=on_error == "skip")
@@ -62,13 +71,25 @@ class EpisodeStream:
             if not keys:
                 return
             reader = Reader(dataset.loader, dataset.spec)
-            if window:
+            if window or by_length:
                 measured = measure(self._pool, reader, keys, self._faults)
                 keys, lengths = list(measured), list(measured.values())
-            sampler = Sampler(keys, batch_size, seed=seed, shuffle=shuffle, window=window, lengths=lengths)
+            sampler = Sampler(
+                keys,
+                batch_size,
+                seed=seed,
+                shuffle=shuffle,
+                window=window,
+                lengths=lengths,
+                by_length=by_length,
+            )
             buffer_bytes = buffer_bytes or usual_buffer_bytes()
             self._count = epochs * sampler.batches_per_epoch
-            feed = Feed(self._pool, reader, sampler, self._faults, buffer_bytes, augment)
+            size = 0 if cache_bytes is None and epochs == 1 else cache_bytes
+            cache = make_cache(
+                reader, keys, size, usual_buffer_bytes(), os.fspath(cache_dir) if cache_dir else None
+            )
+            feed = Feed(self._pool, reader, sampler, self._faults, buffer_bytes, augment, cache)
             self._batches = feed.batches(0, self._count)
         except BaseException:
             self.close()
@@ -109,6 +130,6 @@ class EpisodeStream:
 
 def _check_counts(least: int, **counts: int | None) -> None:
     for name, count in counts.items():
-        optional = name in ("window", "buffer_bytes", "workers")
+        optional = name in ("window", "buffer_bytes", "workers", "cache_bytes")
         if not (count is None and optional) and not (isinstance(count, Integral) and count >= least):
             raise StreamtrainError(f"{name} must be a whole number of at least {least}, not {count!r}")

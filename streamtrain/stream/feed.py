@@ -10,6 +10,7 @@ from streamtrain.data.loader import overrides
 from streamtrain.data.reader import Reader
 from streamtrain.errors import EpisodeError
 from streamtrain.stream.batch import Batch, aligned_copy, batch_bytes, carve
+from streamtrain.stream.cache import Cache
 from streamtrain.stream.faults import Faults
 from streamtrain.stream.filler import Filled, Filler, Order
 from streamtrain.stream.memory import capacity
@@ -44,9 +45,17 @@ class Feed:
     """
 
     def __init__(
-        self, pool: Pool, reader: Reader, sampler: Sampler, faults: Faults, buffer_bytes: int, augment: bool
+        self,
+        pool: Pool,
+        reader: Reader,
+        sampler: Sampler,
+        faults: Faults,
+        buffer_bytes: int,
+        augment: bool,
+        cache: Cache | None = None,
     ) -> None:
         self.sampler = sampler
+        self.cache = cache
         self.shedding = False
         self._buffer_bytes = buffer_bytes
         self._pool = pool
@@ -62,7 +71,7 @@ class Feed:
             self._largest = batch_bytes(reader.spec, rows, sampler.longest)
         augment_seed = sampler.seed if augment and overrides(reader.loader, "augment") else None
         steps = sampler.longest if sampler.window else None
-        self._job = pool.job(Filler(reader, self._slots, steps, augment_seed))
+        self._job = pool.job(Filler(reader, self._slots, steps, augment_seed, cache))
 
     def batches(self, start: int, stop: int) -> Generator[tuple[int, Batch | None], None, None]:
         """Batches `start` to `stop` with their indices; None for one whose episodes were all skipped."""

@@ -11,6 +11,7 @@ from streamtrain.data.limits import check_size
 from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError
 from streamtrain.stream.batch import batch_bytes, carve
+from streamtrain.stream.cache import Cache
 from streamtrain.stream.sampler import Piece
 from streamtrain.stream.slots import Slot
 from streamtrain.stream.worker import announce
@@ -38,8 +39,14 @@ class Filler:
     """
 
     def __init__(
-        self, reader: Reader, slots: Sequence[Slot], steps: int | None, augment_seed: int | None
+        self,
+        reader: Reader,
+        slots: Sequence[Slot],
+        steps: int | None,
+        augment_seed: int | None,
+        cache: Cache | None,
     ) -> None:
+        self._cache = cache
         self._reader = reader
         self._slots = slots
         self._steps = steps
@@ -94,10 +101,15 @@ class Filler:
 
     def _open(self, piece: Piece, epoch: int) -> Columns:
         self._take_up(piece.key)
+        entries = (
+            self._cache.entries(piece.key, epoch, self._augment_seed is not None) if self._cache else None
+        )
         if self._augment_seed is None:
-            return self._reader.open(piece.key)
+            return self._reader.open(piece.key, None, entries)
         name = hashlib.blake2b(piece.key.encode(errors="surrogateescape"), digest_size=8).digest()
-        return self._reader.open(piece.key, np.random.default_rng([self._augment_seed, epoch, *name]))
+        return self._reader.open(
+            piece.key, np.random.default_rng([self._augment_seed, epoch, *name]), entries
+        )
 
 
 def _copy(columns: Columns, start: int, length: int, arrays: dict[str, np.ndarray], row: int) -> None:

@@ -1,10 +1,11 @@
-"""What a run does as memory runs short: shed prefetch, take it back later, or stop in time."""
+"""What a run does as memory runs short: shed cache and prefetch, take them back later, or stop in time."""
 
 import ctypes
 import gc
 import weakref
 
 from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.stream.cache import Cache
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.platform import is_tuned
 from streamtrain.stream.pool import Pool
@@ -24,6 +25,7 @@ class Relief:
         self.watch = watch
         self._pool = pool
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self._caches: list[Cache] = []
         self._seen = 0
         self._critical = 0
         self._shedding = False
@@ -32,6 +34,9 @@ class Relief:
     def add(self, feed: Feed) -> Feed:
         self._feeds.add(feed)
         feed.shedding = self._shedding
+        if feed.cache and feed.cache.in_memory:
+            self._caches.append(feed.cache)
+            self.watch.unmapped.append(feed.cache.arena)
         return feed
 
     def check(self) -> None:
@@ -53,6 +58,10 @@ class Relief:
             self._set_shedding(False)
 
     def _set_shedding(self, shedding: bool) -> None:
+        for cache in self._caches if shedding != self._shedding else ():
+            if shedding:  # or it would fill up into the same pressure again and again
+                cache.capacity //= 2
+            cache.arena.clear(0 if shedding else cache.capacity)
         self._shedding = shedding
         for feed in self._feeds:
             feed.shedding = shedding
@@ -60,7 +69,7 @@ class Relief:
     def _shed(self, cause: str) -> None:
         if not self._warned:
             self._warned = True
-            warn(f"memory is short: {cause}. Prefetch is reduced until that passes.")
+            warn(f"memory is short: {cause}. Cache and prefetch are given up until that passes.")
         if not self._shedding or self._critical == 1:
             gc.collect()
             trim_heap()

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+_BATCHES_SORTED_TOGETHER = 20
+_BLUR = 0.03
+
 
 class Piece(NamedTuple):
     """One row of a batch."""
@@ -21,6 +24,7 @@ class Sampler:
     Args:
         lengths: steps per episode; needed only for windows.
         lead: earlier steps to put before each window, where the episode has them.
+        by_length: batch whole episodes of similar length; needs `lengths`.
     """
 
     def __init__(
@@ -33,7 +37,9 @@ class Sampler:
         window: int | None = None,
         lengths: Sequence[int] | None = None,
         lead: int = 0,
+        by_length: bool = False,
     ) -> None:
+        self._by_length = by_length and not window  # windows are alike already
         self.keys = keys
         self.batch_size = batch_size
         self.seed = seed
@@ -78,6 +84,16 @@ class Sampler:
         if self._order is None or self._order[0] != epoch:
             order = np.arange(self.pieces_per_epoch, dtype=np.min_scalar_type(self.pieces_per_epoch))
             if self._shuffle:
-                np.random.default_rng([self.seed, epoch]).shuffle(order)
+                rng = np.random.default_rng([self.seed, epoch])
+                rng.shuffle(order)
+                order = self._grouped(order, rng) if self._by_length else order
             self._order = epoch, order
         return self._order[1]
+
+    def _grouped(self, order: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Sort runs of a few batches by blurred length, so that batch mates differ from epoch to epoch."""
+        blurred = self._lengths[order] * rng.uniform(1 - _BLUR, 1 + _BLUR, len(order))
+        full = len(order) - len(order) % self.batch_size
+        runs = np.arange(full) // (self.batch_size * _BATCHES_SORTED_TOGETHER)
+        batches = order[np.lexsort((blurred[:full], runs))].reshape(-1, self.batch_size)
+        return np.concatenate([rng.permutation(batches).ravel(), order[full:]])

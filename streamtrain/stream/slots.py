@@ -14,11 +14,11 @@ class Slot:
     """A growable, nameless block of memory, shared by passing its descriptor.
 
     Having no name, it vanishes with the last process that holds it, however that one ends, and it does
-    not count against the size of /dev/shm.
+    not count against the size of /dev/shm. With a `folder`, it is backed by that disk.
     """
 
-    def __init__(self, descriptor: int | None = None) -> None:
-        self.descriptor = _new_descriptor() if descriptor is None else descriptor
+    def __init__(self, descriptor: int | None = None, folder: str | None = None) -> None:
+        self.descriptor = _new_descriptor(folder) if descriptor is None else descriptor
         self._map: mmap.mmap | None = None
         weakref.finalize(self, os.close, self.descriptor).atexit = False
 
@@ -42,8 +42,10 @@ class Slot:
         os.ftruncate(self.descriptor, 0)
 
 
-def _new_descriptor() -> int:
-    if is_tuned():
+def _new_descriptor(folder: str | None) -> int:
+    if folder is None and is_tuned():
         return os.memfd_create("streamtrain")
-    with tempfile.TemporaryFile() as file:
+    if folder is not None:
+        os.makedirs(folder, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as file:
         return os.dup(file.fileno())

@@ -6,6 +6,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from streamtrain.stream.arena import Arena
 from streamtrain.stream.memory import capacity, tree_bytes
 from streamtrain.units import format_bytes
 
@@ -44,6 +45,7 @@ class RamWatch:
         budget: bytes. Default: 80% of what the machine or container allows.
         reading: the latest.
         peak: the most bytes seen.
+        unmapped: memory that belongs to the run although no process has it mapped.
     """
 
     def __init__(self, budget: int | None = None, root: Path = Path("/")) -> None:
@@ -51,11 +53,13 @@ class RamWatch:
         self.budget = budget or int(capacity(root).total * _BUDGET_SHARE)
         self.reading = Reading(0, 0, Level.EASY, "")
         self.peak = 0
+        self.unmapped: list[Arena] = []
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="streamtrain-ram", daemon=True)
 
     def look(self) -> Reading:
-        used, (total, available) = tree_bytes(), capacity(self._root)
+        used = tree_bytes() + sum(arena.held_bytes for arena in self.unmapped)
+        total, available = capacity(self._root)
         level, cause = Level.EASY, ""
         for candidate, (budget_share, machine_share, cap) in _THRESHOLDS.items():
             if used > self.budget * budget_share:

@@ -1,12 +1,13 @@
 """What a batch will take, and whether that fits the memory budget."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from streamtrain.data.fields import picture_layout
 from streamtrain.data.reader import ExampleReader
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.base import FileLoader
 from streamtrain.runs.settings import Settings
+from streamtrain.stream.memory import capacity
 from streamtrain.stream.watch import RamWatch
 from streamtrain.units import format_bytes
 
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 
 _CAMERA_BYTES = 128  # of the default encoder's activations and gradients, per pixel
 _COMPILATION_BYTES = 100 << 20  # that tracing the steps and drawing the report still add
-_BUFFER_SHARE = 0.4  # of what is left over, for batches loaded ahead
+_BUFFER_SHARE = 0.4  # of what is left over, at most, for batches loaded ahead
+_USED_SHARE = 0.6  # and for those and the cache together
 
 
 def working_bytes(reader: ExampleReader, settings: Settings) -> int:
@@ -36,8 +38,13 @@ def working_bytes(reader: ExampleReader, settings: Settings) -> int:
     return total
 
 
-def buffer_bytes(plan: "Plan", watch: RamWatch, workers: int, default_network: bool) -> int:
-    """Bytes for the batches that are loaded ahead. Refuses a batch that cannot fit at all.
+class Shares(NamedTuple):
+    buffer: int  # bytes for the batches that are loaded ahead
+    cache: int  # and for a cache in memory
+
+
+def share_out(plan: "Plan", watch: RamWatch, workers: int, default_network: bool) -> Shares:
+    """Divide what the program and one update leave of the budget. Refuses a batch that cannot fit at all.
 
     The activations of a user's own model are unknown, so only the RAM watch guards against those.
     """
@@ -75,4 +82,7 @@ def buffer_bytes(plan: "Plan", watch: RamWatch, workers: int, default_network: b
             f"and --batch-size are, and {budget} has {format_bytes(room - needed)} left. Lower --workers, "
             "raise --memory-limit, or list the episode in parts."
         )
-    return 2 * batch + int((room - needed - whole) * _BUFFER_SHARE)
+    spare = int(min(room, capacity().available) - needed - whole)
+    ahead = max(0, min(int(spare * _BUFFER_SHARE), 4 * (workers + 1) * batch))
+    buffer = min(settings.buffer or 2 * batch + ahead, 2 * batch + max(0, spare))
+    return Shares(buffer, max(0, int(spare * _USED_SHARE) - ahead))

@@ -18,10 +18,11 @@ from streamtrain.runs.display import Display
 from streamtrain.runs.files import publish_text, publishing
 from streamtrain.runs.folder import RunFolder, versions
 from streamtrain.runs.report import write_report
+from streamtrain.stream.cache import Cache, make_cache
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.pressure import Relief
-from streamtrain.training.budget import buffer_bytes
+from streamtrain.training.budget import share_out
 from streamtrain.training.building import Built
 from streamtrain.training.cloning import Cloning
 from streamtrain.training.evaluation import evaluate_fully
@@ -52,7 +53,7 @@ class Fitting:
         self._run = run
         self._display = display
         self._start = start
-        self._buffer_bytes = buffer_bytes(plan, relief.watch, pool.workers, built.is_default)
+        self._shares = share_out(plan, relief.watch, pool.workers, built.is_default)
         self._feed = self._feed_of(plan.train, training=True)
         self._held_out_feed = (
             self._feed_of(plan.held_out, training=False) if plan.held_out.survey.keys else None
@@ -73,7 +74,10 @@ class Fitting:
             f"batches of {settings.batch_size} {rows}; "
             f"{settings.optimizer} {settings.learning_rate:g} {settings.schedule}; "
             f"{self._pool.workers} loader(s)",
-            "RAM": f"budget {format_bytes(self._relief.watch.budget)}",
+            "RAM": (
+                "budget "
+                f"{format_bytes(self._relief.watch.budget)}{'; decoded episodes are cached' if self._feed.cache else ''}"
+            ),
             "run": f"{self._run.path}{f', resumed at update {self._start.update}' if self._start else ''}",
         }
 
@@ -96,10 +100,23 @@ class Fitting:
     def _feed_of(self, split: Split, training: bool) -> Feed:
         sampler = split.sampler(self._plan.settings, shuffle=training)
         share = _TRAINING_SHARE if training else 1 - _TRAINING_SHARE
-        feed = Feed(
-            self._pool, split.reader, sampler, split.faults, int(self._buffer_bytes * share), training
-        )
+        buffer = int(self._shares.buffer * share)
+        feed = Feed(self._pool, split.reader, sampler, split.faults, buffer, training, self._cache_of(split))
         return self._relief.add(feed)
+
+    def _cache_of(self, split: Split) -> Cache | None:
+        """Each split has a part of the room in proportion to its steps."""
+        settings = self._plan.settings
+        share = sum(split.survey.lengths) / sum(sum(other.survey.lengths) for other in self._plan.splits)
+        size = settings.cache
+        if size and not settings.cache_dir:
+            size = min(size, self._shares.cache)
+        elif size is None and settings.epochs == 1:
+            size = 0
+        usual = int(self._shares.cache * share)
+        return make_cache(
+            split.reader, split.survey.keys, size and int(size * share), usual, settings.cache_dir
+        )
 
     def _begin(self) -> None:
         plan, run, checkpoints = self._plan, self._run, Checkpoints(self._run)

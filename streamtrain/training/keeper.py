@@ -16,9 +16,7 @@ from streamtrain.training.progress import Progress
 
 
 class Keeper:
-    """Attributes:
-    progress: that of the checkpoint, if one was given.
-    """
+    """`progress` and `ledger` are those of the checkpoint `start`, or new ones."""
 
     def __init__(
         self,

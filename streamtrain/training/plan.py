@@ -46,6 +46,7 @@ class Split:
             shuffle=shuffle,
             window=settings.window,
             lengths=self.survey.lengths,
+            by_length=settings.by_length,
             lead=(settings.history or 1) - 1,  # so that a window's first frames have their real history
         )
 
@@ -78,7 +79,8 @@ class Plan:
     def layout(self) -> str:
         """A digest of all that decides which steps batch k holds."""
         survey, settings = self.train.survey, self.settings
-        return _digest([survey.keys, survey.lengths, settings.batch_size, settings.window, settings.seed])
+        order = [settings.batch_size, settings.window, settings.seed, settings.by_length]
+        return _digest([survey.keys, survey.lengths, *order])
 
     def dataset_record(self) -> dict[str, Any]:
         contents = [(split.survey.keys, split.survey.digests) for split in self.splits]

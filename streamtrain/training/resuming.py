@@ -20,7 +20,7 @@ from streamtrain.training.progress import Progress
 _FREE = {
     *("epochs", "updates", "steps", "max_time", "init_from", "on_error", "max_skipped"),
     *("episodes_dir", "format", "loader", "model", "twin"),
-    *("workers", "memory_limit", "load_timeout"),
+    *("workers", "memory_limit", "load_timeout", "buffer", "cache", "cache_dir"),
     *("checkpoint_every", "checkpoint_interval", "keep_checkpoints", "mirror"),
 }
 _NETWORK = ("inputs", "outputs", "memory", "units", "layers", "dense", "history", "image_size", "dropout")

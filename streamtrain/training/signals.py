@@ -13,9 +13,7 @@ def exception_for(number: int) -> BaseException:
 
 
 class Signals:
-    """Attributes:
-    received: the number of the signal that is being held back, if any.
-    """
+    """`received` is the number of the signal that is being held back, if any."""
 
     def __init__(self) -> None:
         self.received: int | None = None

@@ -21,6 +21,7 @@ def anchored(settings: Settings) -> Settings:
     return replace(
         settings,
         episodes_dir=_absolute(settings.episodes_dir),
+        cache_dir=_absolute(settings.cache_dir),
         mirror=_absolute(settings.mirror),
         init_from=_absolute(settings.init_from),
         loader=settings.loader and user_code.resolved(settings.loader, "--loader"),

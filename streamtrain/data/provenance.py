@@ -1,0 +1,37 @@
+"""Which files a piece of work has read, so that its result can be known to be stale."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+Stamp = tuple[int, int, int, int] | None
+Stamps = dict[str, Stamp]
+
+_recording: ContextVar[Stamps | None] = ContextVar("recording", default=None)
+
+
+def stamp(path: str) -> Stamp:
+    """Changes whenever the file is written to, replaced or removed."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def note_file(path: str | os.PathLike[str]) -> None:
+    """Call it before reading a file. It costs nothing unless someone is recording."""
+    stamps = _recording.get()
+    if stamps is not None and (name := os.fspath(path)) not in stamps:
+        stamps[name] = stamp(name)
+
+
+@contextmanager
+def recording() -> Iterator[Stamps]:
+    stamps: Stamps = {}
+    token = _recording.set(stamps)
+    try:
+        yield stamps
+    finally:
+        _recording.reset(token)

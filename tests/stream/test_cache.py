@@ -1,0 +1,152 @@
+import os
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import streamtrain as st
+from streamtrain.data.columns import ArrayColumn, LazyEpisode
+from streamtrain.data.provenance import recording
+from streamtrain.data.reader import Reader
+from streamtrain.stream.cache import make_cache
+from streamtrain.stream.faults import Faults
+from streamtrain.stream.feed import Feed
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.pressure import Relief
+from streamtrain.stream.sampler import Sampler
+from streamtrain.stream.watch import RamWatch
+from tests.episodes import Counting, collect
+from tests.formats.writers import write_aloha, write_rlbench
+
+
+class Decoding(st.EpisodeLoader):
+    """Logs each decoded row, from whichever process."""
+
+    def __init__(self, log):
+        self.log = log
+        log.touch()
+
+    def list_episodes(self):
+        return [str(number) for number in range(10)]
+
+    def load(self, key):
+        log = self.log
+
+        class Frames(ArrayColumn):
+            def read_into(self, out, start):
+                with log.open("a") as file:
+                    file.write("x" * len(out))
+                super().read_into(out, start)
+
+        frames = np.random.default_rng(int(key)).integers(256, size=(8, 2000), dtype=np.uint8)
+        return LazyEpisode({"frames": Frames(frames), "gain": 2, "unused": ArrayColumn(np.ones(8, np.uint8))})
+
+
+class Augmenting(Decoding):
+    def augment(self, episode, rng):
+        episode["frames"] += episode["unused"][:, None] * episode["gain"] * rng.integers(100, dtype=np.uint8)
+        return episode
+
+
+@pytest.mark.parametrize("kind", [Decoding, Augmenting])
+@pytest.mark.parametrize(("window", "on_disk"), [(None, False), (3, True)])
+def test_rows_are_decoded_once_and_batches_do_not_change(tmp_path, kind, window, on_disk):
+    dataset = st.Dataset(kind(tmp_path / "log"), ["frames"])
+    options = {"batch_size": 2, "epochs": 3, "window": window}
+    expected = collect(dataset, workers=0, **options)
+    (tmp_path / "log").write_text("")
+    folder = tmp_path / "cache" if on_disk else None
+    # With one batch at a time, no row is asked for again while it is still being decoded.
+    assert (
+        collect(dataset, workers=2, cache_bytes=1 << 20, cache_dir=folder, buffer_bytes=1, **options)
+        == expected
+    )
+    assert len((tmp_path / "log").read_text()) == 80
+    assert not list(tmp_path.glob("cache/*"))
+
+
+def test_a_cache_smaller_than_the_data_still_helps_and_keeps_its_bound(tmp_path):
+    dataset = st.Dataset(Decoding(tmp_path / "log"), ["frames"])
+    assert len(collect(dataset, batch_size=1, epochs=3, workers=0, cache_bytes=5 * 16_000 + 6000)) == 30
+    assert len((tmp_path / "log").read_text()) == 8 * (10 + 5 + 5)
+
+
+def test_a_changed_frame_misses(tmp_path):
+    write_rlbench(tmp_path, {0: 4})
+    with st.EpisodeStream(st.open_dataset(tmp_path, ["front_rgb"]), epochs=3, workers=0) as stream:
+        first, second = (next(stream)["front_rgb"][0].copy() for _ in range(2))
+        (frame,) = tmp_path.rglob("front_rgb/2.png")
+        Image.fromarray(255 - first[2]).save(frame)
+        third = next(stream)["front_rgb"][0]
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_array_equal(third, [first[0], first[1], 255 - first[2], first[3]])
+
+
+def test_a_file_that_a_loader_lists_misses_when_changed(tmp_path):
+    class Text(Counting):
+        def list_files(self, key):
+            return [tmp_path / key]
+
+        def load(self, key):
+            return {"nested": {"x": np.loadtxt(tmp_path / key)}}
+
+    (tmp_path / "e0").write_text("1 2")
+    with st.EpisodeStream(st.Dataset(Text([2])), epochs=2, workers=0, cache_bytes=1 << 20) as stream:
+        assert next(stream)["nested/x"].tolist() == [[1, 2]]
+        (tmp_path / "e0").write_text("3 4 5")
+        assert next(stream)["nested/x"].tolist() == [[3, 4, 5]]
+
+
+@pytest.mark.parametrize(("jpeg_order", "cached"), [(None, False), ("rgb", True)])
+def test_it_is_on_by_default_only_where_there_is_decoding(tmp_path, jpeg_order, cached):
+    write_aloha(tmp_path / "episode_0.hdf5", jpeg_order=jpeg_order)
+    dataset = st.open_dataset(tmp_path)
+    assert (
+        bool(make_cache(Reader(dataset.loader, dataset.spec), dataset.episode_keys, None, 1 << 20, None))
+        == cached
+    )
+
+
+def test_pressure_empties_the_cache_in_mid_stream_and_it_fills_again(tmp_path):
+    dataset = st.Dataset(Decoding(tmp_path / "log"), ["frames"])
+    reader, watch = Reader(dataset.loader, dataset.spec), RamWatch(1 << 50)
+    cache = make_cache(reader, dataset.episode_keys, 1 << 20, 0, None)
+    expected = dict(zip(dataset.episode_keys, dataset, strict=True))
+    with Pool(2) as pool, pytest.warns(UserWarning, match="memory is short"):
+        relief = Relief(watch, pool)
+        feed = relief.add(
+            Feed(pool, reader, Sampler(dataset.episode_keys, 1), Faults(), 1 << 20, False, cache)
+        )
+        held = []
+        for index, batch in feed.batches(0, 90):
+            np.testing.assert_array_equal(batch["frames"][0], expected[batch.episode_keys[0]]["frames"])
+            if index % 30 == 29:
+                held.append(cache.arena.held_bytes >= 160_000)
+                watch.budget = int(watch.look().used / 0.94) if index == 29 else 1 << 50
+                watch.look()
+                relief.check()
+    assert held == [True, False, True]
+
+
+def test_every_sample_format_names_the_files_it_reads(samples):
+    for folder in filter(os.path.isdir, samples.iterdir()):
+        dataset = st.open_dataset(folder)
+        dataset[0]  # so that whatever the process remembers cannot stand in for a file
+        with recording() as stamps:
+            dataset[0]
+        assert stamps, folder.name
+
+
+def test_batching_by_length_pads_little_and_stays_mixed():
+    lengths = np.random.default_rng(0).integers(60, 181, 403)
+    keys = list(map(str, range(403)))
+    sampler = Sampler(keys, 16, lengths=lengths, by_length=True)
+    epochs = [
+        [[int(piece.key) for piece in sampler.batch(26 * epoch + k)] for k in range(26)] for epoch in (0, 1)
+    ]
+    for batches in epochs:
+        assert sorted(number for batch in batches for number in batch) == list(range(403))
+        assert lengths.sum() / sum(len(batch) * lengths[batch].max() for batch in batches) > 0.9
+        assert abs(np.corrcoef(range(26), [lengths[batch].mean() for batch in batches])[0, 1]) < 0.5
+    assert max(len(set(a) & set(b)) for a in epochs[0] for b in epochs[1]) < 13
+    assert Sampler(keys, 16, lengths=lengths, by_length=True).batch(30) == sampler.batch(30)
