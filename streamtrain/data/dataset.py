@@ -3,16 +3,18 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from streamtrain.data.episode import Columns, blame, describe_episode, open_episode
+from streamtrain.data.episode import Columns, Description, blame, describe_episode, open_episode
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import EpisodeLoader, note_attributes
 from streamtrain.errors import EpisodeError, StreamtrainError, listing, unknown, warn
+
+_Describer = Callable[[str], Description]
 
 _SPEC_EPISODES = 5  # readable episodes that are asked for their fields, at most
 
@@ -46,12 +48,7 @@ class Dataset:
     @cached_property
     def spec(self) -> Spec:
         """Each field's shape and dtype for one step, from the first readable episodes."""
-        spec, errors = self._describe(None)
-        if not spec:
-            raise next(iter(errors.values()))
-        for name, error in errors.items():
-            warn(f"field {name!r} is left out, since it cannot be read: {error}")
-        return spec
+        return settle_spec(self)
 
     @cached_property
     def splits(self) -> dict[str, Self]:
@@ -139,14 +136,16 @@ class Dataset:
             raise StreamtrainError(unknown("episode", name, self._keys))
         return matches[0]
 
-    def _describe(self, fields: Sequence[str] | None) -> tuple[Spec, dict[str, EpisodeError]]:
+    def _describe(self, fields: Sequence[str] | None, describe: _Describer | None = None) -> Description:
         """The first spec that two episodes agree on, so that one odd episode does not define the rest."""
-        seen: list[tuple[Spec, dict[str, EpisodeError]]] = []
+        seen: list[Description] = []
         failure: EpisodeError | None = None
         for key in self._keys:
             try:
-                spec, errors = describe_episode(self.loader, key, fields)
+                spec, errors = describe(key) if describe else describe_episode(self.loader, key, fields)
             except Exception as error:
+                if describe and not isinstance(error, EpisodeError):
+                    raise
                 failure = failure or blame(self.loader, key, error)
                 continue
             complete = not errors and all(len(spec) >= len(other) for other, _ in seen)
@@ -168,6 +167,18 @@ class Dataset:
             if name not in spec:
                 raise errors.get(name) or StreamtrainError(unknown("field", name, self._describe(None)[0]))
         return {name: spec[name] for name in fields}
+
+
+def settle_spec(dataset: Dataset, describe: _Describer | None = None) -> Spec:
+    """Find `dataset.spec` if it is not yet known, with `describe` in place of `describe_episode`."""
+    if "spec" not in vars(dataset):
+        spec, errors = dataset._describe(None, describe)
+        if not spec:
+            raise next(iter(errors.values()))
+        for name, error in errors.items():
+            warn(f"field {name!r} is left out, since it cannot be read: {error}")
+        dataset.spec = spec
+    return dataset.spec
 
 
 def _last_number(key: str) -> int | None:

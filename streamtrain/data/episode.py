@@ -9,11 +9,12 @@ from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
 from streamtrain.data.defaults import role
 from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.limits import MOST_STEPS
-from streamtrain.data.loader import EpisodeLoader, overrides
+from streamtrain.data.loader import EpisodeLoader, is_built_in, overrides
 from streamtrain.data.seeding import generators_seeded
 from streamtrain.errors import EpisodeError, StreamtrainError, listing, own_traceback
 
 Columns = dict[str, Column]
+Description = tuple[Spec, dict[str, EpisodeError]]
 
 
 def formatted(loader: EpisodeLoader, key: str) -> Mapping[str, Any]:
@@ -66,9 +67,7 @@ def each_column(
                 yield name, column
 
 
-def describe_episode(
-    loader: EpisodeLoader, key: str, fields: Container[str] | None
-) -> tuple[Spec, dict[str, EpisodeError]]:
+def describe_episode(loader: EpisodeLoader, key: str, fields: Container[str] | None) -> Description:
     """The spec of each field that has one, and the error of each other."""
     found = dict(each_column(loader, key, fields))
     if not found and fields is None:
@@ -108,7 +107,7 @@ def blame(loader: EpisodeLoader, key: str, error: Exception) -> EpisodeError:
         return EpisodeError(key, str(error))
     summary = f"{type(error).__name__}: {error}"
     trace = own_traceback(error)
-    if not type(loader).__module__.startswith("streamtrain."):
+    if not is_built_in(loader):
         return EpisodeError(key, f"{summary}\n\n{trace}")
     # In a built-in reader the fault lies in the file, and the reader's own lines would be noise.
     blamed = EpisodeError(key, f"cannot be read ({summary})")

@@ -54,6 +54,10 @@ class EpisodeLoader:
         return guess_defaults(spec)
 
 
+def is_built_in(loader: EpisodeLoader) -> bool:
+    return type(loader).__module__.startswith("streamtrain.")
+
+
 def overrides(loader: EpisodeLoader, method: str) -> bool:
     """Whether the loader has its own version of one of `EpisodeLoader`'s methods."""
     return getattr(getattr(loader, method), "__func__", None) is not getattr(EpisodeLoader, method)

@@ -1,13 +1,13 @@
 """One look at an episode: is it usable, how long is it, what does it hold."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from streamtrain.data.columns import Column
-from streamtrain.data.episode import length_of
+from streamtrain.data.episode import formatted, length_of
 from streamtrain.data.fields import FieldSpec, picture_layout
 from streamtrain.data.reader import Reader
 from streamtrain.data.statistics import Moments, Statistics, merge_into
@@ -21,6 +21,7 @@ class Summary:
     length: int
     digest: str  # of the values read; the same wherever and however the episode is stored
     statistics: Statistics  # per element; for pictures per channel, and none for uint8 pictures
+    held_bytes: int = 0  # that `load` and `format` bring into memory, needed or not
 
 
 def summarize(reader: Reader, key: str) -> Summary:
@@ -28,7 +29,8 @@ def summarize(reader: Reader, key: str) -> Summary:
 
     uint8 pictures need no statistics and are costly to decode, so three frames stand for them.
     """
-    columns = reader.open(key)
+    entries = formatted(reader.loader, key)
+    columns = reader.open(key, None, entries)
     digest = hashlib.blake2b(digest_size=8)
     statistics: Statistics = {}
     for name, column in columns.items():
@@ -43,7 +45,14 @@ def summarize(reader: Reader, key: str) -> Summary:
             check_finite(name, steps, rows)
             digest.update(rows.data)
             merge_into(statistics, {name: Moments.of(_by_channel(rows, layout))})
-    return Summary(length_of(columns), digest.hexdigest(), statistics)
+    return Summary(length_of(columns), digest.hexdigest(), statistics, _held_bytes(entries))
+
+
+def _held_bytes(value: object) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(_held_bytes, value.values()))
+    in_memory = isinstance(value, np.ndarray) and not isinstance(value, np.memmap) and all(value.strides)
+    return getattr(value, "nbytes", 0) if in_memory else 0
 
 
 def blocks(

@@ -1,5 +1,6 @@
 """Checks that a twin gives what its sequence model gives, and finds the layer at fault if not."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,15 +22,17 @@ if TYPE_CHECKING:
     from streamtrain.models.twin import Twin
 
 TOLERANCE = 1e-5  # for values up to 1; in proportion for larger ones, as float32 itself is
-PROBE_STEPS = 48
+_PROBE_STEPS, _PROBE_BYTES = 48, 16 << 20
 
 
 def probes(signature: Signature, episode: Arrays | None, thorough: bool) -> list[Arrays]:
     """Sequences to check on. There are at least two, so that the reset between them is checked too."""
     rng = np.random.default_rng(0)
+    step_bytes = sum(math.prod(port.shape) * np.dtype(port.dtype).itemsize for port in signature.inputs)
+    length = min(_PROBE_STEPS, max(12, _PROBE_BYTES // step_bytes))
     noise = {}
     for port in signature.inputs:
-        shape, kind = (PROBE_STEPS, *port.shape), np.dtype(port.dtype).kind
+        shape, kind = (length, *port.shape), np.dtype(port.dtype).kind
         pixels = port.dtype == "uint8" and len(port.shape) > 1
         values = (
             rng.normal(size=shape)
@@ -40,7 +43,7 @@ def probes(signature: Signature, episode: Arrays | None, thorough: bool) -> list
         noise[port.name] = values.astype(port.dtype)
     episode = episode or noise
     steps = len(next(iter(episode.values())))
-    picks = rng.integers(steps, size=PROBE_STEPS if thorough else 4)
+    picks = rng.integers(steps, size=length if thorough else 4)
     mixed = {name: rows[picks] for name, rows in episode.items()}
     return [mixed, noise] if thorough else [episode, mixed]
 

@@ -26,6 +26,7 @@ class Checkpoints:
         self._run = run
         self.folder = run / "checkpoints"
         self.network = self.folder / "untrained.keras"
+        self.outline = self.folder / "layers.json"
         self.own_twin = self.folder / "untrained_twin.keras"
 
     def updates(self) -> list[int]:

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -36,10 +36,14 @@ class Display:
         self.live = self._console.is_terminal and not self._console.is_dumb_terminal and not quiet
 
     def say(self, text: str) -> None:
-        if self.live:
-            self._console.print(text)
-        elif not self._quiet:
-            print(text, file=sys.stderr if self._stderr else sys.stdout, flush=True)
+        """A reader that has gone, such as a closed pipe or terminal, must not end a run."""
+        try:
+            if self.live:
+                self._console.print(text)
+            elif not self._quiet:
+                print(text, file=sys.stderr if self._stderr else sys.stdout, flush=True)
+        except OSError:
+            self._quiet = True
 
     @contextmanager
     def bar(self, total: float) -> Iterator[Callable[[float, Callable[[], str]], None]]:
@@ -64,8 +68,12 @@ class Display:
         if not self.live:
             yield show
             return
-        with progress:
+        progress.start()
+        try:
             yield show
+        finally:
+            with suppress(OSError):
+                progress.stop()
 
     @contextmanager
     def counting(self, what: str, total: int) -> Iterator[Callable[[], None]]:

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from streamtrain.errors import StreamtrainError, warn
+from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.files import publishing, remove_drafts, writing
 from streamtrain.runs.folder import RunFolder
 
@@ -28,12 +29,22 @@ class Mirror:
             )
 
     def restore(self) -> None:
-        """Bring the run back if its own folder has been lost, as with a pre-empted machine's disk."""
-        if self._copy is not None and self._copy.has_run and not self._run.has_run:
-            self._run.check_unused()
-            with self._run.locked():
-                _synchronize(self._copy.path, self._run.path)
-                _copy_changed(self._copy.path / "run.json", self._run / "run.json")
+        """Bring the run back if its folder is lost or behind, as when a job moves between machines."""
+        run, copy = self._run, self._copy
+        if copy is None or not copy.has_run:
+            return
+        marker = run / ".restoring"  # so that a restore that is cut short can be taken up again
+        if run.has_run:
+            same = RunFolder.open(run.path).record["id"] == RunFolder.open(copy.path).record["id"]
+            if not same or (_newest(run) >= _newest(copy) and not marker.exists()):
+                return
+        elif not marker.exists():
+            run.check_unused()
+        with run.locked(), writing(marker):
+            marker.touch()
+            _synchronize(copy.path, run.path)
+            _copy_changed(copy / "run.json", run / "run.json")
+            marker.unlink()
 
     def update(self) -> None:
         """A mirror that fails must not end the run: it is reported, and tried again next time."""
@@ -47,6 +58,10 @@ class Mirror:
             if not self._failing:
                 warn(f"the mirror is behind: {error}")
             self._failing = True
+
+
+def _newest(run: RunFolder) -> int:
+    return max(Checkpoints(run).updates(), default=-1)
 
 
 def _synchronize(source: Path, target: Path) -> None:

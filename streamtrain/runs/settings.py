@@ -151,6 +151,8 @@ class Settings(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.workers == 0 and self.load_timeout:
+            raise StreamtrainError("--load-timeout needs loader processes, so --workers must be at least 1")
         for first, second in _RIVALS:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise StreamtrainError(f"give --{first} or --{second}, not both".replace("_", "-"))

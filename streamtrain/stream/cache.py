@@ -126,10 +126,8 @@ class _Visit:
             return self._view(arena.read(size, self._entry + _ENTRY.size))
 
     def admit(self, cell: int, epoch: int, fields: Sequence[str], every_field: bool) -> dict[str, Any] | None:
-        arena, (places, small, unread), size = (
-            self._arena,
-            *self._recorded(lambda: self._lay_out(fields, every_field)),
-        )
+        arena = self._arena
+        (places, small, unread), size = self._recorded(lambda: self._lay_out(fields, every_field))
         contents = pickle.dumps((places, small, unread))
         rows = sum(place.shape[0] for place in places.values())
         with arena.using(self._generation), arena.exclusively():

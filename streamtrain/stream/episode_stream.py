@@ -14,7 +14,7 @@ from streamtrain.stream.faults import Faults
 from streamtrain.stream.feed import Feed, usual_buffer_bytes
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
-from streamtrain.stream.survey import measure
+from streamtrain.stream.survey import find_spec, measure
 
 
 class EpisodeStream:
@@ -70,7 +70,7 @@ class EpisodeStream:
             self._batches: Iterator[tuple[int, Batch | None]] = iter(())
             if not keys:
                 return
-            reader = Reader(dataset.loader, dataset.spec)
+            reader = Reader(dataset.loader, find_spec(self._pool, dataset))
             if window or by_length:
                 measured = measure(self._pool, reader, keys, self._faults)
                 keys, lengths = list(measured), list(measured.values())

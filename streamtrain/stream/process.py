@@ -27,16 +27,18 @@ _THREAD_LIMITS = (
 
 
 class LoaderProcess:
-    """Started at once. On Linux it dies with the thread that made it."""
+    """Started at once."""
 
     def __init__(self) -> None:
         self.activity = Activity(Slot())
         self.jobs: set[int] = set()  # that it has been sent
         ours, theirs = socket.socketpair()
-        with theirs:
+        reading, writing = os.pipe()
+        self._lifeline = os.fdopen(writing, "wb")
+        with theirs, os.fdopen(reading, "rb"):
             for end in (ours, theirs):
                 end.setblocking(True)  # whatever socket.setdefaulttimeout says
-            descriptors = theirs.fileno(), self.activity.slot.descriptor
+            descriptors = theirs.fileno(), self.activity.slot.descriptor, reading
             search_path = json.dumps([os.fspath(entry) for entry in sys.path])
             self._process = subprocess.Popen(
                 [sys.executable, "-uPc", _BOOT, search_path, *map(str, (*descriptors, os.getpid()))],
@@ -66,6 +68,7 @@ class LoaderProcess:
         self.kill()
         status = self._process.wait()
         self.connection.close()
+        self._lifeline.close()
         with contextlib.suppress(ValueError):
             return signal.Signals(-status).name
         return f"exit status {status}"

@@ -1,15 +1,18 @@
 """One pass over a dataset in the pool, before any batch is made."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from streamtrain.data.episode import blame, length_of
+from streamtrain.data.dataset import Dataset, settle_spec
+from streamtrain.data.episode import Description, blame, describe_episode, length_of
+from streamtrain.data.fields import Spec
+from streamtrain.data.loader import EpisodeLoader, is_built_in
 from streamtrain.data.reader import Reader
 from streamtrain.data.statistics import Statistics, merge_into
-from streamtrain.data.summary import summarize
+from streamtrain.data.summary import Summary, summarize
 from streamtrain.errors import EpisodeError
 from streamtrain.stream.faults import Faults
 from streamtrain.stream.pool import Pool
@@ -28,6 +31,7 @@ class Survey:
     lengths: list[int] = field(default_factory=list)
     digests: list[str] = field(default_factory=list)
     statistics: Statistics = field(default_factory=dict)
+    heaviest: tuple[int, str] = (0, "")  # the most bytes that loading one episode holds, and its key
 
 
 def survey(
@@ -35,20 +39,41 @@ def survey(
     reader: Reader,
     keys: Sequence[str],
     faults: Faults,
-    advance: Callable[[], None] = lambda: None,
+    advance: Callable[[], None],
+    known: Mapping[str, Summary] | None = None,
 ) -> Survey:
     """Check every episode and gather statistics. `advance` is called once for each."""
     result = Survey()
-    for key, summary in visit(pool, reader, keys, summarize):
+    known = known or {}
+    found = visit(pool, reader, [key for key in keys if key not in known], summarize)
+    for key in keys:
+        summary = known.get(key) or next(found)[1]
         if isinstance(summary, EpisodeError):
             faults.report(summary)
         else:
             result.keys.append(key)
             result.lengths.append(summary.length)
             result.digests.append(summary.digest)
+            result.heaviest = max(result.heaviest, (summary.held_bytes, key))
             merge_into(result.statistics, summary.statistics)
         advance()
     return result
+
+
+def find_spec(pool: Pool, dataset: Dataset) -> Spec:
+    """`dataset.spec`. A user's `load` is called in the pool, where a crash or a hang is survived."""
+    if pool.workers and not is_built_in(dataset.loader):
+        job = pool.job(partial(_describe, dataset.loader))
+        return settle_spec(dataset, lambda key: pool.result(pool.submit(job, key)))
+    return dataset.spec
+
+
+def _describe(loader: EpisodeLoader, key: str) -> Description:
+    announce(key)
+    try:
+        return describe_episode(loader, key, None)
+    except Exception as error:
+        raise blame(loader, key, error) from None
 
 
 def measure(pool: Pool, reader: Reader, keys: Sequence[str], faults: Faults) -> dict[str, int]:

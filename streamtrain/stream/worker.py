@@ -10,7 +10,7 @@ It ends when the parent closes the socket or dies.
 """
 
 import contextlib
-import ctypes
+import fcntl
 import os
 import resource
 import signal
@@ -29,7 +29,6 @@ from streamtrain.stream import shipping
 from streamtrain.stream.platform import is_tuned
 from streamtrain.stream.slots import Slot
 
-_PR_SET_PDEATHSIG = 1
 _PARENT_CHECK_SECONDS = 0.5
 
 
@@ -71,9 +70,9 @@ class _NoTensorFlow:
             raise ModuleNotFoundError(f"the loader imports {name}. {shipping.ADVICE}", name=name)
 
 
-def main(socket: int, page: int, parent: int) -> None:
+def main(socket: int, page: int, lifeline: int, parent: int) -> None:
     global _activity
-    _follow(parent)
+    _follow(parent, lifeline)
     # A scheduler signals every process of a job. The parent needs its loaders until it has saved.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
@@ -81,7 +80,7 @@ def main(socket: int, page: int, parent: int) -> None:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     sys.meta_path.insert(0, _NoTensorFlow)
-    for descriptor in (socket, page):
+    for descriptor in (socket, page, lifeline):
         os.set_inheritable(descriptor, False)
     _activity = Activity(Slot(page))
     with contextlib.suppress(EOFError, ConnectionError):
@@ -122,17 +121,20 @@ def _unpacked(data: bytes, slots: list[Slot]) -> Any:
         ) from None
 
 
-def _follow(parent: int) -> None:
-    """Die with the parent, even in the middle of a load."""
+def _follow(parent: int, lifeline: int) -> None:
+    """Die with the parent, together with any programs that a load has started.
+
+    `lifeline` is a pipe that only the parent could write to. Linux can be told to kill the process group
+    when it closes, which works even if a load is stuck while it holds the interpreter's lock.
+    """
     if is_tuned():
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
-        return
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(_PARENT_CHECK_SECONDS)
-        os._exit(1)
+        os.killpg(os.getpgrp(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()

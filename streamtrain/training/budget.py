@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from streamtrain.data.fields import picture_layout
 from streamtrain.data.reader import ExampleReader
 from streamtrain.errors import StreamtrainError
-from streamtrain.formats.base import FileLoader
 from streamtrain.runs.settings import Settings
 from streamtrain.stream.memory import capacity
 from streamtrain.stream.watch import RamWatch
@@ -74,10 +73,11 @@ def share_out(plan: "Plan", watch: RamWatch, workers: int, default_network: bool
             f"{settings.window or 'whole episodes'}), or raise --memory-limit."
         )
     # A user's loader holds a whole episode, however small the window is.
-    whole = 0 if isinstance(reader.loader, FileLoader) else length * reader.step_bytes * max(1, workers)
+    held, key = max(split.survey.heaviest for split in plan.splits)
+    whole = held * max(1, workers)
     if needed + whole > room:
         raise StreamtrainError(
-            f"episode {key!r} takes {format_bytes(length * reader.step_bytes)} in each "
+            f"episode {key!r} takes {format_bytes(held)} in each "
             "loader, whatever --window "
             f"and --batch-size are, and {budget} has {format_bytes(room - needed)} left. Lower --workers, "
             "raise --memory-limit, or list the episode in parts."

@@ -1,6 +1,7 @@
 """The model that a run trains, and the twin that it will leave."""
 
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -14,7 +15,6 @@ from streamtrain.models.blueprint import Blueprint
 from streamtrain.models.interception import all_layers
 from streamtrain.models.layers import FrameHistory, replace_time_distributed
 from streamtrain.models.network import build_network
-from streamtrain.models.parity import PROBE_STEPS
 from streamtrain.models.storage import copy_model, load_model
 from streamtrain.models.twin import Twin, derive_twin, refuse_training
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
@@ -37,8 +37,7 @@ class Built:
     own_twin: keras.Model | None
 
     def twin(self, plan: Plan, untrained: bool = False) -> Twin:
-        episode = plan.train.first_steps(PROBE_STEPS)
-        return derive_twin(self.model, self.signature, episode, self.own_twin, untrained)
+        return derive_twin(self.model, self.signature, plan.sample, self.own_twin, untrained)
 
     def describe(self, settings: Settings) -> str:
         count = sum(int(keras.ops.size(weight)) for weight in self.model.trainable_weights)
@@ -113,6 +112,8 @@ def build(
         signature = bind(model, plan.task, spellings)
     if not model.trainable_weights:
         raise StreamtrainError("the model has no trainable weights")
+    if resumed and source is not None:
+        _check_same_network(model, resumed)
     if initial:
         assign(model.weights, initial.arrays["weights"], f"--init-from {plan.settings.init_from}")
     own_twin = None if isinstance(twin, bool) else _model(twin, plan)[0]
@@ -126,6 +127,40 @@ def build(
             copy_model(model, trial=lambda copy: traced(copy, signature.inputs))
     _warn_about(model, plan)
     return built
+
+
+def outline(model: keras.Model) -> list[dict[str, Any]]:
+    """The kind and the plain settings of each layer, by which a changed network is recognised."""
+    found = []
+    for layer in all_layers(model):
+        config = (
+            layer.get_config()
+            if type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.Model)
+            else {}
+        )
+        plain = {
+            key: value
+            for key, value in config.items()
+            if isinstance(value, str | int | float) and key != "name"
+        }
+        found.append({"kind": type(layer).__name__, **plain})
+    return found
+
+
+def _check_same_network(model: keras.Model, run: RunFolder) -> None:
+    """Only settings that both have are compared, since a later Keras may add some."""
+    before, now = json.loads(Checkpoints(run).outline.read_bytes()), outline(model)
+    changes = [f"it had {len(before)} layers, now {len(now)}"] if len(before) != len(now) else []
+    for old, new in zip(before, now, strict=False):
+        changes += [
+            f"a {old['kind']}'s {key} was {old[key]}, now {new[key]}"
+            for key in old
+            if new.get(key, old[key]) != old[key]
+        ]
+    if changes:
+        raise StreamtrainError(
+            f"the network of {run.path} cannot change in mid-run: {changes[0]}. Start a new run."
+        )
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> keras.Model:

@@ -1,6 +1,7 @@
 """From a built model to a finished run folder."""
 
 import contextlib
+import json
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ from streamtrain.stream.feed import Feed
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.pressure import Relief
 from streamtrain.training.budget import share_out
-from streamtrain.training.building import Built
+from streamtrain.training.building import Built, outline
 from streamtrain.training.cloning import Cloning
 from streamtrain.training.evaluation import evaluate_fully
 from streamtrain.training.loop import Loop
@@ -67,6 +68,7 @@ class Fitting:
         length = next(
             f"{count} {name}" for name in ("updates", "steps", "epochs") if (count := getattr(settings, name))
         )
+        cached = "; decoded episodes are cached" if self._feed.cache else ""
         rows = f"windows of {settings.window} steps" if settings.window else "whole episodes"
         return {
             "model": self._built.describe(settings),
@@ -74,10 +76,7 @@ class Fitting:
             f"batches of {settings.batch_size} {rows}; "
             f"{settings.optimizer} {settings.learning_rate:g} {settings.schedule}; "
             f"{self._pool.workers} loader(s)",
-            "RAM": (
-                "budget "
-                f"{format_bytes(self._relief.watch.budget)}{'; decoded episodes are cached' if self._feed.cache else ''}"
-            ),
+            "RAM": f"budget {format_bytes(self._relief.watch.budget)}{cached}",
             "run": f"{self._run.path}{f', resumed at update {self._start.update}' if self._start else ''}",
         }
 
@@ -145,6 +144,7 @@ class Fitting:
         self._loop.keeper.ledger.write(run)
         if not self._start:
             _publish_model(self._built.model, checkpoints.network)
+            publish_text(checkpoints.outline, json.dumps(outline(self._built.model)))
             draw_model(self._built.model, run / "model.png")
         if self._built.own_twin is not None:
             _publish_model(self._built.own_twin, checkpoints.own_twin)
@@ -191,10 +191,9 @@ class Fitting:
                 status=status, error=str(error) or type(error).__name__, peak_ram=self._relief.watch.peak
             )
         if updates := Checkpoints(self._run).updates():
-            with contextlib.suppress(OSError):  # nobody may be reading any more
-                self._display.say(
-                    f"{status}; the last checkpoint is at update {updates[-1]}. {self._how_to_resume()}"
-                )
+            self._display.say(
+                f"{status}; the last checkpoint is at update {updates[-1]}. {self._how_to_resume()}"
+            )
 
 
 def _publish_model(model: keras.Model, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,20 +12,22 @@ from streamtrain.data.dataset import Dataset
 from streamtrain.data.episode import length_of
 from streamtrain.data.fields import Spec, picture_layout
 from streamtrain.data.reader import ExampleReader
+from streamtrain.data.summary import Summary
 from streamtrain.data.task import Task, define_task
-from streamtrain.errors import StreamtrainError, warn
+from streamtrain.errors import EpisodeError, StreamtrainError, warn
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.settings import DEFAULT_EPOCHS, Settings
 from streamtrain.stream.faults import Faults
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
-from streamtrain.stream.survey import Survey, survey
+from streamtrain.stream.survey import Survey, survey, visit
 from streamtrain.training.budget import working_bytes
 from streamtrain.training.choice import Episodes, Fields
 from streamtrain.training.sources import format_of
 
 _LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # as it is worked on; above this, cameras are trained on windows
 _USUAL_WINDOW = 32
+_SAMPLE_STEPS, _SAMPLE_BYTES = 48, 16 << 20
 
 
 @dataclass(frozen=True)
@@ -50,16 +53,6 @@ class Split:
             lead=(settings.history or 1) - 1,  # so that a window's first frames have their real history
         )
 
-    def first_steps(self, count: int) -> dict[str, np.ndarray] | None:
-        """Real inputs, to check a twin on. None if they cannot be read: the stream will say why."""
-        try:
-            columns = self.reader.open(self.survey.keys[0])
-            return {
-                name: columns[name].read(0, min(count, length_of(columns))) for name in self.reader.inputs
-            }
-        except Exception:
-            return None
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -67,6 +60,7 @@ class Plan:
     task: Task
     train: Split
     held_out: Split
+    sample: dict[str, np.ndarray] | None  # real inputs to check a twin on, if they could be read
 
     @property
     def splits(self) -> tuple[Split, Split]:
@@ -91,9 +85,15 @@ class Plan:
 
 
 def make_plan(
-    pool: Pool, spec: Spec, episodes: Episodes, fields: Fields, settings: Settings, display: Display
+    pool: Pool,
+    spec: Spec,
+    episodes: Episodes,
+    fields: Fields,
+    settings: Settings,
+    display: Display,
+    known: Mapping[str, Summary],
 ) -> Plan:
-    """Look at every episode once, in the pool."""
+    """Look at every episode once, in the pool, but for those that are `known`."""
     datasets = {"train": episodes.train, "val": episodes.held_out}
     total = sum(map(len, datasets.values()))
     faults = {  # keys are unique only within a loader
@@ -105,14 +105,21 @@ def make_plan(
         for name, dataset in datasets.items():
             reader = fields.reader(dataset.loader, spec)
             own, keys = faults[id(dataset.loader)], dataset.episode_keys
-            splits.append(Split(name, reader, own, keys, survey(pool, reader, keys, own, advance)))
+            splits.append(Split(name, reader, own, keys, survey(pool, reader, keys, own, advance, known)))
     train, held_out = splits
     if not train.survey.keys:
         raise StreamtrainError("every training episode is unusable")
     if not held_out.survey.keys and settings.val_fraction != 0:
         warn("no episode is held out, so there is no held-out loss")
     task = define_task(train.reader, train.survey.statistics, held_out.survey.statistics)
-    return Plan(_settled(settings, fields, train), task, train, held_out)
+    ((_, sample),) = visit(pool, train.reader, train.survey.keys[:1], _first_steps)
+    return Plan(
+        _settled(settings, fields, train),
+        task,
+        train,
+        held_out,
+        None if isinstance(sample, EpisodeError) else sample,
+    )
 
 
 def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -> dict[str, str]:
@@ -133,6 +140,12 @@ def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -
         "left out": ", ".join(fields.left_out(dataset.spec)),
         "note": "\n".join(fields.notes),
     }
+
+
+def _first_steps(reader: Any, key: str) -> dict[str, np.ndarray]:
+    columns = reader.open(key)
+    steps = min(length_of(columns), _SAMPLE_STEPS, max(2, _SAMPLE_BYTES // reader.step_bytes))
+    return {name: columns[name].read(0, steps) for name in reader.inputs}
 
 
 def _digest(values: object) -> str:

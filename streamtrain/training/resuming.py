@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from streamtrain.data.dataset import Dataset
+from streamtrain.data.summary import Summary
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.files import read_csv
@@ -45,6 +46,26 @@ def initial_weights(reference: str) -> Checkpoint:
     return Checkpoints(run).load(which)
 
 
+def resume_point(run: RunFolder) -> Checkpoint | None:
+    """None only if nothing has been trained yet: starting again would overwrite the results."""
+    if Checkpoints(run).updates():
+        return Checkpoints(run).load()
+    if made := run.record["counters"]["update"]:
+        raise StreamtrainError(
+            f"{run.path} is {run.record['status']}, at update {made}, "
+            "but its checkpoints are gone, so it cannot "
+            "train on. Choose another --run-dir."
+        )
+    return None
+
+
+def skipped_in_training(run: RunFolder, start: Checkpoint | None) -> dict[str, Summary]:
+    """Episodes that went bad in mid-run, as they were. They keep their places, so no batch moves."""
+    skipped = {key for keys in start.state["skipped"].values() for key in keys} if start else set()
+    rows = [row for row in read_csv(run / "episodes.csv") if row["episode"] in skipped and row["digest"]]
+    return {row["episode"]: Summary(int(row["steps"]), row["digest"], {}) for row in rows}
+
+
 def keep_sides(episodes: Episodes, dataset: Dataset, run: RunFolder, settings: Settings) -> Episodes:
     """A random split changes when episodes are added or removed. None may cross it in mid-run."""
     before = run.settings
@@ -54,8 +75,9 @@ def keep_sides(episodes: Episodes, dataset: Dataset, run: RunFolder, settings: S
     now = dict.fromkeys(episodes.train.episode_keys, "train") | dict.fromkeys(
         episodes.held_out.episode_keys, "val"
     )
+    order = (dataset.select(settings.select) if settings.select else dataset).episode_keys
     train, held_out = (
-        dataset.select(key for key in dataset.episode_keys if key in now and sides.get(key, now[key]) == side)
+        dataset.select(key for key in order if key in now and sides.get(key, now[key]) == side)
         for side in ("train", "val")
     )
     return replace(episodes, train=train, held_out=held_out) if train else episodes

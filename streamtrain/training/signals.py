@@ -1,4 +1,4 @@
-"""Holding SIGINT and SIGTERM back until the run is at a point where it can be saved."""
+"""Holding SIGINT, SIGTERM and SIGHUP back until the run is at a point where it can be saved."""
 
 import signal
 import threading
@@ -25,9 +25,11 @@ class Signals:
     @contextmanager
     def held(self) -> Iterator[None]:
         """A second Ctrl-C is not held. Only the main thread can have handlers."""
-        numbers = (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        )
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
         former = {number: signal.signal(number, self._note) for number in numbers}
         try:
             yield

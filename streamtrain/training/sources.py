@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from streamtrain.data.dataset import Dataset
-from streamtrain.data.loader import EpisodeLoader
+from streamtrain.data.loader import EpisodeLoader, is_built_in
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.detection import open_loader
 from streamtrain.runs.settings import Settings
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.survey import find_spec
 from streamtrain.training import user_code
 
 NO_TWIN, DERIVED_TWIN = "none", "auto"
@@ -37,12 +39,21 @@ def _absolute(path: str | None) -> str | None:
 def open_source(settings: Settings) -> Dataset:
     if settings.loader:
         with user_code.reporting(f"--loader {settings.loader}"):
-            return Dataset(_own_loader(settings.loader, settings.episodes_dir, settings.format_options))
+            dataset = Dataset(_own_loader(settings.loader, settings.episodes_dir, settings.format_options))
+        return with_spec(dataset, settings)
     if not settings.episodes_dir:
         raise StreamtrainError(
             "say where the episodes are, with --episodes-dir PATH or --loader FILE.py:CLASS"
         )
     return Dataset(open_loader(settings.episodes_dir, settings.format, **settings.format_options))
+
+
+def with_spec(dataset: Dataset, settings: Settings) -> Dataset:
+    """Find the fields now, in a loader process if a user's code has to read episodes for that."""
+    here = settings.workers == 0 or is_built_in(dataset.loader) or "spec" in vars(dataset)
+    with Pool(0 if here else 1, settings.load_timeout) as pool:
+        find_spec(pool, dataset)
+    return dataset
 
 
 def format_of(dataset: Dataset) -> str:
@@ -53,7 +64,7 @@ def format_of(dataset: Dataset) -> str:
 
 def own_loader_name(loader: EpisodeLoader) -> str | None:
     """The name of the user's class; None for a built-in one."""
-    return None if type(loader).__module__.startswith("streamtrain.") else type(loader).__name__
+    return None if is_built_in(loader) else type(loader).__name__
 
 
 def check_loader_given(record: dict[str, Any], settings: Settings) -> None:

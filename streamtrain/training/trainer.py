@@ -11,7 +11,6 @@ from typing import Any
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.errors import StreamtrainError
-from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
@@ -29,8 +28,17 @@ from streamtrain.training.resuming import (
     initial_weights,
     is_finished,
     keep_sides,
+    resume_point,
+    skipped_in_training,
 )
-from streamtrain.training.sources import DERIVED_TWIN, NO_TWIN, anchored, check_loader_given, open_source
+from streamtrain.training.sources import (
+    DERIVED_TWIN,
+    NO_TWIN,
+    anchored,
+    check_loader_given,
+    open_source,
+    with_spec,
+)
 
 
 class Trainer:
@@ -83,7 +91,9 @@ class Trainer:
             if resume and run_dir and RunFolder(run_dir).has_run:
                 check_loader_given(RunFolder.open(run_dir).record, self._settings)
             dataset = open_source(self._settings)
-        self._dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
+        self._dataset = with_spec(
+            dataset if isinstance(dataset, Dataset) else Dataset(dataset), self._settings
+        )
         if validation is not None and not isinstance(validation, Dataset):
             validation = Dataset(validation)
         name = Path(self._settings.episodes_dir or type(self._dataset.loader).__name__).stem
@@ -117,13 +127,21 @@ class Trainer:
             if resuming := self._resume and run.has_run:
                 stack.enter_context(run.locked())
             self._check_folders()
-            start = Checkpoints(run).load() if resuming and Checkpoints(run).updates() else None
+            start = resume_point(run) if resuming else None
             initial = initial_weights(settings.init_from) if settings.init_from and not start else None
             pool = stack.enter_context(Pool(settings.workers, settings.load_timeout))
             relief = Relief(stack.enter_context(RamWatch(settings.memory_limit)), pool)
             episodes = keep_sides(self._episodes, self._dataset, run, settings) if start else self._episodes
             with pool.checking(relief.check):
-                plan = make_plan(pool, self._dataset.spec, episodes, self._fields, settings, self._display)
+                plan = make_plan(
+                    pool,
+                    self._dataset.spec,
+                    episodes,
+                    self._fields,
+                    settings,
+                    self._display,
+                    skipped_in_training(run, start),
+                )
             if start:
                 check_unchanged(run, plan, self._allow_changes)
                 if is_finished(run, start, plan.settings):
@@ -155,7 +173,10 @@ class Trainer:
         settings = Settings.from_values(given)
         base = {}
         if self._resume and run_dir:
-            Mirror(RunFolder(run_dir), settings.mirror).restore()
+            run = RunFolder(run_dir)
+            Mirror(
+                run, settings.mirror or (RunFolder.open(run_dir).settings.mirror if run.has_run else None)
+            ).restore()
         if self._resume and run_dir and RunFolder(run_dir).has_run:
             base = RunFolder.open(run_dir).record["settings"]
         elif settings.init_from:

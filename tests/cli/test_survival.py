@@ -60,7 +60,9 @@ def updates(run):
     return Checkpoints(RunFolder(run)).updates()
 
 
-@pytest.mark.parametrize(("number", "stalled"), [(signal.SIGINT, False), (signal.SIGTERM, True)])
+@pytest.mark.parametrize(
+    ("number", "stalled"), [(signal.SIGINT, False), (signal.SIGTERM, True), (signal.SIGHUP, False)]
+)
 def test_a_signal_leaves_a_checkpoint_and_no_process(folder, number, stalled):
     flags = ["--loader", "loaders.py:Stalling", "--memory", "none", "--val-fraction", 0, "--updates", 10**6]
     with start_command("fit", *flags, "--run-dir", "run", "--workers", 2, cwd=folder) as process:

@@ -68,23 +68,23 @@ def test_idle_loaders_that_are_killed_are_replaced():
 
 class Crashing(Counting):
     def load(self, key):
-        if key == "e4":
+        if key == "e0":
             os.kill(os.getpid(), signal.SIGSEGV)
         return super().load(key)
 
 
 def test_an_episode_that_always_crashes_is_named_with_the_signal():
-    with pytest.raises(st.StreamtrainError, match=r"'e4'.*5 times \(SIGSEGV\)"):
+    with pytest.raises(st.StreamtrainError, match=r"'e0'.*5 times \(SIGSEGV\)"):
         collect(st.Dataset(Crashing([2] * 6)), batch_size=3, workers=2)
 
 
 @pytest.mark.parametrize("window", [None, 1])
 def test_an_episode_that_always_crashes_can_be_skipped(window):
-    with pytest.warns(UserWarning, match="skipping episode 'e4'"):
+    with pytest.warns(UserWarning, match="skipping episode 'e0'"):
         batches = collect(
             st.Dataset(Crashing([1] * 6)), batch_size=3, workers=1, window=window, on_error="skip"
         )
-    assert sorted(key for keys, _, _ in batches for key in keys) == ["e0", "e1", "e2", "e3", "e5"]
+    assert sorted(key for keys, _, _ in batches for key in keys) == ["e1", "e2", "e3", "e4", "e5"]
 
 
 class Slow(Counting):
@@ -110,16 +110,17 @@ def test_loaders_use_one_blas_thread():
             np.ones((300, 300)) @ np.ones((300, 300))
             return {"threads": [psutil.Process().num_threads()]}
 
-    portable_watcher = sys.platform != "linux" or os.environ.get("STREAMTRAIN_PORTABLE") == "1"
-    assert collect(st.Dataset(Threads([1])), workers=1)[0][2] == {"threads": [[1 + portable_watcher]]}
+    assert collect(st.Dataset(Threads([1])), workers=1)[0][2] == {
+        "threads": [[2]]
+    }  # with the one that watches the parent
 
 
 CONSUMER = """
-import time, numpy as np, streamtrain as st
+import subprocess, time, numpy as np, streamtrain as st
 class Stuck(st.EpisodeLoader):
     def list_episodes(self): return list("abcdefghij")
     def load(self, key):
-        time.sleep(600 if key == "d" else 0)
+        subprocess.run(["sleep", "600" if key == "d" else "0"])
         return {"x": np.ones((10, 1000))}
 stream = st.EpisodeStream(st.Dataset(Stuck()), 1, workers=2, shuffle=False)
 next(stream), next(stream)
@@ -136,10 +137,10 @@ def test_nothing_outlives_the_parent(number, portable, tmp_path):
         [sys.executable, "-c", CONSUMER], stdout=subprocess.PIPE, env=environment
     ) as parent:
         assert parent.stdout.readline() == b"ready\n"
-        loaders = psutil.Process(parent.pid).children()
-        time.sleep(0.5)
+        time.sleep(1.5)
+        loaders = psutil.Process(parent.pid).children(recursive=True)
         parent.send_signal(number)
-    assert len(loaders) == 2
+    assert len(loaders) == 3
     wait_until(lambda: all(map(is_gone, loaders)), seconds=5)
     assert not list(tmp_path.iterdir())
 

@@ -237,3 +237,48 @@ def test_a_run_of_format_version_1_opens_whole(tmp_path):
     before = read_csv(run / "history.csv")
     assert resume(run, fixture / "episodes", epochs=3)["status"] == "finished"
     assert read_csv(run / "history.csv")[:-1] == before
+
+
+def test_a_folder_that_is_behind_its_mirror_or_half_restored_catches_up(fit, tmp_path):
+    options = {"mirror": tmp_path / "mirror", "resume": True, "memory": "none"}
+    fit(EPISODES, run_dir=tmp_path / "a", epochs=1, **options)
+    (tmp_path / "b").mkdir()
+    for name in (".restoring", "config.yaml"):
+        (tmp_path / "b" / name).touch()
+    fit(EPISODES, run_dir=tmp_path / "b", epochs=3, **options)
+    assert resume(tmp_path / "a", InMemory(EPISODES))["counters"]["epoch"] == 3
+    assert outcome(tmp_path / "a") == outcome(tmp_path / "b")
+
+
+def test_a_run_without_its_checkpoints_is_not_started_again(fit):
+    run = fit(EPISODES, memory="none", select=[7, 3, 5, 1, 2]).run_dir
+    assert resume(run, InMemory(EPISODES), epochs=2)["counters"]["epoch"] == 2  # in the order selected
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(st.StreamtrainError, match="finished, at update 2, but its checkpoints are gone"):
+        resume(run, InMemory(EPISODES))
+
+
+def test_an_own_model_resumes_only_as_the_same_network(fit):
+    def model(activation):
+        return keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(2, activation)])
+
+    run = fit(EPISODES, model("relu")).run_dir
+    with pytest.raises(st.StreamtrainError, match="activation was relu, now tanh"):
+        resume(run, InMemory(EPISODES), model=model("tanh"), epochs=2)
+    assert resume(run, InMemory(EPISODES), model=model("relu"), epochs=2)["counters"]["update"] == 2
+
+
+def test_an_episode_that_was_skipped_in_mid_run_does_not_block_the_resume(fit, tmp_path):
+    data = write_npz(tmp_path / "data", EPISODES)
+    spoil = At(4, lambda: (data / "episode_2.npz").write_bytes(b""))
+    with pytest.warns(UserWarning, match="skipping episode 'episode_2"):
+        run = fit(
+            data, epochs=2, memory="none", batch_size=3, val_fraction=0, on_error="skip", callbacks=[spoil]
+        ).run_dir
+    assert "1 skipped" in resume(run, epochs=3)["account"]
+
+
+def test_an_episode_that_a_loader_cannot_hold_is_refused_by_name(fit):
+    episodes = [EPISODES[0] | {"unused": np.empty((4, 1 << 31), np.uint8)}, *EPISODES[1:]]
+    with pytest.raises(st.StreamtrainError, match=r"episode 'e0' takes 8\.0 GiB in each loader"):
+        fit(episodes, inputs=["observation"], window=2, memory_limit="8GiB")
