@@ -66,7 +66,7 @@ def _text(found: dict[str, Any]) -> str:
         "unusable": _problems([problem for problem in found["problems"] if problem["unusable"]], None),
         "plots": "\n".join(found.get("plots", ())),
     }
-    verdict = "every episode is usable"
+    verdict = "every episode is usable" + (", but fit would stop" if "error" in fit else "")
     if found["unusable"]:
         verdict = (
             f"{len(found['unusable'])} of {found['episodes']} episodes are unusable. "

@@ -1,41 +1,52 @@
 """One reader per on-disk format, and their detection."""
 
-from importlib import import_module
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from streamtrain.formats.base import FileLoader
+    from streamtrain.formats.calvin import CalvinLoader
+    from streamtrain.formats.csv_episodes import CSVLoader
     from streamtrain.formats.detection import open_dataset, open_loader
     from streamtrain.formats.episode_files import AlohaLoader, EpisodeFilesLoader
+    from streamtrain.formats.flat import FlatLoader
+    from streamtrain.formats.folders import Survey
+    from streamtrain.formats.lerobot import LeRobotLoader
+    from streamtrain.formats.minari import MinariLoader
+    from streamtrain.formats.pickled_episodes import PickledEpisodesLoader
     from streamtrain.formats.rlbench import RLBenchLoader
+    from streamtrain.formats.rlds import RLDSLoader
     from streamtrain.formats.robomimic import RobomimicLoader
-
-# Resolved on first use, so that a loader process imports only the libraries of its own format.
-_HOMES = {
-    "AlohaLoader": "episode_files",
-    "EpisodeFilesLoader": "episode_files",
-    "FileLoader": "base",
-    "RLBenchLoader": "rlbench",
-    "RobomimicLoader": "robomimic",
-    "open_dataset": "detection",
-    "open_loader": "detection",
-}
+    from streamtrain.formats.zarr_buffer import ZarrLoader
 
 __all__ = [
     "AlohaLoader",
+    "CSVLoader",
+    "CalvinLoader",
     "EpisodeFilesLoader",
     "FileLoader",
+    "FlatLoader",
+    "LeRobotLoader",
+    "MinariLoader",
+    "PickledEpisodesLoader",
     "RLBenchLoader",
+    "RLDSLoader",
     "RobomimicLoader",
+    "Survey",
+    "ZarrLoader",
     "open_dataset",
     "open_loader",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Resolved on first use, so that a loader process imports only the libraries of its own format."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    from streamtrain.formats import detection
+
+    place = next((place for place in detection.FORMATS.values() if place.endswith(f":{name}")), None)
+    return pkgutil.resolve_name(place) if place else getattr(detection, name)
 
 
 def __dir__() -> list[str]:

@@ -1,13 +1,12 @@
 """Parquet and Arrow IPC files as columns, read in the calling thread.
 
 `Table.at(file)` reads a file's footer. `table.column(name)` gives one field, with the members of structs
-joined by `/`. `to_numpy` converts any Arrow array.
+joined by `/`.
 """
 
 import bisect
-import math
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate
@@ -18,19 +17,25 @@ import numpy as np
 from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError, require, unknown
+from streamtrain.formats.arrow_values import (
+    innermost,
+    is_list,
+    is_text,
+    numpy_dtype,
+    plain,
+    pyarrow,
+    to_numpy,
+)
 from streamtrain.formats.disk import COLUMN_BYTES, File, known, read_bytes, unreadable
 from streamtrain.formats.lru import Lru
 
 _PARQUET_START = b"PAR1"
 _IPC_START = b"ARROW1"
+PIECE_BYTES = 2**18  # read at a time from a row group that is too large to hold
 _CHUNK_BYTES = 1000  # about what the footer's entry for one column of one row group costs in memory
 
 # Parquet can only decode a row group of a column from its start, so the latest ones are kept.
 _groups = Lru(64 * 2**20)
-
-
-def pyarrow() -> Any:
-    return require("pyarrow", "arrow", "Reading Parquet and Arrow files")
 
 
 class Table:
@@ -49,13 +54,14 @@ class Table:
         with self._opened() as source:
             if self.is_ipc:
                 reader = _ipc_reader(source)
-                self.schema, self.footer = reader.schema, None
+                self.schema, footer = reader.schema, None
                 counts = [reader.get_batch(index).num_rows for index in range(reader.num_record_batches)]
             else:
                 reader = _parquet_reader(source, None)
-                self.schema, self.footer = reader.schema_arrow, reader.metadata
-                counts = [self.footer.row_group(index).num_rows for index in range(reader.num_row_groups)]
+                self.schema, footer = reader.schema_arrow, reader.metadata
+                counts = [footer.row_group(index).num_rows for index in range(reader.num_row_groups)]
             leaves = list(_leaves(self.schema, ()))
+        self._footer: Any = footer
         self.starts = [0, *accumulate(counts)]
         self.types = {"/".join(path): kind for path, kind in leaves}
         self._paths = {"/".join(path): path for path, _ in leaves}
@@ -64,9 +70,13 @@ class Table:
     def at(cls, file: File) -> "Table":
         if (table := known.get((file, "table"))) is None:
             table = cls(file)
-            weight = len(table.types) * (COLUMN_BYTES + _CHUNK_BYTES * len(table.starts))
-            known.put((file, "table"), table, COLUMN_BYTES + weight)
+            known.put((file, "table"), table, table.weight)
         return table
+
+    @property
+    def weight(self) -> int:
+        """About the bytes that it takes in memory."""
+        return COLUMN_BYTES + len(self.types) * (COLUMN_BYTES + _CHUNK_BYTES * len(self.starts))
 
     @property
     def rows(self) -> int:
@@ -86,7 +96,7 @@ class Table:
     def column(self, name: str, start: int = 0, stop: int | None = None) -> Column:
         """Rows `start` to `stop` of a field. Binary values come as objects, for `pictures.as_frames`."""
         stop = self.rows if stop is None else stop
-        if _is_text(_innermost(self._type(name))):  # read now, since the longest text decides the dtype
+        if is_text(innermost(self._type(name))):  # read now, since the longest text decides the dtype
             return ArrayColumn(self.numpy(name, start, stop))
         return _TableColumn(self, name, start, stop)
 
@@ -106,15 +116,56 @@ class Table:
             top = self.starts[group]
             low, high = max(start, top), min(stop, self.starts[group + 1])
             if low < high:
-                chunks += self._rows_of_group(name, group, low - top, high - top).chunks
-        return pyarrow().chunked_array(chunks, kind)
+                chunks += self.rows_of_group(name, group, low - top, high - top).chunks
+        rows = pyarrow().chunked_array(chunks, kind)
+        if len(rows) != stop - start:
+            raise StreamtrainError(
+                f"{self.label(name)} has fewer rows than the file claims, so it is damaged"
+            )
+        return rows
+
+    def whole(self, name: str) -> Any:
+        """A top-level column of a Parquet file, in one read and past the caches."""
+        self._type(name)
+        check_size(self.label(name), 8 * self.rows)
+        with self._opened() as source:
+            return (
+                _parquet_reader(source, self._footer, PIECE_BYTES)
+                .read([name], use_threads=False)
+                .column(name)
+            )
+
+    def pieces(self, name: str, group: int, height: int) -> Generator[Any, None, None]:
+        """A field of one Parquet row group as arrays of `height` rows, without holding all of it."""
+        path = self._paths[name]
+        with self._opened() as source:
+            reader = _parquet_reader(source, self._footer, PIECE_BYTES)
+            for batch in reader.iter_batches(height, [group], [".".join(path)], False):
+                yield _member(batch, path)
+
+    def decoded_size(self, name: str, group: int) -> int:
+        """About the bytes of a field in one Parquet row group."""
+        chunks = map(self._footer.row_group(group).column, self._parquet_columns[name])
+        # Repeated values are stored once, so the stored size can be far below the decoded one.
+        return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+
+    @cached_property
+    def _parquet_columns(self) -> dict[str, list[int]]:
+        """The Parquet columns that make up each field."""
+        with self._opened() as source:
+            leaves = list(enumerate(_parquet_reader(source, self._footer).reader.column_paths))
+        return {
+            name: [index for index, leaf in leaves if tuple(leaf[: len(path)]) == path]
+            for name, path in self._paths.items()
+        }
 
     def _type(self, name: str) -> Any:
         if name not in self.types:
             raise StreamtrainError(f"{self.file.path}: {unknown('field', name, self.types)}")
         return self.types[name]
 
-    def _rows_of_group(self, name: str, group: int, start: int, stop: int) -> Any:
+    def rows_of_group(self, name: str, group: int, start: int, stop: int) -> Any:
+        """Rows counted from the group's start. A subclass may keep decoded groups in its own way."""
         path = self._paths[name]
         if self.is_ipc:
             with self._opened() as source:
@@ -125,10 +176,6 @@ class Table:
                 rows.validate(full=True)  # the library trusts a file's offsets, and crashes on wrong ones
         else:
             rows = self._decoded_group(path, group).slice(start, stop - start)
-        if len(rows) != stop - start:
-            raise StreamtrainError(
-                f"{self.label(name)} has fewer rows than the file claims, so it is damaged"
-            )
         return rows
 
     def _decoded_group(self, path: tuple[str, ...], group: int) -> Any:
@@ -137,7 +184,7 @@ class Table:
             return values
         dotted = ".".join(path)
         with self._opened() as source:
-            reader = _parquet_reader(source, self.footer)
+            reader = _parquet_reader(source, self._footer)
             # Not the column's own size: on a damaged footer, asking for that aborts the process.
             entry = reader.metadata.row_group(group)
             check_size(f"{self.file.path}, row group {group}", max(entry.total_byte_size, entry.num_rows))
@@ -165,17 +212,17 @@ class _TableColumn(Column):
         self.name = name
         self.start = start
         self.length = stop - start
-        self.dtype = numpy_dtype(_innermost(table.types[name]), table.label(name))
+        self.dtype = numpy_dtype(innermost(table.types[name]), table.label(name))
 
     @cached_property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        sides, kind = [], _plain(self.table.types[self.name])
-        while _is_list(kind):
+        sides, kind = [], plain(self.table.types[self.name])
+        while is_list(kind):
             if not hasattr(kind, "list_size"):  # only a value tells how long such lists are
                 first = self.table.numpy(self.name, self.start, self.start + min(self.length, 1))
                 return (self.length, *first.shape[1:])
             sides.append(kind.list_size)
-            kind = _plain(kind.value_type)
+            kind = plain(kind.value_type)
         return (self.length, *sides)
 
     def read_into(self, out: np.ndarray, start: int) -> None:
@@ -187,104 +234,6 @@ class _TableColumn(Column):
                 f"on, but began with {list(out.shape[1:])}"
             )
         out[...] = rows
-
-
-def to_numpy(array: Any, label: str) -> np.ndarray:
-    """An Arrow array or chunked array as `[rows, ...]`, with an axis for each level of lists.
-
-    Text becomes NumPy text and binary values become objects. A null becomes NaN, or empty text or bytes;
-    among integers and flags, which have no such value, it is an error that starts with `label`.
-    """
-    library = pyarrow()
-    if isinstance(array, library.ChunkedArray):
-        parts = [to_numpy(chunk, label) for chunk in array.chunks if len(chunk)]
-        if len({part.shape[1:] for part in parts}) > 1:
-            raise _ragged(label)
-        if not parts:
-            return to_numpy(library.nulls(0, array.type), label)
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-    if isinstance(array, library.ExtensionArray):
-        return to_numpy(array.storage, label)
-    if isinstance(array, library.DictionaryArray):
-        return to_numpy(array.dictionary_decode(), label)
-    if _is_list(array.type):
-        return _lists_to_numpy(array, label)
-    dtype = numpy_dtype(array.type, label)
-    if dtype.kind == "U":
-        try:
-            return np.array([text or "" for text in array.to_pylist()], dtype)
-        except UnicodeDecodeError:
-            raise StreamtrainError(f"{label} is damaged: its text is not UTF-8") from None
-    if dtype.kind == "O":
-        return np.fromiter((data or b"" for data in array.to_pylist()), dtype, len(array))
-    if library.types.is_null(array.type):
-        return np.full(len(array), np.nan, dtype)
-    if array.null_count and dtype.kind != "f":
-        raise _has_nulls(label)
-    if library.types.is_decimal(array.type):
-        array = array.cast(library.float64())
-    elif library.types.is_temporal(array.type):
-        array = array.view(library.from_numpy_dtype(dtype))
-    return array.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
-
-
-def numpy_dtype(kind: Any, label: str) -> np.dtype:
-    """What `to_numpy` makes of an Arrow type that is not a list. Times stay counts of their unit."""
-    types = pyarrow().types
-    if types.is_boolean(kind):
-        return np.dtype(bool)
-    if types.is_floating(kind):
-        return np.dtype(f"f{kind.bit_width // 8}")
-    if types.is_integer(kind) or (types.is_temporal(kind) and not types.is_interval(kind)):
-        return np.dtype(f"{'u' if types.is_unsigned_integer(kind) else 'i'}{kind.bit_width // 8}")
-    if types.is_decimal(kind) or types.is_null(kind):
-        return np.dtype(np.float64)
-    if _is_text(kind):
-        return np.dtype(str)
-    if is_binary(kind):
-        return np.dtype(object)
-    raise StreamtrainError(f"{label} holds {kind}, which cannot be made an array")
-
-
-def is_binary(kind: Any) -> bool:
-    types = pyarrow().types
-    tests = types.is_binary, types.is_large_binary, types.is_fixed_size_binary, types.is_binary_view
-    return any(test(kind) for test in tests)
-
-
-def is_array(kind: Any) -> bool:
-    """Whether `to_numpy` takes this type. It does not take structs, lists of them, maps or unions."""
-    innermost = _innermost(kind)
-    return not pyarrow().types.is_nested(innermost) and not pyarrow().types.is_interval(innermost)
-
-
-def _lists_to_numpy(array: Any, label: str) -> np.ndarray:
-    present = len(array) - array.null_count
-    values = to_numpy(array.flatten(), label)  # without those of null lists
-    side = getattr(array.type, "list_size", None)
-    if side is None:
-        lengths = array.value_lengths().drop_null().to_numpy()
-        side = int(lengths[0]) if present else 0
-        if (lengths != side).any():
-            raise _ragged(label)
-    rows = values.reshape(present, side, *values.shape[1:])
-    if present == len(array):
-        return rows
-    if rows.dtype.kind not in "fUO":
-        raise _has_nulls(label)
-    shape = (len(array), *rows.shape[1:])
-    check_size(label, math.prod(shape) * rows.itemsize)
-    filled = np.full(shape, {"f": np.nan, "U": "", "O": b""}[rows.dtype.kind], rows.dtype)
-    filled[array.is_valid().to_numpy(zero_copy_only=False)] = rows
-    return filled
-
-
-def _ragged(label: str) -> StreamtrainError:
-    return StreamtrainError(f"{label} holds lists of differing lengths, so its steps differ in shape")
-
-
-def _has_nulls(label: str) -> StreamtrainError:
-    return StreamtrainError(f"{label} has missing values (nulls)")
 
 
 def _leaves(fields: Any, parents: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -302,34 +251,13 @@ def _member(table: Any, path: tuple[str, ...]) -> Any:
     return values
 
 
-def _plain(kind: Any) -> Any:
-    """The type of the values behind an extension type or a dictionary."""
-    if isinstance(kind, pyarrow().BaseExtensionType):
-        return _plain(kind.storage_type)
-    return _plain(kind.value_type) if pyarrow().types.is_dictionary(kind) else kind
-
-
-def _innermost(kind: Any) -> Any:
-    kind = _plain(kind)
-    return _innermost(kind.value_type) if _is_list(kind) else kind
-
-
-def _is_list(kind: Any) -> bool:
-    types = pyarrow().types
-    tests = types.is_list, types.is_large_list, types.is_fixed_size_list, types.is_list_view
-    return any(test(kind) for test in tests) or types.is_large_list_view(kind)
-
-
-def _is_text(kind: Any) -> bool:
-    types = pyarrow().types
-    return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
-
-
 def _ipc_reader(source: Any) -> Any:
     ipc = pyarrow().ipc
     return ipc.open_file(source, options=ipc.IpcReadOptions(use_threads=False))
 
 
-def _parquet_reader(source: Any, footer: Any) -> Any:
+def _parquet_reader(source: Any, footer: Any, buffer_size: int = 0) -> Any:
     parquet = require("pyarrow.parquet", "arrow", "Reading Parquet files")
-    return parquet.ParquetFile(source, metadata=footer, pre_buffer=False, page_checksum_verification=True)
+    return parquet.ParquetFile(
+        source, metadata=footer, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True
+    )

@@ -18,12 +18,11 @@ from streamtrain.formats.base import FileLoader, choice, switch
 from streamtrain.formats.csv_cells import is_missing
 from streamtrain.formats.csv_table import SEPARATORS, Dialect, read_table
 from streamtrain.formats.disk import COLUMN_BYTES, File
-from streamtrain.formats.folders import PathLike, Survey, find_files, splits_by_folder
+from streamtrain.formats.folders import CSV_SUFFIXES, PathLike, Survey, find_files, splits_by_folder
 from streamtrain.formats.lru import Lru
 from streamtrain.formats.wrappers import broken
 
-_SUFFIXES = (".csv", ".tsv")
-_SUFFIXES_ON_REQUEST = (".txt", ".dat", ".log")
+CSV_SUFFIXES_ON_REQUEST = (".txt", ".dat", ".log")
 _DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
 _NUMBERED = re.compile(
     r"(?P<stem>.*?[^\W\d_])[_. ]?(?:\[(?P<bracketed>[0-9]+)\]|(?P<number>[0-9]+))"
@@ -73,10 +72,10 @@ class CSVLoader(FileLoader):
         super().__init__(path, **options)
         self.vectors = switch("vectors", vectors) is not False
         self.dialect = Dialect(_separator(separator), _decimal(decimal), _encoding(encoding))
-        root, names = find_files(self.path, _SUFFIXES)
-        names = names or find_files(self.path, _SUFFIXES_ON_REQUEST)[1]
+        root, names = find_files(self.path, CSV_SUFFIXES)
+        names = names or find_files(self.path, CSV_SUFFIXES_ON_REQUEST)[1]
         if not names:
-            raise StreamtrainError(f"found no {' or '.join(_SUFFIXES)} files in {self.path}")
+            raise StreamtrainError(f"found no {' or '.join(CSV_SUFFIXES)} files in {self.path}")
         self._root = os.path.join(root, "")
         others = self._other_tables(names)
         if others:
@@ -85,7 +84,7 @@ class CSVLoader(FileLoader):
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
-        return bool(survey.ending(*_SUFFIXES))
+        return bool(survey.ending(*CSV_SUFFIXES))
 
     def list_episodes(self) -> list[str]:
         return list(self._names)

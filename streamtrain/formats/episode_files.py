@@ -26,7 +26,15 @@ from streamtrain.formats.alignment import (
 from streamtrain.formats.base import FileLoader, choice, switch
 from streamtrain.formats.containers import ARRAY_SUFFIXES, Stored, stored_arrays
 from streamtrain.formats.disk import COLUMN_BYTES, File, known
-from streamtrain.formats.folders import HDF5_SUFFIXES, PathLike, Survey, find_files, splits_by_folder, suffix
+from streamtrain.formats.folders import (
+    CSV_SUFFIXES,
+    HDF5_SUFFIXES,
+    PathLike,
+    Survey,
+    find_files,
+    splits_by_folder,
+    suffix,
+)
 from streamtrain.formats.guessing import guessed
 
 _PROBED_FILES = 8  # whose contents decide what holds for the whole dataset
@@ -85,6 +93,11 @@ class EpisodeFilesLoader(FileLoader):
                     f"{path} seems to hold many episodes, in a layout that no built-in format reads. "
                     f"Subclass EpisodeLoader to cut it. If it is one episode, use --format episodes."
                 )
+        if len(survey.ending(*CSV_SUFFIXES)) > len(paths):  # these may be statistics beside CSV episodes
+            numbered = any(_NUMBERED.search(path.name) for path in paths)
+            return numbered or any(
+                actions_among(stored) for _, stored in _readable(map(str, paths[:_PROBED_FILES]))
+            )
         return bool(paths)
 
     def list_episodes(self) -> list[str]:

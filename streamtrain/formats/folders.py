@@ -13,6 +13,7 @@ from streamtrain.errors import StreamtrainError, listing
 
 PathLike = str | os.PathLike[str]
 
+CSV_SUFFIXES = (".csv", ".tsv")
 HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf", ".he5")
 
 _NUMBER = re.compile(r"([0-9]+)")

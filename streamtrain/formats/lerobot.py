@@ -15,7 +15,7 @@ from streamtrain.data.defaults import Defaults, guess_defaults, role
 from streamtrain.data.fields import Spec, picture_layout
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, warn
-from streamtrain.formats.arrow import is_array, is_binary
+from streamtrain.formats.arrow_values import is_array, is_binary
 from streamtrain.formats.base import FileLoader, choice, switch
 from streamtrain.formats.folders import PathLike, Survey, in_order, splits_by_folder, suffix, walk
 from streamtrain.formats.lerobot_cameras import pictures, video

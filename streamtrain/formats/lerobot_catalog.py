@@ -14,7 +14,7 @@ import numpy as np
 
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.formats.arrow import pyarrow
+from streamtrain.formats.arrow_values import pyarrow
 from streamtrain.formats.disk import File, read_bytes, unreadable
 from streamtrain.formats.folders import find_files
 from streamtrain.formats.lerobot_table import StepTable

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.limits import check_size
-from streamtrain.errors import StreamtrainError, require
-from streamtrain.formats.arrow import Table, pyarrow, to_numpy
+from streamtrain.errors import StreamtrainError
+from streamtrain.formats.arrow import PIECE_BYTES, Table
+from streamtrain.formats.arrow_values import pyarrow, to_numpy
 from streamtrain.formats.disk import File
 from streamtrain.formats.lru import Lru
 from streamtrain.formats.spill import spill, spills
@@ -21,9 +22,7 @@ from streamtrain.formats.spill import spill, spills
 # memory. The first is the lower, since all the fields of a shared group must fit there together.
 _LARGEST_SHARED = 4 * 2**20
 _LARGEST_OWN = 24 * 2**20
-_PIECE_BYTES = 2**18
 _MOST_PEEKS = 6  # enough to learn a dataset's shapes from its first episodes
-_ENTRY_BYTES = 1000  # of the footer, for one column of one row group
 
 _tables = Lru(48 * 2**20)
 
@@ -35,7 +34,6 @@ class StepTable(Table):
         super().__init__(file)
         if self.is_ipc:
             raise StreamtrainError(f"{file.path} is not a Parquet file")
-        self._footer: Any = self.footer  # which only an IPC file lacks
         self._peeks: Counter[str] = Counter()
         self._episode_starts: list[int] = []  # known once `episodes` has been asked for
 
@@ -44,8 +42,7 @@ class StepTable(Table):
         if (table := _tables.get(file)) is None:
             table = cls(file)
             # Even a huge footer is kept: with a row group per episode, parsing it again is the main cost.
-            weight = _ENTRY_BYTES * (len(table.types) + 1) * (len(table.starts) + 1)
-            _tables.put(file, table, min(weight, _tables.capacity * 3 // 4))
+            _tables.put(file, table, min(table.weight, _tables.capacity * 3 // 4))
         return table
 
     @cached_property
@@ -62,33 +59,14 @@ class StepTable(Table):
         self._episode_starts = starts
         return found
 
-    def whole(self, name: str) -> Any:
-        """A top-level column of all row groups, in one read and past the caches."""
-        self._type(name)
-        check_size(self.label(name), 8 * self.rows)
-        with self._opened() as source:
-            return self._reader(source).read([name], use_threads=False).column(name)
-
-    @cached_property
-    def _leaves(self) -> dict[str, list[int]]:
-        """The Parquet columns that make up each field."""
-        with self._opened() as source:
-            leaves = list(enumerate(self._reader(source).reader.column_paths))
-        return {
-            name: [index for index, leaf in leaves if tuple(leaf[: len(path)]) == path]
-            for name, path in self._paths.items()
-        }
-
-    def _rows_of_group(self, name: str, group: int, start: int, stop: int) -> Any:
+    def rows_of_group(self, name: str, group: int, start: int, stop: int) -> Any:
         top, bottom = self.starts[group : group + 2]
-        chunks = map(self._footer.row_group(group).column, self._leaves[name])
-        # Repeated values are stored once, so the stored size can be far below the decoded one.
-        size = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+        size = self.decoded_size(name, group)
         episodes = bisect.bisect_left(self._episode_starts, bottom) - bisect.bisect(self._episode_starts, top)
         if size <= (_LARGEST_SHARED if episodes > 1 else _LARGEST_OWN):
-            return super()._rows_of_group(name, group, start, stop)
+            return super().rows_of_group(name, group, start, stop)
         check_size(f"{self.label(name)}, row group {group}", size)
-        height = max(1, (bottom - top) * _PIECE_BYTES // size)
+        height = max(1, (bottom - top) * PIECE_BYTES // size)
         first, last = start // height, (stop - 1) // height
         key = self.file, name, group
         spilled = spills.get(key)
@@ -96,7 +74,7 @@ class StepTable(Table):
             self._peeks[name] += 1
         elif not spilled:
             spilled = spill(
-                key, (memoryview(piece.serialize()) for piece in self._pieces(name, group, height))
+                key, (memoryview(piece.serialize()) for piece in self._batches(name, group, height))
             )
         library = pyarrow()
         if spilled:
@@ -104,39 +82,20 @@ class StepTable(Table):
             stored = (spilled.read(low, high) for low, high in pairwise(bounds))
             pieces = [library.ipc.read_record_batch(library.py_buffer(data), schema) for data in stored]
         else:
-            with closing(self._pieces(name, group, height)) as every:
+            with closing(self._batches(name, group, height)) as every:
                 pieces = list(islice(every, first, last + 1))
         rows = library.chunked_array([piece.column(0) for piece in pieces], self._flat_type(name))
         rows = rows.slice(start - first * height, stop - start)
-        if len(rows) != stop - start:
-            raise StreamtrainError(
-                f"{self.label(name)} has fewer rows than the file claims, so it is damaged"
-            )
         return rows if rows.type == self.types[name] else rows.cast(self.types[name])
 
-    def _pieces(self, name: str, group: int, height: int) -> Generator[Any, None, None]:
+    def _batches(self, name: str, group: int, height: int) -> Generator[Any, None, None]:
         """A field of one row group as record batches of `height` rows."""
-        path = self._paths[name]
-        with self._opened() as source:
-            for batch in self._reader(source).iter_batches(height, [group], [".".join(path)], False):
-                values = batch.column(path[0])
-                for member in path[1:]:
-                    values = values.flatten()[values.type.get_field_index(member)]
-                if values.type != self._flat_type(name):
-                    values = values.dictionary_decode()
-                yield pyarrow().record_batch([values], [name])
+        with closing(self.pieces(name, group, height)) as pieces:
+            for values in pieces:
+                flat = values if values.type == self._flat_type(name) else values.dictionary_decode()
+                yield pyarrow().record_batch([flat], [name])
 
     def _flat_type(self, name: str) -> Any:
         """A serialized batch leaves its dictionary behind."""
         kind = self.types[name]
         return kind.value_type if pyarrow().types.is_dictionary(kind) else kind
-
-    def _reader(self, source: Any) -> Any:
-        parquet = require("pyarrow.parquet", "arrow", "Reading Parquet files")
-        return parquet.ParquetFile(
-            source,
-            metadata=self.footer,
-            buffer_size=_PIECE_BYTES,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )

@@ -20,7 +20,8 @@ from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.alignment import decoded
-from streamtrain.formats.arrow import Table, is_array
+from streamtrain.formats.arrow import Table
+from streamtrain.formats.arrow_values import is_array
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.disk import File, unreadable
 from streamtrain.formats.folders import HDF5_SUFFIXES, PathLike, Survey, in_order, suffix, walk

@@ -15,7 +15,7 @@ from streamtrain.data.columns import Column
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.disk import File, RawColumn, unreadable
-from streamtrain.formats.unpacked import Store, unpacked
+from streamtrain.formats.spill import Store, unpacked
 from streamtrain.formats.wrappers import broken
 
 _MAGIC = b"PK"

@@ -14,7 +14,7 @@ from streamtrain.data.limits import check_size
 from streamtrain.formats.alignment import follows_action
 from streamtrain.formats.disk import File
 from streamtrain.formats.pickles import read_pickle
-from streamtrain.formats.unpacked import Store, unpacked
+from streamtrain.formats.spill import Store, unpacked
 from streamtrain.formats.wrappers import broken
 
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".pck", ".p")

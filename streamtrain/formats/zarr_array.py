@@ -134,7 +134,9 @@ def open_array(store: Store, node: str, fill_missing: bool = False) -> ZarrArray
         return None if header.get("node_type") == "group" else ZarrArray(store, node, header, fill_missing)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, SyntaxError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise StreamtrainError(f"{store.name(key)} is damaged, or not a Zarr header ({cause})") from None
+        raise StreamtrainError(
+            f"{store.name(key)} is truncated or damaged, or not a Zarr header ({cause})"
+        ) from None
 
 
 def _read(store: Store, key: str) -> bytes:

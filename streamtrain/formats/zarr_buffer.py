@@ -17,19 +17,17 @@ from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader, choice
 from streamtrain.formats.folders import PathLike, Survey, in_order, splits_by_folder, suffix, walk
-from streamtrain.formats.video import Timeline, VideoColumn, video_file
 from streamtrain.formats.wrappers import Deferred, Repeated, as_text, broken
 from streamtrain.formats.zarr_array import ZarrArray, open_array
-from streamtrain.formats.zarr_store import ENDS, FolderStore, Store, zip_stores
+from streamtrain.formats.zarr_store import ENDS, FolderStore, Store, ZipStore, zip_stores
+from streamtrain.formats.zarr_videos import camera_column, cameras_in
 
-_PROBED = 8  # zips to detect the format, or folders of videos to learn the cameras
+_PROBED = 8  # zips to detect the format
 # Contacts result from the action, `stage` is the operator's mark, and UMI repeats each demo's first and
 # last pose on all its rows.
 _NEVER_INPUT = re.compile(r"n_contacts|stage|.*demo_(start|end)_pose")
 _UMI_ACTION = re.compile(r"robot\d+_(eef_pos|eef_rot_axis_angle|gripper_width)")
 _CACHE_NAME = re.compile(r"[0-9a-f]{32}\.zarr")
-_CLOCK_SLACK = 1e-3  # seconds
-_MOST_HELD_STEPS = 10  # for which a video's last frame may stand in, as in Diffusion Policy's reader
 
 
 class ZarrLoader(FileLoader):
@@ -63,6 +61,11 @@ class ZarrLoader(FileLoader):
                 next(iter(self._faults.values()), f"found no Zarr store with {ENDS} at {self.path}")
             )
         self._drop_copies()
+        for store in (buffer.store for buffer in self._buffers.values() if not buffer.cameras):
+            if isinstance(store, ZipStore) and store.videos:
+                warn(
+                    f"the {store.videos} video(s) in {store.path} are not read. Unzip it to use its cameras."
+                )
         if absent := sum(len(buffer.ends) - buffer.present for buffer in self._buffers.values()):
             warn(f"{absent} episode(s) that {ENDS} declares lie past the end of the arrays in {self.path}")
 
@@ -163,7 +166,7 @@ class _Buffer:
                 )
         self.videos = store.path.parent / "videos"
         recorded = store.path.name.lower().startswith("replay_buffer") and self.videos.is_dir()
-        self.cameras = _cameras(self.videos) if recorded else {}
+        self.cameras = cameras_in(self.videos) if recorded else {}
 
     def episode(self, number: int) -> dict[str, Column]:
         start, stop = int(self.ends[number - 1]) if number else 0, int(self.ends[number])
@@ -182,7 +185,7 @@ class _Buffer:
             columns[name] = column if array.dtype.kind in "biuf" else Deferred(as_text, column)
         columns |= {name: broken(reason) for name, reason in self.faults.items()}
         for name, file in self.cameras.items():
-            make = partial(_camera, stop - start, columns.get("timestamp"))
+            make = partial(camera_column, stop - start, columns.get("timestamp"))
             columns.setdefault(name, Deferred(make, f"{self.videos}/{number}/{file}"))
         return columns
 
@@ -241,31 +244,3 @@ def _named_as_store(path: Path) -> bool:
 def _is_hdf5_cache(path: Path) -> bool:
     """Diffusion Policy leaves `image.hdf5.zarr.zip` beside the robomimic file that it trained on."""
     return path.name.endswith(".hdf5.zarr.zip") and os.path.exists(str(path).removesuffix(".zarr.zip"))
-
-
-def _cameras(videos: Path) -> dict[str, str]:
-    """Each camera's field and file name. `0.mp4` is `camera_0`, as in Diffusion Policy."""
-    episodes = [name for name in next(walk(videos))[1] if name.isdecimal()][:_PROBED]
-    files = (name for episode in episodes for name in next(walk(videos / episode))[2])
-    stems = in_order({name[:-4] for name in files if suffix(name) == ".mp4"})
-    numbered = {f"camera_{stem}": f"{stem}.mp4" for stem in stems if stem.isdecimal()}
-    return numbered or {stem: f"{stem}.mp4" for stem in stems}
-
-
-def _camera(length: int, timestamps: Column | None, path: str) -> Column:
-    file = video_file(path)
-    return VideoColumn(file, length, partial(_frames_of_steps, file.path, length, timestamps))
-
-
-def _frames_of_steps(path: str, length: int, timestamps: Column | None, line: Timeline) -> np.ndarray | range:
-    """The cameras run faster than the control loop. A step sees the first frame from its time on."""
-    if len(line) == length:
-        return range(length)
-    mismatch = f"{path} has {len(line)} frames for {length} steps"
-    times = np.zeros(0) if timestamps is None else timestamps.read().astype(np.float64).ravel()
-    if len(times) != length or not np.all(np.diff(times) > 0):
-        raise StreamtrainError(f"{mismatch}, and there is no rising `timestamp` field to match them by")
-    numbers = line.first_from(times - times[0] + line.seconds(0) - _CLOCK_SLACK)
-    if (late := np.count_nonzero(numbers == len(line))) > _MOST_HELD_STEPS:
-        raise StreamtrainError(f"{mismatch}, and ends {late} steps before the episode does")
-    return np.minimum(numbers, len(line) - 1)

@@ -19,7 +19,7 @@ import numpy as np
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.disk import File, read_bytes, unreadable
-from streamtrain.formats.folders import walk
+from streamtrain.formats.folders import suffix, walk
 
 ENDS = "meta/episode_ends"
 HEADERS = (".zarray", "zarr.json")  # of Zarr 2 and 3
@@ -77,6 +77,8 @@ class ZipStore:
         self.path = Path(file.path)
         self.file = file
         self.prefix = prefix
+        beside = prefix[: prefix.rfind("/", 0, -1) + 1] + "videos/"  # where a recording keeps its cameras
+        self.videos = sum(name.startswith(beside) and suffix(name) == ".mp4" for name in members)
         keys = sorted(name.removeprefix(prefix) for name in members if name.startswith(prefix))
         self._nodes = [
             node for node, _, leaf in (key.rpartition("/") for key in keys) if leaf in HEADERS

@@ -9,7 +9,8 @@ from hypothesis import strategies as some
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import streamtrain as st
-from streamtrain.formats.arrow import Table, to_numpy
+from streamtrain.formats.arrow import Table
+from streamtrain.formats.arrow_values import to_numpy
 from streamtrain.formats.disk import File
 
 COLUMNS = {

@@ -11,6 +11,7 @@ from hypothesis import strategies as some
 import streamtrain as st
 from streamtrain.errors import StreamtrainWarning
 from streamtrain.formats.csv_episodes import CSVLoader
+from tests.formats.faults import read_every_field
 
 CLEAN = "t,q0,q1,action\n0.0,0.5,-1.25,1\n0.1,1.234,2e-3,0\n0.2,1500.5,3,1\n"
 EXPECTED = {"t": [0, 0.1, 0.2], "q": [[0.5, -1.25], [1.234, 0.002], [1500.5, 3]], "action": [1, 0, 1]}
@@ -112,8 +113,9 @@ def test_options(tmp_path):
     ],
 )
 def test_messages(tmp_path, text, message):
+    (tmp_path / "run.csv").write_text(text)
     with pytest.raises(st.StreamtrainError, match=message):
-        read(tmp_path, text)
+        read_every_field(tmp_path)
 
 
 def test_a_folder_streams_whatever_its_text_columns_hold(tmp_path):

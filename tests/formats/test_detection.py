@@ -5,9 +5,11 @@ import cloudpickle
 import numpy as np
 import pytest
 
+from streamtrain import formats
 from streamtrain.data.dataset import Dataset
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats import open_dataset, open_loader
+from streamtrain.formats.detection import FORMATS, loader_class
 from tests.formats import writers
 
 WRITERS = {
@@ -101,3 +103,20 @@ def test_groups_of_episodes_in_an_unknown_layout_are_not_taken_for_one(tmp_path)
     with pytest.raises(StreamtrainError, match="many episodes"):
         open_dataset(tmp_path)
     assert len(open_dataset(tmp_path, format="episodes")) == 1
+
+
+def test_every_loader_is_exported():
+    exported = {name: getattr(formats, name) for name in formats.__all__}
+    assert all(value.__name__ == name for name, value in exported.items())
+    assert set(map(loader_class, FORMATS)) <= set(exported.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "format"),
+    [("stats", "mean", "csv"), ("run", "action", "episodes"), ("run_0", "joints", "episodes")],
+)
+def test_statistics_do_not_hide_csv_episodes(tmp_path, name, field, format):
+    for number in range(2):
+        (tmp_path / f"log_{number}.csv").write_text("x,action\n1,2\n3,4\n")
+    np.savez(tmp_path / f"{name}.npz", **{field: np.ones(4)})
+    assert open_loader(tmp_path).format_name == format

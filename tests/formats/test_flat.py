@@ -6,8 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
-from streamtrain.formats import cutting, npz, open_dataset, records, unpacked
+from streamtrain.formats import cutting, npz, open_dataset, records, spill
 from tests.formats import writers
+from tests.formats.faults import read_every_field
 from tests.formats.writers import assert_same
 
 WRITERS = {
@@ -187,7 +188,7 @@ def test_pickled_list_of_transitions(tmp_path):
 def test_faults_are_named(tmp_path, change, options, message):
     writers.write_npz(tmp_path / "a.npz", d4rl(8, 3) | change)
     with pytest.raises(StreamtrainError, match=message):
-        open_dataset(tmp_path, **options)[0]
+        read_every_field(tmp_path, **options)
 
 
 @pytest.mark.parametrize("memory", [0, 2**20])
@@ -195,25 +196,25 @@ def test_faults_are_named(tmp_path, change, options, message):
 def test_a_file_is_unpacked_once_however_little_room_there_is(tmp_path, monkeypatch, kind, memory):
     arrays = d4rl(40, *range(3, 40, 4)) | {"big_endian": np.arange(40, dtype=">i2")}
     WRITERS[kind](tmp_path / f"a.{kind}", arrays)
-    unpacked._cache.clear()
-    monkeypatch.setattr(unpacked, "MEMORY_BYTES", memory)
-    monkeypatch.setattr(unpacked, "DISK_BYTES", 0)
+    spill._cache.clear()
+    monkeypatch.setattr(spill, "MEMORY_BYTES", memory)
+    monkeypatch.setattr(spill, "DISK_BYTES", 0)
     owner, name = (records, "read_pickle") if kind == "pkl" else (npz._ZippedColumn, "blocks")
     calls, real = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or real(*given))
     episodes = list(open_dataset(tmp_path))
     assert len(calls) == (1 if kind == "pkl" else len(arrays))
-    assert unpacked._cache.store.memory <= memory
+    assert spill._cache.store.memory <= memory
     for field, array in arrays.items():
         np.testing.assert_array_equal(np.concatenate([episode[field] for episode in episodes]), array)
 
 
 def test_unpacked_files_are_forgotten_but_their_columns_stay_readable(tmp_path, monkeypatch):
-    monkeypatch.setattr(unpacked, "MEMORY_BYTES", 0)
-    monkeypatch.setattr(unpacked, "DISK_BYTES", 1000)
+    monkeypatch.setattr(spill, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(spill, "DISK_BYTES", 1000)
     for number in range(12):
         writers.write_pickle(tmp_path / f"part{number}.pkl", d4rl(20, 9) | {"actions": np.full(20, number)})
     loader = open_dataset(tmp_path).loader
     held = [loader.load(f"part{number}.pkl/1") for number in range(12)]
-    assert len(unpacked._cache.files) <= 3
+    assert len(spill._cache.files) <= 3
     assert [episode["actions"][0] for episode in held] == list(range(12))

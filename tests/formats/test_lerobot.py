@@ -14,6 +14,7 @@ from hypothesis import strategies as some
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
 from streamtrain.formats import lerobot_table, open_dataset, spill
+from tests.formats.faults import read_every_field
 from tests.formats.lerobot_writers import (
     CAMERA,
     TASKS,
@@ -23,7 +24,6 @@ from tests.formats.lerobot_writers import (
     write_lerobot,
     write_table,
 )
-from tests.formats.manifest_checks import checked_sample
 from tests.formats.video_writers import frame_of, numbers_in, write_depth, write_video
 
 STEPS = [[0, 1, 2, 3, 4], [5, 6, 7], [8, 9, 10, 11], [12, 13, 14, 15, 16, 17]]
@@ -44,7 +44,7 @@ def frames_of(dataset):
 @pytest.mark.parametrize("name", ["v20_pusht_image", "v21_pusht_image", "v21_pusht_video", "v30_pusht_image",
                                   "v30_pusht_video"])  # fmt: skip
 def test_sample(samples, name):
-    dataset = checked_sample(samples, f"lerobot_{name}")
+    dataset = open_dataset(samples / f"lerobot_{name}")
     defaults = dataset.loader.default_fields(dataset.spec)
     assert (defaults.inputs, defaults.outputs) == (("observation.state", "observation.image"), ("action",))
     assert open_dataset(dataset.loader.path, instructions=True)[0]["task"][0] == "push the T"
@@ -204,7 +204,7 @@ def test_pictures_that_are_named_but_not_embedded(tmp_path):
     assert frames_of(open_dataset(tmp_path)) == [[9]]
     edit_table(tmp_path / FIRST_DATA, **{CAMERA: pa.array([{"path": "../f.png"}], kind)})
     with pytest.raises(StreamtrainError, match="outside the dataset"):
-        open_dataset(tmp_path)[0]
+        open_dataset(tmp_path, [CAMERA])[0]
 
 
 @pytest.mark.parametrize("disk_is_full", [False, True])
@@ -221,12 +221,12 @@ def test_a_large_shared_row_group_is_decoded_once(tmp_path, monkeypatch, disk_is
     write_table(tmp_path / "data/chunk-000/file-000.parquet", pa.table(columns))
     edit_info(tmp_path, features={CAMERA: {"dtype": "image"}})
     monkeypatch.setattr(lerobot_table, "_LARGEST_SHARED", 100)
-    monkeypatch.setattr(lerobot_table, "_PIECE_BYTES", 700)
+    monkeypatch.setattr(lerobot_table, "PIECE_BYTES", 700)
     if disk_is_full:
         monkeypatch.setattr(spill.tempfile, "tempdir", str(tmp_path / "absent"))
-    passes, pieces = [], lerobot_table.StepTable._pieces
+    passes, pieces = [], lerobot_table.StepTable.pieces
     monkeypatch.setattr(
-        lerobot_table.StepTable, "_pieces", lambda *args: passes.append(args[1]) or pieces(*args)
+        lerobot_table.StepTable, "pieces", lambda *args: passes.append(args[1]) or pieces(*args)
     )
     dataset = open_dataset(tmp_path)
     for number in np.random.default_rng(0).permutation(20).tolist():
@@ -258,7 +258,7 @@ def test_a_bad_file_spoils_only_its_episodes(tmp_path, content, message):
 def test_metadata_is_not_trusted(tmp_path, entries, message):
     edit_info(write_lerobot(tmp_path), **entries)
     with pytest.raises(StreamtrainError, match=message):
-        open_dataset(tmp_path)[0]
+        read_every_field(tmp_path)
 
 
 WORDS = [

@@ -6,6 +6,7 @@ import pytest
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
 from streamtrain.formats import open_dataset, records
 from tests.formats import writers
+from tests.formats.faults import read_every_field
 from tests.formats.writers import assert_same, plain_episode, write_pickle
 
 
@@ -93,4 +94,4 @@ def test_statistics_do_not_hide_the_episodes_beside_them(tmp_path):
 def test_faults_are_named(tmp_path, value, message):
     write_pickle(tmp_path / "a.pkl", value)
     with pytest.raises(StreamtrainError, match=message):
-        open_dataset(tmp_path)[0]
+        read_every_field(tmp_path)

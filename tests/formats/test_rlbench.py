@@ -86,7 +86,7 @@ def test_bad_frames_matter_only_for_their_camera(tmp_path, spoil, message):
         open_dataset(tmp_path, ["front_rgb"])[0]["front_rgb"], episodes[FIRST]["front_rgb"]
     )
     with pytest.raises(StreamtrainError, match=f"wrist_rgb.*{message}"):
-        open_dataset(tmp_path)[0]
+        open_dataset(tmp_path, ["wrist_rgb"])[0]
 
 
 def test_a_window_reads_only_its_own_frames(tmp_path):

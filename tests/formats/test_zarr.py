@@ -15,7 +15,7 @@ from hypothesis import strategies as some
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
 from streamtrain.formats import open_dataset, zarr_array
 from streamtrain.formats.zarr_store import FolderStore
-from tests.formats.manifest_checks import checked_sample
+from tests.formats.faults import read_every_field
 from tests.formats.video_writers import frame_of, numbers_in, write_video
 
 ENDS = [5, 8, 12]
@@ -73,7 +73,7 @@ def joined(dataset, name="action"):
     ],
 )
 def test_sample(samples, name, inputs):
-    dataset = checked_sample(samples, name)
+    dataset = open_dataset(samples / name)
     assert dataset.loader.default_fields(dataset.spec).inputs == inputs
 
 
@@ -203,7 +203,7 @@ def test_a_header_is_not_trusted(tmp_path, entries, message):
     edit_header(write_buffer(tmp_path), "data/action", **entries)
     assert open_dataset(tmp_path, ["state"])[0]
     with pytest.raises(StreamtrainError, match=message):
-        open_dataset(tmp_path)[0]
+        read_every_field(tmp_path)
 
 
 def test_bad_files_are_named(tmp_path):
@@ -219,7 +219,7 @@ def test_bad_files_are_named(tmp_path):
             open_dataset(tmp_path)[0]
     (tmp_path / "data/action/.zarray").unlink()
     with pytest.raises(StreamtrainError, match=r"action/\.zarray is missing"):
-        open_dataset(tmp_path)[0]
+        open_dataset(tmp_path, ["action"])[0]
     add(tmp_path, "meta/episode_ends", [5, 3, 4])
     with pytest.raises(StreamtrainError, match="cumulative"):
         open_dataset(tmp_path)
@@ -246,7 +246,7 @@ def test_ends_and_rows_that_disagree(tmp_path):
     with pytest.warns(StreamtrainWarning, match="2 episode"):
         assert len(open_dataset(write_buffer(tmp_path / "short", ends=[*ENDS, 20, 30]))) == 3
     with pytest.raises(StreamtrainError, match="one too many for each episode"):
-        open_dataset(write_buffer(tmp_path / "final", state=np.ones((15, 2))))[0]
+        open_dataset(write_buffer(tmp_path / "final", state=np.ones((15, 2))), ["state"])[0]
 
 
 @pytest.mark.parametrize("text", [str, np.dtypes.StringDType()])
@@ -279,3 +279,14 @@ def test_videos_beside_the_store(tmp_path):
         dataset[2]
     with pytest.raises(StreamtrainError, match=r"1/3\.mp4 is missing"):
         open_dataset(tmp_path)[1]
+
+
+@pytest.mark.parametrize("top", ["", "pour/"])
+def test_videos_inside_a_zip_are_not_dropped_in_silence(tmp_path, top):
+    write_buffer(tmp_path / "pour/replay_buffer.zarr")
+    write_video(tmp_path / "pour/videos/0/1.mp4", range(5))
+    with pytest.warns(UserWarning, match=r"1 video\(s\) in .*pour\.zip are not read\. Unzip"):
+        assert list(open_dataset(zipped(tmp_path / "pour", tmp_path / "pour.zip", top)).spec) == [
+            "action",
+            "state",
+        ]
