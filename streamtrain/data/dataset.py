@@ -36,6 +36,7 @@ class Dataset:
         self.loader = loader
         note_attributes(loader)
         self._keys = _listed(loader)
+        self._unreadable: dict[str, EpisodeError] = {}
         self._fields: list[str] | None = None
         if fields is not None:
             self._fields = list(dict.fromkeys([fields] if isinstance(fields, str) else fields))
@@ -106,7 +107,7 @@ class Dataset:
         try:
             return open_episode(self.loader, key, self._fields, None)
         except Exception:
-            if self._fields is not None or not self._describe(None)[1]:
+            if not unreadable_fields(self):
                 raise
         return open_episode(self.loader, key, list(self.spec), None)  # less a camera that has no videos
 
@@ -177,8 +178,14 @@ def settle_spec(dataset: Dataset, describe: _Describer | None = None) -> Spec:
             raise next(iter(errors.values()))
         for name, error in errors.items():
             warn(f"field {name!r} is left out, since it cannot be read: {error}")
-        dataset.spec = spec
+        dataset.spec, dataset._unreadable = spec, errors
     return dataset.spec
+
+
+def unreadable_fields(dataset: Dataset) -> dict[str, EpisodeError]:
+    """Those that `spec` leaves out, since the first episodes cannot give them."""
+    settle_spec(dataset)
+    return dataset._unreadable
 
 
 def _last_number(key: str) -> int | None:

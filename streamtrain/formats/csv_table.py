@@ -16,7 +16,7 @@ import numpy as np
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.csv_cells import CellError, Marks, is_missing, is_value, plain_numbers, to_array
-from streamtrain.formats.disk import File, read_bytes, unreadable
+from streamtrain.formats.disk import LFS_START, File, read_bytes, unreadable
 
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 
@@ -92,7 +92,7 @@ def read_table(file: File, dialect: Dialect) -> dict[str, np.ndarray | str]:
 
 def _text(path: str, encoding: str | None) -> str:
     data = read_bytes(path)
-    if not data or data.startswith(b"version https://git-lfs"):
+    if not data or data.startswith(LFS_START):
         raise unreadable(path, "a CSV file", "")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise StreamtrainError(f"{path} is a workbook or an archive, not text. Save or unpack it as CSV.")

@@ -23,7 +23,7 @@ COLUMN_BYTES = 350  # about what one remembered column costs
 known = Lru(32 * 2**20)
 _descriptors = Lru(32)
 
-_LFS_START = b"version https://git-lfs"
+LFS_START = b"version https://git-lfs"
 
 
 class File(NamedTuple):
@@ -102,7 +102,7 @@ def read_bytes(path: str, count: int = -1) -> bytes:
 def unreadable(path: str, kind: str, cause: object, magic: bytes = b"") -> StreamtrainError:
     """The error for a file that failed to parse as `kind` ("an HDF5 file"), which starts with `magic`."""
     start = read_bytes(path, 64)
-    if start.startswith(_LFS_START):
+    if start.startswith(LFS_START):
         return StreamtrainError(f"{path} is a Git LFS pointer, not the data. Fetch it with: git lfs pull")
     if not start:
         return StreamtrainError(f"{path} is empty (0 bytes)")

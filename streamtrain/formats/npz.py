@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from streamtrain.data.columns import Column
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
-from streamtrain.formats.disk import File, RawColumn, unreadable
+from streamtrain.formats.disk import COLUMN_BYTES, File, RawColumn, known, unreadable
 from streamtrain.formats.spill import Store, unpacked
 from streamtrain.formats.wrappers import broken
 
@@ -32,6 +32,7 @@ _ERRORS = (
     struct.error,
 )
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+_DEEP_BYTES, _MOST_DEEP_READS = 2**20, 2
 _BLOCK_BYTES = 2**20
 
 
@@ -113,8 +114,14 @@ class _ZippedColumn(RawColumn):
         super().__init__(file, offset, shape, stored)
         self.member = member
         self.fortran = fortran
+        self.is_plain = False
 
     def read_into(self, out: np.ndarray, start: int) -> None:
+        if start * self.row_bytes > _DEEP_BYTES:
+            # Each read inflates all that lies before it, so windows would take quadratic time.
+            key = self.file, self.member, "deep reads"
+            if known.put(key, (known.get(key) or 0) + 1, COLUMN_BYTES) > _MOST_DEEP_READS:
+                return _Inflated(self).read_into(out, start)
         if self.fortran:  # every row is spread over the whole member
             transposed = np.empty(self.shape[::-1], self.dtype)
             self._fill(transposed, self.offset)

@@ -10,6 +10,7 @@ import numpy as np
 from streamtrain.data.columns import Column
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
+from streamtrain.formats.disk import LFS_START
 from streamtrain.formats.lru import Lru
 from streamtrain.formats.spill import spill, spills
 from streamtrain.formats.zarr_codecs import check_codecs, decode_v2, decode_v3
@@ -18,7 +19,6 @@ from streamtrain.formats.zarr_store import HEADERS, Store
 _LARGEST_IN_MEMORY = 24 * 2**20  # Push-T's chunks of pictures take 18 MB
 _ENTRY_BYTES = 600  # of the key and the array object
 _TEXT_BYTES = 100  # a guess, for weighing
-_LFS_START = b"version https://git-lfs"
 
 _chunks = Lru(64 * 2**20)
 
@@ -141,7 +141,7 @@ def open_array(store: Store, node: str, fill_missing: bool = False) -> ZarrArray
 
 def _read(store: Store, key: str) -> bytes:
     data = store.read(key)
-    if data.startswith(_LFS_START):
+    if data.startswith(LFS_START):
         raise StreamtrainError(
             f"{store.name(key)} is a Git LFS pointer, not the data. Fetch it with: git lfs pull"
         )

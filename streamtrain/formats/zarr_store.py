@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from streamtrain.data.limits import check_size
+from streamtrain.data.provenance import note_file
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.disk import File, read_bytes, unreadable
 from streamtrain.formats.folders import suffix, walk
@@ -92,6 +93,7 @@ class ZipStore:
         return f"{self.path}/{self.prefix}{key}"
 
     def version(self, key: str) -> Hashable | None:
+        note_file(self.path)
         return None if self._find(key) is None else (self.file, self.prefix, key)
 
     def read(self, key: str) -> bytes:

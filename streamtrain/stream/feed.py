@@ -18,6 +18,7 @@ from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.slots import Slot
 
+_GUESSED_STEPS = 1000  # of an episode, until a batch has come or the lengths are known
 _MOST_LENT = 4  # slots in the consumer's hands; further batches are copied out, so that none runs short
 
 
@@ -98,9 +99,8 @@ class Feed:
             self._slots[number].empty()
 
     def _depth(self) -> int:
-        if self.shedding or not self._largest:  # no size is known before the first batch
-            return 1
-        return max(1, min(self._most_ahead, self._buffer_bytes // self._largest - 1))
+        largest = self._largest or batch_bytes(self._reader.spec, self.sampler.batch_size, _GUESSED_STEPS)
+        return 1 if self.shedding else max(1, min(self._most_ahead, self._buffer_bytes // largest - 1))
 
     def _order(self, index: int) -> _Pending:
         epoch = index // self.sampler.batches_per_epoch

@@ -73,7 +73,7 @@ def assess(
         feed = Feed(
             pool, reader, chosen.sampler(settings, shuffle=False), chosen.faults, usual_buffer_bytes(), False
         )
-        return Assessment(evaluate_fully(MeasureStep(objective, reader.spec), feed), chosen.name)
+        return Assessment(evaluate_fully(MeasureStep(model, objective, reader.spec), feed), chosen.name)
 
 
 def _choose(

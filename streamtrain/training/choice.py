@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from streamtrain.data.dataset import Dataset
+from streamtrain.data.dataset import Dataset, unreadable_fields
 from streamtrain.data.defaults import role
 from streamtrain.data.fields import Output, Spec, check_numeric
 from streamtrain.data.loader import EpisodeLoader
@@ -40,6 +40,9 @@ class Episodes:
 
 
 def check_named_fields(dataset: Dataset, settings: Settings) -> None:
+    for name, error in unreadable_fields(dataset).items():
+        if name in settings.inputs or name in settings.outputs:
+            raise error
     check_numeric(settings.inputs, dataset.spec)
     for text in settings.outputs:
         Output.parse(text, dataset.spec)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.data.dataset import Dataset
+from streamtrain.data.dataset import Dataset, unreadable_fields
 from streamtrain.data.examination import Problem, Range, examine, widen
 from streamtrain.data.fields import FieldSpec
 from streamtrain.data.reader import Reader
@@ -57,6 +57,10 @@ def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> d
                     )
                 )
     problems += _constants(ranges)
+    for name, error in unreadable_fields(dataset).items():
+        fatal = "outputs" not in fit  # presumably for want of this very field
+        problems.append(Problem(error.key, "unreadable", name, f"field {name!r}: {error.reason}", fatal))
+        lengths = {} if fatal else lengths
     counts = list(lengths.values())
     return {
         "format": format_of(dataset),

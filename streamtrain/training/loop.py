@@ -50,8 +50,16 @@ class Loop:
         self._optimizer = make_optimizer(settings, model)
         self.keeper = Keeper(plan, model, self._optimizer, run, start)
         self.progress = self.keeper.progress
-        self.measure = MeasureStep(objective, plan.train.reader.spec)
-        self._step = TrainStep(model, self._optimizer, objective, plan.train.reader.spec, settings.clip_norm)
+        self.measure = MeasureStep(model, objective, plan.train.reader.spec)
+        self._step = TrainStep(
+            model,
+            self._optimizer,
+            objective,
+            plan.train.reader.spec,
+            settings.clip_norm,
+            settings.precision,
+            plan.recurrent_chunk(),
+        )
         self._feed, self._held_out_feed = feeds
         self._epochs = self.progress.total_epochs(settings, sum(plan.train.survey.lengths))
         self._run = run

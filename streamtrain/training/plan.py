@@ -27,6 +27,8 @@ from streamtrain.training.sources import format_of
 
 _LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # as it is worked on; above this, cameras are trained on windows
 _USUAL_WINDOW = 32
+_LEAST_STEPS_TO_COMPILE = 20_000
+_CHUNKS, _USUAL_CHUNK = range(8, 26), 10
 _SAMPLE_STEPS, _SAMPLE_BYTES = 48, 16 << 20
 
 
@@ -69,6 +71,20 @@ class Plan:
     def fields_record(self) -> dict[str, Any]:
         spec = self.train.reader.source_spec
         return {name: {"shape": list(field.shape), "dtype": field.dtype.name} for name, field in spec.items()}
+
+    def recurrent_chunk(self) -> int:
+        """Steps that XLA compiles at a time, or 0 where compiling would cost more than it saves.
+
+        It rounds differently, so the choice must not depend on how long the run is or where it runs.
+        """
+        longest = self.train.sampler(self.settings, shuffle=False).longest or 0
+        if sum(self.train.survey.lengths) < _LEAST_STEPS_TO_COMPILE or longest < _CHUNKS.start:
+            return 0
+        return (
+            min(_CHUNKS, key=lambda chunk: (-longest % chunk, -chunk))
+            if self.settings.window
+            else _USUAL_CHUNK
+        )
 
     def layout(self) -> str:
         """A digest of all that decides which steps batch k holds."""

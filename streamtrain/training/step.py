@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from streamtrain.data.fields import Spec
 from streamtrain.errors import StreamtrainError, listing
+from streamtrain.models.acceleration import accelerated
 from streamtrain.stream.batch import Batch, target_steps
 
 REAL, TARGET = "(real steps)", "(target steps)"  # bool [B, T] beside the fields of a batch
@@ -93,11 +95,14 @@ class TrainStep:
         objective: Objective,
         spec: Spec,
         clip_norm: float,
+        precision: str = "float32",
+        chunk: int = 0,
     ) -> None:
         self._model = model
         self._optimizer = optimizer
         self._objective = objective
         self._clip_norm = clip_norm
+        self._accelerated = partial(accelerated, model, precision, chunk)
         self._strategy = tf.distribute.get_strategy()
         self.compiled = _compiled(self._update, spec, tf.TensorSpec((), tf.float32))
 
@@ -119,7 +124,7 @@ class TrainStep:
         replica = tf.distribute.get_replica_context()
         replicas = replica.num_replicas_in_sync
         weights, variables = self._objective.weights, self._model.trainable_variables
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, self._accelerated():
             terms, _ = self._objective(batch, training=True)
             sums = [tf.reduce_sum(tf.cast(terms[name].values, tf.float64)) for name in weights]
             counts = replica.all_reduce(
@@ -149,8 +154,9 @@ class TrainStep:
 
 
 class MeasureStep:
-    def __init__(self, objective: Objective, spec: Spec) -> None:
+    def __init__(self, model: keras.Model, objective: Objective, spec: Spec) -> None:
         self.objective = objective
+        self._model = model
         self._compiled = _compiled(self._measure, spec)
 
     def __call__(self, batch: Batch) -> tuple[np.ndarray, dict[str, Any]]:
@@ -160,7 +166,8 @@ class MeasureStep:
         return totals.numpy(), predictions
 
     def _measure(self, batch: dict[str, Any]) -> Any:
-        terms, predictions = self.objective(batch, training=False)
+        with accelerated(self._model, "float32", chunk=0):
+            terms, predictions = self.objective(batch, training=False)
         totals = []
         for name in self.objective.weights:
             values = tf.cast(terms[name].values, tf.float64)

@@ -106,3 +106,14 @@ def test_a_subclass_is_debugged_with_its_traceback(tmp_path):
         part in result.stdout
         for part in ("0: unreadable: ZeroDivisionError", 'mine.py", line 4', "--outputs")
     )
+
+
+def test_an_action_that_no_episode_can_give_makes_them_all_unusable(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import streamtrain as st\n"
+        "class Mine(st.EpisodeLoader):\n"
+        "    def list_episodes(self): return ['a', 'b']\n"
+        "    def load(self, key): return {'observation': [1, 2], 'action': [[1], [1, 2]]}\n"
+    )
+    result = run_command("inspect", "--loader", "mine.py:Mine", "--json", cwd=tmp_path)
+    assert (result.returncode, json.loads(result.stdout)["unusable"]) == (2, ["a", "b"])

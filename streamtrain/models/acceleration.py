@@ -1,0 +1,74 @@
+"""Faster ways to run a model's own layers during an update. The model and its weights stay stock."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from streamtrain.models.interception import all_layers, intercepting
+from streamtrain.models.layers import fold, unfold
+from streamtrain.models.recurrence import recur
+
+_HEAVY = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+_KINDS = {keras.layers.LSTM: "lstm", keras.layers.GRU: "gru"}
+
+
+@contextmanager
+def accelerated(model: keras.Model, precision: str, chunk: int) -> Iterator[None]:
+    """For tracing an update. `chunk` is that of `recur`. On a GPU, recurrence is left to cuDNN."""
+    layers = all_layers(model)
+    with ExitStack() as stack:
+        if precision != "float32":
+            stack.enter_context(_computing_in(precision, layers))
+        if not tf.config.get_visible_devices("GPU"):
+            stack.enter_context(intercepting(filter(_is_ordinary, layers), partial(_recurrent, chunk)))
+            stack.enter_context(
+                intercepting([layer for layer in layers if type(layer) is keras.layers.Dense], _dense)
+            )
+        yield
+
+
+def _is_ordinary(layer: keras.Layer) -> bool:
+    if type(layer) not in _KINDS:
+        return False
+    cell, activations = layer.cell, keras.activations
+    usual = cell.activation is activations.tanh and cell.recurrent_activation is activations.sigmoid
+    usual = usual and cell.use_bias and getattr(cell, "reset_after", True)
+    special = (
+        cell.dropout or cell.recurrent_dropout or layer.go_backwards or layer.return_state or layer.stateful
+    )
+    return usual and layer.return_sequences and not special
+
+
+def _recurrent(
+    chunk: int, layer: keras.Layer, call: Callable[..., Any], sequences: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if args or kwargs.get("initial_state") is not None or kwargs.get("mask") is not None:
+        return call(sequences, *args, **kwargs)
+    weights = [weight.value for weight in (layer.cell.kernel, layer.cell.recurrent_kernel, layer.cell.bias)]
+    return recur(_KINDS[type(layer)], sequences, weights, chunk)
+
+
+def _dense(layer: keras.Layer, call: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """One large product, where Keras would make one per episode and sum their gradients."""
+    if len(inputs.shape) != 3 or not layer.activation.__module__.startswith("keras."):
+        return call(inputs, *args, **kwargs)
+    return unfold(call(fold(inputs), *args, **kwargs), inputs)
+
+
+@contextmanager
+def _computing_in(precision: str, layers: list[keras.Layer]) -> Iterator[None]:
+    """Only convolutions and dense layers, which is where the time goes. All else keeps its digits."""
+    lowered = [
+        layer for layer in layers if isinstance(layer, _HEAVY) and layer.dtype_policy.name == "float32"
+    ]
+    for layer in lowered:
+        layer.dtype_policy = f"mixed_{precision}"
+    try:
+        yield
+    finally:
+        for layer in lowered:
+            layer.dtype_policy = "float32"
