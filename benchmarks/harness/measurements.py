@@ -1,0 +1,115 @@
+"""streamtrain's side of each study in training.py. Each function runs in a process of its own."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+import streamtrain as st
+from harness.clock import consume, delivered, warm_up
+from harness.contenders import ENDLESS
+from harness.rivals import fit_times
+from harness.updates import time_updates, time_waiting
+from harness.workloads import Workload
+from streamtrain.runs.settings import Settings
+from streamtrain.stream.platform import usable_cores
+
+
+class _Rows(st.EpisodeLoader):
+    """Each row of `[B, T, ...]` arrays as an episode."""
+
+    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+        self.arrays = arrays
+
+    def list_episodes(self) -> list[str]:
+        return [str(row) for row in range(len(self.arrays["action"]))]
+
+    def load(self, key: str) -> dict[str, np.ndarray]:
+        return {name: array[int(key)] for name, array in self.arrays.items()}
+
+
+def _task(workload: Workload) -> dict[str, Any]:
+    return {"inputs": workload.fields[:-1], "outputs": workload.fields[-1:], "history": 1}
+
+
+def update(episodes: dict[str, np.ndarray], memory: str, seconds: float) -> float:
+    settings = Settings(inputs=("observation",), outputs=("action", "grip"), memory=memory)
+    return time_updates(st.Dataset(_Rows(episodes)), settings, [len(episodes["action"])], seconds)[0][
+        "seconds"
+    ]
+
+
+def model_rate(workload: Workload, batch_size: int, window: int, seconds: float) -> float:
+    dataset = workload.open().sample(min(batch_size, workload.episodes))
+    settings = Settings(window=window, **_task(workload))
+    return time_updates(dataset, settings, [batch_size], seconds)[0]["steps_per_second"]
+
+
+def whole_fit(workload: Workload, epochs: int, image_size: int) -> dict[str, float]:
+    """All of it: checking the episodes, the twin, checkpoints, the closing evaluation and the report."""
+    import keras
+
+    ends: list[float] = []
+    began = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = st.Trainer(
+            workload.path,
+            run_dir=Path(folder) / "run",
+            callbacks=[
+                keras.callbacks.LambdaCallback(
+                    on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
+                )
+            ],
+            quiet=True,
+            epochs=epochs,
+            batch_size=workload.batch_size,
+            image_size=image_size,
+            val_fraction=0,
+            **_task(workload),
+        )
+        trainer.fit()
+        return fit_times(began, ends, trainer.model)
+
+
+def data_wait(workload: Workload, image_size: int, seconds: float) -> float:
+    """Cameras are trained on windows of a few episodes, so that an epoch has many updates and is short."""
+    dataset, settings = workload.open(), {"batch_size": workload.batch_size}
+    if workload.cameras:
+        dataset, settings = dataset.sample(8), {"batch_size": 8, "window": 16, "image_size": image_size}
+    else:
+        dataset = dataset.sample(min(len(dataset), 16 * workload.batch_size))
+    return time_waiting(dataset, settings | _task(workload), seconds)["data_wait"]
+
+
+def stream_rate(workload: Workload, batch_size: int, window: int | None, seconds: float) -> dict[str, float]:
+    """Without the cache, which would hide what reading costs."""
+    began = time.perf_counter()
+    dataset = workload.open()
+    opened, workers = time.perf_counter(), usable_cores()
+    options = {"epochs": ENDLESS, "window": window, "workers": workers, "cache_bytes": 0}
+    with st.EpisodeStream(dataset, batch_size, **options) as stream:
+        deliveries = delivered(stream)
+        first = warm_up(deliveries, workers, seconds)
+        lap = consume(deliveries, len(stream), workers, seconds)
+    return {
+        "steps_per_second": lap.rate(workers),
+        "open_seconds": opened - began,
+        "first_batch_seconds": first.arrivals[0].time - opened,
+    }
+
+
+def idle_loader_bytes(workload: Workload) -> int:
+    """The largest loader after one batch of one episode, with the libraries that it shares with others."""
+    with st.EpisodeStream(workload.open(), 1, window=1, workers=1, cache_bytes=0) as stream:
+        next(stream)
+        time.sleep(0.2)
+        return max(child.memory_info().rss for child in psutil.Process().children())
+
+
+def padding_share(workload: Workload, by_length: bool) -> float:
+    with st.EpisodeStream(workload.open(), workload.batch_size, workers=0, by_length=by_length) as stream:
+        real, total = np.sum([(batch.mask.sum(), batch.mask.size) for batch in stream], axis=0)
+    return float(1 - real / total)

@@ -1,0 +1,108 @@
+"""The model's side of training, timed: updates on batches that are already loaded, and `fit` itself."""
+
+import contextlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import streamtrain as st
+from streamtrain.runs.display import Display
+from streamtrain.runs.files import read_csv
+from streamtrain.runs.settings import Settings
+from streamtrain.stream.feed import Feed
+from streamtrain.stream.pool import Pool
+from streamtrain.training import user_code
+from streamtrain.training.choice import choose_episodes, choose_fields
+from streamtrain.training.plan import Plan, make_plan
+
+
+def median_seconds(update: Callable[[], object], seconds: float) -> float:
+    """Of calls made for about `seconds`, after two that compile and warm up."""
+    times: list[float] = []
+    while len(times) < 3 or sum(times[2:]) < seconds:
+        began = time.perf_counter()
+        update()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[2:])
+
+
+def planned(dataset: st.Dataset, settings: Settings) -> tuple[Plan, Any]:
+    """What `fit` would settle on for these episodes, and the source of its model."""
+    source = None
+    if settings.model:
+        from streamtrain.training.building import made_early, with_fields_of
+
+        source = made_early(user_code.load(settings.model, "--model"), settings.seed)
+        settings = with_fields_of(source, dataset.spec, settings)
+    settings = replace(settings, val_fraction=0)
+    episodes, fields = choose_episodes(dataset, None, settings), choose_fields(dataset, settings)
+    with Pool(0) as pool:
+        return make_plan(pool, dataset.spec, episodes, fields, settings, Display(True)), source
+
+
+def time_updates(
+    dataset: st.Dataset, settings: Settings, batch_sizes: Sequence[int], seconds: float
+) -> list[dict[str, float]]:
+    """The train step of `fit`, repeated on one batch of each size."""
+    from streamtrain.training.building import build
+    from streamtrain.training.cloning import Cloning
+    from streamtrain.training.optimization import make_optimizer
+    from streamtrain.training.step import TrainStep
+
+    plan, source = planned(dataset, settings)
+    built, train = build(plan, source, False, None, None), plan.train
+    objective = Cloning(built.model, built.signature, settings.loss_weights)
+    optimizer = make_optimizer(settings, built.model)
+    step = TrainStep(built.model, optimizer, objective, train.reader.spec, settings.clip_norm)
+    results = []
+    for size in batch_sizes:
+        sampler = train.sampler(replace(plan.settings, batch_size=size), shuffle=True)
+        with Pool(0) as pool:
+            [(_, batch)] = Feed(pool, train.reader, sampler, train.faults, 1 << 30, False).batches(0, 1)
+            taken = median_seconds(lambda batch=batch: step(batch), seconds)
+        results.append(
+            {
+                "seconds": taken,
+                "steps_per_second": int(batch.mask.sum()) / taken,
+                "parameters": parameters(built.model),
+            }
+        )
+    return results
+
+
+def parameters(model: Any) -> int:
+    return sum(weight.numpy().size for weight in model.trainable_weights)
+
+
+class _EnoughError(Exception):
+    """Ends a run without its closing evaluation and report."""
+
+
+def time_waiting(dataset: st.Dataset, settings: dict[str, Any], seconds: float) -> dict[str, float]:
+    """Run `fit`, and time whole epochs after the first for at least `seconds`."""
+    import keras
+
+    marks: list[tuple[float, float]] = []  # since the first update: seconds, and seconds spent waiting
+
+    class Stopwatch(keras.callbacks.Callback):
+        first = 0.0
+
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            self.first = self.first or time.monotonic()
+
+        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+            elapsed = time.monotonic() - self.first
+            marks.append((elapsed, elapsed * float(read_csv(run / "usage.csv")[-1]["data_wait"])))
+            if elapsed - marks[0][0] > seconds:
+                raise _EnoughError
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_EnoughError):
+        run = Path(folder) / "run"
+        fixed = {"epochs": 10**6, "val_fraction": 0, "twin": False, "quiet": True}
+        st.Trainer(dataset, run_dir=run, callbacks=[Stopwatch()], **settings, **fixed).fit()
+    elapsed, waited = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
+    return {"data_wait": max(0.0, waited / elapsed), "epoch_seconds": elapsed / (len(marks) - 1)}

@@ -1,0 +1,79 @@
+"""The benchmark programs run, and compare like with like. Nothing here depends on speed."""
+
+import json
+import shlex
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from streamtrain.cli.flags import Parser, add_settings, given_settings
+from streamtrain.runs.settings import Settings
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+def run(program, folder, *arguments, status=0):
+    command = [
+        sys.executable,
+        BENCHMARKS / program,
+        "--quick",
+        "--data-dir",
+        folder / "data",
+        "--out",
+        folder,
+    ]
+    done = subprocess.run([*command, *arguments], capture_output=True, text=True, cwd=folder)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def assert_all_deliver_the_same(folder, contenders):
+    results = json.loads((folder / "throughput.json").read_text())
+    for workload in results["workloads"].values():
+        trials = {name: row["trials"][0] for name, row in workload["rows"].items()}
+        assert set(trials) == {*contenders, "streamtrain-later"} - set(results["skipped"])
+        assert {trial["steps"] for trial in trials.values()} == {workload["steps"]}
+        sums = {trial["checksum"] for name, trial in trials.items() if name != "limit"}
+        assert len(sums) == 1 and sums != {0}
+    return results
+
+
+def test_every_installed_contender_delivers_the_same_epoch(tmp_path):
+    run("throughput.py", tmp_path, "--workloads", "jpeg", "--seconds", "60")
+    peers = ["queue", "pydataset", "tf.data", "torch", "torch-ours", "grain", "grain-ours", "limit"]
+    results = assert_all_deliver_the_same(tmp_path, ["streamtrain", "streamtrain-kept", *peers])
+    assert {name.removesuffix("-ours") for name in results["skipped"]} == {
+        name for name in ("torch", "grain") if not find_spec(name)
+    }
+    assert results["hardware"]["cores"] and results["versions"]["numpy"]
+    assert (tmp_path / "throughput.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_plain_reader_agrees_with_ours_on_the_other_workloads(tmp_path):
+    contenders, workloads = ["streamtrain", "queue"], ["raw", "png", "low-dim", "gzip", "video"]
+    run("throughput.py", tmp_path, "--seconds", "60", "--contenders", *contenders, "--workloads", *workloads)
+    assert list(assert_all_deliver_the_same(tmp_path, contenders)["workloads"]) == workloads
+
+
+def test_the_tuner_ends_with_flags_that_fit_accepts(tmp_path):
+    (tmp_path / "demos.py").write_text(
+        "import numpy as np, streamtrain as st\n"
+        "class Demos(st.EpisodeLoader):\n"
+        "    def list_episodes(self): return list('abcdefgh')\n"
+        "    def load(self, key): return {'observation': np.random.default_rng(0).random((12, 3))}\n"
+        "    def format(self, episode): return {**episode, 'action': -episode['observation']}\n"
+    )
+    done = run("throughput.py", tmp_path, "--loader", "demos.py:Demos", "--window", "4", "--memory", "none")
+    parser = Parser()
+    add_settings(parser)
+    settings = Settings.from_values(given_settings(parser.parse(shlex.split(done.stdout.splitlines()[-1]))))
+    assert settings.window == 4 and settings.workers and settings.batch_size and settings.buffer
+    assert "The bottleneck is" in done.stdout
+    assert json.loads((tmp_path / "tuning.json").read_text())["time"]["loader"]["format"] > 0
+
+
+def test_the_training_studies_write_their_results(tmp_path):
+    run("training.py", tmp_path, "--only", "padding")
+    padding = json.loads((tmp_path / "training.json").read_text())["studies"]["padding"]["low-dim"]
+    assert 0 <= padding["by length"] < padding["shuffled"] < 100
