@@ -3,7 +3,7 @@
     python benchmarks/throughput.py [--workloads png jpeg] [--contenders streamtrain torch] [--quick]
     python benchmarks/throughput.py --episodes-dir demos/ [--model file.py:function] [--window 16]
 
-Without data it writes the standard workloads (about 4 GB) and compares loaders on them, from a warm page
+Without data it writes the standard workloads (about 3 GB) and compares loaders on them, from a warm page
 cache. Every trial is a fresh process with an empty index, the contenders take turns, and medians are
 shown. All load the same batches for one consumer that reads every byte, and their checksums must agree.
 

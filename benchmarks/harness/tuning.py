@@ -18,7 +18,7 @@ _MIB = 1 << 20
 _TIE = 0.9  # a cheaper setting wins if it reaches this share of the best rate
 _HEADROOM = 2  # loaders share the cores with the model, so alone they should be this much faster than it
 _WORTH_A_CHANGE = 1.25  # the speed-up for which a cache, or another batch size, is advised
-_MOST_WAIT = 0.05
+_MOST_WAIT = 0.25  # of the trainer's time; less can be the cost of handing batches to a tiny model
 _MOST_EPISODES = 2000
 
 
