@@ -17,18 +17,20 @@ from harness.workloads import Workload
 from streamtrain.runs.settings import Settings
 from streamtrain.stream.platform import usable_cores
 
+_EPISODES = 200  # as in a small real dataset: for a tiny one, `fit` does not compile its recurrent loop
+
 
 class _Rows(st.EpisodeLoader):
-    """Each row of `[B, T, ...]` arrays as an episode."""
+    """Each row of `[B, T, ...]` arrays as an episode, over and over."""
 
     def __init__(self, arrays: dict[str, np.ndarray]) -> None:
         self.arrays = arrays
 
     def list_episodes(self) -> list[str]:
-        return [str(row) for row in range(len(self.arrays["action"]))]
+        return [str(number) for number in range(_EPISODES)]
 
     def load(self, key: str) -> dict[str, np.ndarray]:
-        return {name: array[int(key)] for name, array in self.arrays.items()}
+        return {name: array[int(key) % len(array)] for name, array in self.arrays.items()}
 
 
 def _task(workload: Workload) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def planned(dataset: st.Dataset, settings: Settings) -> tuple[Plan, Any]:
     settings = replace(settings, val_fraction=0)
     episodes, fields = choose_episodes(dataset, None, settings), choose_fields(dataset, settings)
     with Pool(0) as pool:
-        return make_plan(pool, dataset.spec, episodes, fields, settings, Display(True)), source
+        return make_plan(pool, dataset.spec, episodes, fields, settings, Display(True), {}), source
 
 
 def time_updates(
@@ -57,7 +57,15 @@ def time_updates(
     built, train = build(plan, source, False, None, None), plan.train
     objective = Cloning(built.model, built.signature, settings.loss_weights)
     optimizer = make_optimizer(settings, built.model)
-    step = TrainStep(built.model, optimizer, objective, train.reader.spec, settings.clip_norm)
+    step = TrainStep(
+        built.model,
+        optimizer,
+        objective,
+        train.reader.spec,
+        settings.clip_norm,
+        settings.precision,
+        plan.recurrent_chunk(),
+    )
     results = []
     for size in batch_sizes:
         sampler = train.sampler(replace(plan.settings, batch_size=size), shuffle=True)

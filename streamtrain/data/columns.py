@@ -1,7 +1,6 @@
 """Fields that are read only when, and only as far as, they are needed."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from streamtrain.data.limits import check_size
 
 
-class Column(ABC):
+class Column:  # not an ABC, whose isinstance checks would take a tenth of a small episode's time
     """One field of one episode, not yet read.
 
     A subclass may make `shape` and `dtype` cached properties, where finding them costs I/O: a column
@@ -21,13 +20,13 @@ class Column(ABC):
     dtype: np.dtype
     is_plain = False  # reading only copies bytes from a file, so a cache would gain nothing
 
-    @abstractmethod
     def read_into(self, out: np.ndarray, start: int) -> None:
         """Fill `out` with the `len(out)` rows from `start` on.
 
         `out` is C-contiguous, not empty, and has this column's dtype and row shape. It is usually part
         of a batch in shared memory, so a reader that writes straight into it copies nothing.
         """
+        raise NotImplementedError
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Rows `start` to `stop` as a new array."""

@@ -160,6 +160,9 @@ def _column(name: str, value: Any) -> Column:
 def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
     """Columns of one length. A single value, such as an instruction, is repeated on every row."""
     columns = {name: _column(name, entries[name]) for name in names}
+    counts = {column.shape[:1] for column in columns.values()}
+    if len(counts) == 1 and (0,) < counts.pop() <= (MOST_STEPS,):  # as nearly always
+        return columns
     lengths = {name: column.shape[0] for name, column in columns.items() if column.shape}
     if not lengths:
         others = (_column(name, value) for name, value in _flattened(entries))

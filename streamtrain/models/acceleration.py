@@ -68,7 +68,29 @@ def _computing_in(precision: str, layers: list[keras.Layer]) -> Iterator[None]:
     for layer in lowered:
         layer.dtype_policy = f"mixed_{precision}"
     try:
-        yield
+        with intercepting([layer for layer in lowered if layer.use_bias], _with_exact_bias_gradient):
+            yield
     finally:
         for layer in lowered:
             layer.dtype_policy = "float32"
+
+
+def _with_exact_bias_gradient(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """TensorFlow would sum that gradient in bfloat16, which stalls after 256 terms."""
+    own = {name: vars(layer)[name] for name in ("use_bias", "bias", "activation")}
+    vars(layer).update(use_bias=False, bias=None, activation=None)
+    try:
+        products = call(*args, **kwargs)
+    finally:
+        vars(layer).update(own)
+    axis = 1 if getattr(layer, "data_format", None) == "channels_first" else len(products.shape) - 1
+    others = [other for other in range(len(products.shape)) if other != axis]
+
+    @tf.custom_gradient
+    def add(products: Any, bias: Any) -> tuple[Any, Callable[[Any], Any]]:
+        def gradient(upstream: Any) -> Any:
+            return upstream, tf.cast(tf.reduce_sum(tf.cast(upstream, tf.float32), others), bias.dtype)
+
+        return products + tf.reshape(bias, [-1, *[1] * (len(others) - axis)]), gradient
+
+    return layer.activation(add(products, layer.bias.value))

@@ -19,6 +19,7 @@ from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.slots import Slot
 
 _GUESSED_STEPS = 1000  # of an episode, until a batch has come or the lengths are known
+_LARGE_BYTES = 16 << 20  # the first use of a larger slot costs many times as much as filling it
 _MOST_LENT = 4  # slots in the consumer's hands; further batches are copied out, so that none runs short
 
 
@@ -100,7 +101,8 @@ class Feed:
 
     def _depth(self) -> int:
         largest = self._largest or batch_bytes(self._reader.spec, self.sampler.batch_size, _GUESSED_STEPS)
-        return 1 if self.shedding else max(1, min(self._most_ahead, self._buffer_bytes // largest - 1))
+        most = self._most_ahead if largest < _LARGE_BYTES else self._pool.workers + 1
+        return 1 if self.shedding else max(1, min(most, self._buffer_bytes // largest - 1))
 
     def _order(self, index: int) -> _Pending:
         epoch = index // self.sampler.batches_per_epoch

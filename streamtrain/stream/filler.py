@@ -93,7 +93,9 @@ class Filler:
 
     def _arrays(self, order: Order, steps: int) -> dict[str, np.ndarray]:
         spec, rows = self._reader.spec, len(order.pieces)
-        return carve(self._slots[order.slot].view(batch_bytes(spec, rows, steps)), spec, rows, steps)
+        return carve(
+            self._slots[order.slot].view(batch_bytes(spec, rows, steps), to_fill=True), spec, rows, steps
+        )
 
     def _take_up(self, key: str) -> None:
         self._in_hand = key
@@ -121,7 +123,7 @@ def _copy(columns: Columns, start: int, length: int, arrays: dict[str, np.ndarra
         elif out.size:
             column.read_into(out, start)
         if length < array.shape[1]:
-            array[row, length:] = 0
+            array[row, length:].fill(0)
 
 
 def _convert(name: str, values: np.ndarray, out: np.ndarray) -> None:
