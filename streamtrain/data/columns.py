@@ -79,6 +79,7 @@ class Mapped(Column):
         probe = function(np.zeros((0, *source.shape[1:]), source.dtype))
         self.shape = (source.shape[0], *probe.shape[1:])
         self.dtype = probe.dtype
+        self.is_plain = source.is_plain
 
     def read_into(self, out: np.ndarray, start: int) -> None:
         out[...] = self.function(self.source.read(start, start + len(out)))

@@ -58,6 +58,11 @@ def is_built_in(loader: EpisodeLoader) -> bool:
     return type(loader).__module__.startswith("streamtrain.")
 
 
+def has_built_in_load(loader: EpisodeLoader) -> bool:
+    """Only such a `load` is known to be deterministic, and to note the files that it reads."""
+    return getattr(loader.load, "__module__", "").startswith("streamtrain.")
+
+
 def overrides(loader: EpisodeLoader, method: str) -> bool:
     """Whether the loader has its own version of one of `EpisodeLoader`'s methods."""
     return getattr(getattr(loader, method), "__func__", None) is not getattr(EpisodeLoader, method)

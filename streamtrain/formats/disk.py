@@ -48,7 +48,7 @@ class File(NamedTuple):
     def read_into(self, out: np.ndarray, offset: int) -> None:
         """Fill the C-contiguous `out` with the bytes from `offset` on."""
         descriptor = _descriptors.get(self) or _descriptors.put(self, _Descriptor(self))
-        done = os.preadv(descriptor.number, [out.data], offset)
+        done = os.preadv(descriptor.number, [out], offset)  # type: ignore[list-item]
         while done < out.nbytes:  # one call moves 2 GiB at most, and less on some network file systems
             count = os.preadv(descriptor.number, [out.reshape(-1).view(np.uint8)[done:].data], offset + done)
             if not count:

@@ -21,7 +21,7 @@ import numpy as np
 
 from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.episode import formatted
-from streamtrain.data.loader import EpisodeLoader
+from streamtrain.data.loader import EpisodeLoader, has_built_in_load
 from streamtrain.data.provenance import Stamps, note_file, recording, stamp
 from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError
@@ -58,8 +58,7 @@ def make_cache(
 
 
 def _is_worth_caching(reader: Reader, key: str) -> bool:
-    """Only a built-in `load` is known to be deterministic, and to name the files that it reads."""
-    if not getattr(reader.loader.load, "__module__", "").startswith("streamtrain."):
+    if not has_built_in_load(reader.loader):
         return False
     try:
         entries = formatted(reader.loader, key)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError
 from streamtrain.stream.batch import batch_bytes, carve
 from streamtrain.stream.cache import Cache
+from streamtrain.stream.openings import Openings
 from streamtrain.stream.sampler import Piece
 from streamtrain.stream.slots import Slot
 from streamtrain.stream.worker import announce
@@ -23,6 +24,14 @@ class Order(NamedTuple):
     slot: int
     pieces: list[Piece]
     epoch: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain tuples, which pickle much faster than named ones."""
+        return _order, (self.slot, list(map(tuple, self.pieces)), self.epoch)
+
+
+def _order(slot: int, pieces: list[tuple[Any, ...]], epoch: int) -> Order:
+    return Order(slot, [tuple.__new__(Piece, piece) for piece in pieces], epoch)
 
 
 class Filled(NamedTuple):
@@ -51,9 +60,11 @@ class Filler:
         self._slots = slots
         self._steps = steps
         self._augment_seed = augment_seed
+        self._openings = Openings(reader)
         self._in_hand = ""
 
     def __call__(self, order: Order) -> Filled:
+        self._openings.begin_batch()
         try:
             return self._episodes(order) if self._steps is None else self._windows(order, self._steps)
         except Exception as error:
@@ -77,9 +88,10 @@ class Filler:
         lengths = [0] * len(order.pieces)
         key = None
         columns: Columns = {}
-        for row, piece in sorted(enumerate(order.pieces), key=lambda item: item[1]):
+        for row in sorted(range(len(lengths)), key=order.pieces.__getitem__):
+            piece = order.pieces[row]
             if piece.key != key:
-                columns.clear()
+                columns = {}  # the last episode goes before the next is loaded
                 key, columns = piece.key, self._open(piece, order.epoch)
             assert piece.stop is not None
             if length_of(columns) < piece.stop:
@@ -103,6 +115,8 @@ class Filler:
 
     def _open(self, piece: Piece, epoch: int) -> Columns:
         self._take_up(piece.key)
+        if self._cache is None and self._augment_seed is None:
+            return self._openings.open(piece.key)
         entries = (
             self._cache.entries(piece.key, epoch, self._augment_seed is not None) if self._cache else None
         )

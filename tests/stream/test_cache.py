@@ -15,7 +15,7 @@ from streamtrain.stream.pool import Pool
 from streamtrain.stream.pressure import Relief
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.watch import RamWatch
-from tests.episodes import Counting, collect
+from tests.episodes import Counting, collect, write_npz
 from tests.formats.writers import write_aloha, write_rlbench
 
 
@@ -150,3 +150,11 @@ def test_batching_by_length_pads_little_and_stays_mixed():
         assert abs(np.corrcoef(range(26), [lengths[batch].mean() for batch in batches])[0, 1]) < 0.5
     assert max(len(set(a) & set(b)) for a in epochs[0] for b in epochs[1]) < 13
     assert Sampler(keys, 16, lengths=lengths, by_length=True).batch(30) == sampler.batch(30)
+
+
+def test_a_plain_file_that_is_rewritten_between_epochs_is_opened_anew(tmp_path):
+    write_npz(tmp_path, [{"action": np.ones((3, 1))}])
+    with st.EpisodeStream(st.open_dataset(tmp_path), epochs=3, workers=0) as stream:
+        assert [next(stream)["action"].sum() for _ in range(2)] == [3, 3]
+        write_npz(tmp_path, [{"action": np.full((5, 1), 2.0)}])
+        assert next(stream)["action"].sum() == 10
