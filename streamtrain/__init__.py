@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from streamtrain.models.twin import stateful_twin
     from streamtrain.stream.episode_stream import EpisodeStream
     from streamtrain.training.loading import load_policy
+    from streamtrain.training.rolling_out import rollout
     from streamtrain.training.trainer import Trainer
 
 # Names are resolved on first use, so that `import streamtrain` never imports TensorFlow.
@@ -26,6 +27,7 @@ _HOMES = {
     "build_network": "models.network",
     "load_policy": "training.loading",
     "open_dataset": "formats.detection",
+    "rollout": "training.rolling_out",
     "stateful_twin": "models.twin",
 }
 
@@ -38,6 +40,7 @@ __all__ = [
     "build_network",
     "load_policy",
     "open_dataset",
+    "rollout",
     "stateful_twin",
 ]
 

@@ -121,6 +121,8 @@ def model_rates(settings: Settings, rows: float, sizes: list[int], seconds: floa
 
 
 def fit(settings: Settings, episodes: int, seconds: float) -> dict[str, float]:
-    values = replace(settings, episodes_dir=None, loader=None, format=None, format_options={}).to_values()
+    values = replace(
+        settings, episodes_dir=(), define={}, loader=None, format=None, format_options={}
+    ).to_values()
     given = {name: value for name, value in values.items() if value != Settings().to_values()[name]}
     return time_waiting(_some(open_source(settings), episodes), given, seconds)

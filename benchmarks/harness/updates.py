@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import streamtrain as st
+from streamtrain import user_code
 from streamtrain.runs.display import Display
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.settings import Settings
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.pool import Pool
-from streamtrain.training import user_code
-from streamtrain.training.choice import choose_episodes, choose_fields
+from streamtrain.training.choice import choose_fields
 from streamtrain.training.plan import Plan, make_plan
+from streamtrain.training.splitting import choose_episodes
 
 
 def median_seconds(update: Callable[[], object], seconds: float) -> float:

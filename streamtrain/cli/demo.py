@@ -7,15 +7,14 @@ from typing import Any
 
 from streamtrain.cli.flags import Parser, add_settings, given_settings
 from streamtrain.envs import cartpole
-from streamtrain.envs.rollout import returns
 from streamtrain.runs.files import publish_text
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings
-from streamtrain.training.loading import load_policy
+from streamtrain.training.rolling_out import rollout
 from streamtrain.training.trainer import Trainer
 
 _DEMOS, _DEMO_STEPS = 200, 200
-_TEST_SEEDS = range(1_000_000, 1_000_100)
+_TESTS = 100
 RECIPE: dict[str, Any] = {
     "memory": "gru",
     "units": 32,
@@ -44,19 +43,22 @@ def run(arguments: argparse.Namespace) -> None:
     cartpole.record_demos(demos.path, _DEMOS, _DEMO_STEPS)
     print(f"recorded {_DEMOS} CartPole demos, with the velocities hidden\n", flush=True)
     Trainer(demos.path, run_dir=folder.path, **values).fit()
-    scores = returns(load_policy(folder.path), cartpole.make_env, _TEST_SEEDS)
-    solved = int((scores >= cartpole.SOLVED_RETURN).sum())
-    outcome = {"episodes": len(scores), "success_rate": solved / len(scores), "mean_return": scores.mean()}
+    result = rollout(
+        folder.path, cartpole.make_env, episodes=_TESTS, parallel=_TESTS, workers=values.get("workers")
+    )
+    outcome = {name: result[name] for name in ("episodes", "success_rate", "mean_return")}
     publish_text(folder / "demo.json", json.dumps(outcome, indent=2) + "\n")
     run_dir = shlex.quote(str(folder.path))
     print(
-        f"\nsuccess: {solved / len(scores):.0%} on {len(scores)} unseen seeds (mean "
-        f"return {scores.mean():.0f} of 500)\n\n"
+        f"\nsuccess: {result['success_rate']:.0%} on {_TESTS} unseen seeds "
+        f"(mean return {result['mean_return']:.0f} of 500)\n\n"
         f"report    {folder / 'report.html'}\n"
         f"twin      {folder / 'twin.keras'}\n"
         f"episodes  {demos.path}\n\n"
         "Try next:\n"
         f"  streamtrain evaluate {run_dir}\n"
+        f"  streamtrain rollout {run_dir} --env CartPole-v1 --observations "
+        "'observation=observation[0],observation[2]'\n"
         "  streamtrain demo --memory none    # the same without memory falls\n"
         "  streamtrain fit --episodes-dir YOUR_EPISODES"
     )

@@ -2,14 +2,16 @@
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings, given_settings
+from streamtrain.runs.checkpoints import CHOICES
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings, overridden
 from streamtrain.training.assessment import assess
-from streamtrain.training.sources import check_loader_given, open_source
+from streamtrain.training.sources import check_loader_given, labelled_paths, open_source, source_name
 
 _SHOWN_EPISODES = 30
 _SPLITS = {"val": "held-out episode(s)", "train": "training episode(s)", "all": "episode(s)"}
@@ -25,7 +27,7 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--out", metavar="DIR", help="for the table and the plot (default: under RUN/evaluations)"
     )
-    parser.add_argument("--checkpoint", metavar="last|best|UPDATE", help="default: the run as it ended")
+    parser.add_argument("--checkpoint", metavar=CHOICES, help="default: the run as it ended")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     add_settings(parser, [*SOURCE_SETTINGS, "model", "on_error", "batch_size", "window", "workers"])
 
@@ -33,12 +35,17 @@ def add_flags(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     folder = RunFolder.open(arguments.run)
     settings = Settings.from_values(overridden(folder.record["settings"], given_settings(arguments)))
+    labels = labelled_paths(settings)  # the run's weights and definitions may name sources that are not here
+    define = {
+        name: text for name, text in settings.define.items() if name.rpartition(":")[0] in ("", *labels)
+    }
+    settings = replace(settings, mix={}, define=define)
     check_loader_given(folder.record, settings)
     result = assess(
         folder, open_source(settings), settings, arguments.split, arguments.checkpoint, Display(stderr=True)
     )
     evaluation = result.evaluation
-    name = f"{Path(settings.episodes_dir or 'loader').absolute().stem}-{result.split}"
+    name = f"{source_name(settings) or 'loader'}-{result.split}"
     name += f"-{arguments.checkpoint}" if arguments.checkpoint else ""
     out = Path(arguments.out) if arguments.out else folder / "evaluations" / name
     evaluation.write(out, result.split)

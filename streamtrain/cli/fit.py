@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         ]
     ):
         warn(f"the config file sets the {' and '.join(fixed)}, so --format-options does not choose them")
-    Settings.from_values(values)  # so that no key of the file reaches Trainer's other arguments
+    Settings.check_names(values)  # so that no key of the file reaches Trainer's other arguments
     trainer = Trainer(
         run_dir=arguments.run_dir or run_dir,
         resume=arguments.resume,

@@ -51,7 +51,7 @@ def _text(found: dict[str, Any]) -> str:
     uses += [*fit.get("notes", ()), *([f"would stop: {fit['error']}"] if "error" in fit else ())]
     idle = (
         f"{found['idle_share']:.0%} of all steps, at the starts. "
-        "A policy may learn to wait for ever: trim them in a loader's format()."
+        "A policy may learn to wait for ever: `fit --trim-idle` leaves them out."
     )
     rows = {
         "format": found["format"],

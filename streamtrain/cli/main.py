@@ -15,6 +15,8 @@ COMMANDS = {
     "inspect": "show what a dataset holds, and list its problems",
     "fit": "train a policy on episode files",
     "evaluate": "measure a run's predictions against recorded labels",
+    "rollout": "let a policy act in a Gymnasium environment, and measure its success",
+    "embed": "run a frozen encoder over a dataset's pictures once",
 }
 
 

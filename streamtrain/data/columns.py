@@ -71,18 +71,50 @@ class Rows(Column):
 
 
 class Mapped(Column):
-    """Another column seen through a function of `[N, ...]` arrays that treats each row alone."""
+    """Columns of one length, seen through a function of `[N, ...]` arrays that treats each row alone."""
 
-    def __init__(self, source: Column, function: Callable[[np.ndarray], np.ndarray]) -> None:
-        self.source = source
+    def __init__(self, source: Column, function: Callable[..., np.ndarray], *others: Column) -> None:
+        self.sources = sources = (source, *others)
         self.function = function
-        probe = function(np.zeros((0, *source.shape[1:]), source.dtype))
-        self.shape = (source.shape[0], *probe.shape[1:])
+        probe = function(*(np.zeros((0, *source.shape[1:]), source.dtype) for source in sources))
+        self.shape = (sources[0].shape[0], *probe.shape[1:])
         self.dtype = probe.dtype
+        self.is_plain = all(source.is_plain for source in sources)
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        out[...] = self.function(*(source.read(start, start + len(out)) for source in self.sources))
+
+
+class Ahead(Column):
+    """Row t holds `count` rows of another column, from `t + shift` on. Beyond an end, that end repeats."""
+
+    def __init__(self, source: Column, shift: int, count: int) -> None:
+        self.source = source
+        self.offsets = np.arange(shift, shift + count)
+        self.shape = (source.shape[0], count, *source.shape[1:])
+        self.dtype = source.dtype
         self.is_plain = source.is_plain
 
     def read_into(self, out: np.ndarray, start: int) -> None:
-        out[...] = self.function(self.source.read(start, start + len(out)))
+        rows = np.arange(start, start + len(out))[:, None] + self.offsets
+        last = self.shape[0] - 1
+        low, high = (min(max(int(row), 0), last) for row in (rows[0, 0], rows[-1, -1]))
+        self.source.read(low, high + 1).take(rows - low, axis=0, out=out, mode="clip")
+
+
+class Picked(Column):
+    """Row t holds row `rows[t]` of another column. Each distinct row is read once, so there should be few."""
+
+    def __init__(self, source: Column, rows: np.ndarray) -> None:
+        self.source = source
+        self.rows = rows
+        self.shape = (len(rows), *source.shape[1:])
+        self.dtype = source.dtype
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        rows = self.rows[start : start + len(out)]
+        for row in np.unique(rows).tolist():
+            out[rows == row] = self.source.read(row, row + 1)
 
 
 class LazyEpisode(MutableMapping[str, Any]):

@@ -37,14 +37,25 @@ def open_episode(
         entries: the formatted episode, if it is at hand.
     """
     entries = formatted(loader, key) if entries is None else entries
-    if rng is not None:
-        episode = _private(dict(entries))
-        if any(isinstance(value, Column) for value in episode.values()):
-            episode = LazyEpisode(episode)
-        with generators_seeded(loader, rng):
-            entries = _unwrapped(_checked(loader.augment(episode, rng), "augment"))
+    if rng is not None and overrides(loader, "augment"):
+        entries = augmented(loader, entries, rng)
+    return columns_of(entries, fields)
+
+
+def augmented(
+    loader: EpisodeLoader, entries: Mapping[str, Any], rng: np.random.Generator
+) -> Mapping[str, Any]:
+    episode = _private(dict(entries))
+    if any(isinstance(value, Column) for value in episode.values()):
+        episode = LazyEpisode(episode)
+    with generators_seeded(loader, rng):
+        return _unwrapped(_checked(loader.augment(episode, rng), "augment"))
+
+
+def columns_of(entries: Mapping[str, Any], fields: Sequence[str] | None) -> Columns:
+    """The named fields of a formatted episode, or all, as columns of equal length."""
     if fields is None or not all(name in entries for name in fields):
-        entries = dict(_flattened(entries))
+        entries = dict(flattened(entries))
     if fields is not None:
         missing = [name for name in fields if name not in entries]
         if missing:
@@ -56,7 +67,7 @@ def each_column(
     loader: EpisodeLoader, key: str, fields: Container[str] | None
 ) -> Iterator[tuple[str, Column | EpisodeError]]:
     """Each field by itself, or its error, so that one bad field hides no other. Lengths are unchecked."""
-    for name, value in _flattened(formatted(loader, key)):
+    for name, value in flattened(formatted(loader, key)):
         if fields is None or name in fields:
             try:
                 column = _column(name, value)
@@ -140,10 +151,10 @@ def _private(value: Any) -> Any:
     return np.array(value) if isinstance(value, np.ndarray) else value
 
 
-def _flattened(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in entries.items():
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}/")
+            yield from flattened(value, f"{prefix}{name}/")
         else:
             yield f"{prefix}{name}", value
 
@@ -165,7 +176,7 @@ def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
         return columns
     lengths = {name: column.shape[0] for name, column in columns.items() if column.shape}
     if not lengths:
-        others = (_column(name, value) for name, value in _flattened(entries))
+        others = (_column(name, value) for name, value in flattened(entries))
         lengths = {"": next((column.shape[0] for column in others if column.shape), 0)}
     length = max(lengths.values())
     if min(lengths.values()) != length:

@@ -7,9 +7,10 @@ import numpy as np
 
 from streamtrain.data.columns import Column
 from streamtrain.data.episode import blame, check_against, each_column, usual_field
+from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import FieldSpec, Spec, picture_layout
 from streamtrain.data.idleness import idle_steps
-from streamtrain.data.reader import ExampleReader, Reader
+from streamtrain.data.reader import Reader
 from streamtrain.data.summary import blocks, check_finite, summarize
 from streamtrain.errors import EpisodeError, StreamtrainError
 

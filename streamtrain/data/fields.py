@@ -1,4 +1,4 @@
-"""What a field holds, and how users name a part of one."""
+"""What a field holds, and how users name an output."""
 
 import math
 import re
@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from streamtrain.data.selection import Selection
 from streamtrain.errors import StreamtrainError, unknown
 
-HEADS = ("mse", "l1", "categorical", "binary")
+DISCRETE_HEADS = ("categorical", "binary")
+SAMPLING_HEADS = ("mixture", "flow")
+HEADS = ("mse", "l1", *DISCRETE_HEADS, *SAMPLING_HEADS)
 
 _SMALLEST_PICTURE = 16  # pixels a side; anything smaller is a grid of numbers
 _MOST_CHANNELS = 15
 _PICTURE_WORDS = re.compile(r"depth|mask|image|img|rgb|pixel|cam|frame", re.IGNORECASE)
-_PART = re.compile(r"(?P<field>.+)\[(?P<start>-?\d+)?(?P<colon>:)?(?P<stop>-?\d+)?\]")
 _OUTPUT = re.compile(
     r"(?:(?P<name>[^=]+)=)?(?P<source>[^=@]+?)(?:@(?P<shift>[+-]?\d+))?(?::(?P<head>[^:\[\]@]+))?"
 )
@@ -60,6 +62,21 @@ def picture_layout(name: str, field: FieldSpec) -> str | None:
     return None
 
 
+def shrunk(field: FieldSpec, layout: str, longest: int) -> tuple[int, int]:
+    """Height and width, with the longer one at most `longest` and the proportions kept."""
+    height, width = field.shape[1:] if layout == "CHW" else field.shape[:2]
+    factor = min(1.0, longest / max(height, width))
+    return max(1, round(height * factor)), max(1, round(width * factor))
+
+
+def is_colour(name: str, field: FieldSpec) -> bool:
+    """Whether the field holds RGB pictures from 0 to 255."""
+    layout = picture_layout(name, field)
+    return (
+        layout in ("HWC", "CHW") and field.dtype == np.uint8 and field.shape[0 if layout == "CHW" else 2] == 3
+    )
+
+
 @dataclass(frozen=True)
 class Output:
     """One thing that the model predicts, parsed from `[NAME=]FIELD[START:STOP][@SHIFT][:HEAD]`."""
@@ -69,6 +86,8 @@ class Output:
     part: tuple[int | None, int | None] | None  # of the last axis
     shift: int
     head: str
+    chunk: int = 0  # steps predicted at once, on an axis of their own; 0 for one step and no such axis
+    relative: Selection | None = None  # of an input, whose present value is taken off the label
 
     @classmethod
     def parse(cls, text: str, spec: Spec) -> "Output":
@@ -82,7 +101,8 @@ class Output:
                 f"cannot read the output {text!r}. Write [NAME=]FIELD[@SHIFT][:HEAD], "
                 "such as action or next=joint_positions@1:l1"
             )
-        field, part = _split_part(source, spec)
+        selection = Selection.parse(source, spec)
+        field, part = selection.field, selection.part
         check_numeric([field], spec)
         if part and not (spec[field].shape and range(spec[field].shape[-1])[slice(*part)]):
             raise StreamtrainError(f"output {text!r} selects nothing of {field}, which is {spec[field]}")
@@ -91,9 +111,7 @@ class Output:
         return cls(name or source, field, part, int(shift or 0), head or _usual_head(spec[field]))
 
     def __str__(self) -> str:
-        source = self.field
-        if self.part:
-            source += "[{}:{}]".format(*("" if end is None else end for end in self.part))
+        source = str(Selection(self.field, self.part))
         name = "" if self.name == source else f"{self.name}="
         return f"{name}{source}{f'@{self.shift}' if self.shift else ''}:{self.head}"
 
@@ -107,16 +125,6 @@ def check_numeric(names: Collection[str], spec: Spec) -> None:
             raise StreamtrainError(
                 f"field {name!r} is {spec[name]} and holds no numbers. Encode it in a loader's format()."
             )
-
-
-def _split_part(source: str, spec: Spec) -> tuple[str, tuple[int | None, int | None] | None]:
-    match = None if source in spec else _PART.fullmatch(source)
-    if not match:
-        return source, None
-    start, stop = (None if end is None else int(end) for end in match.group("start", "stop"))
-    if not match["colon"] and start is not None:
-        stop = start + 1 or None
-    return match["field"], (start, stop)
 
 
 def _usual_head(field: FieldSpec) -> str:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from streamtrain.data.episode import Columns, length_of
+from streamtrain.data.examples import ExampleReader, label_key
 from streamtrain.data.fields import picture_layout
-from streamtrain.data.reader import ExampleReader, label_key
 
 _NOISE_SHARE = 0.01  # of a field's widest swing in the episode
 _LEAST_IDLE_STEPS = 5
@@ -30,6 +30,10 @@ def idle_steps(reader: ExampleReader, columns: Columns) -> int:
             min([idle, *(_leading_still(_rows(columns, name, steps)) for name in vectors)]) if vectors else 0
         )
     return idle if idle >= _LEAST_IDLE_STEPS else 0
+
+
+def idle_start(reader: ExampleReader, key: str) -> int:
+    return idle_steps(reader, reader.open(key))
 
 
 def _rows(columns: Columns, name: str, steps: int) -> np.ndarray:

@@ -54,18 +54,29 @@ class EpisodeLoader:
         return guess_defaults(spec)
 
 
+class Wrapping(EpisodeLoader):
+    """A loader that reads through others, and so is only as well known as they are."""
+
+    loaders: Sequence[EpisodeLoader]
+
+
+def leaves(loader: EpisodeLoader) -> Sequence[EpisodeLoader]:
+    return loader.loaders if isinstance(loader, Wrapping) else (loader,)
+
+
 def is_built_in(loader: EpisodeLoader) -> bool:
-    return type(loader).__module__.startswith("streamtrain.")
+    return all(type(leaf).__module__.startswith("streamtrain.") for leaf in leaves(loader))
 
 
 def has_built_in_load(loader: EpisodeLoader) -> bool:
     """Only such a `load` is known to be deterministic, and to note the files that it reads."""
-    return getattr(loader.load, "__module__", "").startswith("streamtrain.")
+    return all(getattr(leaf.load, "__module__", "").startswith("streamtrain.") for leaf in leaves(loader))
 
 
 def overrides(loader: EpisodeLoader, method: str) -> bool:
     """Whether the loader has its own version of one of `EpisodeLoader`'s methods."""
-    return getattr(getattr(loader, method), "__func__", None) is not getattr(EpisodeLoader, method)
+    usual = getattr(EpisodeLoader, method)
+    return any(getattr(getattr(leaf, method), "__func__", None) is not usual for leaf in leaves(loader))
 
 
 _AT_FIRST = "_attributes_at_first"

@@ -1,5 +1,6 @@
 """Makes every source of randomness in `augment` as repeatable as the generator that it is given."""
 
+import hashlib
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,11 @@ _MAKERS: dict[type, Callable[[int], object]] = {
     np.random.RandomState: np.random.RandomState,
     random.Random: random.Random,
 }
+
+
+def episode_generator(key: str, seed: int, epoch: int) -> np.random.Generator:
+    name = hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest()
+    return np.random.default_rng([seed, epoch, *name])
 
 
 @contextmanager

@@ -36,7 +36,7 @@ def summarize(reader: Reader, key: str) -> Summary:
     for name, column in columns.items():
         field = reader.spec[name]
         layout = picture_layout(name, field)
-        if layout and field.dtype == np.uint8 and name in reader.fields:
+        if layout and field.dtype == np.uint8 and not reader.is_label(name):
             for step in sorted({0, column.shape[0] // 2, column.shape[0] - 1}):
                 digest.update(column.read(step, step + 1).data)
             continue

@@ -1,11 +1,12 @@
 """What a model has to learn: its inputs, its labels, and what is known of their values."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
-from streamtrain.data.fields import FieldSpec, Output, Spec, picture_layout
-from streamtrain.data.reader import ExampleReader, label_key
+from streamtrain.data.examples import GOAL_PREFIX, ExampleReader, label_key
+from streamtrain.data.fields import FieldSpec, Output, Spec
 from streamtrain.data.statistics import STILL_SPREAD, Moments, Statistics
 from streamtrain.errors import StreamtrainError, listing, warn
 
@@ -15,7 +16,7 @@ _MOST_CLASSES = 100_000
 @dataclass(frozen=True)
 class Label:
     output: Output
-    field: FieldSpec
+    field: FieldSpec  # with the axis of a chunk, if any
     moments: Moments  # of the training split
     classes: int  # 0 unless categorical
 
@@ -24,15 +25,22 @@ class Label:
         """What the model gives for one step: a value for each element, or a logit for each class."""
         return (*self.field.shape, self.classes) if self.classes else self.field.shape
 
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        return self.field.shape[1:] if self.output.chunk else self.field.shape
+
 
 @dataclass(frozen=True)
 class Task:
     inputs: Spec
     labels: dict[str, Label]
     statistics: Statistics  # of the training split; uint8 pictures have none
+    embedded: frozenset[str] = frozenset()  # the inputs that hold an encoder's features of a picture
 
 
-def define_task(reader: ExampleReader, training: Statistics, held_out: Statistics) -> Task:
+def define_task(
+    reader: ExampleReader, training: Statistics, held_out: Statistics, embedded: Collection[str] = ()
+) -> Task:
     """Refuse labels that their heads cannot take. `held_out` serves only that, and to count classes."""
     labels = {}
     for output in reader.outputs:
@@ -42,8 +50,8 @@ def define_task(reader: ExampleReader, training: Statistics, held_out: Statistic
         classes = check_label(output, training[key].merged(held_out.get(key)))
         labels[output.name] = Label(output, reader.spec[key], training[key], classes)
     inputs = {name: reader.spec[name] for name in reader.inputs}
-    _warn_of_still_columns(inputs, training)
-    return Task(inputs, labels, training)
+    features = frozenset(name for name in inputs if name.removeprefix(GOAL_PREFIX) in embedded)
+    return Task(inputs, labels, training, features)
 
 
 def check_label(output: Output, moments: Moments) -> int:
@@ -62,15 +70,13 @@ def check_label(output: Output, moments: Moments) -> int:
     return max(2, int(high) + 1)
 
 
-def _warn_of_still_columns(inputs: Spec, statistics: Statistics) -> None:
+def warn_of_still_columns(scaled: Statistics) -> None:
     ignored: list[str] = []
     faint: list[str] = []
-    for name, field in inputs.items():
-        if name in statistics and not picture_layout(name, field):
-            moments = statistics[name]
-            for index in np.argwhere(np.atleast_1d(moments.std <= STILL_SPREAD)).tolist():
-                column = f"{name}{index}" if field.shape else name
-                (ignored if np.atleast_1d(moments.still)[tuple(index)] else faint).append(column)
+    for name, moments in scaled.items():
+        for index in np.argwhere(np.atleast_1d(moments.std <= STILL_SPREAD)).tolist():
+            column = f"{name}{index}" if np.ndim(moments.std) else name
+            (ignored if np.atleast_1d(moments.still)[tuple(index)] else faint).append(column)
     if ignored:
         warn(
             f"constant or nearly so in the training data, and so ignored when normalising: {listing(ignored)}"

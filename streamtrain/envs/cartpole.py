@@ -8,16 +8,14 @@ import numpy as np
 from streamtrain.errors import require
 from streamtrain.runs.files import publishing
 
-SOLVED_RETURN = 475  # Gymnasium's own bar for CartPole-v1, of at most 500
-
 _VISIBLE = [0, 2]  # the cart's position and the pole's angle
 _EXPERT_GAINS = np.array([0.5, 1.0, 10.0, 2.0])
 _RANDOM_SHARE = 0.3  # clean demos never show a recovery, and their clones fall
 
 
-def make_env() -> Any:
+def make_env(render_mode: str | None = None) -> Any:
     gymnasium = require("gymnasium", "envs", "the demo")
-    env = gymnasium.make("CartPole-v1")
+    env = gymnasium.make("CartPole-v1", render_mode=render_mode)
     space = gymnasium.spaces.Box(env.observation_space.low[_VISIBLE], env.observation_space.high[_VISIBLE])
     return gymnasium.wrappers.TransformObservation(env, lambda state: state[_VISIBLE], space)
 

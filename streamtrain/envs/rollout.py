@@ -1,34 +1,200 @@
-"""The one loop in which a policy acts."""
+"""The one loop in which a policy acts.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+Episodes take fixed seats in one batch, and all seats step together. So neither the number of processes nor
+their speed can change what the policy computes, down to its rounding.
+"""
+
+import contextlib
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
-from streamtrain.runtime.policy import Policy, checked
+from streamtrain.envs.goals import read_goals
+from streamtrain.envs.making import EnvMaker
+from streamtrain.envs.results import summarize
+from streamtrain.envs.simulator import Move, Outcome, Reply, Simulator, Trial, episode_name
+from streamtrain.envs.success import parse_rules
+from streamtrain.envs.video import require_codec
+from streamtrain.errors import EpisodeError
+from streamtrain.runs.settings import Settings
+from streamtrain.runtime.policy import Arrays, Policy, State, draw_noise
+from streamtrain.stream.pool import Job, Pool, default_workers
+
+_MOST_CRASHES = 2  # in one episode, before it is blamed rather than bad luck
 
 
-def returns(policy: Policy, make_env: Callable[[], Any], seeds: Sequence[int]) -> np.ndarray:
-    """Play one episode per seed, side by side with a state for each, and give the sum of its rewards."""
-    envs = [make_env() for _ in seeds]
-    try:
-        observations = [env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)]
-        state = policy.initial_state(len(envs))
-        totals = np.zeros(len(envs))
-        running = set(range(len(envs)))
-        while running:
-            rows = [
-                checked(policy.signature, {"observation": value})["observation"] for value in observations
-            ]
-            outputs, state = policy.step({"observation": np.concatenate(rows)}, state)
-            for index in sorted(running):
-                observations[index], reward, terminated, truncated, _ = envs[index].step(
-                    outputs["action"][index]
+@dataclass
+class _Seat:
+    trial: Trial
+    rng: np.random.Generator
+    reply: Reply | None = None
+    steps: list[Arrays] = field(default_factory=list)
+
+
+class Ground:
+    """One kind of environment, in processes that last until it is closed.
+
+    Args:
+        check: called at every step; it stops the episodes by raising.
+        live: show the episodes as they run, one at a time.
+    """
+
+    def __init__(
+        self,
+        maker: EnvMaker,
+        settings: Settings,
+        check: Callable[[], None] = lambda: None,
+        live: bool = False,
+    ) -> None:
+        self.name = maker.name
+        self._maker = maker
+        self._settings = settings
+        self._live = live
+        self._rules = parse_rules(settings.success)
+        if settings.videos:
+            require_codec()
+        self._seats = 1 if live else settings.parallel
+        workers = min(self._seats, default_workers() if settings.workers is None else settings.workers)
+        # A pool of one for each process, since an episode has to stay where its environment is.
+        self._stack = contextlib.ExitStack()
+        self._pools = [
+            self._stack.enter_context(Pool(min(1, workers), settings.load_timeout, _MOST_CRASHES))
+            for _ in range(max(1, workers))
+        ]
+        for pool in self._pools:
+            self._stack.enter_context(pool.checking(check))
+        self._jobs: list[Job] = []
+
+    def try_out(self, policy: Policy, seed: int) -> None:
+        """One step, to find out now what would go wrong later."""
+        (goal,) = read_goals(self._settings, policy.signature, 1)
+        list(self.play(policy, [Trial(seed, goal, horizon=1)]))
+
+    def measure(
+        self,
+        policy: Policy,
+        seeds: Sequence[int],
+        videos: Path | None,
+        episodes: Path | None = None,
+        advance: Callable[[], None] = lambda: None,
+    ) -> dict[str, Any]:
+        """Play an episode for each seed, with its files in the given folders, and `summarize` them."""
+        stem = re.sub(r"[^\w.-]+", "_", self.name)
+        goals = read_goals(self._settings, policy.signature, len(seeds))
+        trials = [
+            Trial(
+                seed,
+                goal,
+                videos / f"{stem}-{seed}.mp4" if videos and number < self._settings.videos else None,
+                episodes / f"{stem}_{seed}.npz" if episodes else None,
+            )
+            for number, (seed, goal) in enumerate(zip(seeds, goals, strict=True))
+        ]
+        before, outcomes = self._restarts, {}
+        for outcome in self.play(policy, trials):
+            outcomes[outcome.seed] = outcome
+            advance()
+        result = summarize(self.name, [outcomes[seed] for seed in seeds], self._rules)
+        films = [str(trial.video) for trial in trials if trial.video and trial.video.exists()]
+        return result | {"restarts": self._restarts - before, "videos": films}
+
+    def play(self, policy: Policy, trials: Sequence[Trial]) -> Iterator[Outcome]:
+        """Each episode as it ends."""
+        simulator = Simulator(self._maker, policy.signature, self._settings, self._live)
+        self._jobs = self._jobs or [pool.job(simulator) for pool in self._pools]
+        count = min(self._seats, len(trials), policy.most_episodes or len(trials))
+        blank = {port.name: np.zeros((1, *port.shape), port.dtype) for port in policy.signature.inputs}
+        blank |= {port.name: np.zeros((1, *port.shape), np.float32) for port in policy.signature.noise}
+        waiting, state = deque(trials), policy.initial_state(count)
+        seats: dict[int, _Seat] = {}
+        while waiting or seats:
+            for number in range(count):
+                if number not in seats and waiting:
+                    seats[number] = _Seat(trial := waiting.popleft(), np.random.default_rng(trial.seed))
+            self._advance(seats)
+            rows = [blank] * count
+            for number, seat in list(seats.items()):
+                assert seat.reply is not None
+                if seat.reply.inputs is None:
+                    del seats[number]
+                    yield seat.reply.outcome
+                else:
+                    rows[number] = seat.reply.inputs | draw_noise(policy.signature, seat.rng)
+            if seats:
+                state = _afresh(
+                    policy, state, [number not in seats or not seats[number].steps for number in range(count)]
                 )
-                totals[index] += reward
-                if terminated or truncated:
-                    running.remove(index)
-        return totals
-    finally:
-        for env in envs:
-            env.close()
+                outputs, state = policy.step(
+                    {name: np.concatenate([row[name] for row in rows]) for name in blank}, state
+                )
+                for number, seat in seats.items():
+                    seat.steps.append({name: values[number].copy() for name, values in outputs.items()})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        with self._stack, contextlib.suppress(Exception):
+            for pool, job in zip(self._pools, self._jobs, strict=False):
+                if kind is None or not pool.workers:  # else a process may be stuck, and is about to be killed
+                    pool.submit(job, None).result(timeout=5)
+
+    @property
+    def _restarts(self) -> int:
+        return sum(pool.replacements for pool in self._pools)
+
+    def _advance(self, seats: dict[int, _Seat]) -> None:
+        """Begin each new episode, and take the latest step of each other."""
+        moves = [
+            Move(number, None if seat.reply else seat.trial, seat.steps[-1:])
+            for number, seat in seats.items()
+        ]
+        shares = [
+            [move for move in moves if move.seat % len(self._pools) == place]
+            for place in range(len(self._pools))
+        ]
+        sent = [
+            (pool, job, share, pool.submit(job, share))
+            for pool, job, share in zip(self._pools, self._jobs, shares, strict=True)
+            if share
+        ]
+        for pool, job, share, future in sent:
+            blamed: EpisodeError | None = None
+            try:
+                replies = pool.result(future)
+            except EpisodeError as error:
+                replies, blamed = [None] * len(share), error
+            for move, reply in zip(share, replies, strict=True):
+                seat = seats[move.seat]
+                if blamed and blamed.key == episode_name(seat.trial.seed):
+                    reply = _crashed(seat, blamed)
+                seat.reply = reply or _replayed(pool, job, move.seat, seat)
+
+
+def _replayed(pool: Pool, job: Job, number: int, seat: _Seat) -> Reply:
+    """Alone, so that an episode which kills its process costs the others nothing."""
+    try:
+        return pool.result(pool.submit(job, [Move(number, seat.trial, seat.steps)]))[0]
+    except EpisodeError as error:
+        return _crashed(seat, error)
+
+
+def _crashed(seat: _Seat, error: EpisodeError) -> Reply:
+    so_far = seat.reply.outcome if seat.reply else Outcome(seat.trial.seed)
+    return Reply(
+        replace(so_far, crash=error.reason.replace("loader", "simulator").replace("loading", "running")), None
+    )
+
+
+def _afresh(policy: Policy, state: State, beginning: Sequence[bool]) -> State:
+    if not any(beginning):
+        return state
+    return [
+        np.where(np.reshape(beginning, [-1, *[1] * (len(part.shape) - 1)]), first, part)
+        for first, part in zip(policy.initial_state(len(beginning)), state, strict=True)
+    ]

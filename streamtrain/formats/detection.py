@@ -21,6 +21,7 @@ FORMATS = {
     "rlds": "streamtrain.formats.rlds:RLDSLoader",
     "zarr": "streamtrain.formats.zarr_buffer:ZarrLoader",
     "calvin": "streamtrain.formats.calvin:CalvinLoader",
+    "embeddings": "streamtrain.formats.embeddings:EmbeddingsLoader",
     "flat": "streamtrain.formats.flat:FlatLoader",
     "pickles": "streamtrain.formats.pickled_episodes:PickledEpisodesLoader",
     "csv": "streamtrain.formats.csv_episodes:CSVLoader",

@@ -1,7 +1,7 @@
-"""Faster ways to run a model's own layers during an update. The model and its weights stay stock."""
+"""Faster ways to run a model's own layers. The model and its weights stay stock."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,27 @@ def accelerated(model: keras.Model, precision: str, chunk: int) -> Iterator[None
                 intercepting([layer for layer in layers if type(layer) is keras.layers.Dense], _dense)
             )
         yield
+
+
+def in_pairs(model: keras.Model) -> AbstractContextManager[None]:
+    """For tracing a single step, in which a lone picture is convolved beside a copy of itself.
+
+    With AVX2, oneDNN has only its reference code for a batch of one, which is some fifty times slower.
+    """
+    convolving = [
+        layer
+        for layer in all_layers(model)
+        if isinstance(layer, keras.layers.TimeDistributed)
+        and any(len(weight.shape) >= 4 for weight in layer.weights)
+    ]
+    return intercepting(convolving, _paired)
+
+
+def _paired(layer: keras.Layer, call: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    rows = tf.shape(inputs)[0]
+    padded = tf.concat([inputs, inputs[: tf.maximum(2 - rows, 0)]], axis=0)
+    outputs = call(padded, *args, **kwargs)[:rows]
+    return tf.ensure_shape(outputs, [*inputs.shape[:2], *outputs.shape[2:]])
 
 
 def _is_ordinary(layer: keras.Layer) -> bool:

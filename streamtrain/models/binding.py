@@ -8,8 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from streamtrain.data.fields import SAMPLING_HEADS
 from streamtrain.data.task import Label, Task
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
+from streamtrain.models.heads import densities
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
 _MOVING_OPERATIONS = {
@@ -52,7 +54,7 @@ def call_model(
     if not declared:
         return model({port.name: fields[port.name] for port in inputs}, training=training)
     tensors = [
-        fields[port.name] if symbol is None else tf.cast(fields[port.name], symbol.dtype)
+        fields[port.name] if symbol is None else keras.ops.cast(fields[port.name], symbol.dtype)
         for port, symbol in zip(inputs, declared, strict=True)
     ]
     if isinstance(model, keras.Sequential):
@@ -76,13 +78,16 @@ def build_for(model: keras.Model, inputs: Sequence[InputPort]) -> None:
 def predict(
     model: keras.Model, signature: Signature, fields: Mapping[str, Any], training: bool
 ) -> dict[str, Any]:
-    """Raw outputs by name: `[B, T, *label shape]`, with a last axis of classes where categorical."""
+    """Raw outputs by name: `[B, T, *label shape]`, with a last axis of classes where categorical.
+
+    Those of a sampling head are what its `Density` layer gives.
+    """
     result = _keyed(call_model(model, signature.inputs, fields, training))
     outputs = {}
     for port in signature.outputs:
         raw = result[port.key]
-        step = (*port.shape, raw.shape[-1]) if port.head == "categorical" else port.shape
-        if tuple(raw.shape[2:]) != step:
+        step = (*port.shape, raw.shape[-1]) if port.head == "categorical" else port.label_shape
+        if not port.noise and tuple(raw.shape[2:]) != step:
             raw = tf.reshape(raw, tf.concat([tf.shape(raw)[:2], tf.constant(step, tf.int32)], axis=0))
         outputs[port.name] = raw
     return outputs
@@ -105,6 +110,12 @@ def bind(model: keras.Model, task: Task, spellings: Mapping[str, str] | None = N
         found = next(iter(names)) if len(names) == len(task.labels) == 1 else matching(name, names)
         if found is None:
             raise StreamtrainError(f"the model has no output named {name!r}. Its outputs: {listing(names)}")
+        if label.output.head in SAMPLING_HEADS and name not in densities(model):
+            raise StreamtrainError(
+                f"output {label.output} needs a head that learns a distribution. Build the model in a "
+                "function "
+                "of a Blueprint, and end it in blueprint.heads() or blueprint.model()."
+            )
         ports.append(_output_port(label, names[found], result[names[found]]))
     if unused := [name for name, key in names.items() if key not in {port.key for port in ports}]:
         warn(f"these outputs of the model have no label, and are not trained: {listing(unused)}")
@@ -209,7 +220,7 @@ def _output_port(label: Label, key: str | int, raw: Any) -> OutputPort:
     if head == "categorical":
         fits = bool(step) and math.prod(step[:-1]) == label.field.size and step[-1] >= label.classes
     else:
-        fits = math.prod(step) == label.field.size
+        fits = head in SAMPLING_HEADS or math.prod(step) == label.field.size
     if not fits:
         raise StreamtrainError(
             f"the model's output {name!r} gives steps of shape {step}, "
@@ -217,7 +228,14 @@ def _output_port(label: Label, key: str | int, raw: Any) -> OutputPort:
         )
     squashing = {"categorical": "Softmax", "binary": "Sigmoid"}.get(head)
     return OutputPort(
-        name, label.field.shape, label.field.dtype.name, head, key, _last_operations(raw) == {squashing}
+        name,
+        label.action_shape,
+        label.field.dtype.name,
+        head,
+        key,
+        _last_operations(raw) == {squashing},
+        label.output.chunk,
+        relative=str(label.output.relative) if label.output.relative else None,
     )
 
 

@@ -2,19 +2,35 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from streamtrain.data.fields import FieldSpec, picture_layout
+from streamtrain.data.examples import GOAL_PREFIX
+from streamtrain.data.fields import (
+    DISCRETE_HEADS,
+    SAMPLING_HEADS,
+    FieldSpec,
+    is_colour,
+    picture_layout,
+    shrunk,
+)
 from streamtrain.data.statistics import Moments
-from streamtrain.data.task import Label, Task
-from streamtrain.models.layers import Denormalize, Normalize, Picture, StepShape
+from streamtrain.data.task import Label, Task, warn_of_still_columns
+from streamtrain.errors import StreamtrainError
+from streamtrain.models import scaling
+from streamtrain.models.augmentation import Augment
+from streamtrain.models.densities import Flow, Mixture
+from streamtrain.models.layers import Ids, Normalize, PerStep, Picture, StepShape
+from streamtrain.models.pretrained import load_encoder
 from streamtrain.runs.settings import Settings
 
-_LEAST_LIMIT = 10.0  # standard deviations that a normalised input may always reach
-_FLOAT32_REACH = 1e3  # beyond this many deviations from zero, float32 would blur a column
+CAMERA_FEATURES = 128
+
+_MOST_IDS = 1_000_000
+_VIEW_WORDS = ("rgb", "image", "depth", "mask", "goal")
 
 
 class Blueprint:
@@ -22,8 +38,9 @@ class Blueprint:
 
     Attributes:
         inputs: a `keras.Input` of raw values for each input field.
-        vectors: each field that is not a picture, normalised and flattened.
-        pictures: each picture field, resized, channels last and normalised.
+        vectors: each field that is not a picture, normalised or embedded, and flattened; and the features
+            of each picture that a pretrained encoder has taken.
+        pictures: each other picture field, resized, channels last, augmented and normalised.
         output_shapes: for each output, the shape of the values or logits of one step.
         settings: those of the run.
     """
@@ -36,16 +53,25 @@ class Blueprint:
         self.pictures: dict[str, Any] = {}
         self._task = task
         self._names: set[str] = set()
+        scaled = {}
         for name, field in task.inputs.items():
             moments = task.statistics.get(name)
-            if layout := picture_layout(name, field):
-                self.pictures[name] = self._picture(name, field, layout, moments)
+            if name in settings.ids or name.removeprefix(GOAL_PREFIX) in settings.ids:
+                self.vectors[name] = self._ids(name, field, moments)
+            elif layout := picture_layout(name, field):
+                self.pictures[name] = self._resized(name, field, layout)
+            elif name in task.embedded:
+                self.vectors[name] = self._projected(name, self._input(name, field, "float32"))
             else:
-                assert moments is not None
-                self.vectors[name] = self._vector(name, field, moments)
+                scaled[name] = task.statistics[name]
+                self.vectors[name] = self._vector(name, field, scaled[name])
+        self._augment()
+        self._encode()
+        self.pictures = {name: self._normalized(name, frames) for name, frames in self.pictures.items()}
+        warn_of_still_columns({name: found for name, found in scaled.items() if self._method(name) != "none"})
 
     def heads(self, features: Any) -> dict[str, Any]:
-        """Every output, each a linear map of `features`: logits, or values in the data's own units."""
+        """Every output, from `features`. Most are a linear map to logits, or to the data's own units."""
         return {name: self._head(name, label, features) for name, label in self._task.labels.items()}
 
     def model(self, features: Any, name: str = "policy") -> keras.Model:
@@ -61,60 +87,103 @@ class Blueprint:
         self._names.add(name)
         return name
 
+    def _method(self, *names: str) -> str:
+        return scaling.method_for(self.settings.normalize, *names, names[0].removeprefix(GOAL_PREFIX))
+
     def _input(self, name: str, field: FieldSpec, precision: str) -> Any:
         dtype = precision if field.dtype.kind == "f" else field.dtype.name
         self.inputs[name] = keras.Input((None, *field.shape), dtype=dtype, name=self.layer_name(name))
         return self.inputs[name]
 
     def _vector(self, name: str, field: FieldSpec, moments: Moments) -> Any:
-        precision = _precision(moments)
-        values = self._input(name, field, precision)
-        values = self._normalize(name, moments, precision)(values)
+        layer = scaling.normalizer(moments, self._method(name), self.layer_name(f"{name}_normalize"))
+        values = layer(self._input(name, field, layer.precision))
         if len(field.shape) == 1:
             return values
         return StepShape((field.size,), name=self.layer_name(f"{name}_flat"))(values)
 
-    def _picture(self, name: str, field: FieldSpec, layout: str, moments: Moments | None) -> Any:
-        size = shrunk(field, layout, self.settings.image_size)
-        frames = self._input(name, field, "float32")
-        frames = Picture(layout, size, "mask" in name.lower(), name=self.layer_name(f"{name}_resize"))(frames)
-        if moments is not None:
-            return self._normalize(name, moments, "float32")(frames)
-        scale = Normalize((), name=self.layer_name(f"{name}_normalize"))
-        return scale.holding(mean=127.5, gain=1 / 127.5, limit=1.0)(frames)
+    def _ids(self, name: str, field: FieldSpec, moments: Moments | None) -> Any:
+        low, high = (0, 255) if moments is None else (moments.low.min(), moments.high.max())
+        if moments and not (moments.whole and high - low < _MOST_IDS and moments.magnitude.max() < 2**24):
+            raise StreamtrainError(
+                f"--ids needs small whole numbers, but {name} holds "
+                f"{'whole' if moments.whole else 'fractional'} "
+                f"values from {low:g} to {high:g}"
+            )
+        layer = Ids(int(low), int(high), self.settings.id_size, name=self.layer_name(f"{name}_ids"))
+        return layer(self._input(name, field, "float32"))
 
-    def _normalize(self, name: str, moments: Moments, precision: str) -> keras.Layer:
-        gain = np.where(moments.still, 0.0, 1 / np.where(moments.still, 1.0, moments.std))
-        seen = np.maximum(moments.high - moments.mean, moments.mean - moments.low) * gain
-        layer = Normalize(np.shape(gain), precision, name=self.layer_name(f"{name}_normalize"))
-        return layer.holding(mean=moments.mean, gain=gain, limit=np.maximum(_LEAST_LIMIT, 2 * seen))
+    def _resized(self, name: str, field: FieldSpec, layout: str) -> Any:
+        size = shrunk(field, layout, self.settings.image_size)
+        layer = Picture(layout, size, "mask" in name.lower(), name=self.layer_name(f"{name}_resize"))
+        return layer(self._input(name, field, "float32"))
+
+    def _augment(self) -> None:
+        settings = self.settings
+        for names in cameras(self.pictures) if settings.shift or settings.crop or settings.jitter else ():
+            frames = [self.pictures[name] for name in names]
+            layer = Augment(
+                [max(1, round(side * (settings.crop or 1))) for side in frames[0].shape[2:4]],
+                settings.shift,
+                settings.jitter,
+                [is_colour(name, self._task.inputs[name]) for name in names],
+                name=self.layer_name(f"{names[0]}_augment"),
+            )
+            self.pictures |= zip(names, layer(frames), strict=True)
+
+    def _encode(self) -> None:
+        if self.settings.encoder:
+            backbone = load_encoder(self.settings.encoder, self.settings.finetune)
+            encoder = PerStep(backbone, name=self.layer_name("encoder"))
+            for name in [name for name in self.pictures if is_colour(name, self._task.inputs[name])]:
+                self.vectors[name] = self._projected(name, encoder(self.pictures.pop(name)))
+
+    def _projected(self, name: str, features: Any) -> Any:
+        """Thousands of features would drown a few joint angles."""
+        for kind, layer in (
+            ("scale", keras.layers.LayerNormalization(center=False, scale=False)),
+            ("project", keras.layers.Dense(CAMERA_FEATURES)),
+            ("features", keras.layers.LayerNormalization()),
+        ):
+            layer.name = self.layer_name(f"{name}_{kind}")
+            features = layer(features)
+        return features
+
+    def _normalized(self, name: str, frames: Any) -> Any:
+        layer_name = self.layer_name(f"{name}_normalize")
+        if (moments := self._task.statistics.get(name)) is not None:
+            return scaling.normalizer(moments, self._method(name), layer_name, "float32")(frames)
+        if self._method(name) == "none":
+            return frames
+        return Normalize((), name=layer_name).holding(mean=127.5, gain=1 / 127.5, limit=1.0)(frames)
 
     def _head(self, name: str, label: Label, features: Any) -> Any:
-        shape, moments = label.raw_shape, label.moments
+        shape, head, settings = label.raw_shape, label.output.head, self.settings
+        if head in DISCRETE_HEADS:
+            return self._linear(name, shape, features)
+        method = self._method(name, label.output.field)
+        units = scaling.denormalizer(name, label, method, self.layer_name(f"{name}_units"))
+        if head not in SAMPLING_HEADS:
+            return units(self._linear(name, shape, features))
+        if len(features.shape) != 3:
+            raise StreamtrainError(f"a {head} head needs features of shape [B, T, F], not {features.shape}")
+        shared = {"output": name, "shape": shape, "scaling": units, "name": self.layer_name(f"{name}_{head}")}
+        if head == "mixture":
+            return Mixture(settings.components, **shared)(features)
+        flow = Flow(settings.flow_units, settings.flow_blocks, settings.flow_steps, **shared)
+        return flow.within(
+            *(np.reshape(end, units.shape) for end in (label.moments.low, label.moments.high))
+        )(features)
+
+    def _linear(self, name: str, shape: tuple[int, ...], features: Any) -> Any:
         values = keras.layers.Dense(math.prod(shape), name=self.layer_name(f"{name}_head"))(features)
-        if len(shape) != 1:
-            values = StepShape(shape, name=self.layer_name(f"{name}_shape"))(values)
-        if label.output.head in ("categorical", "binary"):
-            return values
-        layer = Denormalize(
-            name,
-            shape=np.shape(moments.mean),
-            precision=_precision(moments),
-            name=self.layer_name(f"{name}_units"),
-        )
-        spread = np.where(moments.still, 0.0, moments.std)
-        unit = np.where(moments.still, np.maximum(1.0, moments.magnitude), moments.std)
-        return layer.holding(mean=moments.mean, spread=spread, unit=unit)(values)
+        return values if len(shape) == 1 else StepShape(shape, name=self.layer_name(f"{name}_shape"))(values)
 
 
-def shrunk(field: FieldSpec, layout: str, longest: int) -> tuple[int, int]:
-    """Height and width, with the longer one at most `longest` and the proportions kept."""
-    height, width = field.shape[1:] if layout == "CHW" else field.shape[:2]
-    factor = min(1.0, longest / max(height, width))
-    return max(1, round(height * factor)), max(1, round(width * factor))
-
-
-def _precision(moments: Moments) -> str:
-    """float64 only for a field that float32 cannot hold well, such as a time since 1970."""
-    blurred = (np.abs(moments.mean) > _FLOAT32_REACH * moments.std) | (moments.std < 1e-30)
-    return "float64" if (blurred & ~moments.still).any() or moments.magnitude.max() > 1e30 else "float32"
+def cameras(pictures: Mapping[str, Any]) -> list[list[str]]:
+    """Names grouped by camera: `front_depth` joins `front_rgb` or `goal/front_image` of the same size."""
+    groups: dict[tuple[str, Any], list[str]] = {}
+    for name, frames in pictures.items():
+        stem = "_".join(word for word in re.split(r"[\W_]+", name) if word not in _VIEW_WORDS)
+        groups.setdefault((stem, frames.shape[2:4]), []).append(name)
+    return list(groups.values())

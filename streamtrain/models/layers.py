@@ -1,6 +1,7 @@
 """Layers for `[B, T, ...]` sequences. All that is done to an observation is done by one of these."""
 
-from typing import Any
+import math
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -126,7 +127,7 @@ class _Scaling(keras.Layer):
             setattr(self, name, weight)
         self.built = True
 
-    def holding(self, **values: np.ndarray | float) -> "_Scaling":
+    def holding(self, **values: np.ndarray | float) -> Self:
         for name, value in values.items():
             getattr(self, name).assign(np.broadcast_to(value, self.shape).astype(self.precision))
         return self
@@ -175,6 +176,39 @@ class Denormalize(_Scaling):
 
 def output_scalings(model: keras.Model) -> dict[str, Denormalize]:
     return {layer.output_name: layer for layer in all_layers(model) if isinstance(layer, Denormalize)}
+
+
+@serializable
+class Ids(keras.Layer):
+    """Embeds each integer of a step, and flattens the result. Each place on the last axis has its own table.
+
+    A value outside `low` to `high` gives zeros.
+    """
+
+    def __init__(self, low: int, high: int, size: int, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.low, self.high, self.size = low, high, size
+
+    def build(self, input_shape: Any) -> None:
+        self.tables = input_shape[-1] if len(input_shape) > 2 else 1
+        self.table = self.add_weight(
+            shape=(self.tables * (self.high - self.low + 1), self.size),
+            initializer=keras.initializers.RandomNormal(stddev=self.size**-0.5),
+            name="table",
+        )
+
+    def call(self, inputs: Any) -> Any:
+        values = tf.reshape(tf.cast(inputs, tf.int32), [-1, self.tables])
+        known = tf.minimum(tf.maximum(values, self.low), self.high)
+        rows = known - self.low + np.arange(self.tables, dtype=np.int32) * (self.high - self.low + 1)
+        found = tf.gather(self.table.value, rows) * tf.cast(known == values, self.table.dtype)[..., None]
+        return unfold(tf.reshape(found, [-1, self.compute_output_shape(inputs.shape)[-1]]), inputs)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        return (*input_shape[:2], math.prod(input_shape[2:]) * self.size)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "low": self.low, "high": self.high, "size": self.size}
 
 
 @serializable

@@ -1,23 +1,21 @@
 """The default network: an encoder per camera, one for the vectors, a memory, and the heads."""
 
-import re
 from typing import Any
 
 import keras
 from keras import layers
 
-from streamtrain.models.blueprint import Blueprint
+from streamtrain.models.blueprint import CAMERA_FEATURES, Blueprint, cameras
 from streamtrain.models.layers import FrameHistory, PerStep
 
 _MEMORIES = {"lstm": layers.LSTM, "gru": layers.GRU}
 _LAST_MAP_SIDE = 6  # a camera's feature map is halved until it is this small
-_CAMERA_FEATURES = 128
 
 
 def build_network(blueprint: Blueprint) -> keras.Model:
     """The network that `fit` trains unless it is given another, shaped by `blueprint.settings`."""
     settings = blueprint.settings
-    parts = [_camera(blueprint, name, frames) for name, frames in _cameras(blueprint.pictures).items()]
+    parts = [_camera(blueprint, names) for names in cameras(blueprint.pictures)]
     if blueprint.vectors:
         vector = _with_history(blueprint, "vectors", list(blueprint.vectors.values()))
         for width in filter(None, settings.dense):
@@ -36,15 +34,6 @@ def build_network(blueprint: Blueprint) -> keras.Model:
     return blueprint.model(features)
 
 
-def _cameras(pictures: dict[str, Any]) -> dict[str, list[Any]]:
-    """Pictures grouped by camera: `front_depth` joins `front_rgb` or `front_image` of the same size."""
-    cameras: dict[tuple[str, Any], dict[str, Any]] = {}
-    for name, frames in pictures.items():
-        stem = "_".join(word for word in re.split(r"[\W_]+", name) if word not in ("rgb", "image", "depth"))
-        cameras.setdefault((stem, frames.shape[2:4]), {})[name] = frames
-    return {next(iter(group)): list(group.values()) for group in cameras.values()}
-
-
 def _joined(blueprint: Blueprint, name: str, parts: list[Any]) -> Any:
     return (
         parts[0] if len(parts) == 1 else layers.Concatenate(name=blueprint.layer_name(f"{name}_join"))(parts)
@@ -59,8 +48,9 @@ def _with_history(blueprint: Blueprint, name: str, parts: list[Any]) -> Any:
     )
 
 
-def _camera(blueprint: Blueprint, name: str, pictures: list[Any]) -> Any:
-    frames = _with_history(blueprint, name, pictures)
+def _camera(blueprint: Blueprint, names: list[str]) -> Any:
+    name = names[0]
+    frames = _with_history(blueprint, name, [blueprint.pictures[each] for each in names])
     stack = [
         keras.Input(frames.shape[2:]),
         layers.Conv2D(32, 5, strides=2, padding="same", activation="relu"),
@@ -69,6 +59,6 @@ def _camera(blueprint: Blueprint, name: str, pictures: list[Any]) -> Any:
     while side > _LAST_MAP_SIDE:
         stack.append(layers.Conv2D(64, 3, strides=2, padding="same", activation="relu"))
         side = -(-side // 2)
-    stack += [layers.Flatten(), layers.Dense(_CAMERA_FEATURES), layers.LayerNormalization(), layers.ReLU()]
+    stack += [layers.Flatten(), layers.Dense(CAMERA_FEATURES), layers.LayerNormalization(), layers.ReLU()]
     encoder = keras.Sequential(stack, name=blueprint.layer_name(f"{name}_cnn"))
     return PerStep(encoder, name=blueprint.layer_name(f"{name}_encoder"))(frames)

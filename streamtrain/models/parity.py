@@ -13,10 +13,11 @@ import tensorflow as tf
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.binding import declared_inputs, declared_outputs, matching, predict
 from streamtrain.models.interception import all_layers, intercepting
-from streamtrain.models.layers import Denormalize, output_scalings
+from streamtrain.models.layers import output_scalings
+from streamtrain.models.reference import expected_actions
 from streamtrain.models.stepping import CannotStepError, Stepper
-from streamtrain.runtime.policy import Arrays
-from streamtrain.runtime.signature import Signature
+from streamtrain.runtime.policy import Arrays, draw_noise
+from streamtrain.runtime.signature import OutputPort, Signature
 
 if TYPE_CHECKING:
     from streamtrain.models.twin import Twin
@@ -64,27 +65,42 @@ def disturbed(model: keras.Model) -> Iterator[None]:
 
 def check(model: keras.Model, signature: Signature, twin: "Twin", sequences: Sequence[Arrays]) -> None:
     """Raise unless the twin's steps match the model's sequences."""
-    step = tf.function(twin.call, autograph=False)
-    scalings = output_scalings(model)
+    advance = tf.function(lambda inputs: twin.advance(inputs)[:2], autograph=False)
     for sequence in sequences:
         expected = predict(model, signature, _tensors(sequence, slice(None)), training=False)
+        given = sequence | draw_noise(signature, np.random.default_rng(0), _length(sequence))
         twin.reset_state()
-        steps = [step(_tensors(sequence, slice(t, t + 1))) for t in range(_length(sequence))]
-        for name, whole in expected.items():
-            gap = _gap(
-                whole.numpy(),
-                np.concatenate([outputs[name] for outputs in steps], axis=1),
-                scalings.get(name),
+        steps = [advance(_tensors(given, slice(t, t + 1))) for t in range(_length(sequence))]
+        raw, actions = (
+            {name: np.concatenate([step[name] for step in side]) for name in expected}
+            for side in zip(*steps, strict=True)
+        )
+        for port in signature.outputs:
+            difference = gap(
+                expected[port.name][0].numpy(),
+                raw[port.name],
+                *(() if port.noise else _units(model, port)),
             )
-            if gap <= TOLERANCE:
-                continue
-            found = (
-                f"output {name!r} differs from the sequence model's by {gap:.2g}, "
-                f"and {TOLERANCE:g} is allowed"
-            )
-            if twin.keeps_state:
-                raise StreamtrainError(f"your twin does not match the model: {found}")
-            raise CannotStepError(_first_to_differ(twin.model, signature, sequence), found)
+            if found := _excess(f"output {port.name!r}", difference, TOLERANCE):
+                if twin.keeps_state:
+                    raise StreamtrainError(f"your twin does not match the model: {found}")
+                raise CannotStepError(_first_to_differ(twin.model, signature, sequence), found)
+        wanted = expected_actions(model, signature, raw, given)
+        for port in signature.outputs:
+            difference = action_gap(model, port, wanted[port.name], actions[port.name])
+            if found := _excess(f"action {port.name!r}", difference, tolerance_of(port)):
+                raise StreamtrainError(f"the twin does not act as the model does: {found}")
+
+
+def tolerance_of(port: OutputPort) -> float:
+    """A flow feeds its own rounding back in at each Euler step, most of all between two modes."""
+    return 100 * TOLERANCE if port.head == "flow" else TOLERANCE
+
+
+def _excess(what: str, difference: float, allowed: float) -> str | None:
+    if difference <= allowed:
+        return None
+    return f"{what} differs from the sequence model's by {difference:.2g}, and {allowed:g} is allowed"
 
 
 @contextmanager
@@ -144,15 +160,25 @@ def _tensors(sequence: Arrays, steps: slice) -> dict[str, Any]:
     return {name: tf.constant(rows[None, steps]) for name, rows in sequence.items()}
 
 
-def _gap(expected: np.ndarray, found: np.ndarray, scaling: Denormalize | None = None) -> float:
+def action_gap(model: keras.Model, port: OutputPort, expected: np.ndarray, found: np.ndarray) -> float:
+    """As `gap`. An action may come from any step of a chunk, so the widest of their units counts."""
+    mean, unit = (np.broadcast_to(part, port.label_shape) for part in _units(model, port))
+    return gap(expected, found, *((mean[0], unit.max(axis=0)) if port.chunk else (mean, unit)))
+
+
+def _units(model: keras.Model, port: OutputPort) -> tuple[Any, Any]:
+    scaling = output_scalings(model).get(port.name)
+    return (scaling.mean.numpy(), scaling.unit.numpy()) if scaling else (0.0, 1.0)
+
+
+def gap(expected: np.ndarray, found: np.ndarray, mean: Any = 0.0, unit: Any = 1.0) -> float:
     """The largest difference beyond the last digits, in the network's own scale.
 
-    An offset or a small unit in the data must not hide a fault, so `scaling` is undone first.
+    An offset or a small unit in the data must not hide a fault, so `mean` and `unit` are undone first.
     """
     if expected.shape != found.shape or not np.array_equal(np.isfinite(expected), np.isfinite(found)):
         return np.inf
     rounding = 2 * np.finfo(expected.dtype).eps if expected.dtype.kind == "f" else 0
-    mean, unit = (scaling.mean.numpy(), scaling.unit.numpy()) if scaling else (0.0, 1.0)
     expected, found = (
         np.where(np.isfinite(part), part.astype(np.float64), mean) for part in (expected, found)
     )
@@ -214,4 +240,4 @@ def _agrees(expected: np.ndarray, steps: list[np.ndarray]) -> bool:
         return False
     axes = [axis for axis, size in enumerate(expected.shape) if size != steps[0].shape[axis]]
     candidates = [np.concatenate(steps, axes[0])] if axes else steps
-    return all(_gap(expected, candidate) <= TOLERANCE for candidate in candidates)
+    return all(gap(expected, candidate) <= TOLERANCE for candidate in candidates)

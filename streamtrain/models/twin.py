@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from streamtrain.data.fields import DISCRETE_HEADS
 from streamtrain.errors import StreamtrainError
 from streamtrain.models import parity
+from streamtrain.models.acceleration import in_pairs
+from streamtrain.models.acting import act, plan_parts
 from streamtrain.models.binding import build_for, own_signature, predict
-from streamtrain.models.heads import head_for
 from streamtrain.models.interception import all_layers
 from streamtrain.models.layers import replace_time_distributed, serializable
 from streamtrain.models.stepping import Stepper
@@ -20,11 +22,24 @@ from streamtrain.runtime.policy import Arrays, Policy, State
 from streamtrain.runtime.signature import Signature
 
 
+class Step(NamedTuple):
+    raw: dict[str, Any]  # what the sequence model gives for this step
+    actions: dict[str, Any]
+    state: list[Any]
+
+
+def step_specs(signature: Signature, count: int | None = None) -> dict[str, tf.TensorSpec]:
+    """The observations and the noise of `count` episodes."""
+    specs = {port.name: tf.TensorSpec((count, *port.shape), port.dtype) for port in signature.inputs}
+    return specs | {port.name: tf.TensorSpec((count, *port.shape)) for port in signature.noise}
+
+
 @serializable
 class Twin(keras.Model):
     """Takes `[1, 1, ...]` inputs keyed by field, and remembers them until `reset_state()`.
 
-    It gives what the sequence model gives for that step: values, or logits.
+    It gives logits for a categorical or binary output, and for any other the action to take now: sampled,
+    in absolute terms, and from the chunk that is being followed. Noise that is not among the inputs is drawn.
 
     Args:
         model: the sequence model.
@@ -40,9 +55,11 @@ class Twin(keras.Model):
         self.model = model
         self.signature = signature
         self.keeps_state = keeps_state
-        blank = {port.name: tf.zeros((1, *port.shape), port.dtype) for port in signature.inputs}
+        blank = {
+            name: tf.zeros((1, *spec.shape[1:]), spec.dtype) for name, spec in step_specs(signature).items()
+        }
         self.step(blank, None)  # Keras builds a subclassed layer by calling it, which would count twice
-        _, state = self.step(blank, None)
+        state = self.step(blank, None).state
         self.memory = [
             self.add_weight(
                 shape=part.shape,
@@ -56,28 +73,38 @@ class Twin(keras.Model):
         self.built = True
         self.reset_state()
 
-    def step(
-        self, observations: Mapping[str, Any], state: Sequence[Any] | None
-    ) -> tuple[dict[str, Any], list[Any]]:
+    def step(self, given: Mapping[str, Any], state: Sequence[Any] | None) -> Step:
         """The pure form of `call`, for any number of episodes: `[B, ...]` in and out, with no time axis."""
-        fields = {name: rows[:, None] for name, rows in observations.items()}
-        stepper = Stepper(state, tf.shape(next(iter(fields.values())))[0])
-        if self.keeps_state:
+        fields = {port.name: given[port.name][:, None] for port in self.signature.inputs}
+        plans_from = len(state or ()) - plan_parts(self.signature)
+        stepper = Stepper(state and state[:plans_from], tf.shape(next(iter(fields.values())))[0])
+        with nullcontext() if self.keeps_state else stepper.over(self.model), in_pairs(self.model):
             outputs = predict(self.model, self.signature, fields, training=False)
-        else:
-            with stepper.over(self.model):
-                outputs = predict(self.model, self.signature, fields, training=False)
-        return {name: raw[:, 0] for name, raw in outputs.items()}, stepper.state
+        raw = {name: values[:, 0] for name, values in outputs.items()}
+        actions, plans = act(self.model, self.signature, raw, given, state and state[plans_from:])
+        return Step(raw, actions, [*stepper.state, *plans])
+
+    def advance(self, inputs: Mapping[str, Any]) -> Step:
+        """One step of the episode that the twin itself remembers."""
+        given = {port.name: tf.reshape(inputs[port.name], (1, *port.shape)) for port in self.signature.inputs}
+        for port in self.signature.noise:
+            shape, draw = (1, *port.shape), getattr(tf.random, port.distribution)
+            given[port.name] = tf.reshape(inputs[port.name], shape) if port.name in inputs else draw(shape)
+        step = self.step(given, [part.value for part in self.memory])
+        for variable, value in zip(self.memory, step.state, strict=True):
+            variable.assign(value)
+        return step
 
     def call(self, inputs: Any) -> dict[str, Any]:
-        ports = self.signature.inputs
         if not isinstance(inputs, Mapping):
-            inputs = dict(zip((port.name for port in ports), keras.tree.flatten(inputs), strict=True))
-        observations = {port.name: tf.reshape(inputs[port.name], (1, *port.shape)) for port in ports}
-        outputs, state = self.step(observations, [part.value for part in self.memory])
-        for variable, value in zip(self.memory, state, strict=True):
-            variable.assign(value)
-        return {name: raw[:, None] for name, raw in outputs.items()}
+            inputs = dict(
+                zip((port.name for port in self.signature.inputs), keras.tree.flatten(inputs), strict=True)
+            )
+        step = self.advance(inputs)
+        return {
+            port.name: (step.raw if port.head in DISCRETE_HEADS else step.actions)[port.name][:, None]
+            for port in self.signature.outputs
+        }
 
     def reset_state(self) -> None:
         """Begin a new episode."""
@@ -119,21 +146,22 @@ class TwinPolicy(Policy):
 
     def __init__(self, twin: Twin) -> None:
         self.twin = twin
-        ports = twin.signature.inputs
-        heads = {port.name: head_for(port) for port in twin.signature.outputs}
-
-        def act(*tensors: Any) -> tuple[list[Any], list[Any]]:
-            observations = {port.name: tensor for port, tensor in zip(ports, tensors, strict=False)}
-            outputs, state = twin.step(observations, tensors[len(ports) :])
-            return [head.action(outputs[name]) for name, head in heads.items()], state
-
         count = 1 if twin.keeps_state else None
-        specs = [tf.TensorSpec((count, *port.shape), port.dtype) for port in ports]
-        specs += [tf.TensorSpec((count, *part.shape[1:]), part.dtype) for part in twin.memory]
-        self._act = tf.function(act, autograph=False).get_concrete_function(*specs)
+        self._given = step_specs(twin.signature, count)
+
+        def serve(*tensors: Any) -> tuple[list[Any], list[Any]]:
+            step = twin.step(dict(zip(self._given, tensors, strict=False)), tensors[len(self._given) :])
+            return list(step.actions.values()), step.state
+
+        state = [tf.TensorSpec((count, *part.shape[1:]), part.dtype) for part in twin.memory]
+        self._act = tf.function(serve, autograph=False).get_concrete_function(*self._given.values(), *state)
         super().__init__(twin.signature)
-        self({port.name: np.zeros(port.shape, port.dtype) for port in ports})
+        self({port.name: np.zeros(port.shape, port.dtype) for port in twin.signature.inputs})
         self.reset()
+
+    @property
+    def most_episodes(self) -> int | None:
+        return 1 if self.twin.keeps_state else None
 
     def initial_state(self, count: int) -> State:
         if self.twin.keeps_state:
@@ -143,8 +171,7 @@ class TwinPolicy(Policy):
         return [tf.zeros((count, *part.shape[1:]), part.dtype) for part in self.twin.memory]
 
     def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
-        tensors = [tf.constant(observations[port.name]) for port in self.signature.inputs]
-        actions, state = self._act(*tensors, *state)
+        actions, state = self._act(*map(tf.convert_to_tensor, [*map(observations.get, self._given), *state]))
         return {
             port.name: rows.numpy() for port, rows in zip(self.signature.outputs, actions, strict=True)
         }, state

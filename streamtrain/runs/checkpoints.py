@@ -11,6 +11,9 @@ from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.runs.files import publishing, writing
 from streamtrain.runs.folder import RunFolder
 
+_BEST = {"best": "loss", **{f"best-{reason}": reason for reason in ("loss", "success", "return")}}
+CHOICES = "last|best|best-success|best-return|UPDATE"
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -28,6 +31,7 @@ class Checkpoints:
         self.network = self.folder / "untrained.keras"
         self.outline = self.folder / "layers.json"
         self.own_twin = self.folder / "untrained_twin.keras"
+        self.encoder = self.folder / "encoder.keras"
 
     def updates(self) -> list[int]:
         return sorted(int(path.stem) for path in self.folder.glob("*.npz") if path.stem.isdecimal())
@@ -46,22 +50,23 @@ class Checkpoints:
             np.savez(draft, state=np.frombuffer(json.dumps(state).encode(), np.uint8), **members)
 
     def load(self, which: str | int = "last") -> Checkpoint:
-        """`last`, `best` (by held-out loss), or an update."""
+        """`last`, an update, `best-success`, `best-return`, or `best-loss`, for which `best` is short."""
         updates = self.updates()
         if not updates:
             raise StreamtrainError(f"the run {self._run.path} has no checkpoint")
         if which == "last":
             return self._newest_sound(updates)
-        if which == "best":
-            if "loss" not in self._run.record.get("best", {}):
+        if reason := _BEST.get(str(which)):
+            if reason not in self._run.record.get("best", {}):
+                lacks = "held-out loss" if reason == "loss" else f"{reason} from rollouts during training"
                 raise StreamtrainError(
-                    f"the run {self._run.path} has no best checkpoint: it has no held-out loss"
+                    f"the run {self._run.path} has no {which} checkpoint: it has no {lacks}"
                 )
-            which = self._run.record["best"]["loss"]["update"]
+            which = self._run.record["best"][reason]["update"]
         if not str(which).isdecimal() or int(which) not in updates:
             raise StreamtrainError(
                 f"the run {self._run.path} has no checkpoint {which!r}. Choose last, "
-                f"best, or one of {listing(updates, 30)}"
+                f"best, best-success, best-return, or one of {listing(updates, 30)}"
             )
         return self._read(int(which))
 

@@ -71,8 +71,8 @@ def _synchronize(source: Path, target: Path) -> None:
         files = [path for path in source.rglob("[!.]*") if path.is_file() and path != source / "run.json"]
         for file in sorted(files, key=lambda path: (path.suffix == ".npz", path)):
             _copy_changed(file, target / file.relative_to(source))
-        for file in target.glob("checkpoints/*.npz"):
-            if not (source / "checkpoints" / file.name).exists():
+        for file in [*target.glob("checkpoints/*.npz"), *target.glob("tensorboard/*")]:
+            if not (source / file.relative_to(target)).exists():
                 file.unlink()
 
 

@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import UnionType
 from typing import Any, Self
@@ -55,11 +55,15 @@ class Options:
             object.__setattr__(self, field.name, value)
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any]) -> Self:
-        names = [field.name for field in dataclasses.fields(cls)]
-        for name in values:
+    def check_names(cls, given: Iterable[str], among: Sequence[str] = ()) -> None:
+        names = among or [field.name for field in dataclasses.fields(cls)]
+        for name in given:
             if name not in names:
                 raise StreamtrainError(unknown("setting", name, names))
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        cls.check_names(values)
         return cls(**{name: value for name, value in values.items() if value is not None})
 
     def to_values(self) -> dict[str, Any]:
@@ -105,7 +109,9 @@ def _scalar(value: Any, kind: type, rule: Rule, name: str) -> Any:
     return result
 
 
-def _read(value: Any, kind: type) -> Any:
+def _read(value: Any, kind: Any) -> Any:
+    if kind is Any:
+        return value
     if kind is str and isinstance(value, str | os.PathLike | numbers.Real):
         return str(value)
     if kind is bool and str(value).lower() in _TRUTHS:

@@ -16,8 +16,16 @@ _MOST_COLUMNS = 8
 
 
 def grid(rows: int, columns: int) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(4.4 * columns, 2.7 * rows), dpi=90, layout="tight")
-    return figure, figure.subplots(rows, columns, squeeze=False)
+    """Its margins are fixed, since fitting them would take as long as drawing."""
+    figure = Figure(figsize=(4.4 * columns, 2.7 * rows), dpi=90)
+    margins = {
+        "left": 0.17 / columns,
+        "right": 1 - 0.03 / columns,
+        "bottom": 0.17 / rows,
+        "top": 1 - 0.12 / rows,
+    }
+    spaces = {"wspace": 0.25, "hspace": 0.42}
+    return figure, figure.subplots(rows, columns, squeeze=False, gridspec_kw=margins | spaces)
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -26,8 +34,9 @@ def save(figure: Figure, path: Path) -> None:
 
 
 def title(axes: Any, text: str) -> None:
-    axes.set_title(text if len(text) < 50 else f"...{text[-46:]}", fontsize=9, parse_math=False)
+    axes.set_title(text if len(text) < 50 else f"...{text[-46:]}", fontsize=9, parse_math=False, y=1)
     axes.tick_params(labelsize=8)
+    axes.locator_params(nbins=4)
 
 
 def predictions_figure(traces: Traces) -> Figure:
@@ -51,13 +60,39 @@ def curves_figure(rows: Sequence[Mapping[str, str]], names: Sequence[str]) -> Fi
     figure, panels = grid(-(-len(names) // columns), columns)
     for axes, name in zip(panels.flat, names, strict=False):
         for label, points in _series(rows, name):
-            axes.plot(*points, label=label, marker="." if len(points[0]) < 20 else "")
+            axes.plot(
+                *points,
+                label=label,
+                color="C1" if label == "held out" else "C0",
+                marker="." if len(points[0]) < 20 else "",
+            )
         title(axes, name)
         axes.set_xlabel("update", fontsize=8)
-        if len(axes.lines) > 1:
+        if any(line.get_label() == "held out" for line in axes.lines):
             axes.legend(fontsize=8)
     for axes in panels.flat[len(names) :]:
         axes.remove()
+    return figure
+
+
+def rollouts_figure(rows: Sequence[Mapping[str, str]]) -> Figure:
+    """Success with its interval, return and length against `update`, with a line for each environment."""
+    names = [
+        name for name in ("success_rate", "mean_return", "mean_length") if any(row[name] for row in rows)
+    ]
+    figure, panels = grid(1, len(names))
+    for number, env in enumerate(dict.fromkeys(row["env"] for row in rows)):
+        own = [row for row in rows if row["env"] == env]
+        for axes, name in zip(panels.flat, names, strict=True):
+            for _, points in _series(own, name):
+                axes.plot(*points, f"C{number}.-", label=env.replace("$", r"\$").lstrip("_"))
+            title(axes, name)
+            axes.set_xlabel("update", fontsize=8)
+        for (_, low), (_, high) in zip(
+            _series(own, "success_low"), _series(own, "success_high"), strict=True
+        ):
+            panels[0, 0].fill_between(*low, high[1], color=f"C{number}", alpha=0.15)
+    panels[0, -1].legend(fontsize=8)
     return figure
 
 

@@ -2,37 +2,53 @@
 
 import base64
 import io
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from pathlib import Path
 from typing import Any
+
+from matplotlib.figure import Figure
 
 from streamtrain.runs.files import publish_text, read_csv
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.plots import curves_figure
+from streamtrain.runs.plots import curves_figure, rollouts_figure
 
 _COUNTERS = ("update", "epoch", "episodes", "steps", "seconds")
 _MOST_ROWS = 50
+_MOST_VIDEO_BYTES = 20 << 20
+_BEST = {"loss": "lowest held-out loss", "success": "highest success", "return": "highest return"}
+_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
-table { border-collapse: collapse; display: block; overflow-x: auto }
+table { border-collapse: collapse; display: block; overflow: auto; max-height: 40rem }
 th, td { text-align: left; padding: .15rem 1.2rem .15rem 0; border-bottom: 1px solid #ddd }
-img { max-width: 100% }
+img { max-width: 100%; max-height: 90rem }
+figure { display: inline-block; margin: 0 1rem 1rem 0; width: 18rem; overflow-wrap: anywhere }
+video { width: 100%; border: 1px solid #ddd }
+meter { width: 20rem }
 """
 
 
 def write_report(run: RunFolder) -> None:
     record = run.record
     evaluation = read_csv(run / "evaluation.csv")
-    results = evaluation[-1:] + evaluation[:-1][:_MOST_ROWS]
+    trials = read_csv(run / "rollouts.csv")
     settings = {name: value for name, value in record["settings"].items() if value not in (None, [], {})}
+    best = [
+        {"checkpoint": f"best-{reason}", "kept for the": _BEST[reason], **entry}
+        for reason, entry in record.get("best", {}).items()
+    ]
     sections = {
         "Outcome": _pairs({"status": record["status"], **record["counters"], "twin": record.get("twin")}),
+        "Best checkpoints": _table(best),
         "Learning curves": _curves(read_csv(run / "history.csv")),
-        "Results, in total and by episode": _table(list(results[0]), (row.values() for row in results))
-        if results
-        else "",
+        "Rollouts during training": _figure(rollouts_figure(trials)) + _table(trials) if trials else "",
+        "Rollouts after training": _table(_later_rollouts(run)),
+        "Videos": _videos(run, trials),
+        "Results, in total and by episode": _table(evaluation[-1:] + evaluation[:-1][:_MOST_ROWS]),
         "Predictions and labels": _picture_file(run, "predictions.png"),
-        "Time and memory": _curves(read_csv(run / "usage.csv")),
+        "Time and memory": _time_split(record.get("seconds", {})) + _curves(read_csv(run / "usage.csv")),
         "Model": _picture_file(run, "model.png"),
         "Settings": _pairs(settings),
         "Versions": _pairs(record["versions"]),
@@ -42,6 +58,7 @@ def write_report(run: RunFolder) -> None:
     publish_text(
         run / "report.html",
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{name}</title>\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
         f"<style>{_STYLE}</style>\n<h1>{name}</h1>\n{body}\n</html>\n",
     )
 
@@ -52,14 +69,74 @@ def _text(value: Any) -> str:
     return escape(" ".join(map(str, value)) if isinstance(value, list) else str(value))
 
 
-def _table(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
-    lines = ["".join(f"<th>{_text(cell)}</th>" for cell in header)]
-    lines += ["".join(f"<td>{_text(cell)}</td>" for cell in row) for row in rows]
-    return "<table>" + "\n".join(f"<tr>{line}</tr>" for line in lines if line) + "</table>"
+def _cell(column: str, value: Any) -> str:
+    """Fractions are shortened, but not names that look like them."""
+    try:
+        is_fraction = column not in ("episode", "env") and "." in str(value)
+        return f"{float(value):.4g}" if is_fraction else _text("" if value is None else value)
+    except ValueError:
+        return _text(value)
+
+
+def _lines(rows: Iterable[str]) -> str:
+    return "<table>" + "\n".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+
+def _table(rows: Sequence[Mapping[str, Any]]) -> str:
+    if not rows:
+        return ""
+    header = "".join(f"<th>{_text(column)}</th>" for column in rows[0])
+    return _lines([header, *("".join(f"<td>{_cell(*pair)}</td>" for pair in row.items()) for row in rows)])
 
 
 def _pairs(values: Mapping[str, Any]) -> str:
-    return _table([], (pair for pair in values.items() if pair[1] is not None))
+    return _lines(
+        f"<td>{_text(name)}</td><td>{_text(value)}</td>"
+        for name, value in values.items()
+        if value is not None
+    )
+
+
+def _time_split(seconds: Mapping[str, float]) -> str:
+    total = sum(seconds.values()) or 1
+    return _lines(
+        f"<td>{_text(name)}</td><td>{spent:.1f} s</td><td>{spent / total:.0%}</td><td><meter "
+        f'value="{spent / total:.3f}"></meter></td>'
+        for name, spent in sorted(seconds.items(), key=lambda pair: -pair[1])
+    )
+
+
+def _later_rollouts(run: RunFolder) -> list[dict[str, Any]]:
+    return [
+        {
+            "folder": file.parent.name,
+            **{name: result[name] for name in ("env", "episodes", "success_rate")},
+            "95% interval": "{:.0%} to {:.0%}".format(*result["success_interval"])
+            if result["success_interval"]
+            else None,
+            **{name: result[name] for name in ("mean_return", "mean_length", "errors", "crashes")},
+        }
+        for file in sorted(run.path.glob("rollouts/*/results.json"))
+        for result in json.loads(file.read_bytes())["environments"].values()
+    ]
+
+
+def _videos(run: RunFolder, trials: Sequence[Mapping[str, str]]) -> str:
+    """Those made after training, and of those made during it the last and the first, as far as they fit."""
+    folders = sorted(file.parent for file in run.path.glob("rollouts/*/results.json"))
+    folders += [run / "rollouts" / f"update-{row['update']}" for row in (*trials[-1:], *trials[:1])]
+    shown, room = [], _MOST_VIDEO_BYTES
+    for file in (file for folder in dict.fromkeys(folders) for file in sorted(folder.glob("[!.]*.mp4"))):
+        if file.stat().st_size <= room:
+            room -= file.stat().st_size
+            shown.append(_video(file))
+    return "\n".join(shown)
+
+
+def _video(file: Path) -> str:
+    source = f"data:video/mp4;base64,{base64.b64encode(file.read_bytes()).decode()}"
+    caption = f"<figcaption>{_text(f'{file.parent.name}: {file.stem}')}</figcaption>"
+    return f'<figure><video controls loop muted src="{source}"></video>{caption}</figure>'
 
 
 def _picture(data: bytes, description: str) -> str:
@@ -70,12 +147,16 @@ def _picture_file(run: RunFolder, name: str) -> str:
     return _picture((run / name).read_bytes(), name) if (run / name).exists() else ""
 
 
+def _figure(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer)
+    return _picture(buffer.getvalue(), "curves")
+
+
 def _curves(rows: list[dict[str, str]]) -> str:
     if not rows:
         return ""
     held_out = {f"val_{name}" for name in rows[0]}
-    buffer = io.BytesIO()
-    curves_figure(rows, [name for name in rows[0] if name not in _COUNTERS and name not in held_out]).savefig(
-        buffer
+    return _figure(
+        curves_figure(rows, [name for name in rows[0] if name not in _COUNTERS and name not in held_out])
     )
-    return _picture(buffer.getvalue(), "curves")

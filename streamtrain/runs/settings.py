@@ -1,11 +1,11 @@
 """Every option of a run, defined once for `Trainer`, the flags and the config file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.runs.options import Options, option
+from streamtrain.runs.options import Options, flag, option
 from streamtrain.units import parse_bytes, parse_seconds
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
@@ -18,15 +18,25 @@ _RIVALS = (
     ("val_fraction", "val_split"),
     ("loader", "format"),
 )
+_NEEDS = {"execute": "chunk", "ensemble": "chunk", "finetune": "encoder"}
 _DATA, _MODEL, _TRAINING, _RESOURCES = "data", "model", "training", "resources"
-_CHECKPOINTS = "checkpoints"
+_HEADS, _PICTURES, _CHECKPOINTS = "continuous outputs", "pictures", "checkpoints"
+ENVIRONMENTS, _TRIALS = "environments", "rollouts during training"
+_QUICK = {"epochs": 2, "epoch_updates": 5, "rollout_episodes": 2}
+QUICK_EPISODES = 5
 
 
 @dataclass(frozen=True)
 class Settings(Options):
     """None stands for a value that is chosen from the data. A run saves what was chosen."""
 
-    episodes_dir: str | None = option(None, _DATA, "PATH", "a dataset's folder, or one file")
+    episodes_dir: tuple[str, ...] = option(
+        (), _DATA, "PATH", "a dataset's folder, or one file; several are mixed, each as PATH or LABEL=PATH"
+    )
+    mix: dict[str, float] = option({}, _DATA, "LABEL=X", "weight of each source (default: its size)", above=0)
+    define: dict[str, str] = option(
+        {}, _DATA, "[LABEL:]NAME=FIELDS", "rename, slice or join fields, as state=pos,vel[0:3]"
+    )
     format: str | None = option(None, _DATA, "NAME", "the on-disk format (default: detected)")
     format_options: dict[str, str] = option(
         {}, _DATA, "KEY=VALUE", "for the format or loader, as camera=wrist"
@@ -38,6 +48,10 @@ class Settings(Options):
     outputs: tuple[str, ...] = option(
         (), _DATA, "SPEC", "what it predicts, each [NAME=]FIELD[@SHIFT][:HEAD] (default: by format)"
     )
+    goal: tuple[str, ...] = option((), _DATA, "FIELD", "also see this field at a later step, as goal/FIELD")
+    goal_frame: str = option("last", _DATA, None, "which step that is", choices=("last", "later"))
+    trim_idle: bool = option(False, _DATA, None, "leave out the idle steps at the start of each episode")
+    quick: bool = option(False, _DATA, None, "try the set-up on a few episodes, with a few updates")
     select: tuple[str, ...] = option((), _DATA, "KEY", "use only these episodes, by key or number")
     max_episodes: int | None = option(None, _DATA, "N", "use N episodes, chosen by the seed", least=1)
     val_fraction: float | None = option(
@@ -62,12 +76,55 @@ class Settings(Options):
     layers: int = option(1, _MODEL, "N", "stacked memory layers", least=1)
     dense: tuple[int, ...] = option((128,), _MODEL, "N", "widths of the vector encoder; 0 for none", least=0)
     history: int | None = option(None, _MODEL, "N", "steps of input stacked (default: 1; RLBench 4)", least=1)
-    image_size: int = option(128, _MODEL, "N", "pictures are shrunk to this on their longer side", least=8)
     dropout: float = option(0.0, _MODEL, "X", "dropout before each memory layer", least=0, below=1)
+
+    normalize: dict[str, str] = option(
+        {},
+        _MODEL,
+        "FIELD=HOW",
+        "standard (the default), minmax or none; FIELD may hold *",
+        choices=("standard", "minmax", "none"),
+    )
+    ids: tuple[str, ...] = option((), _MODEL, "FIELD", "integer inputs to embed, such as grids and ids")
+    id_size: int = option(8, _MODEL, "N", "width of each integer's embedding", least=1)
+
+    image_size: int = option(128, _PICTURES, "N", "they are shrunk to this on their longer side", least=8)
+    encoder: str | None = option(
+        None, _PICTURES, "PRESET|FILE.keras", "a pretrained backbone for colour pictures"
+    )
+    finetune: bool = option(False, _PICTURES, None, "train that backbone too")
+    shift: int = option(0, _PICTURES, "PIXELS", "shift them at random by up to this, in training", least=0)
+    crop: float | None = option(
+        None,
+        _PICTURES,
+        "X",
+        "share of each side to keep: at random in training, else central",
+        above=0.1,
+        below=1,
+    )
+    jitter: float = option(
+        0.0, _PICTURES, "X", "vary their colours by up to this share, in training", least=0, below=1
+    )
+
+    chunk: int | None = option(None, _HEADS, "H", "predict this many steps at once", least=1, below=256)
+    execute: int | None = option(
+        None, _HEADS, "K", "and plan again after this many (default: H; with --ensemble 1)", least=1
+    )
+    ensemble: float | None = option(
+        None, _HEADS, "M", "average overlapping chunks, the i-th oldest with weight exp(-M i)", least=0
+    )
+    relative_to: dict[str, str] = option(
+        {}, _HEADS, "NAME=INPUT", "learn an output as its difference from an input, as action=state[0:2]"
+    )
+    components: int = option(5, _HEADS, "N", "Gaussians of a mixture head", least=1)
+    flow_steps: int = option(10, _HEADS, "N", "Euler steps of a flow head", least=1)
+    flow_units: int = option(256, _HEADS, "N", "width of its network", least=1)
+    flow_blocks: int = option(3, _HEADS, "N", "residual blocks in its network", least=1)
 
     epochs: int | None = option(
         None, _TRAINING, "N", f"passes over the data (default: {DEFAULT_EPOCHS})", least=1
     )
+    epoch_updates: int | None = option(None, _TRAINING, "N", "make an epoch N updates, not a pass", least=1)
     updates: int | None = option(None, _TRAINING, "N", "train for this many updates instead", least=1)
     steps: int | None = option(
         None, _TRAINING, "N", "or until this many steps of episodes have been seen", least=1
@@ -80,6 +137,14 @@ class Settings(Options):
         parse=parse_seconds,
         above=0,
     )
+    patience: int | None = option(None, _TRAINING, "N", "stop after N results that are no better", least=1)
+    patience_on: str = option(
+        "loss",
+        _TRAINING,
+        None,
+        "the held-out loss, or a result of rollouts",
+        choices=("loss", "success", "return"),
+    )
     init_from: str | None = option(
         None, _TRAINING, "RUN[:CHECKPOINT]", "start from another run's network and weights"
     )
@@ -89,6 +154,9 @@ class Settings(Options):
     window: int | None = option(
         None, _TRAINING, "N", "steps per window; 0 for whole episodes (default: 0, unless too large)", least=0
     )
+    stride: int | None = option(None, _TRAINING, "N", "steps between windows (default: no overlap)", least=1)
+    pad: bool = option(True, _TRAINING, None, "let windows run over an episode's end, or move them back")
+    burn_in: int = option(0, _TRAINING, "N", "earlier steps before each window, with no loss", least=0)
     by_length: bool = option(False, _TRAINING, None, "batch episodes of similar length, for less padding")
     precision: str = option(
         "float32",
@@ -105,6 +173,14 @@ class Settings(Options):
     warmup: int = option(0, _TRAINING, "UPDATES", "over which the learning rate rises from zero", least=0)
     weight_decay: float | None = option(None, _TRAINING, "X", "decoupled (default: 0; adamw 0.004)", least=0)
     clip_norm: float = option(1.0, _TRAINING, "X", "largest global gradient norm; 0 for no limit", least=0)
+    ema: float | None = option(
+        None,
+        _TRAINING,
+        "DECAY",
+        "evaluate and save a moving average of the weights, as 0.999",
+        above=0,
+        below=1,
+    )
     loss_weights: dict[str, float] = option(
         {}, _TRAINING, "NAME=X", "weight of each output (default: 1)", least=0
     )
@@ -112,7 +188,35 @@ class Settings(Options):
         0, _TRAINING, "N", "for the split, the order, augmentation and weights", least=0, below=2**32
     )
 
-    workers: int | None = option(None, _RESOURCES, "N", "loader processes (default: by cores)", least=0)
+    env: tuple[str, ...] = option((), ENVIRONMENTS, "ID", "Gymnasium ids, or FILE.py:FUNCTION, to act in")
+    env_options: dict[str, Any] = option({}, ENVIRONMENTS, "KEY=VALUE", "keywords for making them")
+    observations: dict[str, str] = option(
+        {}, ENVIRONMENTS, "INPUT=FIELDS", "where each input is, as state=observation[0:4] (default: by name)"
+    )
+    action: str | None = option(None, ENVIRONMENTS, "OUTPUTS", "the outputs to act with, as arm,grip")
+    goals: str | None = option(None, ENVIRONMENTS, "PATH", "episodes whose last steps are the goals, in turn")
+    horizon: int | None = option(None, ENVIRONMENTS, "N", "most steps (default: the environment's)", least=1)
+    success: tuple[str, ...] = option(
+        (), ENVIRONMENTS, "[NAME=]RULE", "an info key, or a test such as 'return>=475' (default: is_success)"
+    )
+    stop_on_success: bool = option(False, ENVIRONMENTS, None, "end an episode when the first rule is met")
+    env_errors: tuple[str, ...] = option((), ENVIRONMENTS, "CLASS", "exceptions that only end their episode")
+    parallel: int = option(16, ENVIRONMENTS, "N", "episodes side by side, in one batch", least=1)
+    videos: int = option(0, ENVIRONMENTS, "N", "film the first N episodes", least=0)
+    frame_skip: int = option(1, ENVIRONMENTS, "N", "film every N-th step", least=1)
+
+    rollout_episodes: int = option(20, _TRIALS, "N", "in each --env, each time", least=1)
+    rollout_every: int | None = option(
+        None, _TRIALS, "UPDATES", "between them (default: a fifth of the run)", least=1
+    )
+    rollout_at: tuple[int, ...] = option(
+        (), _TRIALS, "UPDATE", "or at these; always at the start and the end", least=0
+    )
+    rollout_seed: int = option(500_000, _TRIALS, "N", "of the first episode", least=0, below=2**31)
+
+    workers: int | None = option(
+        None, _RESOURCES, "N", "loader or simulator processes (default: by cores)", least=0
+    )
     memory_limit: int | None = option(
         None,
         _RESOURCES,
@@ -156,6 +260,27 @@ class Settings(Options):
         for first, second in _RIVALS:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise StreamtrainError(f"give --{first} or --{second}, not both".replace("_", "-"))
+        for name, needed in _NEEDS.items():
+            if (
+                getattr(self, name) is not None
+                and getattr(self, name) is not False
+                and not getattr(self, needed)
+            ):
+                raise StreamtrainError(f"{flag(name)} needs {flag(needed)}")
+        if self.chunk and (self.execute or 0) > self.chunk:
+            raise StreamtrainError(f"cannot --execute {self.execute} steps of a --chunk of {self.chunk}")
+
+
+def in_group(group: str) -> list[str]:
+    return [field.name for field in fields(Settings) if field.metadata["rule"].group == group]
+
+
+def quickened(settings: Settings) -> Settings:
+    """With `quick`, the settings of a trial that takes seconds."""
+    if not settings.quick:
+        return settings
+    unset = dict.fromkeys(("updates", "steps", "rollout_every"))
+    return Settings.from_values(settings.to_values() | unset | _QUICK)
 
 
 def overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,13 @@ class Policy(ABC):
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
+        self._rng = np.random.default_rng()
         self.reset()
+
+    @property
+    def most_episodes(self) -> int | None:
+        """That `step` can take at once. None for any number."""
+        return None
 
     @abstractmethod
     def initial_state(self, count: int) -> State:
@@ -26,10 +32,12 @@ class Policy(ABC):
 
     @abstractmethod
     def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
-        """Advance several episodes at once. Every array has one row per episode."""
+        """Advance several episodes at once. Every array has one row per episode, and noise is among them."""
 
-    def reset(self) -> None:
-        """Forget the episode so far."""
+    def reset(self, seed: int | None = None) -> None:
+        """Forget the episode so far. With a seed, what sampling heads draw from here on can be repeated."""
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
         self._state = self.initial_state(1)
 
     def __call__(self, observation: Mapping[str, Any]) -> Arrays:
@@ -38,13 +46,23 @@ class Policy(ABC):
         A categorical output is its class index, and a binary one is 0 or 1. Fields that the policy
         does not use are ignored. A refused observation leaves the state as it was.
         """
-        outputs, self._state = self.step(checked(self.signature, observation), self._state)
+        arrays = checked(self.signature, observation) | draw_noise(self.signature, self._rng)
+        outputs, self._state = self.step(arrays, self._state)
         return {name: rows[0, ...] for name, rows in outputs.items()}
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in self.signature.inputs)
         outputs = ", ".join(f"{port.name}: {port.head}{list(port.shape)}" for port in self.signature.outputs)
         return f"Policy({inputs} -> {outputs})"
+
+
+def draw_noise(signature: Signature, rng: np.random.Generator, count: int = 1) -> Arrays:
+    return {
+        port.name: (rng.standard_normal if port.distribution == "normal" else rng.random)(
+            (count, *port.shape), np.float32
+        )
+        for port in signature.noise
+    }
 
 
 def checked(signature: Signature, observation: Mapping[str, Any]) -> Arrays:

@@ -1,6 +1,7 @@
 """What a policy takes and gives, in the user's own field names."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 
@@ -14,11 +15,36 @@ class InputPort:
 @dataclass(frozen=True)
 class OutputPort:
     name: str
-    shape: tuple[int, ...]  # of one step's label
+    shape: tuple[int, ...]  # of one step's action
     dtype: str  # of the label
     head: str
     key: str | int  # among the Keras model's outputs
     probabilities: bool = False  # the model ends in a softmax or sigmoid, rather than in logits
+    chunk: int = 0  # steps that the model predicts at once; 0 for one step and no such axis
+    execute: int = 1  # steps between two chunks
+    ensemble: float | None = (
+        None  # overlapping chunks are averaged, the i-th oldest with weight exp(-this * i)
+    )
+    relative: str | None = None  # the input, or part of one, that the model's values are counted from
+
+    @property
+    def label_shape(self) -> tuple[int, ...]:
+        return (self.chunk, *self.shape) if self.chunk else self.shape
+
+    @property
+    def noise(self) -> "NoisePort | None":
+        if self.head == "flow":
+            return NoisePort(f"{self.name} (noise)", self.label_shape, "normal")
+        return NoisePort(f"{self.name} (noise)", (1,), "uniform") if self.head == "mixture" else None
+
+
+@dataclass(frozen=True)
+class NoisePort:
+    """Random float32 numbers that a sampling head takes at each step, beside the observation."""
+
+    name: str
+    shape: tuple[int, ...]
+    distribution: str  # standard `normal`, or `uniform` from 0 to 1
 
 
 @dataclass(frozen=True)
@@ -27,6 +53,20 @@ class Signature:
 
     inputs: tuple[InputPort, ...]
     outputs: tuple[OutputPort, ...]
+
+    @cached_property
+    def noise(self) -> tuple[NoisePort, ...]:
+        return tuple(port.noise for port in self.outputs if port.noise)
+
+    def executing(self, execute: int | None, ensemble: float | None) -> Self:
+        """With another way to follow chunks, which the weights do not depend on."""
+        outputs = (
+            replace(port, execute=execute or (port.chunk if ensemble is None else 1), ensemble=ensemble)
+            if port.chunk
+            else port
+            for port in self.outputs
+        )
+        return replace(self, outputs=tuple(outputs))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

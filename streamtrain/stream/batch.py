@@ -17,6 +17,7 @@ class Batch(Mapping[str, np.ndarray]):
 
     Attributes:
         mask: bool `[B, T]`, true on real steps.
+        loss_mask: the same, less the burn-in before each window.
         episode_keys: the episode of each row.
         starts: int `[B]`, the step of its episode at which each row begins.
     """
@@ -33,6 +34,11 @@ class Batch(Mapping[str, np.ndarray]):
     def starts(self) -> np.ndarray:
         return np.array([piece.start for piece in self._pieces])
 
+    @property
+    def loss_mask(self) -> np.ndarray:
+        leads = np.array([piece.lead for piece in self._pieces])
+        return self.mask & (np.arange(self.mask.shape[1]) >= leads[:, None])
+
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name]
 
@@ -45,12 +51,6 @@ class Batch(Mapping[str, np.ndarray]):
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in self.items())
         return f"Batch({fields})"
-
-
-def target_steps(batch: Batch) -> np.ndarray:
-    """Bool `[B, T]`: the real steps, less those that only lead into a window."""
-    leads = np.array([piece.lead for piece in batch._pieces])
-    return batch.mask & (np.arange(batch.mask.shape[1]) >= leads[:, None])
 
 
 def batch_bytes(spec: Spec, rows: int, steps: int) -> int:

@@ -62,7 +62,8 @@ def _is_worth_caching(reader: Reader, key: str) -> bool:
         return False
     try:
         entries = formatted(reader.loader, key)
-        return not all(getattr(entries[name], "is_plain", False) for name in reader.fields)
+        values = [entries[name] for name in reader.fields]
+        return not all(isinstance(value, np.generic) or getattr(value, "is_plain", False) for value in values)
     except Exception:  # reported when the episode is streamed
         return False
 

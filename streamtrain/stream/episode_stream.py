@@ -13,7 +13,7 @@ from streamtrain.stream.cache import make_cache
 from streamtrain.stream.faults import Faults
 from streamtrain.stream.feed import Feed, usual_buffer_bytes
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.sampler import Sampler
+from streamtrain.stream.sampler import Sampler, check_windows
 from streamtrain.stream.survey import find_spec, measure
 
 
@@ -21,8 +21,8 @@ class EpisodeStream:
     """An iterator of padded batches, loaded ahead by a pool of processes. Use it in a `with` block.
 
     The batches depend on the dataset and the seed alone, never on the number or speed of the loaders.
-    Every step comes exactly once an epoch, so an epoch's last batch may be short. Text fields are left
-    out.
+    Every episode or window comes exactly once an epoch, so an epoch's last batch may be short. Text
+    fields are left out.
 
     Args:
         batch_size: episodes, or windows, in a batch.
@@ -37,6 +37,9 @@ class EpisodeStream:
             memory, if there are several epochs and a built-in loader has to decode.
         cache_dir: keep the cache on that disk rather than in memory.
         by_length: put episodes of similar length in one batch, for less padding.
+        stride: steps between the starts of windows. Default: `window`, so that none overlap.
+        burn_in: earlier steps to put before each window, which `batch.loss_mask` leaves out.
+        pad: false moves an episode's last window back, so that it is full.
     """
 
     def __init__(
@@ -56,11 +59,15 @@ class EpisodeStream:
         cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         by_length: bool = False,
+        stride: int | None = None,
+        burn_in: int = 0,
+        pad: bool = True,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise StreamtrainError(f"EpisodeStream needs a Dataset or open_dataset(...), not {dataset!r}")
-        _check_counts(1, batch_size=batch_size, window=window, buffer_bytes=buffer_bytes)
-        _check_counts(0, epochs=epochs, workers=workers, seed=seed, cache_bytes=cache_bytes)
+        _check_counts(1, batch_size=batch_size, window=window, buffer_bytes=buffer_bytes, stride=stride)
+        _check_counts(0, epochs=epochs, workers=workers, seed=seed, cache_bytes=cache_bytes, burn_in=burn_in)
+        check_windows(window, stride, burn_in, pad)
         if on_error not in ("raise", "skip"):
             raise StreamtrainError(unknown("on_error", on_error, ("raise", "skip")))
         self._faults = Faults(skip=on_error == "skip")
@@ -81,6 +88,9 @@ class EpisodeStream:
                 shuffle=shuffle,
                 window=window,
                 lengths=lengths,
+                stride=stride,
+                pad=pad,
+                lead=burn_in,
                 by_length=by_length,
             )
             buffer_bytes = buffer_bytes or usual_buffer_bytes()
@@ -130,6 +140,6 @@ class EpisodeStream:
 
 def _check_counts(least: int, **counts: int | None) -> None:
     for name, count in counts.items():
-        optional = name in ("window", "buffer_bytes", "workers", "cache_bytes")
+        optional = name in ("window", "buffer_bytes", "workers", "cache_bytes", "stride")
         if not (count is None and optional) and not (isinstance(count, Integral) and count >= least):
             raise StreamtrainError(f"{name} must be a whole number of at least {least}, not {count!r}")

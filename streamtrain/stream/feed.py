@@ -6,7 +6,6 @@ from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from streamtrain.data.loader import overrides
 from streamtrain.data.reader import Reader
 from streamtrain.errors import EpisodeError
 from streamtrain.stream.batch import Batch, aligned_copy, batch_bytes, carve
@@ -71,7 +70,7 @@ class Feed:
         if sampler.longest:
             rows = min(sampler.batch_size, sampler.pieces_per_epoch)
             self._largest = batch_bytes(reader.spec, rows, sampler.longest)
-        augment_seed = sampler.seed if augment and overrides(reader.loader, "augment") else None
+        augment_seed = sampler.seed if augment and reader.is_random else None
         steps = sampler.longest if sampler.window else None
         self._job = pool.job(Filler(reader, self._slots, steps, augment_seed, cache))
 

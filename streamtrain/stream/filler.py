@@ -1,6 +1,5 @@
 """The work of a loader process: read the pieces of one batch straight into a slot."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from streamtrain.data.episode import Columns, blame, length_of
 from streamtrain.data.limits import check_size
 from streamtrain.data.reader import Reader
+from streamtrain.data.seeding import episode_generator
 from streamtrain.errors import StreamtrainError
 from streamtrain.stream.batch import batch_bytes, carve
 from streamtrain.stream.cache import Cache
@@ -117,15 +117,11 @@ class Filler:
         self._take_up(piece.key)
         if self._cache is None and self._augment_seed is None:
             return self._openings.open(piece.key)
-        entries = (
-            self._cache.entries(piece.key, epoch, self._augment_seed is not None) if self._cache else None
-        )
-        if self._augment_seed is None:
-            return self._reader.open(piece.key, None, entries)
-        name = hashlib.blake2b(piece.key.encode(errors="surrogateescape"), digest_size=8).digest()
-        return self._reader.open(
-            piece.key, np.random.default_rng([self._augment_seed, epoch, *name]), entries
-        )
+        if self._cache and self._augment_seed is None and self._steps is not None:
+            return self._openings.open_cached(piece.key, epoch, self._cache)
+        rng = None if self._augment_seed is None else episode_generator(piece.key, self._augment_seed, epoch)
+        entries = self._cache.entries(piece.key, epoch, rng is not None) if self._cache else None
+        return self._reader.open(piece.key, rng, entries)
 
 
 def _copy(columns: Columns, start: int, length: int, arrays: dict[str, np.ndarray], row: int) -> None:

@@ -1,15 +1,18 @@
-"""Episodes that a loader process has opened before, where their columns only point into files.
+"""Episodes that a loader process has opened before: columns that only point into files, or are tiny.
 
 For a small window, finding and checking an episode's columns costs more than reading its rows.
 """
 
+from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.episode import Columns, length_of
 from streamtrain.data.loader import has_built_in_load, overrides
 from streamtrain.data.provenance import Stamps, recording, stamp
 from streamtrain.data.reader import Reader
 from streamtrain.formats.disk import COLUMN_BYTES
+from streamtrain.stream.cache import Cache
 
 _MOST_BYTES = 12 << 20
+_TINY_BYTES = 256 << 10
 
 
 class Openings:
@@ -19,6 +22,8 @@ class Openings:
         self._kept: dict[str, tuple[Columns, Stamps]] = {}
         self._bytes = 0
         self._seen: Stamps = {}
+        self._held: dict[str, Columns] = {}
+        self._epoch = 0
 
     def begin_batch(self) -> None:
         """Each file is looked at once a batch, to see whether it has changed."""
@@ -33,11 +38,24 @@ class Openings:
         with recording() as stamps:
             columns = self._reader.open(key)
         others = [column for column in columns.values() if not column.is_plain]
-        if any(column.dtype != bool or column.shape[1:] for column in others):  # but for which rows count
+        if not all(map(_is_a_byte_a_step, others)):  # such as which rows count
             self._keeping = False  # other columns may hold decoded data, or open files
         else:
             self._bytes += COLUMN_BYTES * len(columns) + len(others) * length_of(columns)
             self._kept[key] = columns, stamps
+        return columns
+
+    def open_cached(self, key: str, epoch: int, cache: Cache) -> Columns:
+        """Tiny episodes are held until the epoch ends, which is when the cache looks at their files again."""
+        if epoch != self._epoch:
+            self._held, self._bytes, self._epoch = {}, 0, epoch
+        if key in self._held:
+            return self._held[key]
+        columns = self._reader.open(key, None, cache.entries(key, epoch, every_field=False))
+        size = length_of(columns) * self._reader.step_bytes + COLUMN_BYTES * len(columns)
+        if size <= min(_TINY_BYTES, _MOST_BYTES - self._bytes):
+            self._bytes += size
+            columns = self._held[key] = {name: ArrayColumn(column.read()) for name, column in columns.items()}
         return columns
 
     def _are_fresh(self, stamps: Stamps) -> bool:
@@ -47,3 +65,7 @@ class Openings:
             if self._seen[path] != then:
                 return False
         return True
+
+
+def _is_a_byte_a_step(column: Column) -> bool:
+    return column.dtype.itemsize == 1 and not column.shape[1:]

@@ -21,7 +21,6 @@ from streamtrain.stream import shipping
 from streamtrain.stream.platform import usable_cores
 from streamtrain.stream.process import LoaderProcess
 
-_MOST_CRASHES = 5  # on one episode, before the episode is blamed
 _MOST_IDLE_CRASHES = 20  # for one entry, with no episode in hand: the process cannot even start
 _POLL_SECONDS = 0.25
 SLOW_SECONDS = 20.0
@@ -53,14 +52,17 @@ class Pool:
     Args:
         load_timeout: seconds after which a process that is still on one episode is killed, and the
             episode is blamed. Without it a slow load is reported and waited for.
+        most_crashes: on one episode, before the episode is blamed.
     """
 
-    def __init__(self, workers: int | None, load_timeout: float | None = None) -> None:
+    def __init__(self, workers: int | None, load_timeout: float | None = None, most_crashes: int = 5) -> None:
         self.workers = workers = default_workers() if workers is None else workers
         self._checks: list[Callable[[], None]] = []
         self._entries: _Entries = queue.SimpleQueue()
         self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
-        self._keepers = [_Keeper(self._entries, self._jobs, load_timeout) for _ in range(workers)]
+        self._keepers = [
+            _Keeper(self._entries, self._jobs, load_timeout, most_crashes) for _ in range(workers)
+        ]
         self._finalizer = weakref.finalize(self, _stop, self._keepers, self._entries)
 
     @property
@@ -95,10 +97,13 @@ class Pool:
     def result(self, future: "Future[Result]") -> Result:
         """Wait for a call. The checks run first, and often while waiting; they stop the wait by raising."""
         while True:
-            for check in self._checks:
-                check()
+            self.check()
             if future.done() or wait([future], _CHECK_SECONDS).done:
                 return future.result()
+
+    def check(self) -> None:
+        for check in self._checks:
+            check()
 
     @contextmanager
     def checking(self, check: Callable[[], None]) -> Iterator[None]:
@@ -125,7 +130,11 @@ class _Keeper(threading.Thread):
     """Keeps one process alive and busy."""
 
     def __init__(
-        self, entries: _Entries, jobs: "weakref.WeakValueDictionary[int, Job]", load_timeout: float | None
+        self,
+        entries: _Entries,
+        jobs: "weakref.WeakValueDictionary[int, Job]",
+        load_timeout: float | None,
+        most_crashes: int,
     ) -> None:
         super().__init__(name="streamtrain-loader", daemon=True)
         self.process: LoaderProcess | None = None
@@ -134,6 +143,7 @@ class _Keeper(threading.Thread):
         self._entries = entries
         self._jobs = jobs
         self._load_timeout = load_timeout
+        self._most_crashes = most_crashes
         self.start()
 
     def run(self) -> None:
@@ -212,9 +222,9 @@ class _Keeper(threading.Thread):
             return
         self.deaths += 1
         crashes[key] += 1
-        if key is not None and crashes[key] == _MOST_CRASHES:
+        if key is not None and crashes[key] == self._most_crashes:
             hint = "; the system may be out of memory" if cause == "SIGKILL" else ""
-            raise EpisodeError(key, f"it ended its loader process {_MOST_CRASHES} times ({cause}{hint})")
+            raise EpisodeError(key, f"it ended its loader process {self._most_crashes} times ({cause}{hint})")
         if crashes[None] == _MOST_IDLE_CRASHES:
             raise StreamtrainError(f"loader processes keep ending before they read anything ({cause})")
 

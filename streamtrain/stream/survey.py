@@ -19,6 +19,7 @@ from streamtrain.stream.pool import Pool
 from streamtrain.stream.worker import announce
 
 Result = TypeVar("Result")
+AnyReader = TypeVar("AnyReader", bound=Reader)
 
 _LARGEST_CHUNK = 32
 
@@ -88,7 +89,7 @@ def measure(pool: Pool, reader: Reader, keys: Sequence[str], faults: Faults) -> 
 
 
 def visit(
-    pool: Pool, reader: Reader, keys: Sequence[str], look: Callable[[Reader, str], Result]
+    pool: Pool, reader: AnyReader, keys: Sequence[str], look: Callable[[AnyReader, str], Result]
 ) -> Iterator[tuple[str, Result | EpisodeError]]:
     """Each key in order, with what `look` returned for it in a loader process, or with its error."""
     job = pool.job(partial(_look_at_each, reader, look))
@@ -118,7 +119,7 @@ def _length(reader: Reader, key: str) -> int:
 
 
 def _look_at_each(
-    reader: Reader, look: Callable[[Reader, str], Result], keys: list[str]
+    reader: AnyReader, look: Callable[[AnyReader, str], Result], keys: list[str]
 ) -> dict[str, Result | EpisodeError]:
     results: dict[str, Result | EpisodeError] = {}
     for key in keys:

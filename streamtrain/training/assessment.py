@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from streamtrain import user_code
 from streamtrain.data.dataset import Dataset
-from streamtrain.data.fields import FieldSpec, Output, check_numeric
-from streamtrain.data.reader import ExampleReader, label_key
+from streamtrain.data.examples import ExampleReader, label_key
+from streamtrain.data.fields import FieldSpec, check_numeric
 from streamtrain.data.task import check_label
 from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.formats.blend import OWN_FIELDS, source_labels
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.files import read_csv
@@ -20,8 +22,8 @@ from streamtrain.stream.faults import Faults
 from streamtrain.stream.feed import Feed, usual_buffer_bytes
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.survey import survey
-from streamtrain.training import user_code
-from streamtrain.training.plan import Split
+from streamtrain.training.choice import Fields
+from streamtrain.training.plan import Split, idle_starts
 
 if TYPE_CHECKING:
     from streamtrain.training.evaluation import Evaluation
@@ -47,16 +49,14 @@ def assess(
     spec = {
         name: FieldSpec(tuple(field["shape"]), np.dtype(field["dtype"]))
         for name, field in run.record["fields"].items()
+        if name in dataset.spec or name in settings.inputs or name not in OWN_FIELDS
     }
     check_numeric(spec, dataset.spec)
-    reader = ExampleReader(
-        dataset.loader,
-        spec,
-        settings.inputs,
-        [Output.parse(text, spec) for text in settings.outputs],
-        run.record["no_loss"],
-    )
+    fields = Fields.of_run(settings, spec, run.record["no_loss"] if run.record["no_loss"] in spec else None)
+    reader = fields.reader(dataset.loader, spec)
     with Pool(settings.workers, settings.load_timeout) as pool:
+        if settings.trim_idle:
+            reader.idle = idle_starts(pool, fields.plain().reader(dataset.loader, spec), dataset.episode_keys)
         chosen = _choose(pool, run, reader, dataset.episode_keys, split, settings, display)
 
         import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
@@ -69,7 +69,8 @@ def assess(
         model = stored_model(
             run, checkpoint, {k: v for k, v in own.items() if callable(v)}, safe_mode=not own
         )
-        objective = Cloning(model, Signature.from_json(run.record["signature"]), settings.loss_weights)
+        signature = Signature.from_json(run.record["signature"])
+        objective = Cloning(model, signature, settings.loss_weights, source_labels(dataset.loader))
         feed = Feed(
             pool, reader, chosen.sampler(settings, shuffle=False), chosen.faults, usual_buffer_bytes(), False
         )

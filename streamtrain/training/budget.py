@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import picture_layout
-from streamtrain.data.reader import ExampleReader
 from streamtrain.errors import StreamtrainError
 from streamtrain.runs.settings import Settings
 from streamtrain.stream.memory import capacity
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from streamtrain.training.plan import Plan
 
 _CAMERA_BYTES = 128  # of the default encoder's activations and gradients, per pixel
+_TUNED_BACKBONE_BYTES = 1024  # the same for a small ResNet that is trained too
 _COMPILATION_BYTES = 100 << 20  # that tracing the steps and drawing the report still add
 _BUFFER_SHARE = 0.4  # of what is left over, at most, for batches loaded ahead
 _USED_SHARE = 0.6  # and for those and the cache together
@@ -31,7 +32,10 @@ def working_bytes(reader: ExampleReader, settings: Settings) -> int:
             sides = field.shape[1:] if layout == "CHW" else field.shape[:2]
             pixels = sides[0] * sides[1] * min(1.0, settings.image_size / max(sides)) ** 2
             channels = field.size // (sides[0] * sides[1])
-            total += int(pixels * (12 * channels * (settings.history or 1) + _CAMERA_BYTES))
+            encoder = (
+                _TUNED_BACKBONE_BYTES if settings.finetune else _CAMERA_BYTES * (2 if settings.encoder else 1)
+            )
+            total += int(pixels * (12 * channels * (settings.history or 1) + encoder))
         else:
             total += 12 * field.size * (settings.history or 1)
     return total
@@ -51,7 +55,9 @@ def share_out(plan: "Plan", watch: RamWatch, workers: int, default_network: bool
     length, key = max(
         pair for split in plan.splits for pair in zip(split.survey.lengths, split.survey.keys, strict=True)
     )
-    samplers = [split.sampler(settings, shuffle=False) for split in plan.splits if split.survey.keys]
+    samplers = [
+        split.sampler(settings, shuffle=split is plan.train) for split in plan.splits if split.survey.keys
+    ]
     steps = max(
         min(sampler.batch_size, sampler.pieces_per_epoch) * (sampler.longest or 0) for sampler in samplers
     )

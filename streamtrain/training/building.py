@@ -8,24 +8,36 @@ from typing import Any, TypeAlias
 
 import keras
 
+from streamtrain import user_code
 from streamtrain.data.fields import Spec
 from streamtrain.errors import StreamtrainError, warn
+from streamtrain.formats.embeddings import ENCODER, cameras_in, embeddings_behind
+from streamtrain.models import parity
+from streamtrain.models.attachment import attached
+from streamtrain.models.augmentation import Augment
 from streamtrain.models.binding import bind, declared_inputs, declared_outputs, matching, traced
 from streamtrain.models.blueprint import Blueprint
 from streamtrain.models.interception import all_layers
-from streamtrain.models.layers import FrameHistory, replace_time_distributed
+from streamtrain.models.layers import Denormalize, FrameHistory, Ids, Normalize, replace_time_distributed
 from streamtrain.models.network import build_network
+from streamtrain.models.pretrained import Pretrained
 from streamtrain.models.storage import copy_model, load_model
 from streamtrain.models.twin import Twin, derive_twin, refuse_training
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings
 from streamtrain.runtime.signature import Signature
-from streamtrain.training import user_code
 from streamtrain.training.plan import Plan
-from streamtrain.training.state import assign
+from streamtrain.training.state import load_weights
 
 ModelSource: TypeAlias = keras.Model | Callable[..., keras.Model]
+
+_NEEDED_LAYERS: dict[str, Any] = {
+    **dict.fromkeys(("shift", "crop", "jitter"), Augment),
+    "ids": Ids,
+    "encoder": Pretrained,
+    "normalize": (Normalize, Denormalize),
+}
 
 
 @dataclass(frozen=True)
@@ -35,9 +47,21 @@ class Built:
     is_default: bool
     has_twin: bool
     own_twin: keras.Model | None
+    deployed: tuple[keras.Model, Signature]  # the same, or behind the encoder whose features it is trained on
 
     def twin(self, plan: Plan, untrained: bool = False) -> Twin:
-        return derive_twin(self.model, self.signature, plan.sample, self.own_twin, untrained)
+        sample = None if plan.task.embedded else plan.sample
+        return derive_twin(*self.deployed, sample, self.own_twin, untrained)
+
+    def live_twin(self) -> Twin:
+        """One that shares the weights in training, so that it is traced only once."""
+        if self.own_twin is None:
+            return Twin(*self.deployed)
+        return Twin(self.own_twin, parity.rebind(self.signature, self.model, self.own_twin), keeps_state=True)
+
+    def refresh_own_twin(self) -> None:
+        if self.own_twin is not None:
+            parity.copy_weights(self.model, self.own_twin)
 
     def describe(self, settings: Settings) -> str:
         count = sum(int(keras.ops.size(weight)) for weight in self.model.trainable_weights)
@@ -109,17 +133,22 @@ def build(
             )
     replace_time_distributed(model)
     with user_code.reporting("calling the model"):
-        signature = bind(model, plan.task, spellings)
+        signature = bind(model, plan.task, spellings).executing(plan.settings.execute, plan.settings.ensemble)
     if not model.trainable_weights:
         raise StreamtrainError("the model has no trainable weights")
     if resumed and source is not None:
         _check_same_network(model, resumed)
     if initial:
-        assign(model.weights, initial.arrays["weights"], f"--init-from {plan.settings.init_from}")
+        load_weights(model, initial.arrays, f"--init-from {plan.settings.init_from}")
     own_twin = None if isinstance(twin, bool) else _model(twin, plan)[0]
     if resumed and twin is True and Checkpoints(resumed).own_twin.exists():
         own_twin = load_model(Checkpoints(resumed).own_twin)
-    built = Built(model, signature, source is None, twin is not False, own_twin)
+    deployed = model, signature
+    if plan.task.embedded and (embeddings := embeddings_behind(plan.train.reader.loader)):
+        if own_twin is not None:
+            raise StreamtrainError("the encoder of embedded episodes can be attached to a derived twin only")
+        deployed = attached(*deployed, cameras_in(embeddings.record["cameras"]), embeddings.path / ENCODER)
+    built = Built(model, signature, source is None, twin is not False, own_twin, deployed)
     with user_code.reporting("trying the model"):
         if built.has_twin:
             built.twin(plan, untrained=True)
@@ -184,7 +213,12 @@ def _model(source: ModelSource, plan: Plan) -> tuple[keras.Model, dict[str, str]
 def _warn_about(model: keras.Model, plan: Plan) -> None:
     layers = all_layers(model)
     longest = min(plan.settings.window or float("inf"), max(plan.train.survey.lengths))
-    if longest == 1 and any(isinstance(layer, keras.layers.RNN) for layer in layers):
+    for name, kind in _NEEDED_LAYERS.items():
+        if getattr(plan.settings, name) and not any(isinstance(layer, kind) for layer in layers):
+            raise StreamtrainError(
+                f"--{name} works through a Blueprint's vectors and pictures, which this model does not use"
+            )
+    if longest + plan.settings.burn_in == 1 and any(isinstance(layer, keras.layers.RNN) for layer in layers):
         warn(
             "a recurrent model is trained on windows of one step, so its memory would never be trained. "
             "Raise --window, or use --memory none."

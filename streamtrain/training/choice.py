@@ -1,18 +1,20 @@
-"""Which fields and which episodes a run uses. Quick, and free of TensorFlow."""
+"""Which fields a run uses. Quick, and free of TensorFlow."""
 
+import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 from streamtrain.data.dataset import Dataset, unreadable_fields
 from streamtrain.data.defaults import role
-from streamtrain.data.fields import Output, Spec, check_numeric
+from streamtrain.data.examples import GOAL_PREFIX, ExampleReader
+from streamtrain.data.fields import DISCRETE_HEADS, Output, Spec, check_numeric, is_colour, picture_layout
 from streamtrain.data.loader import EpisodeLoader
-from streamtrain.data.reader import ExampleReader
+from streamtrain.data.selection import Selection
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
+from streamtrain.formats.blend import SOURCE_FIELD, SOURCE_SPEC, Blend, source_labels
 from streamtrain.runs.settings import Settings
-
-_USUAL_VAL_FRACTION = 0.1
-_HELD_OUT_NAMES = ("valid", "val", "validation", "test")
 
 
 @dataclass(frozen=True)
@@ -22,28 +24,54 @@ class Fields:
     history: int
     notes: tuple[str, ...]
     no_loss: str | None
+    goals: tuple[str, ...]
+    random_goals: bool
+
+    @classmethod
+    def of_run(cls, settings: Settings, spec: Spec, no_loss: str | None) -> "Fields":
+        """From settings in which every choice is written out."""
+        outputs = _outputs(settings.outputs, settings.inputs, settings, spec)
+        return cls(
+            settings.inputs,
+            outputs,
+            settings.history or 1,
+            (),
+            no_loss,
+            settings.goal,
+            settings.goal_frame == "later",
+        )
 
     def reader(self, loader: EpisodeLoader, spec: Spec) -> ExampleReader:
-        return ExampleReader(loader, spec, self.inputs, self.outputs, self.no_loss)
+        extra = [SOURCE_FIELD] if source_labels(loader) else []
+        return ExampleReader(
+            loader,
+            spec | dict.fromkeys(extra, SOURCE_SPEC),
+            self.inputs,
+            self.outputs,
+            self.no_loss,
+            self.goals,
+            self.random_goals,
+            extra,
+        )
+
+    def plain(self) -> "Fields":
+        """With each label as the data holds it."""
+        outputs = tuple(replace(output, chunk=0, relative=None) for output in self.outputs)
+        return replace(self, outputs=outputs, goals=())
 
     def left_out(self, spec: Spec) -> list[str]:
-        used = {self.no_loss, *self.inputs, *(output.field for output in self.outputs)}
+        used = {self.no_loss, *self.goals, *self.inputs, *(output.field for output in self.outputs)}
         return [name for name in spec if name not in used]
-
-
-@dataclass(frozen=True)
-class Episodes:
-    train: Dataset
-    held_out: Dataset
-    how: str  # they were told apart
-    random: bool = False
 
 
 def check_named_fields(dataset: Dataset, settings: Settings) -> None:
     for name, error in unreadable_fields(dataset).items():
         if name in settings.inputs or name in settings.outputs:
             raise error
-    check_numeric(settings.inputs, dataset.spec)
+    if isinstance(dataset.loader, Blend):
+        for text in (*settings.inputs, *settings.goal, *settings.outputs):
+            dataset.loader.check_shared(re.split(r"[\[@:]", text.rpartition("=")[2])[0])
+    check_numeric([*settings.inputs, *settings.goal], dataset.spec)
     for text in settings.outputs:
         Output.parse(text, dataset.spec)
 
@@ -74,7 +102,56 @@ def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
             f"no field looks like an observation. Choose --inputs from: {listing(spec, 30)}.{notes}"
         )
     check_numeric(inputs, spec)
-    return Fields(inputs, outputs, settings.history or defaults.history, defaults.notes, defaults.no_loss)
+    texts = tuple(settings.outputs or defaults.outputs)
+    settled = replace(settings, inputs=inputs, outputs=texts, history=settings.history or defaults.history)
+    fields = replace(Fields.of_run(settled, spec, defaults.no_loss), notes=defaults.notes)
+    _check_uses(fields, settings, spec)
+    return fields
+
+
+def _outputs(
+    texts: Sequence[str], inputs: Sequence[str], settings: Settings, spec: Spec
+) -> tuple[Output, ...]:
+    outputs = [Output.parse(text, spec) for text in texts]
+    continuous = [output.name for output in outputs if output.head not in DISCRETE_HEADS]
+    if settings.chunk and not continuous:
+        raise StreamtrainError("--chunk is for continuous outputs, and there is none")
+    origins = {}
+    for name, text in settings.relative_to.items():
+        if name not in continuous:
+            raise StreamtrainError(f"--relative-to: {unknown('continuous output', name, continuous)}")
+        try:
+            origins[name] = Selection.parse(text, inputs)
+        except StreamtrainError as error:
+            raise StreamtrainError(f"--relative-to takes an input of the policy: {error}") from None
+    chunks = dict.fromkeys(continuous, settings.chunk or 0)
+    return tuple(
+        replace(output, chunk=chunks.get(output.name, 0), relative=origins.get(output.name))
+        for output in outputs
+    )
+
+
+def _check_uses(fields: Fields, settings: Settings, spec: Spec) -> None:
+    """Refuse a setting that names nothing, or that would change nothing."""
+    seen = [*fields.inputs, *fields.goals]
+    for name in set(settings.ids) - set(seen):
+        raise StreamtrainError(f"--ids: {unknown('input', name, seen)}")
+    names = [*seen, *(name for output in fields.outputs for name in (output.name, output.field))]
+    for pattern in settings.normalize:
+        if not any(name == pattern or fnmatchcase(name, pattern) for name in names):
+            raise StreamtrainError(
+                f"--normalize: {unknown('input or output', pattern, dict.fromkeys(names))}"
+            )
+    for name in (GOAL_PREFIX + name for name in fields.goals):
+        if name in fields.inputs:
+            raise StreamtrainError(f"--goal would make an input {name!r}, and the data has one already")
+    for needs, kind, present in (
+        (("shift", "crop"), "a picture", any(picture_layout(name, spec[name]) for name in seen)),
+        (("jitter", "encoder"), "a uint8 colour picture", any(is_colour(name, spec[name]) for name in seen)),
+    ):
+        for name in needs:
+            if getattr(settings, name) and not present:
+                raise StreamtrainError(f"--{name} needs {kind} among the inputs, which are: {listing(seen)}")
 
 
 def warn_of_leaks(fields: Fields) -> None:
@@ -85,62 +162,3 @@ def warn_of_leaks(fields: Fields) -> None:
             warn(
                 f"input {name!r} seems to be known only after the action, so a deployed policy would lack it"
             )
-
-
-def choose_episodes(dataset: Dataset, validation: Dataset | None, settings: Settings) -> Episodes:
-    if settings.select:
-        dataset = dataset.select(settings.select)
-    if validation is not None:
-        episodes = Episodes(_limited(dataset, settings), validation, "as given")
-    else:
-        episodes = _split(dataset, settings)
-    if not episodes.train:
-        raise StreamtrainError(f"no episode is left to train on ({episodes.how})")
-    if episodes.train.loader is episodes.held_out.loader and (
-        shared := sorted(set(episodes.train.episode_keys) & set(episodes.held_out.episode_keys))
-    ):
-        raise StreamtrainError(
-            f"{len(shared)} episode(s) are both trained on and held out ({episodes.how}): "
-            f"{listing(shared, 5)}. "
-            "Mend the splits, or draw new ones with --val-fraction."
-        )
-    return episodes
-
-
-def _limited(dataset: Dataset, settings: Settings) -> Dataset:
-    if settings.max_episodes is None:
-        return dataset
-    if settings.max_episodes > len(dataset):
-        raise StreamtrainError(
-            f"--max-episodes is {settings.max_episodes}, but only {len(dataset)} are available"
-        )
-    return dataset.sample(settings.max_episodes, settings.seed)
-
-
-def _named(dataset: Dataset, name: str | None, flag: str) -> Dataset | None:
-    if name is not None and name not in dataset.splits:
-        raise StreamtrainError(f"{flag}: {unknown('split', name, dataset.splits)}")
-    return None if name is None else dataset.splits[name]
-
-
-def _split(dataset: Dataset, settings: Settings) -> Episodes:
-    """By the names given, else by the names in the data, else at random."""
-    train_name, val_name = settings.train_split, settings.val_split
-    if settings.val_fraction is None and not settings.select:
-        if train_name is None and val_name is None and dataset.splits.get("train"):
-            train_name = "train"
-        if train_name is not None and val_name is None and train_name.endswith("train"):
-            names = (train_name.removesuffix("train") + name for name in _HELD_OUT_NAMES)
-            val_name = next((name for name in names if dataset.splits.get(name)), None)
-    train, held_out = _named(dataset, train_name, "--train-split"), _named(dataset, val_name, "--val-split")
-    if held_out is not None:
-        if train is None:
-            kept_out = set(held_out.episode_keys)
-            train = dataset.select(key for key in dataset.episode_keys if key not in kept_out)
-        return Episodes(
-            _limited(train, settings), held_out, f"the data's splits {train_name or '(rest)'} and {val_name}"
-        )
-    fraction = _USUAL_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
-    parts = _limited(dataset if train is None else train, settings).split(1 - fraction, settings.seed)
-    how = f"--val-fraction {fraction:g}" + (f" of the data's split {train_name}" if train_name else "")
-    return Episodes(*parts, how, random=True)

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.data.reader import label_key, valid_key
+from streamtrain.data.examples import label_key, reach_key, valid_key
 from streamtrain.errors import StreamtrainError
 from streamtrain.runs import plots
 from streamtrain.runs.files import csv_text, publish_text
-from streamtrain.stream.batch import target_steps
 from streamtrain.stream.feed import Feed
 from streamtrain.training.step import MeasureStep
 
@@ -44,12 +43,16 @@ def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluatio
         if batch is None:
             continue
         sums, predictions = measure(batch)
-        for row, (key, targets) in enumerate(zip(batch.episode_keys, target_steps(batch), strict=True)):
+        for row, (key, targets) in enumerate(zip(batch.episode_keys, batch.loss_mask, strict=True)):
             totals[key] += sums[row]
             steps[key] += int(targets.sum())
             if trace and (key in pieces or len(pieces) < _PLOTTED_EPISODES):
                 for name, predicted in predictions.items():
-                    pair = np.stack([predicted[row].numpy(), batch[label_key(name)][row]]).astype(np.float64)
+                    labels = batch[label_key(name)][row]
+                    labels = (
+                        labels[:, 0] if reach_key(name) in batch else labels
+                    )  # of a chunk, the first step
+                    pair = np.stack([predicted[row].numpy(), labels]).astype(np.float64)
                     pair[1, ~batch[valid_key(name)][row]] = np.nan
                     pair = pair.reshape(2, len(targets), -1)[:, targets, :_PLOTTED_COLUMNS]
                     pieces.setdefault(key, {}).setdefault(name, []).append(pair)

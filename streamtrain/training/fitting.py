@@ -2,14 +2,16 @@
 
 import contextlib
 import json
+import shutil
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 import keras
 
-from streamtrain.data.loader import overrides
+from streamtrain.envs.rollout import Ground
 from streamtrain.errors import StreamtrainError
+from streamtrain.formats.embeddings import ENCODER, embeddings_behind
 from streamtrain.models.diagram import draw_model
 from streamtrain.models.storage import save_model
 from streamtrain.models.twin import Twin
@@ -31,6 +33,7 @@ from streamtrain.training.loop import Loop
 from streamtrain.training.plan import Plan, Split
 from streamtrain.training.signals import SignalledError, Signals, exception_for
 from streamtrain.training.sources import own_loader_name
+from streamtrain.training.trials import Trials
 from streamtrain.units import format_bytes
 
 _TRAINING_SHARE = 0.7  # of the buffer, where held-out batches need the rest
@@ -46,7 +49,9 @@ class Fitting:
         run: RunFolder,
         display: Display,
         start: Checkpoint | None,
+        grounds: Sequence[Ground],
     ) -> None:
+        trials = Trials(grounds, built, plan.settings, run, display) if grounds else None
         self._plan = plan
         self._built = built
         self._pool = pool
@@ -59,9 +64,9 @@ class Fitting:
         self._held_out_feed = (
             self._feed_of(plan.held_out, training=False) if plan.held_out.survey.keys else None
         )
-        objective = Cloning(built.model, built.signature, plan.settings.loss_weights)
+        objective = Cloning(built.model, built.signature, plan.settings.loss_weights, plan.sources)
         feeds = self._feed, self._held_out_feed
-        self._loop = Loop(plan, built.model, objective, feeds, run, relief.watch, display, start)
+        self._loop = Loop(plan, built.model, objective, feeds, run, relief.watch, display, start, trials)
 
     def describe(self) -> dict[str, str]:
         settings = self._plan.settings
@@ -72,7 +77,7 @@ class Fitting:
         rows = f"windows of {settings.window} steps" if settings.window else "whole episodes"
         return {
             "model": self._built.describe(settings),
-            "training": f"{length}, {self._feed.sampler.batches_per_epoch} update(s) an epoch, "
+            "training": f"{length}, {self._plan.updates_per_epoch} update(s) an epoch, "
             f"batches of {settings.batch_size} {rows}; "
             f"{settings.optimizer} {settings.learning_rate:g} {settings.schedule}; "
             f"{self._pool.workers} loader(s)",
@@ -110,7 +115,7 @@ class Fitting:
         size = settings.cache
         if size and not settings.cache_dir:
             size = min(size, self._shares.cache)
-        elif size is None and settings.epochs == 1:
+        elif size is None and settings.epochs == 1 and not (settings.stride or settings.epoch_updates):
             size = 0
         usual = int(self._shares.cache * share)
         return make_cache(
@@ -123,15 +128,17 @@ class Fitting:
         if self._start:
             checkpoints.set_aside_after(self._start.update)
         else:
-            run.record |= {
-                "signature": self._built.signature.to_json(),
-                "classes": {name: label.classes for name, label in plan.task.labels.items() if label.classes},
+            run.record["classes"] = {
+                name: label.classes for name, label in plan.task.labels.items() if label.classes
             }
+        embeddings = embeddings_behind(plan.train.reader.loader) if plan.task.embedded else None
         run.update(
             id=run.record.get("id") or uuid.uuid4().hex,
             status="running",
             error=None,
             settings=settings,
+            signature=self._built.signature.to_json(),
+            embedded_cameras=embeddings and embeddings.record["cameras"],
             fields=plan.fields_record(),
             own_loader=own_loader_name(plan.train.reader.loader),
             no_loss=plan.train.reader.no_loss,
@@ -146,6 +153,9 @@ class Fitting:
             _publish_model(self._built.model, checkpoints.network)
             publish_text(checkpoints.outline, json.dumps(outline(self._built.model)))
             draw_model(self._built.model, run / "model.png")
+        if embeddings:
+            with publishing(checkpoints.encoder) as draft:
+                shutil.copyfile(embeddings.path / ENCODER, draft)
         if self._built.own_twin is not None:
             _publish_model(self._built.own_twin, checkpoints.own_twin)
 
@@ -157,9 +167,7 @@ class Fitting:
         twin = self._built.twin(plan) if self._built.has_twin else None
         if twin is not None:
             _publish_model(twin, run / "twin.keras")
-        exact_lengths = bool(plan.settings.window) or not overrides(plan.train.reader.loader, "augment")
-        partial = progress.position % progress.per_epoch > 0
-        account = ledger.reconcile(progress.epochs - progress.first_epoch, partial, exact_lengths)
+        account = ledger.reconcile(progress)
         evaluation = evaluate_fully(
             self._loop.measure, self._held_out_feed or self._feed_of(plan.train, training=False)
         )

@@ -16,8 +16,9 @@ from streamtrain.runs.display import Display
 from streamtrain.runs.settings import Settings
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.survey import visit
-from streamtrain.training.choice import check_named_fields, choose_episodes, choose_fields
+from streamtrain.training.choice import check_named_fields, choose_fields
 from streamtrain.training.sources import format_of
+from streamtrain.training.splitting import choose_episodes
 
 
 def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> dict[str, Any]:

@@ -1,9 +1,12 @@
-"""history.csv and usage.csv."""
+"""history.csv, usage.csv and rollouts.csv, and the same numbers for TensorBoard."""
+
+from typing import Any
 
 import numpy as np
 
-from streamtrain.runs.files import Table, flush, read_csv, writing
+from streamtrain.runs.files import Table, csv_text, flush, publish_text, read_csv, writing
 from streamtrain.runs.folder import RunFolder
+from streamtrain.training.board import Board
 from streamtrain.training.monitor import USAGE_COLUMNS
 from streamtrain.training.step import Objective, Update
 
@@ -24,21 +27,45 @@ class Journal:
 
     Args:
         rows: how many earlier rows to keep. Later ones belong to updates that will be made again.
+        tried_at: the update of the last rollouts to keep, for the same reason.
     """
 
-    def __init__(self, run: RunFolder, objective: Objective, held_out: bool, rows: int) -> None:
-        names = ["loss", *objective.weights]
+    def __init__(
+        self, run: RunFolder, objective: Objective, held_out: bool, rows: int, tried_at: int
+    ) -> None:
+        names = objective.reported
         columns = ["update", "epoch", "episodes", "steps", *names, "gradient_norm", "learning_rate"]
         earlier = read_csv(run / "history.csv")[:rows]
         columns += [f"val_{name}" for name in names if held_out or (earlier and "val_loss" in earlier[0])]
         self.rows = len(earlier)
         self._history = Table(run / "history.csv", columns, earlier)
-        self._usage = Table(run / "usage.csv", USAGE_COLUMNS, read_csv(run / "usage.csv")[:rows])
+        usage = read_csv(run / "usage.csv")[:rows]
+        self._usage = Table(run / "usage.csv", USAGE_COLUMNS, usage)
+        self._rollouts_file = run / "rollouts.csv"
+        self._rollouts: list[dict[str, Any]] = [
+            row for row in read_csv(self._rollouts_file) if int(row["update"]) <= tried_at
+        ]
+        self.board = Board(run / "tensorboard")
+        for group, table in (("train", earlier), ("usage", usage)):
+            for row in table:
+                self.board.write(group, row)
+        if self._rollouts_file.exists():
+            self.write_rollouts([], replay=True)
 
     def write(self, counters: dict[str, int], values: dict[str, float], usage: dict[str, float]) -> None:
         self._history.append({**counters, **{name: f"{value:.8g}" for name, value in values.items()}})
         self._usage.append(usage)
+        self.board.write("train", {**counters, **values})
+        self.board.write("usage", usage)
         self.rows += 1
+
+    def write_rollouts(self, rows: list[dict[str, Any]], replay: bool = False) -> None:
+        """Written whole, since an environment may name its measures of success only as it goes."""
+        self._rollouts += rows
+        columns = dict.fromkeys(name for row in self._rollouts for name in row) or ["update"]
+        publish_text(self._rollouts_file, csv_text(list(columns), self._rollouts))
+        for row in self._rollouts if replay else rows:
+            self.board.write(f"rollouts/{row['env']}", row)
 
     def flush(self) -> None:
         with writing(self._history.path):

@@ -4,11 +4,13 @@ import time
 from dataclasses import asdict
 
 import keras
+import numpy as np
 
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.mirror import Mirror
 from streamtrain.training import state
+from streamtrain.training.averaging import Average
 from streamtrain.training.journal import Journal
 from streamtrain.training.ledger import Ledger
 from streamtrain.training.plan import Plan
@@ -23,16 +25,21 @@ class Keeper:
         plan: Plan,
         model: keras.Model,
         optimizer: keras.Optimizer,
+        average: Average,
         run: RunFolder,
         start: Checkpoint | None,
     ) -> None:
         self.ledger = Ledger(plan)
-        self.progress = Progress(plan.layout(), plan.train.sampler(plan.settings, True).batches_per_epoch)
+        self.progress = Progress(plan.layout(), plan.updates_per_epoch)
         self.mirror = Mirror(run, plan.settings.mirror)
         self._plan = plan
         self._run = run
         self._checkpoints = Checkpoints(run)
         self._variables = state.training_variables(model, optimizer)
+        if average.variables:
+            self._variables["average"] = average.variables
+        places = {id(weight): place for place, weight in enumerate(model.weights)}
+        self._averaged = np.array([places[id(weight)] for weight in model.trainable_weights])
         self._saved_at = time.monotonic()
         if start is not None:
             self._restore(start, optimizer)
@@ -45,6 +52,7 @@ class Keeper:
     def save(self, journal: Journal, callbacks: state.CallbackStates) -> None:
         values, arrays = callbacks.capture()
         arrays |= {owner: [part.numpy() for part in parts] for owner, parts in self._variables.items()}
+        arrays |= {"averaged": [self._averaged]} if "average" in arrays else {}
         plain = {
             "progress": asdict(self.progress),
             "history_rows": journal.rows,

@@ -1,11 +1,14 @@
 """The account of which episodes a run has trained on."""
 
+import math
+
 import numpy as np
 
+from streamtrain.data.loader import overrides
 from streamtrain.errors import listing
 from streamtrain.runs.files import csv_text, publish_text
 from streamtrain.runs.folder import RunFolder
-from streamtrain.stream.batch import Batch, target_steps
+from streamtrain.stream.batch import Batch
 from streamtrain.training.plan import Plan
 from streamtrain.training.progress import Progress
 
@@ -21,23 +24,24 @@ class Ledger:
         self.trained = np.zeros(len(self._places), np.int64)
 
     def add(self, batch: Batch, progress: Progress) -> None:
-        steps = target_steps(batch).sum(axis=1)
+        steps = batch.loss_mask.sum(axis=1)
         np.add.at(self.trained, [self._places[key] for key in batch.episode_keys], steps)
         progress.steps += int(steps.sum())
         progress.episodes += int((batch.starts + batch.mask.sum(axis=1) == steps).sum())
 
-    def reconcile(self, epochs: int, partial: bool, exact_lengths: bool) -> str:
-        """Check that every episode came once an epoch, and say so.
-
-        Args:
-            partial: a further epoch was begun.
-            exact_lengths: false if `augment` may have changed them.
-        """
-        train = self._plan.train
-        lengths = np.array(train.survey.lengths)
-        if exact_lengths:
+    def reconcile(self, progress: Progress) -> str:
+        """Check that every episode came as often as the passes over the data say, and say so."""
+        train, settings = self._plan.train, self._plan.settings
+        sampler = train.sampler(settings, shuffle=True)
+        lengths, per_pass = sampler.steps_by_episode(), sampler.batches_per_epoch
+        first, last = progress.first_epoch * progress.per_epoch / per_pass, progress.position / per_pass
+        epochs = max(0, math.floor(last) - math.ceil(first))
+        partial = math.ceil(last) - math.floor(first) - epochs
+        if len(settings.mix) > 1:  # then it is the sources that have shares, not the episodes
+            right = np.ones(len(lengths), bool)
+        elif settings.window or not overrides(train.reader.loader, "augment"):
             right = (self.trained >= epochs * lengths) & (self.trained <= (epochs + partial) * lengths)
-        else:
+        else:  # `augment` may have changed the lengths
             right = self.trained >= epochs
         wrong = [
             key for key, place in self._places.items() if not right[place] and key not in train.faults.skipped
@@ -51,7 +55,9 @@ class Ledger:
         return (
             f"trained on {np.count_nonzero(self.trained)} of {len(lengths)} episodes: "
             f"{self.trained.sum():,} steps in "
-            f"{epochs} full epoch(s){' and part of another' if partial else ''}, as asked"
+            f"{epochs} full "
+            f"{'pass(es)' if settings.epoch_updates else 'epoch(s)'}"
+            f"{' and part of another' if partial else ''}, as asked"
             + (f"; {skipped} skipped (see episodes.csv)" if skipped else "")
         )
 

@@ -14,6 +14,7 @@ def load_policy(
     path: str | os.PathLike[str],
     *,
     checkpoint: str | int | None = None,
+    seed: int | None = None,
     custom_objects: Mapping[str, Any] | None = None,
     safe_mode: bool = True,
 ) -> Policy:
@@ -21,8 +22,9 @@ def load_policy(
 
     Args:
         path: a run folder, or its twin.keras.
-        checkpoint: `last`, `best` (by held-out loss) or an update. Default: the run as it ended, or its
-            last checkpoint if it has not.
+        checkpoint: `last`, `best` (by held-out loss), `best-success`, `best-return` or an update.
+            Default: the run as it ended, or its last checkpoint if it has not.
+        seed: for what sampling heads draw. Default: different each time.
         custom_objects: your own layers by name, unless they are registered with Keras.
         safe_mode: False allows Lambda layers, which run code from the file.
     """
@@ -42,4 +44,6 @@ def load_policy(
     )
     if not isinstance(twin, Twin):
         raise StreamtrainError(f"{file} is not a twin. Give the run folder, or its twin.keras.")
-    return TwinPolicy(twin)
+    policy = TwinPolicy(twin)
+    policy.reset(seed)
+    return policy

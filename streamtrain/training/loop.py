@@ -19,6 +19,7 @@ from streamtrain.stream.batch import Batch
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.watch import RamWatch
 from streamtrain.training import journal, state
+from streamtrain.training.averaging import Average
 from streamtrain.training.evaluation import evaluate
 from streamtrain.training.keeper import Keeper
 from streamtrain.training.monitor import Monitor
@@ -27,6 +28,7 @@ from streamtrain.training.plan import Plan
 from streamtrain.training.progress import asked_total
 from streamtrain.training.signals import SignalledError
 from streamtrain.training.step import MeasureStep, Objective, TrainStep
+from streamtrain.training.trials import Trials
 
 _ROW_EVERY = 100  # updates between rows of the history within a long epoch
 _ENDLESS = 2**62
@@ -43,12 +45,15 @@ class Loop:
         watch: RamWatch,
         display: Display,
         start: Checkpoint | None,
+        trials: Trials | None,
     ) -> None:
+        self._trials = trials
         self._settings = settings = plan.settings
         self._model = model
         self._objective = objective
         self._optimizer = make_optimizer(settings, model)
-        self.keeper = Keeper(plan, model, self._optimizer, run, start)
+        self._average = Average(model, settings.ema)
+        self.keeper = Keeper(plan, model, self._optimizer, self._average, run, start)
         self.progress = self.keeper.progress
         self.measure = MeasureStep(model, objective, plan.train.reader.spec)
         self._step = TrainStep(
@@ -59,12 +64,15 @@ class Loop:
             settings.clip_norm,
             settings.precision,
             plan.recurrent_chunk(),
+            self._average,
         )
         self._feed, self._held_out_feed = feeds
-        self._epochs = self.progress.total_epochs(settings, sum(plan.train.survey.lengths))
+        sampler = self._feed.sampler
+        steps = sampler.steps_by_episode().sum() * self.progress.per_epoch / sampler.batches_per_epoch
+        self._epochs = self.progress.total_epochs(settings, round(steps))
         self._run = run
         self._start = start
-        self._monitor = Monitor(watch)
+        self._monitor = Monitor(watch, run.record.get("seconds", {}) if start else {})
         self._display = display
         self._loss = math.nan
         self._logs: dict[str, float] = {}
@@ -73,7 +81,9 @@ class Loop:
         """Go on until all that was asked for is done, or until `time.monotonic()` reaches `deadline`."""
         start, progress = self._start, self.progress
         rows = start.state["history_rows"] if start else 0
-        self._journal = journal.Journal(self._run, self._objective, self._held_out_feed is not None, rows)
+        self._journal = journal.Journal(
+            self._run, self._objective, self._held_out_feed is not None, rows, progress.tried_at
+        )
         for callback in callbacks:
             state.settle_direction(callback)
         self._model.stop_training = False
@@ -89,20 +99,35 @@ class Loop:
             self._start = None
         with self._display.bar(1.0) as show:
             batches = self._monitor.timing(self._feed.batches(progress.position, self._last_position()))
-            self._close_epoch_if_due()
+            if self._take_stock():
+                self._save()
             while not progress.is_over(self._settings) and time.monotonic() < deadline:
-                best = progress.best
                 self._advance(batches)
                 self._monitor.note(progress.done(self._settings), progress.steps)
                 show(progress.done(self._settings), self._status)
-                self._close_epoch_if_due()
-                if progress.best is not best or self.keeper.is_due():
+                if self._take_stock() or self.keeper.is_due():
                     self._save()
         self._save()
         self._wind_up()
 
+    def _take_stock(self) -> bool:
+        """Validate and roll out, if either is due. True if the present weights are the best at something."""
+        best = self.progress.best
+        self._close_epoch_if_due()
+        if self._trials and self._trials.are_due(self.progress, self._epochs):
+            with self._saving_if_stopped():
+                self._roll_out(self._trials)
+        return self.progress.best is not best
+
+    def _roll_out(self, trials: Trials) -> None:
+        with self._monitor.spending("rollouts"), self._average.applied():
+            rows = trials.run(self.progress)
+        self._journal.write_rollouts(rows)
+
     def _save(self) -> None:
-        self.keeper.save(self._journal, self._callback_states)
+        with self._monitor.spending("checkpoints"):
+            self._run.record["seconds"] = self._monitor.seconds()
+            self.keeper.save(self._journal, self._callback_states)
 
     @contextmanager
     def _saving_if_stopped(self) -> Iterator[None]:
@@ -138,7 +163,8 @@ class Loop:
         progress = self.progress
         self._callbacks.on_train_batch_begin(place)
         factor = rate_factor(self._settings, progress.update, progress.done(self._settings))
-        result = self._step(batch, factor)
+        with self._monitor.spending("updates"):
+            result = self._step(batch, factor)
         if not (math.isfinite(result.loss) and math.isfinite(result.gradient_norm)):
             raise StreamtrainError(
                 f"the loss is not finite at update {progress.update + 1} (loss {result.loss:g}, gradient "
@@ -176,17 +202,29 @@ class Loop:
             self._note_a_callbacks_stop()
 
     def _wind_up(self) -> None:
-        """An epoch cut short is closed after the last checkpoint, so that training on undoes that."""
+        """What only the end calls for comes after the last checkpoint, so that training on undoes it."""
         if self.progress.position % self.progress.per_epoch:
             self._close_epoch(self._validate())
-            self._run.update(best=self.progress.best)
+        if self._trials and self.progress.tried_at != self.progress.update:
+            self._roll_out(self._trials)
+        self._run.update(best=self.progress.best, seconds=self._monitor.seconds())
+        if (
+            self._settings.patience
+            and self.progress.waited >= self._settings.patience
+            and self.progress.ended_at
+        ):
+            self._display.say(
+                f"stopped early: the last {self.progress.waited} results were no better in "
+                f"{self._settings.patience_on}"
+            )
+        self._average.swap()  # for good
         self._callbacks.on_train_end(self._logs)
 
     def _close_epoch(self, held_out: dict[str, float]) -> None:
         progress = self.progress
         self._logs = logs = {**self._means(progress.epoch_sums), **held_out}
         self._write_row(held_out)
-        progress.best = progress.best_with(logs.get("val_loss"))
+        progress.note_result("loss", logs.get("val_loss"), self._settings)
         self._loss = logs.get("loss", math.nan)
         losses = [
             name for name in self._objective.weights if name.endswith("_loss") and f"val_{name}" in logs
@@ -201,7 +239,8 @@ class Loop:
         if self._held_out_feed is None:
             return {}
         self._callbacks.on_test_begin()
-        evaluation = evaluate(self.measure, self._held_out_feed)
+        with self._monitor.spending("validation"), self._average.applied():
+            evaluation = evaluate(self.measure, self._held_out_feed)
         results = (
             {name: value for name, value in evaluation.total.items() if name != "steps"} if evaluation else {}
         )

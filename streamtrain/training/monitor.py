@@ -1,7 +1,9 @@
 """Where a run's time and memory go, and the status line that shows it."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 from streamtrain.stream.watch import RamWatch
@@ -15,7 +17,9 @@ USAGE_COLUMNS = ("update", "seconds", "steps_per_second", "data_wait", "ram_mib"
 class Monitor:
     """Its clock starts after the first update, which is mostly compilation."""
 
-    def __init__(self, watch: RamWatch) -> None:
+    def __init__(self, watch: RamWatch, earlier: Mapping[str, float]) -> None:
+        self._earlier = earlier
+        self._spent: dict[str, float] = defaultdict(float)
         self._watch = watch
         self._began = time.monotonic()
         self._first: tuple[float, float, int] | None = None  # time, share of the run done, steps
@@ -29,6 +33,21 @@ class Monitor:
             yield item
             del item  # or its slot would be held while the next is awaited
             asked = time.monotonic()
+
+    @contextmanager
+    def spending(self, on: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._spent[on] += time.monotonic() - began
+
+    def seconds(self) -> dict[str, float]:
+        """How the time has been split, with that of the run's earlier parts."""
+        now = {"waiting for data": self._waited, **self._spent}
+        return {
+            name: round(now.get(name, 0) + self._earlier.get(name, 0), 2) for name in {**self._earlier, **now}
+        }
 
     def note(self, done: float, steps: int) -> None:
         self._first = self._first or (time.monotonic(), done, steps)

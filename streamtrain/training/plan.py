@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,20 +11,24 @@ import numpy as np
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.episode import length_of
+from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import Spec, picture_layout
-from streamtrain.data.reader import ExampleReader
+from streamtrain.data.idleness import idle_start
 from streamtrain.data.summary import Summary
 from streamtrain.data.task import Task, define_task
 from streamtrain.errors import EpisodeError, StreamtrainError, warn
+from streamtrain.formats.blend import source_labels, source_of
+from streamtrain.formats.embeddings import embeddings_behind
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.settings import DEFAULT_EPOCHS, Settings
 from streamtrain.stream.faults import Faults
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.sampler import Sampler
+from streamtrain.stream.sampler import Sampler, Share, check_windows
 from streamtrain.stream.survey import Survey, survey, visit
 from streamtrain.training.budget import working_bytes
-from streamtrain.training.choice import Episodes, Fields
+from streamtrain.training.choice import Fields
 from streamtrain.training.sources import format_of
+from streamtrain.training.splitting import Episodes
 
 _LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # as it is worked on; above this, cameras are trained on windows
 _USUAL_WINDOW = 32
@@ -43,7 +48,9 @@ class Split:
     survey: Survey
 
     def sampler(self, settings: Settings, shuffle: bool) -> Sampler:
+        """Unshuffled, as for evaluation, it gives each step once."""
         assert settings.batch_size is not None
+        sizes = Counter(map(source_of, self.survey.keys)) if shuffle and len(settings.mix) > 1 else {}
         return Sampler(
             self.survey.keys,
             settings.batch_size,
@@ -52,7 +59,12 @@ class Split:
             window=settings.window,
             lengths=self.survey.lengths,
             by_length=settings.by_length,
-            lead=(settings.history or 1) - 1,  # so that a window's first frames have their real history
+            stride=settings.stride if shuffle else None,
+            pad=settings.pad or not shuffle,
+            lead=settings.burn_in
+            + (settings.history or 1)
+            - 1,  # a window's first frames get their real history
+            shares=[Share(count, settings.mix[label]) for label, count in sizes.items()],
         )
 
 
@@ -67,6 +79,16 @@ class Plan:
     @property
     def splits(self) -> tuple[Split, Split]:
         return self.train, self.held_out
+
+    @property
+    def sources(self) -> list[str]:
+        return source_labels(self.train.reader.loader)
+
+    @property
+    def updates_per_epoch(self) -> int:
+        return (
+            self.settings.epoch_updates or self.train.sampler(self.settings, shuffle=True).batches_per_epoch
+        )
 
     def fields_record(self) -> dict[str, Any]:
         spec = self.train.reader.source_spec
@@ -89,7 +111,8 @@ class Plan:
     def layout(self) -> str:
         """A digest of all that decides which steps batch k holds."""
         survey, settings = self.train.survey, self.settings
-        order = [settings.batch_size, settings.window, settings.seed, settings.by_length]
+        order: list[object] = [settings.batch_size, settings.window, settings.seed, settings.by_length]
+        order += [settings.stride, settings.pad, settings.mix, settings.epoch_updates]
         return _digest([survey.keys, survey.lengths, *order])
 
     def dataset_record(self) -> dict[str, Any]:
@@ -121,13 +144,19 @@ def make_plan(
         for name, dataset in datasets.items():
             reader = fields.reader(dataset.loader, spec)
             own, keys = faults[id(dataset.loader)], dataset.episode_keys
+            if settings.trim_idle:
+                reader.idle = idle_starts(pool, fields.plain().reader(dataset.loader, spec), keys)
             splits.append(Split(name, reader, own, keys, survey(pool, reader, keys, own, advance, known)))
     train, held_out = splits
     if not train.survey.keys:
         raise StreamtrainError("every training episode is unusable")
     if not held_out.survey.keys and settings.val_fraction != 0:
         warn("no episode is held out, so there is no held-out loss")
-    task = define_task(train.reader, train.survey.statistics, held_out.survey.statistics)
+    if settings.patience and settings.patience_on == "loss" and not held_out.survey.keys:
+        raise StreamtrainError("--patience watches the held-out loss, but no episode is held out")
+    embeddings = embeddings_behind(train.reader.loader)
+    embedded = embeddings.record["cameras"] if embeddings else ()
+    task = define_task(train.reader, train.survey.statistics, held_out.survey.statistics, embedded)
     ((_, sample),) = visit(pool, train.reader, train.survey.keys[:1], _first_steps)
     return Plan(
         _settled(settings, fields, train),
@@ -138,19 +167,33 @@ def make_plan(
     )
 
 
+def idle_starts(pool: Pool, reader: ExampleReader, keys: Sequence[str]) -> dict[str, int]:
+    """An episode that cannot be read is reported by the survey."""
+    return {
+        key: steps for key, steps in visit(pool, reader, keys, idle_start) if isinstance(steps, int) and steps
+    }
+
+
 def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -> dict[str, str]:
     """What was picked and what was left out, as rows of the summary."""
-    source = plan.settings.episodes_dir or getattr(dataset.loader, "path", "")
+    source = " ".join(plan.settings.episodes_dir) or getattr(dataset.loader, "path", "")
     train, held_out = (split.survey for split in plan.splits)
     inputs = aligned((name, repr(field)) for name, field in plan.task.inputs.items())
     outputs = aligned(
-        (str(label.output), f"{label.classes} classes" if label.classes else repr(label.field))
+        (
+            str(label.output),
+            f"{label.classes} classes" if label.classes else repr(label.field),
+            f"relative to {label.output.relative}" if label.output.relative else "",
+        )
         for label in plan.task.labels.values()
     )
+    idle = [steps for split in plan.splits for steps in split.reader.idle.values()]
     return {
         "data": f"{source} ({format_of(dataset)}, {len(dataset)} episodes)".strip(),
         "episodes": f"{len(train.keys)} to train on ({sum(train.lengths):,} steps), "
         f"{len(held_out.keys)} held out ({sum(held_out.lengths):,} steps); {episodes.how}",
+        "sources": _sources(plan),
+        "trimmed": f"{sum(idle):,} idle steps, from {len(idle)} episodes" * plan.settings.trim_idle,
         "inputs": inputs,
         "outputs": outputs,
         "left out": ", ".join(fields.left_out(dataset.spec)),
@@ -158,7 +201,18 @@ def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -
     }
 
 
-def _first_steps(reader: Any, key: str) -> dict[str, np.ndarray]:
+def _sources(plan: Plan) -> str:
+    steps = Counter[str]()
+    for key, length in zip(plan.train.survey.keys, plan.train.survey.lengths, strict=True):
+        steps[source_of(key)] += length
+    weights = plan.settings.mix or steps
+    return aligned(
+        (label, f"{steps[label]:,} steps", f"{weights[label] / sum(weights.values()):.0%} of the training")
+        for label in plan.sources
+    )
+
+
+def _first_steps(reader: ExampleReader, key: str) -> dict[str, np.ndarray]:
     columns = reader.open(key)
     steps = min(length_of(columns), _SAMPLE_STEPS, max(2, _SAMPLE_BYTES // reader.step_bytes))
     return {name: columns[name].read(0, steps) for name in reader.inputs}
@@ -177,7 +231,7 @@ def _settled(settings: Settings, fields: Fields, train: Split) -> Settings:
         history=fields.history,
         epochs=None if settings.updates or settings.steps else settings.epochs or DEFAULT_EPOCHS,
     )
-    cameras = any(picture_layout(name, train.reader.spec[name]) for name in fields.inputs)
+    cameras = any(picture_layout(name, train.reader.spec[name]) for name in train.reader.inputs)
     batch_size = settings.batch_size or (4 if cameras else 16)
     window = settings.window or 0
     if cameras and settings.window is None and settings.batch_size is None:
@@ -187,4 +241,5 @@ def _settled(settings: Settings, fields: Fields, train: Split) -> Settings:
             > _LARGEST_WHOLE_BATCH_BYTES
         ):
             window = _USUAL_WINDOW
+    check_windows(window, settings.stride, settings.burn_in, settings.pad)
     return replace(settings, batch_size=batch_size, window=window)

@@ -23,7 +23,9 @@ class Progress:
     row_sums: list[float] = field(default_factory=list)
     epoch_sums: list[float] = field(default_factory=list)
     best: dict[str, dict[str, float]] = field(default_factory=dict)  # by reason: `update` and `value`
-    ended_at: float | None = None  # the total that was asked for when a callback ended the run
+    ended_at: float | None = None  # the total that was asked for when a callback or patience ended the run
+    waited: int = 0  # results in a row that were no better, of those that patience watches
+    tried_at: int = -1  # the update of the latest rollouts
 
     def counters(self) -> dict[str, int]:
         epoch = -(-self.position // self.per_epoch)
@@ -53,11 +55,21 @@ class Progress:
         per_epoch = self.per_epoch if settings.updates else steps_per_epoch if settings.steps else 1
         return math.ceil(asked_total(settings) / per_epoch)
 
-    def best_with(self, loss: float | None) -> dict[str, dict[str, float]]:
-        """`best`, with the present update in it if this held-out loss is the lowest so far."""
-        if loss is None or not loss < self.best.get("loss", {}).get("value", math.inf):
-            return self.best
-        return {**self.best, "loss": {"update": self.update, "value": loss}}
+    def note_result(self, reason: str, value: float | None, settings: Settings) -> None:
+        """Keep the present update as the best for `loss`, `success` or `return` if it is, and count patience.
+
+        Of equally successful checkpoints the later one is kept, having been trained for longer.
+        """
+        if value is None or math.isnan(value):
+            return
+        sign = -1 if reason == "loss" else 1
+        gain = sign * (value - self.best[reason]["value"]) if reason in self.best else math.inf
+        if gain > 0 or (gain == 0 and reason != "loss"):
+            self.best = {**self.best, reason: {"update": self.update, "value": value}}
+        if settings.patience and reason == settings.patience_on:
+            self.waited = 0 if gain > 0 else self.waited + 1
+            if self.waited >= settings.patience and self.done(settings) < 1:
+                self.ended_at = asked_total(settings)
 
 
 def asked_total(settings: Settings) -> int:

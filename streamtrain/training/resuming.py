@@ -13,9 +13,9 @@ from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.options import flag
 from streamtrain.runs.settings import Settings
-from streamtrain.training.choice import Episodes
 from streamtrain.training.plan import Plan
 from streamtrain.training.progress import Progress
+from streamtrain.training.splitting import Episodes
 
 # These say how long, where and with what a run goes on; what the data holds is compared by digest.
 _FREE = {
@@ -23,12 +23,17 @@ _FREE = {
     *("episodes_dir", "format", "loader", "model", "twin"),
     *("workers", "memory_limit", "load_timeout", "buffer", "cache", "cache_dir"),
     *("checkpoint_every", "checkpoint_interval", "keep_checkpoints", "mirror"),
+    *("patience", "execute", "ensemble", "videos", "frame_skip", "rollout_every", "rollout_at"),
 }
-_NETWORK = ("inputs", "outputs", "memory", "units", "layers", "dense", "history", "image_size", "dropout")
+_NETWORK = (
+    *("inputs", "outputs", "goal", "memory", "units", "layers", "dense", "history", "dropout", "normalize"),
+    *("ids", "id_size", "image_size", "encoder", "finetune", "shift", "crop", "jitter"),
+    *("chunk", "relative_to", "components", "flow_steps", "flow_units", "flow_blocks"),
+)
 
 
 def starting_point(reference: str) -> tuple[RunFolder, str]:
-    """The run and the checkpoint that `RUN[:last|best|UPDATE]` names."""
+    """The run and the checkpoint that `RUN[:CHECKPOINT]` names."""
     path, _, which = reference.rpartition(":")
     if not path or Path(reference).expanduser().exists():
         path, which = reference, "last"
@@ -37,8 +42,8 @@ def starting_point(reference: str) -> tuple[RunFolder, str]:
 
 def inherited_network(reference: str) -> dict[str, Any]:
     """The settings that shape the network of the run whose weights a new one starts from."""
-    settings = starting_point(reference)[0].record["settings"]
-    return {name: settings[name] for name in (*_NETWORK, "model", "twin")}
+    settings = starting_point(reference)[0].settings.to_values()
+    return {name: settings[name] for name in (*_NETWORK, "model", "twin", "define", "execute", "ensemble")}
 
 
 def initial_weights(reference: str) -> Checkpoint:
@@ -92,6 +97,7 @@ def check_unchanged(run: RunFolder, plan: Plan, allow_changes: bool) -> None:
         if before[name] != now[name]
     }
     fixed = [changed[name] for name in (*_NETWORK, "optimizer") if name in changed]
+    fixed += [changed["ema"]] if bool(before["ema"]) != bool(now["ema"]) else []
     fields = plan.fields_record()
     fixed += [
         (

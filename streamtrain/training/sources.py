@@ -1,20 +1,27 @@
-"""Opening the dataset that settings point to."""
+"""Opening the datasets that settings point to."""
 
 import inspect
+import os
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from streamtrain import user_code
 from streamtrain.data.dataset import Dataset
-from streamtrain.data.loader import EpisodeLoader, is_built_in
-from streamtrain.errors import StreamtrainError
+from streamtrain.data.loader import EpisodeLoader, is_built_in, leaves
+from streamtrain.envs.making import is_reference
+from streamtrain.errors import StreamtrainError, listing, unknown
+from streamtrain.formats.blend import blended
 from streamtrain.formats.detection import open_loader
 from streamtrain.runs.settings import Settings
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.survey import find_spec
-from streamtrain.training import user_code
 
 NO_TWIN, DERIVED_TWIN = "none", "auto"
+
+_LABEL = re.compile(r"[\w.-]+")
 
 
 def anchored(settings: Settings) -> Settings:
@@ -22,7 +29,13 @@ def anchored(settings: Settings) -> Settings:
     own_twin = settings.twin not in (NO_TWIN, DERIVED_TWIN)
     return replace(
         settings,
-        episodes_dir=_absolute(settings.episodes_dir),
+        episodes_dir=tuple(
+            f"{label}{'=' * bool(label)}{_absolute(path)}"
+            for label, path in map(_label_and_path, filter(None, settings.episodes_dir))
+        ),
+        encoder=_absolute(settings.encoder) if _is_local(settings.encoder) else settings.encoder,
+        goals=_absolute(settings.goals),
+        env=tuple(user_code.resolved(name, "--env") if is_reference(name) else name for name in settings.env),
         cache_dir=_absolute(settings.cache_dir),
         mirror=_absolute(settings.mirror),
         init_from=_absolute(settings.init_from),
@@ -36,19 +49,73 @@ def _absolute(path: str | None) -> str | None:
     return path and str(Path(path).expanduser().absolute())
 
 
-def open_source(settings: Settings) -> Dataset:
-    if settings.loader:
-        with user_code.reporting(f"--loader {settings.loader}"):
-            dataset = Dataset(_own_loader(settings.loader, settings.episodes_dir, settings.format_options))
-        return with_spec(dataset, settings)
-    if not settings.episodes_dir:
-        raise StreamtrainError(
-            "say where the episodes are, with --episodes-dir PATH or --loader FILE.py:CLASS"
-        )
-    return Dataset(open_loader(settings.episodes_dir, settings.format, **settings.format_options))
+def _is_local(encoder: str | None) -> bool:
+    return bool(encoder) and (
+        os.path.exists(os.path.expanduser(str(encoder))) or str(encoder).endswith(".keras")
+    )
 
 
-def with_spec(dataset: Dataset, settings: Settings) -> Dataset:
+def _label_and_path(text: str) -> tuple[str, str]:
+    """`LABEL=PATH`, unless the whole of it is a path."""
+    label, _, path = text.partition("=")
+    labelled = path and _LABEL.fullmatch(label) and not Path(text).exists()
+    return (label, path) if labelled else ("", text)
+
+
+def labelled_paths(settings: Settings) -> dict[str, str]:
+    """A source with no label of its own is called after its folder or file."""
+    paths: dict[str, str] = {}
+    for label, path in map(_label_and_path, filter(None, settings.episodes_dir)):
+        label = label or re.sub(r"[^\w.-]+", "_", Path(path).absolute().stem) or "source"
+        if label in paths:
+            raise StreamtrainError(
+                f"two sources are called {label!r}. Tell them apart, as --episodes-dir LABEL={path}"
+            )
+        paths[label] = path
+    return paths
+
+
+def source_name(settings: Settings) -> str:
+    return "-".join(labelled_paths(settings))
+
+
+def open_source(settings: Settings, given: object = None) -> Dataset:
+    """The sources that the settings name, or those `given` in Python: one, or several by label."""
+    if given is None:
+        if not any(settings.episodes_dir) and not settings.loader:
+            raise StreamtrainError(
+                "say where the episodes are, with --episodes-dir PATH or --loader FILE.py:CLASS"
+            )
+        given = labelled_paths(settings) or {"source": None}
+    sources = dict(given) if isinstance(given, Mapping) else {"source": given}
+    for label in sources:
+        if not _LABEL.fullmatch(str(label)):
+            raise StreamtrainError(f"a source's label has letters, digits, _, - and . only, not {label!r}")
+    if not sources:
+        raise StreamtrainError("no source of episodes is given")
+    _check_mix(settings.mix, list(sources))
+    return blended({label: _opened(source, settings) for label, source in sources.items()}, settings.define)
+
+
+def _check_mix(mix: Mapping[str, float], labels: list[str]) -> None:
+    for label in mix.keys() - set(labels):
+        raise StreamtrainError(f"--mix: {unknown('source', label, labels)}")
+    if mix and (missing := [label for label in labels if label not in mix]):
+        raise StreamtrainError(f"--mix needs a weight for every source, and has none for {listing(missing)}")
+
+
+def _opened(source: Any, settings: Settings) -> Dataset:
+    if source is not None and not isinstance(source, str | os.PathLike):
+        return _with_spec(source if isinstance(source, Dataset) else Dataset(source), settings)
+    path = None if source is None else os.fspath(source)
+    if path and not settings.loader:
+        return Dataset(open_loader(path, settings.format, **settings.format_options))
+    with user_code.reporting(f"--loader {settings.loader}"):
+        dataset = Dataset(_own_loader(str(settings.loader), path, settings.format_options))
+    return _with_spec(dataset, settings)
+
+
+def _with_spec(dataset: Dataset, settings: Settings) -> Dataset:
     """Find the fields now, in a loader process if a user's code has to read episodes for that."""
     here = settings.workers == 0 or is_built_in(dataset.loader) or "spec" in vars(dataset)
     with Pool(0 if here else 1, settings.load_timeout) as pool:
@@ -58,13 +125,13 @@ def with_spec(dataset: Dataset, settings: Settings) -> Dataset:
 
 def format_of(dataset: Dataset) -> str:
     """The name of the on-disk format, or of the user's class."""
-    kind = type(dataset.loader)
-    return vars(kind).get("format_name", kind.__name__)
+    kinds = map(type, leaves(dataset.loader))
+    return " + ".join(dict.fromkeys(vars(kind).get("format_name", kind.__name__) for kind in kinds))
 
 
 def own_loader_name(loader: EpisodeLoader) -> str | None:
     """The name of the user's class; None for a built-in one."""
-    return None if is_built_in(loader) else type(loader).__name__
+    return next((type(leaf).__name__ for leaf in leaves(loader) if not is_built_in(leaf)), None)
 
 
 def check_loader_given(record: dict[str, Any], settings: Settings) -> None:

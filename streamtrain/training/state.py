@@ -38,6 +38,13 @@ def assign(variables: Sequence[keras.Variable], arrays: Sequence[np.ndarray], so
         variable.assign(array)
 
 
+def load_weights(model: keras.Model, arrays: ArrayLists, source: str) -> None:
+    """A checkpoint's weights as they are deployed: averaged, if the run kept an average."""
+    assign(model.weights, arrays["weights"], source)
+    if "average" in arrays:
+        assign([model.weights[index] for index in arrays["averaged"][0]], arrays["average"], source)
+
+
 def generator_state() -> dict[str, Any]:
     name, words, *rest = _legacy_numpy.get_state()
     return {"python": random.getstate(), "numpy": [name, words.tolist(), *rest]}

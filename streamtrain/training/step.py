@@ -12,7 +12,8 @@ import tensorflow as tf
 from streamtrain.data.fields import Spec
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.acceleration import accelerated
-from streamtrain.stream.batch import Batch, target_steps
+from streamtrain.stream.batch import Batch
+from streamtrain.training.averaging import Average
 
 REAL, TARGET = "(real steps)", "(target steps)"  # bool [B, T] beside the fields of a batch
 
@@ -32,6 +33,11 @@ class Objective:
     """
 
     weights: dict[str, float]
+
+    @property
+    def reported(self) -> list[str]:
+        """All that `means` may give."""
+        return ["loss", *self.weights]
 
     def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
         """The terms, and the `[B, T, ...]` predictions that are worth showing."""
@@ -57,7 +63,7 @@ class Update(NamedTuple):
 def as_tensors(batch: Batch) -> list[Any]:
     """The batch's own memory as tensors, with no copy. They keep its slot alive."""
     shared = [tf.experimental.dlpack.from_dlpack(array.__dlpack__()) for array in batch.values()]
-    return [*shared, tf.constant(batch.mask), tf.constant(target_steps(batch))]
+    return [*shared, tf.constant(batch.mask), tf.constant(batch.loss_mask)]
 
 
 def _compiled(function: Callable[..., Any], spec: Spec, *extra: tf.TensorSpec) -> Any:
@@ -97,7 +103,9 @@ class TrainStep:
         clip_norm: float,
         precision: str = "float32",
         chunk: int = 0,
+        average: Average | None = None,
     ) -> None:
+        self._average = average
         self._model = model
         self._optimizer = optimizer
         self._objective = objective
@@ -118,6 +126,8 @@ class TrainStep:
         rate.assign(base * rate_factor)
         results = self._strategy.run(self._replica_update, (batch,))
         rate.assign(base)
+        if self._average is not None:
+            self._average.update(self._optimizer.iterations)
         return self._strategy.experimental_local_results(results)[0]
 
     def _replica_update(self, batch: dict[str, Any]) -> Any:

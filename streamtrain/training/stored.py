@@ -6,12 +6,14 @@ from typing import Any
 import keras
 
 from streamtrain.errors import warn
+from streamtrain.formats.embeddings import cameras_in
+from streamtrain.models.attachment import attached
 from streamtrain.models.storage import load_model
 from streamtrain.models.twin import Twin, derive_twin
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.signature import Signature
-from streamtrain.training.state import assign
+from streamtrain.training.state import load_weights
 
 
 def stored_model(
@@ -24,7 +26,7 @@ def stored_model(
     if checkpoint is None:
         warn(f"the run {run.path} has not finished, so its checkpoint at update {found.update} is used")
     model = load_model(checkpoints.network, custom_objects, safe_mode)
-    assign(model.weights, found.arrays["weights"], f"the checkpoint at update {found.update}")
+    load_weights(model, found.arrays, f"the checkpoint at update {found.update}")
     return model
 
 
@@ -37,4 +39,12 @@ def stored_twin(
     model = stored_model(run, checkpoint, custom_objects, safe_mode)
     own_file = Checkpoints(run).own_twin
     own = load_model(own_file, custom_objects, safe_mode) if own_file.exists() else None
-    return derive_twin(model, Signature.from_json(run.record["signature"]), own=own)
+    return derive_twin(*deployed(run, model), own=own)
+
+
+def deployed(run: RunFolder, model: keras.Model) -> tuple[keras.Model, Signature]:
+    """The run's model as the twin has it: behind its encoder, if it was trained on that one's features."""
+    signature = Signature.from_json(run.record["signature"])
+    if cameras := run.record.get("embedded_cameras"):
+        return attached(model, signature, cameras_in(cameras), Checkpoints(run).encoder)
+    return model, signature

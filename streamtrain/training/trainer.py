@@ -3,24 +3,28 @@
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from streamtrain import user_code
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.loader import EpisodeLoader
+from streamtrain.envs.making import env_makers, take_own_envs
+from streamtrain.envs.rollout import Ground
 from streamtrain.errors import StreamtrainError
+from streamtrain.formats.blend import source_labels
 from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.mirror import Mirror
-from streamtrain.runs.settings import Settings, overridden
+from streamtrain.runs.options import flag
+from streamtrain.runs.settings import ENVIRONMENTS, Settings, in_group, overridden, quickened
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.pressure import Relief
 from streamtrain.stream.watch import RamWatch
-from streamtrain.training import user_code
-from streamtrain.training.choice import check_named_fields, choose_episodes, choose_fields, warn_of_leaks
+from streamtrain.training.choice import check_named_fields, choose_fields, warn_of_leaks
 from streamtrain.training.plan import describe, make_plan
 from streamtrain.training.resuming import (
     check_unchanged,
@@ -37,15 +41,19 @@ from streamtrain.training.sources import (
     anchored,
     check_loader_given,
     open_source,
-    with_spec,
+    source_name,
 )
+from streamtrain.training.splitting import choose_episodes
+
+Source = Dataset | EpisodeLoader | str | os.PathLike[str]
 
 
 class Trainer:
     """Fits a Keras model to a stream of episodes, and leaves a run folder with a checked twin.
 
     Args:
-        dataset: a `Dataset`, an `EpisodeLoader`, or a path to open.
+        dataset: a `Dataset`, an `EpisodeLoader`, or a path to open. To mix several: a list of paths, or a
+            dict of any of those by label.
         model: a `keras.Model` on `[B, T, ...]` inputs, whose inputs and outputs are named for fields; or
             a function that builds one from a `Blueprint`. Default: `build_network`.
         run_dir: a new or empty folder. Default: one under ./runs.
@@ -57,6 +65,7 @@ class Trainer:
         allow_changes: resume although the data or the settings differ.
         quiet: print nothing but warnings.
         settings: any flag of `streamtrain fit`, spelled with underscores, such as `batch_size=8`.
+            `env` may also be a function that makes an environment, or a dict of ids and functions by name.
 
     Attributes:
         model: after `fit`, the trained model; None if a resumed run had nothing left to do.
@@ -65,11 +74,11 @@ class Trainer:
 
     def __init__(
         self,
-        dataset: Dataset | EpisodeLoader | str | os.PathLike[str] | None = None,
+        dataset: Source | Sequence[str | os.PathLike[str]] | Mapping[str, Source] | None = None,
         model: Any = None,
         *,
         run_dir: str | os.PathLike[str] | None = None,
-        validation: Dataset | EpisodeLoader | None = None,
+        validation: Source | Mapping[str, Source] | None = None,
         twin: Any = True,
         callbacks: Sequence[Any] = (),
         resume: bool = False,
@@ -77,8 +86,13 @@ class Trainer:
         quiet: bool = False,
         **settings: Any,
     ) -> None:
-        if isinstance(dataset, str | os.PathLike):
+        if isinstance(dataset, Mapping) and all(
+            isinstance(path, str | os.PathLike) for path in dataset.values()
+        ):
+            dataset = [f"{label}={path}" for label, path in dataset.items()]
+        if isinstance(dataset, str | os.PathLike | list | tuple):
             settings["episodes_dir"], dataset = dataset, None
+        own_envs = take_own_envs(settings)
         if isinstance(model, str):
             settings["model"], model = model, None
         if isinstance(twin, str) or twin is False:
@@ -87,19 +101,16 @@ class Trainer:
             raise StreamtrainError("--resume needs --run-dir" if resume else "--allow-changes needs --resume")
         self._resume, self._allow_changes = resume, allow_changes
         self._settings = self._settle(settings, run_dir)
-        if dataset is None:
-            if resume and run_dir and RunFolder(run_dir).has_run:
-                check_loader_given(RunFolder.open(run_dir).record, self._settings)
-            dataset = open_source(self._settings)
-        self._dataset = with_spec(
-            dataset if isinstance(dataset, Dataset) else Dataset(dataset), self._settings
-        )
-        if validation is not None and not isinstance(validation, Dataset):
-            validation = Dataset(validation)
-        name = Path(self._settings.episodes_dir or type(self._dataset.loader).__name__).stem
+        if dataset is None and resume and run_dir and RunFolder(run_dir).has_run:
+            check_loader_given(RunFolder.open(run_dir).record, self._settings)
+        self._dataset = open_source(self._settings, dataset)
+        held_out = None if validation is None else self._opened_validation(validation)
+        self._envs = env_makers(own_envs, self._settings)
+        self._check_rollouts()
+        name = source_name(self._settings) or type(self._dataset.loader).__name__
         self._run = RunFolder.named_after(name) if run_dir is None else RunFolder(run_dir)
         self._check_folders()
-        self._episodes = choose_episodes(self._dataset, validation, self._settings)
+        self._episodes = choose_episodes(self._dataset, held_out, self._settings)
         self._callbacks = list(callbacks)
         self._display = Display(quiet)
         self.model: Any = None
@@ -158,7 +169,8 @@ class Trainer:
 
             built = build(plan, self._model_source, self._twin_source, run if start else None, initial)
             self.model = built.model
-            fitting = Fitting(plan, built, pool, relief, run, self._display, start)
+            grounds = [stack.enter_context(Ground(maker, plan.settings, pool.check)) for maker in self._envs]
+            fitting = Fitting(plan, built, pool, relief, run, self._display, start, grounds)
             self._display.say(labelled(fitting.describe()))
             if not resuming:
                 stack.enter_context(run.locked())
@@ -170,7 +182,7 @@ class Trainer:
     def _settle(self, given: dict[str, Any], run_dir: str | os.PathLike[str] | None) -> Settings:
         """The given settings, over those of the run that is resumed or that supplies the first weights."""
         given = {name: value for name, value in given.items() if value is not None}
-        settings = Settings.from_values(given)
+        settings = Settings.from_values({name: given.get(name) for name in ("mirror", "init_from")})
         base = {}
         if self._resume and run_dir:
             run = RunFolder(run_dir)
@@ -181,7 +193,25 @@ class Trainer:
             base = RunFolder.open(run_dir).record["settings"]
         elif settings.init_from:
             base = inherited_network(settings.init_from)
-        return anchored(Settings.from_values(overridden(base, given)))
+        return anchored(quickened(Settings.from_values(overridden(base, given))))
+
+    def _opened_validation(self, validation: object) -> Dataset:
+        held_out = open_source(self._settings, validation)
+        if source_labels(held_out.loader) != (labels := source_labels(self._dataset.loader)):
+            raise StreamtrainError(
+                f"`validation` must have the sources of the training data, in order: {labels or 'one'}"
+            )
+        return held_out
+
+    def _check_rollouts(self) -> None:
+        settings = self._settings
+        if self._envs and settings.twin == NO_TWIN:
+            raise StreamtrainError("it is the twin that acts in --env, so --twin none rules that out")
+        for name in (
+            () if self._envs else (*in_group(ENVIRONMENTS), "rollout_every", "rollout_at", "patience_on")
+        ):
+            if getattr(settings, name) != getattr(Settings(), name):
+                raise StreamtrainError(f"{flag(name)} needs --env")
 
     def _check_folders(self) -> None:
         if self._resume and self._run.has_run:

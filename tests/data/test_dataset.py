@@ -4,8 +4,8 @@ import pytest
 import streamtrain as st
 from streamtrain.data.columns import ArrayColumn, LazyEpisode
 from streamtrain.data.defaults import guess_defaults
+from streamtrain.data.examples import ExampleReader, label_key, valid_key
 from streamtrain.data.fields import FieldSpec, Output
-from streamtrain.data.reader import ExampleReader, label_key, valid_key
 from tests.episodes import Counting, InMemory, collect
 
 VECTOR = FieldSpec((4,), np.dtype("float32"))

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+import streamtrain as st
 from streamtrain.models import PerStep, acceleration
 from streamtrain.models.acceleration import accelerated
 from tests.episodes import random_episodes
@@ -90,3 +91,20 @@ def test_a_run_in_bfloat16_learns_and_leaves_a_float32_twin(fit):
     )
     assert trainer.history[-1]["val_loss"] < trainer.history[0]["val_loss"] / 4
     assert {layer.compute_dtype for layer in trainer.twin.model.layers} == {"float32"}
+
+
+def test_a_twin_never_convolves_a_batch_of_one(monkeypatch):
+    frames = keras.Input((None, 8, 8, 3))
+    encoder = keras.Sequential([keras.layers.Conv2D(2, 3), keras.layers.Flatten()])
+    twin = st.stateful_twin(keras.Model(frames, keras.layers.TimeDistributed(encoder)(frames)))
+    batches, convolve = [], keras.layers.Conv2D.convolution_op
+    monkeypatch.setattr(
+        keras.layers.Conv2D,
+        "convolution_op",
+        lambda self, x, kernel: (batches.append(len(x)), convolve(self, x, kernel))[1],
+    )
+    (port,) = twin.signature.inputs
+    for count in (1, 3):
+        (actions,) = twin.step({port.name: tf.zeros((count, 8, 8, 3))}, None).actions.values()
+        assert actions.shape == (count, 72)
+    assert batches == [2, 3]

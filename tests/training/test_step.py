@@ -4,18 +4,21 @@ import pytest
 from keras import layers
 
 import streamtrain as st
+from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import Output
-from streamtrain.data.reader import ExampleReader
 from streamtrain.data.summary import summarize
 from streamtrain.data.task import define_task
+from streamtrain.models import Blueprint
 from streamtrain.models.binding import bind
 from streamtrain.models.layers import replace_time_distributed
+from streamtrain.runs.settings import Settings
 from streamtrain.stream.faults import Faults
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
+from streamtrain.training.choice import choose_fields
 from streamtrain.training.cloning import Cloning
-from streamtrain.training.step import TrainStep, as_tensors
+from streamtrain.training.step import MeasureStep, TrainStep, as_tensors
 from tests.episodes import Counting, InMemory, random_episodes
 
 
@@ -70,6 +73,30 @@ def test_every_head_and_metric_has_its_known_value_however_long_the_padding():
         assert update.gradient_norm == pytest.approx(np.sqrt(2 * (4 + 1 + 0.5 + 0.25)))
         changes.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
     np.testing.assert_array_equal(*changes)
+
+
+@pytest.mark.parametrize("head", ["mse", "mixture", "flow"])
+def test_padding_changes_nothing_for_chunks_and_sampling_heads(head):
+    loader = InMemory(random_episodes([3, 10]))
+    settings = Settings(outputs=f"action:{head}", chunk=4, units=4, dense=4, flow_units=8)
+    dataset, results = st.Dataset(loader), []
+    reader = choose_fields(dataset, settings).reader(loader, dataset.spec)
+    task = define_task(reader, summarize(reader, "e1").statistics, {})
+    for padded_to in (10, 32):
+        keras.utils.set_random_seed(0)
+        model = st.build_network(Blueprint(task, settings))
+        objective, optimizer = Cloning(model, bind(model, task), {}), keras.optimizers.SGD(0.1)
+        optimizer.build(model.trainable_variables)
+        sampler = type("Padded", (Sampler,), {"longest": padded_to})(
+            ["e0", "e1"], 2, window=32, lengths=[3, 10]
+        )
+        ((_, batch),) = Feed(Pool(0), reader, sampler, Faults(), 1 << 20, augment=False).batches(0, 1)
+        update = TrainStep(model, optimizer, objective, reader.spec, clip_norm=0)(batch)
+        measured, _ = MeasureStep(model, objective, reader.spec)(batch)
+        results.append(
+            np.concatenate([part.ravel() for part in (update.totals, measured, *model.get_weights())])
+        )
+    np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(

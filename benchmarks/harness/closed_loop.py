@@ -1,0 +1,116 @@
+"""What the closed-loop benchmarks share: scripted demos, training by seed, and the table of results."""
+
+import argparse
+import importlib.util
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import streamtrain as st
+from streamtrain.envs.recording import Recording
+from streamtrain.runs.config import read_config
+from streamtrain.runs.display import aligned
+
+Result = dict[str, Any]
+
+
+def parser_for(
+    description: str | None, setups: Mapping[str, object], usual: list[str]
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="training runs of each set-up")
+    parser.add_argument("--episodes", type=int, default=100, metavar="N", help="rollouts of each run")
+    parser.add_argument(
+        "--first-seed",
+        type=int,
+        default=1_000_000,
+        metavar="N",
+        help="of the rollouts; tune on others than these",
+    )
+    parser.add_argument("--setups", nargs="+", choices=list(setups), default=usual)
+    parser.add_argument("--config", metavar="FILE", help="settings to use in place of the recipe's")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="keep the runs there")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    return parser
+
+
+def need(module: str, packages: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise st.StreamtrainError(f"this benchmark needs its simulator: pip install {packages}")
+
+
+def record_demos(
+    folder: Path, env: Any, expert: Callable[[Any, Any], Any], count: int, noise: float = 0
+) -> Path:
+    """Seeded from 0, and ended at success. A share `noise` of the steps is random; labels never are."""
+    for seed in range(count):
+        rng = np.random.default_rng(seed)
+        env.action_space.seed(seed)
+        observation, _ = env.reset(seed=seed)
+        recording, over = Recording(observation), False
+        while not over:
+            label = expert(env, observation)
+            action = env.action_space.sample() if rng.random() < noise else label
+            observation, reward, terminated, truncated, info = env.step(action)
+            recording.add(observation, label, reward, terminated, truncated)
+            over = terminated or truncated or bool(info.get("success"))
+        recording.save(folder / f"episode_{seed}.npz")
+    return folder
+
+
+class Study:
+    """Trains and rolls out. Every figure is that of the final weights, on seeds that no demo used."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        self._scratch = tempfile.TemporaryDirectory(prefix="streamtrain-")
+        self.folder = arguments.out or Path(self._scratch.name)
+        self.results: dict[str, Result] = {}
+
+    def run(self, name: str, data: Any, recipe: Mapping[str, Any], env: Any, **acting: Any) -> None:
+        arguments, runs = self._arguments, []
+        settings = {**recipe, **(read_config(arguments.config) if arguments.config else {})}
+        for seed in range(arguments.seeds):
+            began = time.perf_counter()
+            run = st.Trainer(
+                data, run_dir=self.folder / f"{name}-{seed}", seed=seed, quiet=True, **settings
+            ).fit()
+            seconds = time.perf_counter() - began
+            found = st.rollout(run, env, episodes=arguments.episodes, seed=arguments.first_seed, **acting)
+            best = statistics.mean(outcome["best_reward"] or 0 for outcome in found["outcomes"])
+            runs.append({"success": found["success_rate"], "best_reward": best, "training_seconds": seconds})
+            print(f"{name}, seed {seed}: {runs[-1]}", file=sys.stderr, flush=True)
+        means = {key: statistics.mean(run[key] for run in runs) for key in runs[0]}
+        self.results[name] = {**means, "runs": runs}
+
+    def report(self, measure: str) -> None:
+        """`score` is that measure for the first set-up, as a mean over the seeds."""
+        score = next(iter(self.results.values()))[measure]
+        if self._arguments.json:
+            print(json.dumps({"score": score, "measure": measure, "setups": self.results}, indent=2))
+            return
+        rows = [
+            (
+                name,
+                f"{result[measure]:.3f}",
+                " ".join(f"{run[measure]:.3f}" for run in result["runs"]),
+                f"{result['training_seconds']:.0f} s",
+            )
+            for name, result in self.results.items()
+        ]
+        print(aligned([("set-up", measure, "by seed", "training"), *rows]))
+
+
+def run_main(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except st.StreamtrainError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

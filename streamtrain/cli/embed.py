@@ -1,0 +1,26 @@
+"""Run a frozen encoder over a dataset's pictures once. A policy trained on that takes pictures."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings, given_settings
+from streamtrain.runs.display import Display
+from streamtrain.runs.settings import Settings
+from streamtrain.training.embedding import embed
+from streamtrain.training.sources import anchored, open_source
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--out", metavar="DIR", required=True, help="a new folder, or one that embed has begun"
+    )
+    add_settings(
+        parser, [*SOURCE_SETTINGS, "inputs", "encoder", "image_size", "on_error", "workers", "load_timeout"]
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = anchored(Settings.from_values(given_settings(arguments)))
+    print(embed(open_source(settings), settings, Path(arguments.out).expanduser(), Display()))
+    print(f"Train on it with: streamtrain fit --episodes-dir {shlex.quote(arguments.out)}")

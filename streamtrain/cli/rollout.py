@@ -1,0 +1,84 @@
+"""Let a policy act in Gymnasium environments, and report success, return and length with 95% intervals."""
+
+import argparse
+import itertools
+import json
+import os
+from pathlib import Path
+
+from streamtrain.cli.flags import Parser, add_settings, given_settings, results_alone_on_stdout
+from streamtrain.envs.results import in_words
+from streamtrain.runs.checkpoints import CHOICES
+from streamtrain.runs.files import publish_text
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.report import write_report
+from streamtrain.training.rolling_out import SETTINGS, USUAL_EPISODES, USUAL_SEED, rollout
+
+
+def add_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s RUN --env ID [flags]"
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument(
+        "--episodes",
+        metavar="N",
+        type=int,
+        default=USUAL_EPISODES,
+        help="in each environment (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--seed",
+        dest="first_seed",
+        metavar="N",
+        type=int,
+        default=USUAL_SEED,
+        help="of the first episode (default: %(default)s)",
+    )
+    parser.add_argument("--checkpoint", metavar=CHOICES, help="default: the run as it ended")
+    parser.add_argument(
+        "--out", metavar="DIR", help="for the results and videos (default: under RUN/rollouts)"
+    )
+    parser.add_argument(
+        "--save-episodes", metavar="DIR", help="keep the episodes there, as files that fit reads"
+    )
+    parser.add_argument("--render", action="store_true", help="show the episodes as they run")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    add_settings(parser, SETTINGS)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    folder = RunFolder(arguments.run)
+    own = folder.has_run and os.access(folder.path, os.W_OK)
+    places = (
+        folder / "rollouts" / f"{arguments.checkpoint or 'final'}-{number}" for number in itertools.count(1)
+    )
+    out = (
+        Path(arguments.out).expanduser()
+        if arguments.out
+        else next(p for p in places if not p.exists())
+        if own
+        else None
+    )
+    if arguments.out:
+        RunFolder(arguments.out).check_unused("--out")
+    with results_alone_on_stdout():
+        result = rollout(
+            arguments.run,
+            episodes=arguments.episodes,
+            seed=arguments.first_seed,
+            checkpoint=arguments.checkpoint,
+            out=out,
+            save_episodes=arguments.save_episodes,
+            render=arguments.render,
+            quiet=False,
+            **given_settings(arguments),
+        )
+    text = json.dumps(result, indent=2)
+    print(text if arguments.json else "\n".join(map(in_words, result["environments"].values())), flush=True)
+    if result["success_rate"] is None and not arguments.json:
+        print("The environment does not say what success is. Give a rule, such as --success 'return>=100'.")
+    if out:
+        publish_text(out / "results.json", text + "\n")
+        if own and (folder := RunFolder.open(folder.path)).has_ended:
+            write_report(folder)
+        if not arguments.json:
+            print(f"results: {out}")

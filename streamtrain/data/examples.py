@@ -1,0 +1,159 @@
+"""The inputs and labels that a model is trained on, made from an episode's fields."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from streamtrain.data.columns import Ahead, ArrayColumn, Column, Mapped, Picked, Rows
+from streamtrain.data.defaults import role
+from streamtrain.data.episode import Columns, length_of, spec_of
+from streamtrain.data.fields import FieldSpec, Output, Spec
+from streamtrain.data.loader import EpisodeLoader
+from streamtrain.data.reader import Reader
+from streamtrain.data.seeding import episode_generator
+from streamtrain.data.selection import Selection
+from streamtrain.errors import StreamtrainError
+
+GOAL_PREFIX = "goal/"
+
+
+def label_key(output: str) -> str:
+    return f"{output} (label)"
+
+
+def valid_key(output: str) -> str:
+    return f"{output} (valid)"
+
+
+def reach_key(output: str) -> str:
+    """How many steps of each chunk have a label, counted from its first."""
+    return f"{output} (reach)"
+
+
+class ExampleReader(Reader):
+    """Reads the input fields, and for each output a label and the steps on which it carries a loss.
+
+    Labels and goals are taken from the whole episode, before any window is cut from it.
+
+    Args:
+        no_loss: a field that is set on the rows that carry no loss.
+        goals: fields whose value at a later step is an input too, called `goal/<field>`.
+        random_goals: that step is drawn, rather than the last.
+        extra: fields that the loss needs besides.
+
+    Attributes:
+        idle: steps to leave out at the start of an episode, by key.
+    """
+
+    def __init__(
+        self,
+        loader: EpisodeLoader,
+        spec: Spec,
+        inputs: Sequence[str],
+        outputs: Sequence[Output],
+        no_loss: str | None = None,
+        goals: Sequence[str] = (),
+        random_goals: bool = False,
+        extra: Sequence[str] = (),
+    ) -> None:
+        self.no_loss = no_loss
+        needed = [*inputs, *(output.field for output in outputs), *filter(None, [no_loss]), *goals, *extra]
+        super().__init__(loader, {name: spec[name] for name in needed})
+        self.source_spec = self.spec
+        self.inputs = [*inputs, *(GOAL_PREFIX + name for name in goals)]
+        self.outputs = list(outputs)
+        self.idle: Mapping[str, int] = {}
+        self._passed = [*inputs, *extra]
+        self._goals = goals
+        self._random_goals = bool(goals) and random_goals
+        self._validity = {label_key(output.name): valid_key(output.name) for output in outputs}
+        self.spec = spec_of(
+            self._derive({name: _one_step(field) for name, field in self.spec.items()}, "", None)
+        )
+
+    @property
+    def is_random(self) -> bool:
+        return self._random_goals or super().is_random
+
+    def counted_rows(self, name: str, columns: Columns) -> np.ndarray | None:
+        return columns[self._validity[name]].read() if name in self._validity else None
+
+    def is_label(self, name: str) -> bool:
+        return name in self._validity
+
+    def _derive(self, columns: Columns, key: str, rng: np.random.Generator | None) -> Columns:
+        length = length_of(columns)
+        if idle := min(self.idle.get(key, 0), length - 1):
+            columns = {name: Rows(column, idle, length) for name, column in columns.items()}
+            length -= idle
+        derived = {name: columns[name] for name in self._passed}
+        if self._goals:
+            rows = np.full(length, length - 1)
+            if self._random_goals:
+                _draw_goals(rows, rng or episode_generator(key, 0, 0))
+            derived |= {GOAL_PREFIX + name: Picked(columns[name], rows) for name in self._goals}
+        usable = columns[self.no_loss].read().reshape(length) == 0 if self.no_loss else np.ones(length, bool)
+        for output in self.outputs:
+            derived[label_key(output.name)] = _label(output, columns)
+            derived |= self._validity_of(output, usable)
+        return derived
+
+    def _validity_of(self, output: Output, usable: np.ndarray) -> Columns:
+        labelled = usable if self.no_loss and role(output.field) in ("action", "reward") else None
+        valid = usable
+        reach = np.zeros(len(usable), np.uint8)
+        if output.shift or output.chunk:
+            reach[:] = _runs(len(usable), labelled, output.shift).clip(max=output.chunk or 1)
+            valid = usable & (reach > 0)
+        columns: Columns = {valid_key(output.name): ArrayColumn(valid)}
+        return columns | {reach_key(output.name): ArrayColumn(reach)} if output.chunk else columns
+
+
+def _runs(length: int, labelled: np.ndarray | None, shift: int) -> np.ndarray:
+    """For each step, how many labels follow one another from `shift` steps later on."""
+    rows = np.arange(shift, shift + length)
+    ends: np.ndarray | int = length
+    if labelled is not None:
+        gaps = np.append(np.flatnonzero(~labelled), length)
+        ends = gaps[np.searchsorted(gaps, rows.clip(max=length))]
+    return np.where(rows < 0, 0, np.maximum(ends - rows, 0))
+
+
+def _label(output: Output, columns: Columns) -> Column:
+    label = columns[output.field]
+    if output.part:
+        label = Mapped(label, Selection(output.field, output.part).take)
+    if output.chunk:
+        label = Ahead(label, output.shift, output.chunk)
+    elif output.shift:
+        label = Rows(label, output.shift, output.shift + label.shape[0])
+    if output.relative:
+        label = Mapped(label, partial(_relative, output), columns[output.relative.field])
+    return label
+
+
+def _relative(output: Output, labels: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    assert output.relative is not None
+    origin = output.relative.take(inputs)
+    step = labels.shape[2:] if output.chunk else labels.shape[1:]
+    if origin.shape[1:] != step:
+        raise StreamtrainError(
+            f"--relative-to: output {output.name!r} is {list(step)}, but {output.relative} is "
+            f"{list(origin.shape[1:])}. Name a part of the same shape, as FIELD[START:STOP]."
+        )
+    dtype = np.result_type(labels, origin, np.float32)
+    return np.subtract(labels, origin[:, None] if output.chunk else origin, dtype=dtype)
+
+
+def _draw_goals(rows: np.ndarray, rng: np.random.Generator) -> None:
+    """Each goal is one of the later steps, and stands until it is reached, as it would in deployment."""
+    step = 0
+    while step < len(rows) - 1:
+        goal = int(rng.integers(step + 1, len(rows)))
+        rows[step:goal] = goal
+        step = goal
+
+
+def _one_step(field: FieldSpec) -> Column:
+    return ArrayColumn(np.broadcast_to(np.zeros((), field.dtype), (1, *field.shape)))

@@ -1,0 +1,40 @@
+"""Goals for rollouts, taken from the ends of recorded episodes."""
+
+from streamtrain.data.episode import blame, length_of
+from streamtrain.data.examples import GOAL_PREFIX
+from streamtrain.data.reader import Reader
+from streamtrain.errors import StreamtrainError, listing
+from streamtrain.formats.blend import blended
+from streamtrain.formats.detection import open_dataset
+from streamtrain.runs.settings import Settings
+from streamtrain.runtime.policy import Arrays
+from streamtrain.runtime.signature import Signature
+
+
+def read_goals(settings: Settings, signature: Signature, count: int) -> list[Arrays]:
+    """One for each of `count` episodes."""
+    if not settings.goals:
+        return [{}] * count
+    names = {
+        port.name: port.name.removeprefix(GOAL_PREFIX)
+        for port in signature.inputs
+        if port.name.startswith(GOAL_PREFIX)
+    }
+    if not names:
+        raise StreamtrainError("--goals needs a policy that was trained with --goal")
+    dataset = open_dataset(settings.goals)
+    define = {name: text for name, text in settings.define.items() if name in names.values()}
+    dataset = blended({"goals": dataset}, define)
+    if missing := [field for field in names.values() if field not in dataset.spec]:
+        raise StreamtrainError(f"--goals: {settings.goals} has no field {listing(missing)}")
+    reader = Reader(dataset.loader, {field: dataset.spec[field] for field in names.values()})
+    goals = []
+    for key in dataset.episode_keys[:count]:
+        try:
+            columns = reader.open(key)
+            goals.append(
+                {name: columns[field].read(length_of(columns) - 1)[0] for name, field in names.items()}
+            )
+        except Exception as error:
+            raise blame(dataset.loader, key, error) from error
+    return [goals[number % len(goals)] for number in range(count)]

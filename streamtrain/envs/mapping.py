@@ -1,0 +1,153 @@
+"""Between an environment's observations and actions, and a policy's inputs and outputs."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.defaults import role
+from streamtrain.data.examples import GOAL_PREFIX
+from streamtrain.data.selection import Selection, joined, parse_joined
+from streamtrain.errors import StreamtrainError, listing, unknown
+from streamtrain.runtime.policy import Arrays, checked
+from streamtrain.runtime.signature import InputPort, Signature
+
+OBSERVATION = "observation"
+
+
+def flat(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Copies of the arrays of numbers in nested dicts and tuples, under names joined by `/`."""
+    if isinstance(value, Mapping | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from flat(item, f"{name}/{key}" if name else str(key))
+    elif isinstance(value, np.ndarray | np.generic | int | float | list):
+        try:
+            array = np.array(value)
+        except ValueError:  # a ragged list
+            return
+        if array.dtype.kind in "biuf":
+            yield name, array
+
+
+class Observer:
+    """Finds each input of a policy in what an environment gives.
+
+    Args:
+        given: where the user says that inputs are, as `pos,vel[0:3]`.
+        defined: how fields were made from the dataset's own, which the environment may have too.
+    """
+
+    def __init__(self, signature: Signature, given: Mapping[str, str], defined: Mapping[str, str]) -> None:
+        names = [port.name for port in signature.inputs]
+        for name in given.keys() - set(names):
+            raise StreamtrainError(f"--observations: {unknown('input', name, names)}")
+        self._signature = signature
+        self._given = given
+        self._defined = defined
+        self._found: dict[str, Sequence[Selection]] = {}
+        self._needs_info = any("info/" in text for text in given.values())
+
+    def __call__(self, observation: Any, info: Mapping[str, Any], goal: Arrays) -> Arrays:
+        """A batch of one."""
+        fields = dict(flat(observation, OBSERVATION)) | (dict(flat(info, "info")) if self._needs_info else {})
+        rows = {name: value[None] for name, value in fields.items()}
+        values = dict(goal)
+        for port in self._signature.inputs:
+            if port.name not in goal:
+                if port.name not in self._found:
+                    self._found[port.name] = self._locate(port, fields)
+                if missing := [part.field for part in self._found[port.name] if part.field not in rows]:
+                    raise StreamtrainError(f"the environment no longer gives {listing(missing)}")
+                values[port.name] = joined(self._found[port.name], rows)[0]
+        try:
+            return checked(self._signature, values)
+        except StreamtrainError as error:
+            if any(value.dtype.kind == "f" and not np.isfinite(value).all() for value in values.values()):
+                raise FloatingPointError(error) from None  # the simulator has diverged, which can be declared
+            raise StreamtrainError(
+                f"the environment's observation does not fit the policy: {error} See --observations."
+            ) from None
+
+    def _locate(self, port: InputPort, fields: Arrays) -> Sequence[Selection]:
+        if port.name in self._given:
+            return _parsed(self._given[port.name], fields, "--observations")
+        if port.name in self._defined and (parts := _alike(self._defined[port.name], fields)):
+            return parts
+        wanted = "desired_goal" if port.name.startswith(GOAL_PREFIX) else port.name
+        if found := _namesake(port.name, fields) or _namesake(wanted, fields):
+            return [Selection(found)]
+        own = [other for other in self._signature.inputs if not other.name.startswith(GOAL_PREFIX)]
+        if own == [port] and OBSERVATION in fields:
+            return [Selection(OBSERVATION)]
+        offered = listing(f"{name} {list(value.shape)}" for name, value in fields.items())
+        goals = ", or give --goals" * port.name.startswith(GOAL_PREFIX)
+        raise StreamtrainError(
+            f"the policy takes {port.name} {list(port.shape)}, and the environment gives {offered}. "
+            f"Say where it is, as --observations {port.name}=FIELD[START:STOP]{goals}."
+        )
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"^(obs|observations?|actions?)[/.]", "", name).replace(".", "/")
+
+
+def _namesake(name: str, names: Collection[str]) -> str | None:
+    """`obs/pos`, `observation.pos` and `pos` all mean `observation/pos`."""
+    return name if name in names else next((other for other in names if _bare(other) == _bare(name)), None)
+
+
+def _parsed(text: str, fields: Collection[str], flag: str) -> list[Selection]:
+    spellings = {_bare(name): name for name in fields} | {name: name for name in fields}
+    try:
+        return [Selection(spellings[part.field], part.part) for part in parse_joined(text, spellings)]
+    except StreamtrainError as error:
+        raise StreamtrainError(f"{flag}: {error}") from None
+
+
+def _alike(text: str, fields: Arrays) -> list[Selection] | None:
+    """A definition in the dataset's names, in those of the environment."""
+    try:
+        return _parsed(",".join(_bare(piece.strip()) for piece in text.split(",")), fields, "")
+    except StreamtrainError:
+        return None
+
+
+def to_action(outputs: Arrays, space: Any, chosen: str | None, name: str = "") -> Any:
+    """One step's outputs as a member of an action space. Values are clipped to its bounds."""
+    if isinstance(space, Mapping):
+        return {
+            key: to_action(outputs, part, None, f"{name}/{key}".lstrip("/")) for key, part in space.items()
+        }
+    if getattr(space, "shape", None) is None:
+        raise StreamtrainError(f"cannot act in {space}. Wrap the environment in a gymnasium.ActionWrapper.")
+    parts = _parsed(chosen, outputs, "--action") if chosen else [Selection(_usual_output(outputs, name))]
+    value = joined(parts, {part.field: np.asarray(outputs[part.field])[None] for part in parts})[0]
+    said = ",".join(map(str, parts))
+    if value.size != np.prod(space.shape, dtype=int):
+        raise StreamtrainError(
+            f"output {said} has {value.size} value(s), but the action is {space}. See --action."
+        )
+    value = value.reshape(space.shape)
+    if hasattr(space, "low"):
+        value = np.clip(value, space.low, space.high)
+        return (value if space.dtype.kind == "f" else np.rint(value)).astype(space.dtype)
+    if (value != np.rint(value)).any() or not space.contains(value.astype(space.dtype)[()]):
+        raise StreamtrainError(
+            f"output {said} gave {value}, which is not in {space}. A discrete action needs a "
+            ":categorical head."
+        )
+    return value.astype(space.dtype) if space.shape else int(value)
+
+
+def _usual_output(outputs: Collection[str], key: str) -> str:
+    actions = [name for name in outputs if role(name) == "action"] or list(outputs)
+    found = (
+        _namesake(key, outputs) if key else actions[0] if len(actions) == 1 else _namesake("action", outputs)
+    )
+    if found is None:
+        remedy = f"Name an output {key}." if key else f"Choose or join them with --action {','.join(actions)}"
+        raise StreamtrainError(
+            f"it is not clear which of the outputs {listing(outputs)} to act with. {remedy}"
+        )
+    return found

@@ -1,0 +1,97 @@
+"""What a set of episodes says about a policy, and how sure that is."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from streamtrain.envs.simulator import Outcome
+from streamtrain.envs.success import Rule
+from streamtrain.errors import listing, warn
+
+_Z = NormalDist().inv_cdf(0.975)
+_RESAMPLES = 2000
+
+
+def wilson_interval(successes: int, count: int) -> list[float]:
+    """At 95%. Unlike the usual formula, it stays honest at 0% and 100%."""
+    centre = (successes + _Z**2 / 2) / (count + _Z**2)
+    reach = _Z * math.sqrt(successes * (count - successes) / count + _Z**2 / 4) / (count + _Z**2)
+    return [0.0 if successes == 0 else centre - reach, 1.0 if successes == count else centre + reach]
+
+
+def mean_interval(values: Sequence[float]) -> list[float]:
+    """At 95%, by resampling: returns are seldom Gaussian."""
+    rng = np.random.default_rng(0)
+    means = [rng.choice(np.asarray(values), len(values)).mean() for _ in range(_RESAMPLES)]
+    return np.quantile(means, [0.025, 0.975]).tolist()
+
+
+def summarize(env: str, outcomes: Sequence[Outcome], rules: Sequence[Rule]) -> dict[str, Any]:
+    """Plain values, fit for JSON. An episode that an error or a crash cut short is a failure."""
+    seen = list(dict.fromkeys(name for outcome in outcomes for name in outcome.met))
+    keys = sorted({key for outcome in outcomes for key in outcome.info_keys})
+    for rule in rules:
+        if keys and rule.name not in seen:
+            warn(
+                f"--success: {env} never gave {rule.key!r}, so that counts as not met. It gave: "
+                f"{listing(keys, 20)}"
+            )
+    names = [rule.name for rule in rules] or seen
+    wins = {name: sum(outcome.met.get(name, False) for outcome in outcomes) for name in names}
+    measures = {
+        name: {"rate": count / len(outcomes), "interval": wilson_interval(count, len(outcomes))}
+        for name, count in wins.items()
+    }
+    main = measures[names[0]] if names else dict.fromkeys(("rate", "interval"))
+    returns, lengths = [outcome.total for outcome in outcomes], [outcome.length for outcome in outcomes]
+    return {
+        "env": env,
+        "episodes": len(outcomes),
+        "success_rate": main["rate"],
+        "success_interval": main["interval"],
+        "mean_return": float(np.mean(returns)),
+        "return_interval": mean_interval(returns),
+        "mean_length": float(np.mean(lengths)),
+        "length_interval": mean_interval(lengths),
+        "measures": measures,
+        "errors": sum(outcome.error is not None for outcome in outcomes),
+        "crashes": sum(outcome.crash is not None for outcome in outcomes),
+        "outcomes": [
+            {
+                "seed": outcome.seed,
+                "return": outcome.total,
+                "best_reward": outcome.best_reward if outcome.length else None,
+                "length": outcome.length,
+                "success": outcome.met.get(names[0], False) if names else None,
+                "error": outcome.error or outcome.crash,
+            }
+            for outcome in outcomes
+        ],
+    }
+
+
+def table_row(result: Mapping[str, Any]) -> dict[str, Any]:
+    low, high = result["success_interval"] or (None, None)
+    row = {name: result[name] for name in ("env", "episodes", "success_rate")} | {
+        "success_low": low,
+        "success_high": high,
+    }
+    row |= {name: result[name] for name in ("mean_return", "mean_length", "errors", "crashes")}
+    return row | {
+        f"success/{name}": measure["rate"] for name, measure in list(result["measures"].items())[1:]
+    }
+
+
+def in_words(result: Mapping[str, Any]) -> str:
+    parts = [
+        "{} {:.0%} ({:.0%} to {:.0%})".format(name, measure["rate"], *measure["interval"])
+        for name, measure in result["measures"].items()
+    ]
+    parts.append("return {:.4g} ({:.4g} to {:.4g})".format(result["mean_return"], *result["return_interval"]))
+    parts.append(f"length {result['mean_length']:.4g}")
+    troubles = {"errors": "simulator error(s)", "crashes": "crash(es)", "restarts": "process(es) replaced"}
+    parts += [f"{result[name]} {text}" for name, text in troubles.items() if result[name]]
+    return f"{result['env']}, {result['episodes']} episodes: {', '.join(parts)}"

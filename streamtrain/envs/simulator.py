@@ -1,0 +1,188 @@
+"""The work of a simulator process: step a few environments, each in a seat of its own.
+
+It keeps nothing that cannot be made again. If the process has been replaced, it says that it has lost the
+episode, and is then sent all of that episode's actions, to replay from the seed.
+"""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from streamtrain.envs.making import EnvMaker
+from streamtrain.envs.mapping import Observer, to_action
+from streamtrain.envs.recording import Recording
+from streamtrain.envs.success import Judge, parse_rules
+from streamtrain.envs.video import Film
+from streamtrain.errors import StreamtrainError, own_traceback
+from streamtrain.runs.settings import Settings
+from streamtrain.runtime.policy import Arrays
+from streamtrain.runtime.signature import Signature
+from streamtrain.stream.worker import announce
+
+_LONGEST = 10_000  # steps, where neither the user nor the environment's spec sets a limit
+_USUAL_FRAME_RATE = 30
+
+
+@dataclass(frozen=True)
+class Trial:
+    """All that decides an episode, but for the policy."""
+
+    seed: int
+    goal: Arrays = field(default_factory=dict)
+    video: Path | None = None
+    file: Path | None = None
+    horizon: int | None = None
+
+
+class Move(NamedTuple):
+    seat: int
+    trial: Trial | None  # begin this, before taking the steps; None to go on
+    steps: Sequence[Arrays]  # the policy's outputs
+
+
+@dataclass
+class Outcome:
+    """An episode so far."""
+
+    seed: int
+    total: float = 0.0
+    best_reward: float = -math.inf
+    length: int = 0
+    met: dict[str, bool] = field(default_factory=dict)
+    info_keys: Sequence[str] = ()
+    error: str | None = None  # the declared exception that ended it
+    crash: str | None = None  # or how its process ended
+
+
+class Reply(NamedTuple):
+    outcome: Outcome
+    inputs: Arrays | None  # None once the episode is over
+
+
+def episode_name(seed: int) -> str:
+    return f"seed {seed}"
+
+
+class Simulator:
+    def __init__(self, maker: EnvMaker, signature: Signature, settings: Settings, live: bool) -> None:
+        self.maker = maker
+        self.settings = settings
+        self.live = live
+        self.observer = Observer(signature, settings.observations, settings.define)
+        self.rules = parse_rules(settings.success)
+        self._envs: dict[int, tuple[Any, str | None]] = {}
+        self._episodes: dict[int, _Episode] = {}
+
+    def __call__(self, moves: Sequence[Move] | None) -> list[Reply | None]:
+        """None for each episode that is lost. With no moves, it closes its environments."""
+        if moves is None:
+            for seat in list(self._envs):
+                self._close(seat)
+        return [self._make(move) for move in moves or ()]
+
+    def _make(self, move: Move) -> Reply | None:
+        if move.trial:
+            self._episodes[move.seat] = _Episode(self, move.trial)
+        if (episode := self._episodes.get(move.seat)) is None:
+            return None
+        outcome = episode.outcome
+        announce(episode_name(outcome.seed))
+        try:
+            if move.trial:
+                episode.begin(
+                    self._env(move.seat, "human" if self.live else "rgb_array" if move.trial.video else None)
+                )
+            for outputs in move.steps:
+                if episode.inputs is not None:  # a replay may end sooner, if the simulator is not repeatable
+                    episode.step(outputs)
+        except StreamtrainError as error:
+            raise StreamtrainError(f"{self.maker.name}: {error}") from None
+        except Exception as error:
+            if not {kind.__name__ for kind in type(error).__mro__} & set(self.settings.env_errors):
+                raise StreamtrainError(self._undeclared(error, outcome, move.seat in self._envs)) from None
+            outcome.error, episode.inputs = f"{type(error).__name__}: {error}", None
+            self._close(move.seat)
+        if episode.inputs is None:
+            self._episodes.pop(move.seat).finish()
+        return Reply(outcome, episode.inputs)
+
+    def _undeclared(self, error: Exception, outcome: Outcome, was_made: bool) -> str:
+        if not was_made:
+            return f"cannot make {self.maker.name}:\n\n{own_traceback(error)}"
+        return (
+            f"{self.maker.name} failed after {outcome.length} step(s) of the episode with seed "
+            f"{outcome.seed}:\n\n"
+            f"{own_traceback(error)}\n\nTo count such episodes as failures and go on, add "
+            f"--env-errors {type(error).__name__}"
+        )
+
+    def _env(self, seat: int, render_mode: str | None) -> Any:
+        if seat in self._envs and render_mode not in (None, self._envs[seat][1]):
+            self._close(seat)
+        if seat not in self._envs:
+            self._envs[seat] = self.maker(render_mode), render_mode
+        return self._envs[seat][0]
+
+    def _close(self, seat: int) -> None:
+        with contextlib.suppress(Exception):  # a broken simulator may fail in this too
+            self._envs.pop(seat)[0].close()
+
+
+class _Episode:
+    def __init__(self, simulator: Simulator, trial: Trial) -> None:
+        self.outcome = Outcome(trial.seed)
+        self.inputs: Arrays | None = None
+        self._simulator = simulator
+        self._settings = simulator.settings
+        self._trial = trial
+        self._film: Film | None = None
+        self._recording: Recording | None = None
+
+    def begin(self, env: Any) -> None:
+        trial, spec = self._trial, getattr(env, "spec", None)
+        self._env = env
+        limit = self._settings.horizon or getattr(spec, "max_episode_steps", None) or _LONGEST
+        self._horizon = trial.horizon or limit
+        self._judge = Judge(self._simulator.rules, getattr(spec, "reward_threshold", None))
+        observation, info = env.reset(seed=trial.seed)
+        if trial.file:
+            self._recording = Recording(observation)
+        if trial.video:
+            rate = getattr(env, "metadata", {}).get("render_fps") or _USUAL_FRAME_RATE
+            self._film = Film(trial.video, rate / self._settings.frame_skip)
+            self._film.add(env.render())
+        self.inputs = self._simulator.observer(observation, info, trial.goal)
+
+    def step(self, outputs: Arrays) -> None:
+        outcome = self.outcome
+        action = to_action(outputs, self._env.action_space, self._settings.action)
+        observation, reward, terminated, truncated, info = self._env.step(action)
+        reward, terminated = float(reward), bool(terminated)
+        outcome.total += reward
+        outcome.best_reward = max(outcome.best_reward, reward)
+        outcome.length += 1
+        truncated = bool(truncated) or outcome.length >= self._horizon
+        facts = {"return": outcome.total, "reward": reward, "length": outcome.length}
+        self._judge.note(
+            info, facts | {"terminated": terminated, "truncated": truncated}, terminated or truncated
+        )
+        if self._settings.stop_on_success and self._judge.succeeded and not (terminated or truncated):
+            truncated = True
+            self._judge.note(info, facts, ended=True)
+        if self._recording:
+            self._recording.add(observation, action, reward, terminated, truncated)
+        if self._film and (outcome.length % self._settings.frame_skip == 0 or terminated or truncated):
+            self._film.add(self._env.render())
+        if terminated or truncated:
+            outcome.met, outcome.info_keys, self.inputs = self._judge.met, sorted(self._judge.keys_seen), None
+        else:
+            self.inputs = self._simulator.observer(observation, info, self._trial.goal)
+
+    def finish(self) -> None:
+        if self._film:
+            self._film.close()
+        if self._recording and self._trial.file and not self.outcome.error:
+            self._recording.save(self._trial.file)

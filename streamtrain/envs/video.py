@@ -1,0 +1,44 @@
+"""Films an episode as H.264, which every browser plays."""
+
+import io
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamtrain.errors import StreamtrainError, require
+from streamtrain.runs.files import publishing
+
+
+def require_codec() -> Any:
+    return require("av", "video", "filming episodes")
+
+
+class Film:
+    """Frames are encoded as they come. The file appears at `close`."""
+
+    def __init__(self, path: Path, rate: float) -> None:
+        self._path = path
+        self._data = io.BytesIO()
+        self._container = require_codec().open(self._data, "w", format="mp4")
+        self._stream = self._container.add_stream("h264", Fraction(rate).limit_denominator(100))
+        self._stream.pix_fmt = "yuv420p"
+        self._stream.thread_count = 1
+        self._begun = False
+
+    def add(self, frame: Any) -> None:
+        if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.dtype != np.uint8:
+            raise StreamtrainError("cannot film this environment: its render() gives no uint8 picture")
+        even = np.pad(frame[..., :3], [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
+        if not self._begun:
+            self._stream.height, self._stream.width = even.shape[:2]
+            self._begun = True
+        self._container.mux(self._stream.encode(require_codec().VideoFrame.from_ndarray(even, "rgb24")))
+
+    def close(self) -> None:
+        if self._begun:
+            self._container.mux(self._stream.encode())
+            self._container.close()
+            with publishing(self._path) as draft:
+                draft.write_bytes(self._data.getbuffer())

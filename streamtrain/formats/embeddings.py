@@ -1,0 +1,92 @@
+"""The folder that `streamtrain embed` writes: episodes whose pictures have become an encoder's features."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from streamtrain.data.columns import LazyEpisode
+from streamtrain.data.defaults import Defaults
+from streamtrain.data.fields import Spec
+from streamtrain.data.loader import Episode, EpisodeLoader, leaves
+from streamtrain.errors import StreamtrainError
+from streamtrain.formats.base import FileLoader
+from streamtrain.formats.containers import stored_arrays
+from streamtrain.formats.disk import File
+from streamtrain.formats.folders import PathLike, Survey
+
+RECORD, ENCODER = "embeddings.json", "encoder.keras"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Camera:
+    """The uint8 pictures that a field held, and the size at which the encoder saw them."""
+
+    shape: tuple[int, ...]
+    layout: str
+    size: tuple[int, int]
+
+
+def cameras_in(record: Mapping[str, Any]) -> dict[str, Camera]:
+    return {
+        name: Camera(tuple(camera["shape"]), camera["layout"], (camera["size"][0], camera["size"][1]))
+        for name, camera in record.items()
+    }
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+        version = int(record["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StreamtrainError(f"cannot read {folder / RECORD}: {error!r}") from None
+    if version > FORMAT_VERSION:
+        raise StreamtrainError(f"{folder} has format version {version}, which is newer than this streamtrain")
+    return record
+
+
+class EmbeddingsLoader(FileLoader):
+    """Keys, field names, splits and default fields are those of the dataset that was embedded."""
+
+    format_name = "embeddings"
+
+    def __init__(self, path: PathLike, **options: Any) -> None:
+        super().__init__(path, **options)
+        self.record = read_record(self.path)
+        if not self.record["complete"]:
+            raise StreamtrainError(
+                f"{self.path} is not complete. Run the same `streamtrain embed` again to finish it."
+            )
+
+    @classmethod
+    def detect(cls, survey: Survey) -> bool:
+        return (survey.path / RECORD).is_file() and (survey.path / ENCODER).is_file()
+
+    def list_episodes(self) -> list[str]:
+        return list(self.record["episodes"])
+
+    def list_splits(self) -> Mapping[str, Sequence[str]]:
+        return self.record["splits"]
+
+    def load(self, key: str) -> Episode:
+        return LazyEpisode(stored_arrays(File.at(str(self.path / self.record["episodes"][key]))))
+
+    def default_fields(self, spec: Spec) -> Defaults:
+        saved = self.record["defaults"]
+        cameras = ", ".join(self.record["cameras"])
+        note = f"Features of {self.record['encoder']}. The twin will take pictures: {cameras}."
+        inputs = tuple(name for name in saved["inputs"] if name in spec)
+        return Defaults(inputs, tuple(saved["outputs"]), saved["history"], (note,), saved["no_loss"])
+
+
+def embeddings_behind(loader: EpisodeLoader) -> EmbeddingsLoader | None:
+    """Where several sources are mixed, they must share the encoder and the cameras."""
+    found = [leaf for leaf in leaves(loader) if isinstance(leaf, EmbeddingsLoader)]
+    for other in found[1:]:
+        if any(other.record[part] != found[0].record[part] for part in ("encoder_digest", "cameras")):
+            raise StreamtrainError(
+                f"{found[0].path} and {other.path} differ in their encoder or their cameras"
+            )
+    return found[0] if found else None

@@ -1,0 +1,60 @@
+"""The layers that normalise an input and restore an output's units, filled from the data's statistics."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from streamtrain.data.examples import label_key
+from streamtrain.data.fields import picture_layout
+from streamtrain.data.statistics import Moments
+from streamtrain.data.task import Label
+from streamtrain.models.layers import Denormalize, Normalize
+
+_LEAST_LIMIT = 10.0  # spreads that a normalised input may always reach
+_FLOAT32_REACH = 1e3  # beyond this many deviations from zero, float32 would blur a column
+
+
+def method_for(choices: Mapping[str, str], *names: str) -> str:
+    """A name that is written out goes before a pattern."""
+    exact = (choices[name] for name in names if name in choices)
+    matching = (how for pattern, how in choices.items() if any(fnmatchcase(name, pattern) for name in names))
+    return next(exact, None) or next(matching, "standard")
+
+
+def normalizer(moments: Moments, method: str, name: str, precision: str | None = None) -> Normalize:
+    centre, spread = _centre_and_spread(moments, method)
+    gain = np.divide(1.0, spread, out=np.zeros(np.shape(spread)), where=spread > 0)
+    seen = np.maximum(moments.high - centre, centre - moments.low) * gain
+    limit = float(np.finfo(np.float32).max) if method == "none" else np.maximum(_LEAST_LIMIT, 2 * seen)
+    layer = Normalize(np.shape(gain), precision or _precision(moments), name=name)
+    return layer.holding(mean=centre, gain=gain, limit=limit)
+
+
+def denormalizer(output: str, label: Label, method: str, name: str) -> Denormalize:
+    moments = label.moments
+    centre, spread = _centre_and_spread(moments, method)
+    unit = np.where(spread > 0, spread, np.maximum(1.0, moments.magnitude))
+    channels_first = picture_layout(label_key(output), label.field) == "CHW"
+    shape = (*np.shape(centre), 1, 1) if channels_first else np.shape(centre)
+    layer = Denormalize(output, shape=shape, precision=_precision(moments), name=name)
+    return layer.holding(
+        mean=np.reshape(centre, shape), spread=np.reshape(spread, shape), unit=np.reshape(unit, shape)
+    )
+
+
+def _centre_and_spread(moments: Moments, method: str) -> tuple[np.ndarray, np.ndarray]:
+    """The spread is 0 for a column that hardly varies."""
+    if method == "none":
+        return np.zeros_like(moments.mean), np.ones_like(moments.mean)
+    if method == "minmax":
+        return moments.low / 2 + moments.high / 2, np.where(
+            moments.still, 0.0, moments.high / 2 - moments.low / 2
+        )
+    return moments.mean, np.where(moments.still, 0.0, moments.std)
+
+
+def _precision(moments: Moments) -> str:
+    """float64 only for a field that float32 cannot hold well, such as a time since 1970."""
+    blurred = (np.abs(moments.mean) > _FLOAT32_REACH * moments.std) | (moments.std < 1e-30)
+    return "float64" if (blurred & ~moments.still).any() or moments.magnitude.max() > 1e30 else "float32"

@@ -1,0 +1,149 @@
+"""Runs a frozen encoder over a dataset once. Each episode is a file, so the work can be taken up again."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.dataset import Dataset
+from streamtrain.data.fields import Spec, check_numeric, is_colour, picture_layout, shrunk
+from streamtrain.data.reader import Reader
+from streamtrain.errors import StreamtrainError, listing
+from streamtrain.formats.embeddings import ENCODER, FORMAT_VERSION, RECORD, Camera, cameras_in, read_record
+from streamtrain.runs.display import Display
+from streamtrain.runs.files import publish_text, publishing
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.settings import Settings
+from streamtrain.stream.faults import Faults
+from streamtrain.stream.feed import Feed, usual_buffer_bytes
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.sampler import Sampler
+from streamtrain.stream.survey import survey
+
+_FRAMES_AT_ONCE = 32
+
+
+def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> str:
+    """Fill `out`, or go on filling it. Returns what was done, in words."""
+    if not settings.encoder:
+        raise StreamtrainError("say which encoder to run, with --encoder PRESET or --encoder FILE.keras")
+    defaults = dataset.loader.default_fields(dataset.spec)
+    cameras = _cameras(dataset.spec, settings, defaults.inputs)
+    folder = RunFolder(out)
+    earlier = read_record(out) if (out / RECORD).exists() else None
+    if earlier is None and not (out / ENCODER).exists():
+        folder.check_unused("--out")
+    if earlier and (earlier["encoder"], cameras_in(earlier["cameras"])) != (settings.encoder, cameras):
+        raise StreamtrainError(
+            f"{out} holds features of {earlier['encoder']}, or of other pictures or sizes. Choose "
+            "another --out."
+        )
+    kept = {
+        name: field
+        for name, field in dataset.spec.items()
+        if name in cameras or not picture_layout(name, field)
+    }
+    reader, faults = Reader(dataset.loader, kept), Faults(settings.on_error == "skip")
+    with Pool(settings.workers, settings.load_timeout) as pool:
+        with display.counting("checking episodes", len(dataset)) as advance:
+            found = survey(pool, reader, dataset.episode_keys, faults, advance)
+        # An episode that has changed gets a new name, and so is not taken for done.
+        files = {
+            key: f"episodes/{_digest(repr((key, digest)).encode())}.npz"
+            for key, digest in zip(found.keys, found.digests, strict=True)
+        }
+        fresh = None if earlier else _load(settings.encoder)
+        with folder.locked():
+            if fresh is not None:
+                _save(fresh, out / ENCODER)
+            record = {
+                "format_version": FORMAT_VERSION,
+                "complete": False,
+                "encoder": settings.encoder,
+                "encoder_digest": earlier["encoder_digest"] if earlier else _weights_digest(fresh),
+                "cameras": {name: asdict(camera) for name, camera in cameras.items()},
+                "defaults": {
+                    **asdict(defaults),
+                    "inputs": list(settings.inputs or defaults.inputs),
+                    "notes": [],
+                },
+            }
+            publish_text(out / RECORD, json.dumps(record))
+            due = {
+                key: length
+                for key, length in zip(found.keys, found.lengths, strict=True)
+                if not (out / files[key]).exists()
+            }
+            sampler = Sampler(list(due), 1, shuffle=False, window=_FRAMES_AT_ONCE, lengths=list(due.values()))
+            with display.counting("embedding episodes", len(due)) as advance:
+                feed = Feed(pool, reader, sampler, faults, usual_buffer_bytes(), augment=False)
+                for key, episode in _encoded(feed, cameras, out / ENCODER) if due else ():
+                    if key not in faults.skipped:
+                        with publishing(out / files[key]) as draft:
+                            np.savez(draft, **episode)
+                    advance()
+            done = {key: file for key, file in files.items() if key not in faults.skipped}
+            splits = {
+                name: [key for key in part.episode_keys if key in done]
+                for name, part in dataset.splits.items()
+            }
+            publish_text(
+                out / RECORD, json.dumps(record | {"complete": True, "episodes": done, "splits": splits})
+            )
+    skipped = f", {len(faults.skipped)} skipped" if faults.skipped else ""
+    before = f"; {len(files) - len(due)} were done before" if len(due) < len(files) else ""
+    return f"embedded {listing(cameras)} of {len(due)} episode(s){before}{skipped}"
+
+
+def _cameras(spec: Spec, settings: Settings, usual: tuple[str, ...]) -> dict[str, Camera]:
+    check_numeric(settings.inputs, spec)
+    cameras = {}
+    for name in settings.inputs or usual:
+        if (layout := picture_layout(name, spec[name])) and is_colour(name, spec[name]):
+            cameras[name] = Camera(spec[name].shape, layout, shrunk(spec[name], layout, settings.image_size))
+    if not cameras:
+        colour = [name for name, field in spec.items() if is_colour(name, field)]
+        remedy = f"Choose --inputs from: {listing(colour)}" if colour else "The dataset has none."
+        raise StreamtrainError(f"no input holds uint8 colour pictures. {remedy}")
+    return cameras
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=12).hexdigest()
+
+
+def _weights_digest(encoder: Any) -> str:
+    return _digest("".join(_digest(weight.tobytes()) for weight in encoder.get_weights()).encode())
+
+
+def _load(name: str) -> Any:
+    from streamtrain.models.pretrained import load_encoder
+
+    return load_encoder(name, trainable=False)
+
+
+def _save(encoder: Any, path: Path) -> None:
+    from streamtrain.models.attachment import save_encoder
+
+    with publishing(path) as draft:
+        save_encoder(encoder, draft)
+
+
+def _encoded(
+    feed: Feed, cameras: dict[str, Camera], encoder_file: Path
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    from streamtrain.models.attachment import encoding_function
+
+    encode = encoding_function(cameras, encoder_file)
+    batches = (batch for _, batch in feed.batches(0, feed.sampler.batches_per_epoch) if batch is not None)
+    for key, windows in groupby(batches, lambda batch: batch.episode_keys[0]):
+        parts = []
+        for batch in windows:
+            rows = {name: array[batch.mask] for name, array in batch.items()}
+            parts.append(rows | encode(rows))
+        yield key, {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

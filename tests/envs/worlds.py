@@ -1,0 +1,90 @@
+"""Tiny environments and a scripted policy, whose results can be worked out by hand."""
+
+import os
+import signal
+import time
+from pathlib import Path
+from typing import ClassVar
+
+import gymnasium
+import numpy as np
+
+from streamtrain.runtime.policy import Policy
+from streamtrain.runtime.signature import InputPort, OutputPort, Signature
+
+
+class UnstableError(RuntimeError):
+    pass
+
+
+class Line(gymnasium.Env):
+    """Starts at `seed % 10 + 1`, and succeeds within 0.5 of zero. A step costs 1; there are 8 at most.
+
+    Args:
+        faults: what goes wrong at the third step, by seed.
+    """
+
+    metadata: ClassVar = {"render_modes": ["rgb_array", "human"], "render_fps": 10}
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,))
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, render_mode=None, faults=None, marker=None, nested=False):
+        self.render_mode, self.faults, self.marker, self.nested = render_mode, faults or {}, marker, nested
+
+    def reset(self, *, seed=None, options=None):
+        self.seed, self.steps, self.place = seed, 0, np.array([seed % 10 + 1], np.float32)
+        return self.observe(), {}
+
+    def observe(self):
+        if not self.nested:
+            return self.place
+        return {"arm": {"state": np.array([7, self.place[0]])}, "desired_goal": np.zeros(1), "mission": "go"}
+
+    def step(self, action):
+        assert action in self.action_space
+        self.place += action
+        self.steps += 1
+        if self.steps == 3:
+            self.fail(self.faults.get(self.seed))
+        if self.render_mode == "human":
+            with open(self.marker, "a") as file:
+                file.write(f"{self.seed}\n")
+        info = {"is_success": abs(self.place[0]) < 0.5, "distance": abs(self.place[0])}
+        return self.observe(), -1.0, False, self.steps == 8, info
+
+    def fail(self, fault):
+        if fault == "error":
+            raise UnstableError("the joints flew apart")
+        if fault == "hang":
+            time.sleep(600)
+        if fault == "nan":
+            self.place += np.nan
+        if fault == "crash" or (fault == "crash once" and not Path(self.marker).exists()):
+            if self.marker:
+                Path(self.marker).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def render(self):
+        return np.full((33, 47, 3), 20 * self.steps, np.uint8)
+
+
+class Homing(Policy):
+    """Heads for zero, or for the goal. Its state counts the steps, and with `lazy` it stops after so many."""
+
+    def __init__(self, name="observation", goal=False, lazy=99):
+        self.name, self.lazy = name, lazy
+        names = [name, *[f"goal/{name}"] * goal]
+        outputs = (OutputPort("action", (1,), "float32", "mse", "action"),)
+        super().__init__(Signature(tuple(InputPort(each, (1,), "float32") for each in names), outputs))
+
+    def initial_state(self, count):
+        return [np.zeros((count, 1))]
+
+    def step(self, observations, state):
+        way = observations.get(f"goal/{self.name}", 0) - observations[self.name]
+        return {"action": way * (state[0] < self.lazy)}, [state[0] + 1]
+
+
+def demos(count=20):
+    places = [np.maximum(seed % 10 + 1 - np.arange(8, dtype=np.float32), 0)[:, None] for seed in range(count)]
+    return [{"observation": rows, "action": -np.minimum(rows, 1)} for rows in places]
