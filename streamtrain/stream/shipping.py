@@ -1,5 +1,6 @@
 """Pickling that carries a user's loader to another process and leaves TensorFlow behind."""
 
+import dis
 import functools
 import io
 import marshal
@@ -110,7 +111,18 @@ class _Pickler(cloudpickle.Pickler):
             loader: Any = value
             return object.__new__, (type(value),), as_before_loading(loader, _can_travel)
         name = _heavy_name(value)
-        return (Absent, (name,)) if name else super().reducer_override(value)
+        reduced: Any = (Absent, (name,)) if name else super().reducer_override(value)
+        if type(value) is FunctionType and not name and reduced is not NotImplemented:
+            _, slots = reduced[2]
+            used = _named_in_class_bodies(value.__code__) & value.__globals__.keys() - {"__name__"}
+            slots["__globals__"] |= {name: value.__globals__[name] for name in sorted(used)}
+        return reduced
+
+
+def _named_in_class_bodies(code: CodeType) -> set[str]:
+    """cloudpickle misses the globals that only a class inside a function uses, as in its annotations."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_NAME"}
+    return names.union(*(_named_in_class_bodies(part) for part in code.co_consts if type(part) is CodeType))
 
 
 def _homes(value: object) -> list[str]:

@@ -66,3 +66,29 @@ def test_loaders_from_scripts_modules_and_notebooks_run_without_tensorflow(tmp_p
     assert lines[:4] == ["script ran", *["[False, False]"] * 3]
     assert "uses tensorflow" in lines[4] and "workers=0" in lines[4]
     assert "script ran" not in result.stderr
+
+
+def test_a_class_inside_a_function_finds_the_globals_of_its_script(tmp_path):
+    done = run_script(
+        tmp_path,
+        """
+        from typing import Any
+        import numpy as np
+        import streamtrain as st
+
+        STEPS = 3
+
+        class Demos(st.EpisodeLoader):
+            def list_episodes(self):
+                return ["a"]
+
+            def load(self, key):
+                class Maker:
+                    steps: Any = STEPS
+
+                return {"x": np.ones(Maker.steps)}
+
+        print([batch["x"].shape for batch in st.EpisodeStream(st.Dataset(Demos()), workers=1)])
+        """,
+    )
+    assert done.stdout.strip() == "[(1, 3)]", done.stderr
