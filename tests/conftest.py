@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,10 @@ def fit(tmp_path):
 @pytest.fixture(scope="session", autouse=True)
 def private_index(tmp_path_factory):
     os.environ["STREAMTRAIN_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache-home"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def usual_signals():
+    """Under nohup or as a background job these are ignored, which the tests' own processes would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings, given_settings
+from streamtrain.formats.blend import definitions_for
 from streamtrain.runs.checkpoints import CHOICES
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
@@ -35,15 +36,10 @@ def add_flags(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     folder = RunFolder.open(arguments.run)
     settings = Settings.from_values(overridden(folder.record["settings"], given_settings(arguments)))
-    labels = labelled_paths(settings)  # the run's weights and definitions may name sources that are not here
-    define = {
-        name: text for name, text in settings.define.items() if name.rpartition(":")[0] in ("", *labels)
-    }
-    settings = replace(settings, mix={}, define=define)
+    settings = replace(settings, mix={}, define=definitions_for(labelled_paths(settings), settings.define))
     check_loader_given(folder.record, settings)
-    result = assess(
-        folder, open_source(settings), settings, arguments.split, arguments.checkpoint, Display(stderr=True)
-    )
+    dataset = open_source(settings, known=folder.record.get("sources", ()))
+    result = assess(folder, dataset, settings, arguments.split, arguments.checkpoint, Display(stderr=True))
     evaluation = result.evaluation
     name = f"{source_name(settings) or 'loader'}-{result.split}"
     name += f"-{arguments.checkpoint}" if arguments.checkpoint else ""

@@ -1,6 +1,7 @@
 """Command-line parsing: flags made from settings, and errors that suggest the nearest name."""
 
 import argparse
+import ctypes
 import dataclasses
 import os
 import sys
@@ -78,5 +79,6 @@ def results_alone_on_stdout() -> Iterator[None]:
         with redirect_stdout(sys.stderr):
             yield
     finally:
+        ctypes.CDLL(None).fflush(None)  # what C libraries have printed
         os.dup2(kept, 1)
         os.close(kept)

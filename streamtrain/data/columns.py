@@ -86,19 +86,21 @@ class Mapped(Column):
 
 
 class Ahead(Column):
-    """Row t holds `count` rows of another column, from `t + shift` on. Beyond an end, that end repeats."""
+    """Row t holds `count` rows of another column, from `t + shift` on. After `reach[t]`, the last repeats."""
 
-    def __init__(self, source: Column, shift: int, count: int) -> None:
+    def __init__(self, source: Column, shift: int, count: int, reach: np.ndarray) -> None:
         self.source = source
-        self.offsets = np.arange(shift, shift + count)
+        self.shift = shift
+        self.reach = reach
         self.shape = (source.shape[0], count, *source.shape[1:])
         self.dtype = source.dtype
         self.is_plain = source.is_plain
 
     def read_into(self, out: np.ndarray, start: int) -> None:
-        rows = np.arange(start, start + len(out))[:, None] + self.offsets
-        last = self.shape[0] - 1
-        low, high = (min(max(int(row), 0), last) for row in (rows[0, 0], rows[-1, -1]))
+        stop = start + len(out)
+        ahead = np.minimum(np.arange(self.shape[1]), np.maximum(self.reach[start:stop, None], 1) - 1)
+        rows = (np.arange(start, stop)[:, None] + self.shift + ahead).clip(0, self.shape[0] - 1)
+        low, high = int(rows.min()), int(rows.max())
         self.source.read(low, high + 1).take(rows - low, axis=0, out=out, mode="clip")
 
 

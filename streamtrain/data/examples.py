@@ -95,19 +95,16 @@ class ExampleReader(Reader):
             derived |= {GOAL_PREFIX + name: Picked(columns[name], rows) for name in self._goals}
         usable = columns[self.no_loss].read().reshape(length) == 0 if self.no_loss else np.ones(length, bool)
         for output in self.outputs:
-            derived[label_key(output.name)] = _label(output, columns)
-            derived |= self._validity_of(output, usable)
+            valid, reach = usable, np.zeros(length, np.uint8)
+            if output.shift or output.chunk:
+                labelled = usable if self.no_loss and role(output.field) in ("action", "reward") else None
+                reach[:] = _runs(length, labelled, output.shift).clip(max=output.chunk or 1)
+                valid = usable & (reach > 0)
+            derived[label_key(output.name)] = _label(output, columns, reach)
+            derived[valid_key(output.name)] = ArrayColumn(valid)
+            if output.chunk:
+                derived[reach_key(output.name)] = ArrayColumn(reach)
         return derived
-
-    def _validity_of(self, output: Output, usable: np.ndarray) -> Columns:
-        labelled = usable if self.no_loss and role(output.field) in ("action", "reward") else None
-        valid = usable
-        reach = np.zeros(len(usable), np.uint8)
-        if output.shift or output.chunk:
-            reach[:] = _runs(len(usable), labelled, output.shift).clip(max=output.chunk or 1)
-            valid = usable & (reach > 0)
-        columns: Columns = {valid_key(output.name): ArrayColumn(valid)}
-        return columns | {reach_key(output.name): ArrayColumn(reach)} if output.chunk else columns
 
 
 def _runs(length: int, labelled: np.ndarray | None, shift: int) -> np.ndarray:
@@ -120,12 +117,12 @@ def _runs(length: int, labelled: np.ndarray | None, shift: int) -> np.ndarray:
     return np.where(rows < 0, 0, np.maximum(ends - rows, 0))
 
 
-def _label(output: Output, columns: Columns) -> Column:
+def _label(output: Output, columns: Columns, reach: np.ndarray) -> Column:
     label = columns[output.field]
     if output.part:
         label = Mapped(label, Selection(output.field, output.part).take)
     if output.chunk:
-        label = Ahead(label, output.shift, output.chunk)
+        label = Ahead(label, output.shift, output.chunk, reach)
     elif output.shift:
         label = Rows(label, output.shift, output.shift + label.shape[0])
     if output.relative:

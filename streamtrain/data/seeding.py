@@ -1,4 +1,4 @@
-"""Makes every source of randomness in `augment` as repeatable as the generator that it is given."""
+"""Makes every source of randomness in users' code repeatable, whichever process it runs in."""
 
 import hashlib
 import random
@@ -39,3 +39,23 @@ def generators_seeded(loader: object, rng: np.random.Generator) -> Iterator[None
         vars(loader).update(own)
         _legacy.set_state(saved[0])
         random.setstate(saved[1])
+
+
+class GlobalGenerators:
+    """An episode's own copy of NumPy's and Python's global generators, where several share a process."""
+
+    def __init__(self, seed: int) -> None:
+        self._numpy = np.random.MT19937([seed, 2])
+        self._python = random.Random(seed).getstate()
+
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        former = _legacy.get_bit_generator(), random.getstate()
+        _legacy.set_bit_generator(self._numpy)
+        random.setstate(self._python)
+        try:
+            yield
+        finally:
+            self._python = random.getstate()
+            _legacy.set_bit_generator(former[0])
+            random.setstate(former[1])

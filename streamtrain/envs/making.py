@@ -29,6 +29,8 @@ class EnvMaker:
     def __call__(self, render_mode: str | None) -> Any:
         options = dict(self.options)
         if not callable(self.source):
+            if self.source.namespace == "Meta-World":
+                options.setdefault("seed", 0)  # of its list of tasks, which every process must share
             options |= {"max_episode_steps": self.horizon} if self.horizon else {}
             options |= {"render_mode": render_mode} if render_mode else {}
             return importlib.import_module("gymnasium").make(self.source, **options)
@@ -42,6 +44,11 @@ class EnvMaker:
             raise StreamtrainError(
                 f"{self.name} must return a Gymnasium environment, not {type(env).__name__}"
             )
+        inner = env
+        while self.horizon and inner is not None:
+            if "_max_episode_steps" in vars(inner):  # Gymnasium's TimeLimit
+                inner._max_episode_steps = self.horizon
+            inner = vars(inner).get("env")
         if render_mode and getattr(env, "render_mode", None) != render_mode:
             raise StreamtrainError(
                 f"{self.name} gives an environment whose render_mode is not {render_mode!r}. "
@@ -80,7 +87,7 @@ def env_makers(own: Mapping[str, Any], settings: Settings) -> list[EnvMaker]:
         name.rpartition(":")[2] if is_reference(name) else name: name for name in settings.env
     }
     if not own and len(named) < len(settings.env):
-        raise StreamtrainError("--env: two environments have the same name")
+        named = {name: name for name in settings.env}
     return [EnvMaker(name, _source(given), options, settings.horizon) for name, given in named.items()]
 
 
@@ -105,11 +112,15 @@ def _source(given: Any) -> Any:
         function: Callable[..., Any] = user_code.load(given, "--env")
         return function
     module, _, name = given.rpartition(":")
+    if name.endswith(".py"):
+        raise StreamtrainError(
+            f"--env {given}: name the function that makes the environment, as {given}:NAME"
+        )
     if module:
         user_code.module_of(f"{module}:_", "--env")
     elif name not in gymnasium.registry:
         known = (package for start, package in _REGISTRARS.items() if name.startswith(start))
-        if package := next(known, name.rpartition("/")[0]):
+        if (package := next(known, name.rpartition("/")[0])).isidentifier():
             with contextlib.suppress(ImportError):
                 importlib.import_module(package)
     try:

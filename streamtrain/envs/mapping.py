@@ -16,6 +16,10 @@ from streamtrain.runtime.signature import InputPort, Signature
 OBSERVATION = "observation"
 
 
+class DivergedError(ArithmeticError):
+    """A simulator has given NaN or infinity."""
+
+
 def flat(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
     """Copies of the arrays of numbers in nested dicts and tuples, under names joined by `/`."""
     if isinstance(value, Mapping | tuple):
@@ -64,7 +68,7 @@ class Observer:
             return checked(self._signature, values)
         except StreamtrainError as error:
             if any(value.dtype.kind == "f" and not np.isfinite(value).all() for value in values.values()):
-                raise FloatingPointError(error) from None  # the simulator has diverged, which can be declared
+                raise DivergedError(error) from None
             raise StreamtrainError(
                 f"the environment's observation does not fit the policy: {error} See --observations."
             ) from None
@@ -72,8 +76,9 @@ class Observer:
     def _locate(self, port: InputPort, fields: Arrays) -> Sequence[Selection]:
         if port.name in self._given:
             return _parsed(self._given[port.name], fields, "--observations")
-        if port.name in self._defined and (parts := _alike(self._defined[port.name], fields)):
-            return parts
+        for target, text in self._defined.items():
+            if target.rpartition(":")[2] == port.name and (parts := _alike(text, fields)):
+                return parts
         wanted = "desired_goal" if port.name.startswith(GOAL_PREFIX) else port.name
         if found := _namesake(port.name, fields) or _namesake(wanted, fields):
             return [Selection(found)]
@@ -116,6 +121,8 @@ def _alike(text: str, fields: Arrays) -> list[Selection] | None:
 def to_action(outputs: Arrays, space: Any, chosen: str | None, name: str = "") -> Any:
     """One step's outputs as a member of an action space. Values are clipped to its bounds."""
     if isinstance(space, Mapping):
+        if chosen:
+            raise StreamtrainError(f"--action cannot fill {space}. Name the outputs by its keys instead.")
         return {
             key: to_action(outputs, part, None, f"{name}/{key}".lstrip("/")) for key, part in space.items()
         }
@@ -132,6 +139,8 @@ def to_action(outputs: Arrays, space: Any, chosen: str | None, name: str = "") -
     if hasattr(space, "low"):
         value = np.clip(value, space.low, space.high)
         return (value if space.dtype.kind == "f" else np.rint(value)).astype(space.dtype)
+    if hasattr(space, "start"):  # a head has classes from 0, even if the actions start later
+        value = np.maximum(value, space.start)
     if (value != np.rint(value)).any() or not space.contains(value.astype(space.dtype)[()]):
         raise StreamtrainError(
             f"output {said} gave {value}, which is not in {space}. A discrete action needs a "

@@ -39,7 +39,7 @@ def summarize(env: str, outcomes: Sequence[Outcome], rules: Sequence[Rule]) -> d
                 f"--success: {env} never gave {rule.key!r}, so that counts as not met. It gave: "
                 f"{listing(keys, 20)}"
             )
-    names = [rule.name for rule in rules] or seen
+    names = [rule.name for rule in rules] or seen or ([] if keys else ["success"])  # or no episode ended
     wins = {name: sum(outcome.met.get(name, False) for outcome in outcomes) for name in names}
     measures = {
         name: {"rate": count / len(outcomes), "interval": wilson_interval(count, len(outcomes))}

@@ -18,11 +18,11 @@ from streamtrain.envs.goals import read_goals
 from streamtrain.envs.making import EnvMaker
 from streamtrain.envs.results import summarize
 from streamtrain.envs.simulator import Move, Outcome, Reply, Simulator, Trial, episode_name
-from streamtrain.envs.success import parse_rules
+from streamtrain.envs.success import OF_THE_WHOLE, parse_rules
 from streamtrain.envs.video import require_codec
-from streamtrain.errors import EpisodeError
+from streamtrain.errors import EpisodeError, StreamtrainError
 from streamtrain.runs.settings import Settings
-from streamtrain.runtime.policy import Arrays, Policy, State, draw_noise
+from streamtrain.runtime.policy import Arrays, Policy, State, draw_noise, noise_generator
 from streamtrain.stream.pool import Job, Pool, default_workers
 
 _MOST_CRASHES = 2  # in one episode, before it is blamed rather than bad luck
@@ -56,6 +56,10 @@ class Ground:
         self._settings = settings
         self._live = live
         self._rules = parse_rules(settings.success)
+        if settings.stop_on_success and self._rules and self._rules[0].key in OF_THE_WHOLE:
+            raise StreamtrainError(
+                f"cannot --stop-on-success: a rule on {self._rules[0].key} is judged at the end"
+            )
         if settings.videos:
             require_codec()
         self._seats = 1 if live else settings.parallel
@@ -105,8 +109,9 @@ class Ground:
 
     def play(self, policy: Policy, trials: Sequence[Trial]) -> Iterator[Outcome]:
         """Each episode as it ends."""
-        simulator = Simulator(self._maker, policy.signature, self._settings, self._live)
-        self._jobs = self._jobs or [pool.job(simulator) for pool in self._pools]
+        if not self._jobs:
+            simulator = Simulator(self._maker, policy.signature, self._settings, self._live)
+            self._jobs = [pool.job(simulator) for pool in self._pools]
         count = min(self._seats, len(trials), policy.most_episodes or len(trials))
         blank = {port.name: np.zeros((1, *port.shape), port.dtype) for port in policy.signature.inputs}
         blank |= {port.name: np.zeros((1, *port.shape), np.float32) for port in policy.signature.noise}
@@ -115,7 +120,7 @@ class Ground:
         while waiting or seats:
             for number in range(count):
                 if number not in seats and waiting:
-                    seats[number] = _Seat(trial := waiting.popleft(), np.random.default_rng(trial.seed))
+                    seats[number] = _Seat(trial := waiting.popleft(), noise_generator(trial.seed))
             self._advance(seats)
             rows = [blank] * count
             for number, seat in list(seats.items()):

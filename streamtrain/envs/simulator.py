@@ -11,8 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from streamtrain.data.seeding import GlobalGenerators
 from streamtrain.envs.making import EnvMaker
-from streamtrain.envs.mapping import Observer, to_action
+from streamtrain.envs.mapping import DivergedError, Observer, to_action
 from streamtrain.envs.recording import Recording
 from streamtrain.envs.success import Judge, parse_rules
 from streamtrain.envs.video import Film
@@ -89,19 +92,23 @@ class Simulator:
         if (episode := self._episodes.get(move.seat)) is None:
             return None
         outcome = episode.outcome
-        announce(episode_name(outcome.seed))
         try:
+            announce(episode_name(outcome.seed))
             if move.trial:
-                episode.begin(
-                    self._env(move.seat, "human" if self.live else "rgb_array" if move.trial.video else None)
-                )
+                mode = "human" if self.live else "rgb_array" if move.trial.video else None
+                env = self._env(move.seat, mode)
+                with episode.generators.standing_in():
+                    episode.begin(env)
             for outputs in move.steps:
                 if episode.inputs is not None:  # a replay may end sooner, if the simulator is not repeatable
-                    episode.step(outputs)
+                    announce(episode_name(outcome.seed))  # a time limit is for one step
+                    with episode.generators.standing_in():
+                        episode.step(outputs)
         except StreamtrainError as error:
             raise StreamtrainError(f"{self.maker.name}: {error}") from None
         except Exception as error:
-            if not {kind.__name__ for kind in type(error).__mro__} & set(self.settings.env_errors):
+            declared = {DivergedError.__name__, *self.settings.env_errors}
+            if not declared & {kind.__name__ for kind in type(error).__mro__}:
                 raise StreamtrainError(self._undeclared(error, outcome, move.seat in self._envs)) from None
             outcome.error, episode.inputs = f"{type(error).__name__}: {error}", None
             self._close(move.seat)
@@ -135,6 +142,7 @@ class _Episode:
     def __init__(self, simulator: Simulator, trial: Trial) -> None:
         self.outcome = Outcome(trial.seed)
         self.inputs: Arrays | None = None
+        self.generators = GlobalGenerators(trial.seed)
         self._simulator = simulator
         self._settings = simulator.settings
         self._trial = trial
@@ -147,6 +155,8 @@ class _Episode:
         limit = self._settings.horizon or getattr(spec, "max_episode_steps", None) or _LONGEST
         self._horizon = trial.horizon or limit
         self._judge = Judge(self._simulator.rules, getattr(spec, "reward_threshold", None))
+        if hasattr(env, "unwrapped"):  # for those that pass over the seed of `reset`, as Meta-World does
+            env.unwrapped.np_random = np.random.default_rng(trial.seed)
         observation, info = env.reset(seed=trial.seed)
         if trial.file:
             self._recording = Recording(observation)
@@ -161,6 +171,8 @@ class _Episode:
         action = to_action(outputs, self._env.action_space, self._settings.action)
         observation, reward, terminated, truncated, info = self._env.step(action)
         reward, terminated = float(reward), bool(terminated)
+        if not math.isfinite(reward):
+            raise DivergedError(f"the reward is {reward}")
         outcome.total += reward
         outcome.best_reward = max(outcome.best_reward, reward)
         outcome.length += 1

@@ -22,7 +22,7 @@ _TESTS: dict[str, Callable[[Any, Any], Any]] = {
     "": operator.ne,
 }
 _USUAL_KEYS = ("is_success/task", "is_success", "success")
-_OF_THE_WHOLE = ("return", "length")
+OF_THE_WHOLE = ("return", "length")
 
 
 class Rule(NamedTuple):
@@ -73,8 +73,12 @@ class Judge:
         self.keys_seen.update(values)
         for rule in self._rules or self._usual(values, ended):
             if rule.key in values:
-                counts = ended or rule.key not in _OF_THE_WHOLE
-                holds = counts and bool(np.all(_TESTS[rule.test](values[rule.key], rule.bar)))
+                counts = ended or rule.key not in OF_THE_WHOLE
+                holds = (
+                    counts
+                    and np.size(values[rule.key]) > 0
+                    and bool(np.all(_TESTS[rule.test](values[rule.key], rule.bar)))
+                )
                 self.met[rule.name] = self.met.get(rule.name, False) or holds
 
     @property

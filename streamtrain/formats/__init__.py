@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from streamtrain.formats.calvin import CalvinLoader
     from streamtrain.formats.csv_episodes import CSVLoader
     from streamtrain.formats.detection import open_dataset, open_loader
+    from streamtrain.formats.embeddings import EmbeddingsLoader
     from streamtrain.formats.episode_files import AlohaLoader, EpisodeFilesLoader
     from streamtrain.formats.flat import FlatLoader
     from streamtrain.formats.folders import Survey
@@ -23,6 +24,7 @@ __all__ = [
     "AlohaLoader",
     "CSVLoader",
     "CalvinLoader",
+    "EmbeddingsLoader",
     "EpisodeFilesLoader",
     "FileLoader",
     "FlatLoader",

@@ -1,7 +1,7 @@
 """Several datasets as one, with fields renamed, sliced and joined so that they agree."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,18 +29,25 @@ _OWN = "(own) "  # before the names of a source's fields as its `augment` knows 
 Definitions = dict[str, tuple[Selection, ...]]
 
 
-def blended(sources: Mapping[str, Dataset], define: Mapping[str, str]) -> Dataset:
+def blended(sources: Mapping[str, Dataset], define: Mapping[str, str], known: Sequence[str] = ()) -> Dataset:
     """Its fields are those that all sources share. With several sources, a key is `<label>/<key>`.
 
     Args:
         define: new fields as `[LABEL:]NAME` and what they are made of, such as `pos,vel[0:3]`.
+        known: the sources of a mixed run. Those given again keep their keys and their indices.
     """
-    if len(sources) == 1 and not define:
+    known = known if sources.keys() & set(known) else ()
+    if len(sources) == 1 and not define and not known:
         return next(iter(sources.values()))
-    blend = Blend(sources, define)
+    blend = Blend(sources, define, known)
     dataset = Dataset(blend)
     dataset.spec = blend.spec
     return dataset
+
+
+def definitions_for(labels: Collection[str], define: Mapping[str, str]) -> dict[str, str]:
+    """Another run's definitions, less those for sources that are not here."""
+    return {target: text for target, text in define.items() if target.rpartition(":")[0] in ("", *labels)}
 
 
 def source_labels(loader: object) -> list[str]:
@@ -53,18 +60,21 @@ def source_of(key: str) -> str:
 
 
 class Blend(Wrapping):
-    def __init__(self, sources: Mapping[str, Dataset], define: Mapping[str, str]) -> None:
+    def __init__(
+        self, sources: Mapping[str, Dataset], define: Mapping[str, str], known: Sequence[str]
+    ) -> None:
         if len(sources) > _MOST_SOURCES:
             raise StreamtrainError(f"at most {_MOST_SOURCES} sources can be mixed, not {len(sources)}")
-        self.labels = list(sources)
+        self.labels = list(dict.fromkeys([*known, *sources]))
+        self.present = list(sources)
         self.loaders = [dataset.loader for dataset in sources.values()]
-        self._prefixes = [f"{label}/" if len(sources) > 1 else "" for label in sources]
+        self._prefixes = [f"{label}/" if len(self.labels) > 1 else "" for label in sources]
         self._keys = [dataset.episode_keys for dataset in sources.values()]
         self._own_specs = [dataset.spec for dataset in sources.values()]
         self._definitions = _definitions({label: dataset.spec for label, dataset in sources.items()}, define)
         self._specs = list(map(_defined_spec, self._own_specs, self._definitions))
         self.spec = {name: field for name in self._specs[0] if (field := self._shared(name))}
-        if len(sources) > 1:
+        if len(self.labels) > 1:
             self.spec[SOURCE_FIELD] = SOURCE_SPEC
         self._defaults = [dataset.loader.default_fields(dataset.spec) for dataset in sources.values()]
         if any(defaults.no_loss for defaults in self._defaults):
@@ -93,7 +103,7 @@ class Blend(Wrapping):
     def augment(self, episode: Episode, rng: np.random.Generator) -> Episode:
         """A source augments its own fields, and the new ones are then made again from those."""
         entries = episode.entries if isinstance(episode, LazyEpisode) else episode
-        number = int(np.ravel(episode[SOURCE_FIELD])[0])
+        number = self.present.index(self.labels[np.ravel(episode[SOURCE_FIELD])[0]])
         if not self._augments(number):
             return episode
         own = {name.removeprefix(_OWN): value for name, value in entries.items() if name.startswith(_OWN)}
@@ -106,7 +116,10 @@ class Blend(Wrapping):
         labels = [Output.parse(text, self._own_specs[0]).field for text in first.outputs]
         outputs = first.outputs if labels and set(labels) <= spec.keys() else guess.outputs
         parts = {name: {part.field for part in parts} for name, parts in self._definitions[0].items()}
-        renamed = [name for name, used in parts.items() if used <= set(first.inputs) and name in spec]
+        lost = {name for name in first.inputs if name not in spec}
+        renamed = [
+            name for name, used in parts.items() if used <= set(first.inputs) and used & lost and name in spec
+        ]
         used = {field for name in renamed for field in parts[name]}
         inputs = [*(name for name in first.inputs if name in spec and name not in used), *renamed]
         notes = list(dict.fromkeys(note for defaults in self._defaults for note in defaults.notes))
@@ -125,7 +138,7 @@ class Blend(Wrapping):
         if name not in self.spec and any(name in own for own in self._specs):
             found = (
                 f"{own.get(name, 'absent')} in {label}"
-                for label, own in zip(self.labels, self._specs, strict=True)
+                for label, own in zip(self.present, self._specs, strict=True)
             )
             raise StreamtrainError(
                 f"the sources do not agree on field {name!r}: it is {listing(found)}. "
@@ -143,7 +156,7 @@ class Blend(Wrapping):
         return FieldSpec(fields[0].shape, np.result_type(*(field.dtype for field in fields)))
 
     def _find(self, key: str) -> tuple[int, str]:
-        number = self.labels.index(source_of(key)) if len(self.labels) > 1 else 0
+        number = self.present.index(source_of(key)) if len(self.labels) > 1 else 0
         return number, key.removeprefix(self._prefixes[number])
 
     def _augments(self, number: int) -> bool:
@@ -155,7 +168,9 @@ class Blend(Wrapping):
         }
         flag = self._defaults[number].no_loss
         no_loss = Deferred(partial(_flags, flag), own) if flag else np.False_
-        return own | new | {SOURCE_FIELD: np.uint8(number), _NO_LOSS: no_loss}
+        return (
+            own | new | {SOURCE_FIELD: np.uint8(self.labels.index(self.present[number])), _NO_LOSS: no_loss}
+        )
 
 
 def _flags(name: str, entries: Mapping[str, Any]) -> Column:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.fields import (
@@ -171,9 +170,7 @@ class Blueprint:
         if head == "mixture":
             return Mixture(settings.components, **shared)(features)
         flow = Flow(settings.flow_units, settings.flow_blocks, settings.flow_steps, **shared)
-        return flow.within(
-            *(np.reshape(end, units.shape) for end in (label.moments.low, label.moments.high))
-        )(features)
+        return flow.within(label.moments.low, label.moments.high)(features)
 
     def _linear(self, name: str, shape: tuple[int, ...], features: Any) -> Any:
         values = keras.layers.Dense(math.prod(shape), name=self.layer_name(f"{name}_head"))(features)

@@ -126,7 +126,8 @@ class Flow(Density):
     def within(self, low: np.ndarray, high: np.ndarray) -> "Flow":
         """Keep samples in the range of the labels, which a few Euler steps can overshoot."""
         mean, unit = self.scaling.mean.numpy(), self.scaling.unit.numpy()
-        self.reach.assign([np.broadcast_to((end - mean) / unit, self.shape).ravel() for end in (low, high)])
+        ends = ((np.reshape(end, mean.shape) - mean) / unit for end in (low, high))
+        self.reach.assign([np.broadcast_to(end, self.shape).ravel() for end in ends])
         return self
 
     def build(self, input_shape: Any) -> None:

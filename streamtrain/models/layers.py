@@ -191,6 +191,10 @@ class Ids(keras.Layer):
 
     def build(self, input_shape: Any) -> None:
         self.tables = input_shape[-1] if len(input_shape) > 2 else 1
+        # A weight, so that it goes wherever the table goes.
+        self.first = self.add_weight(
+            shape=(), initializer=keras.initializers.Constant(self.low), trainable=False, name="first"
+        )
         self.table = self.add_weight(
             shape=(self.tables * (self.high - self.low + 1), self.size),
             initializer=keras.initializers.RandomNormal(stddev=self.size**-0.5),
@@ -198,9 +202,11 @@ class Ids(keras.Layer):
         )
 
     def call(self, inputs: Any) -> Any:
-        values = tf.reshape(tf.cast(inputs, tf.int32), [-1, self.tables])
-        known = tf.minimum(tf.maximum(values, self.low), self.high)
-        rows = known - self.low + np.arange(self.tables, dtype=np.int32) * (self.high - self.low + 1)
+        values = tf.reshape(tf.cast(inputs, tf.int32), [-1, self.tables]) - tf.cast(
+            self.first.value, tf.int32
+        )
+        known = tf.minimum(tf.maximum(values, 0), self.high - self.low)
+        rows = known + np.arange(self.tables, dtype=np.int32) * (self.high - self.low + 1)
         found = tf.gather(self.table.value, rows) * tf.cast(known == values, self.table.dtype)[..., None]
         return unfold(tf.reshape(found, [-1, self.compute_output_shape(inputs.shape)[-1]]), inputs)
 

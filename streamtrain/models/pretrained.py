@@ -34,8 +34,7 @@ class Pretrained(keras.Layer):
         fixed = tuple(self.backbone.inputs[0].shape[1:3])
         if None not in fixed and fixed != tuple(frames.shape[1:3]):
             frames = tf.image.resize(frames, fixed)
-        found = self.backbone(frames * self.scale + self.offset, training=False)
-        features = tf.cast(keras.tree.flatten(found)[0], tf.float32)
+        features = tf.cast(self.backbone(frames * self.scale + self.offset, training=False), tf.float32)
         if len(features.shape) == 3:  # a transformer's tokens
             features = tf.reduce_mean(features, axis=1)
         elif len(features.shape) == 4 and max(features.shape[1:3]) > _MOST_CELLS:
@@ -68,7 +67,10 @@ def load_encoder(name: str, trainable: bool) -> Pretrained:
             f"--encoder {name} must take one batch of pictures, (None, height, width, 3), "
             f"but it takes {' and '.join(map(str, shapes)) or 'no declared input'}"
         )
-    encoder = Pretrained(backbone, *scaling, name="pretrained")
+    # As a plain functional model it is whole as soon as it is loaded, which a Sequential is not. It also
+    # loads without keras-hub, if its layers are Keras's own.
+    plain = keras.Model(backbone.inputs[0], backbone.outputs[0], name="backbone")
+    encoder = Pretrained(plain, *scaling, name="pretrained")
     encoder.trainable = trainable
     return encoder
 
@@ -92,5 +94,4 @@ def _from_preset(name: str) -> tuple[keras.Model, tuple[Any, ...]]:
         1.0 if converter.scale is None else converter.scale,
         0.0 if converter.offset is None else converter.offset,
     )
-    # As a plain model it loads again without keras-hub, if its layers are Keras's own.
-    return keras.Model(backbone.input, backbone.output, name="backbone"), scaling
+    return backbone, scaling

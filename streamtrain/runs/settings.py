@@ -21,7 +21,7 @@ _RIVALS = (
 _NEEDS = {"execute": "chunk", "ensemble": "chunk", "finetune": "encoder"}
 _DATA, _MODEL, _TRAINING, _RESOURCES = "data", "model", "training", "resources"
 _HEADS, _PICTURES, _CHECKPOINTS = "continuous outputs", "pictures", "checkpoints"
-ENVIRONMENTS, _TRIALS = "environments", "rollouts during training"
+ENVIRONMENTS, TRIALS = "environments", "rollouts during training"
 _QUICK = {"epochs": 2, "epoch_updates": 5, "rollout_episodes": 2}
 QUICK_EPISODES = 5
 
@@ -205,14 +205,14 @@ class Settings(Options):
     videos: int = option(0, ENVIRONMENTS, "N", "film the first N episodes", least=0)
     frame_skip: int = option(1, ENVIRONMENTS, "N", "film every N-th step", least=1)
 
-    rollout_episodes: int = option(20, _TRIALS, "N", "in each --env, each time", least=1)
+    rollout_episodes: int = option(20, TRIALS, "N", "in each --env, each time", least=1)
     rollout_every: int | None = option(
-        None, _TRIALS, "UPDATES", "between them (default: a fifth of the run)", least=1
+        None, TRIALS, "UPDATES", "between them (default: a fifth of the run)", least=1
     )
     rollout_at: tuple[int, ...] = option(
-        (), _TRIALS, "UPDATE", "or at these; always at the start and the end", least=0
+        (), TRIALS, "UPDATE", "or at these; always at the start and the end", least=0
     )
-    rollout_seed: int = option(500_000, _TRIALS, "N", "of the first episode", least=0, below=2**31)
+    rollout_seed: int = option(500_000, TRIALS, "N", "of the first episode", least=0, below=2**31)
 
     workers: int | None = option(
         None, _RESOURCES, "N", "loader or simulator processes (default: by cores)", least=0

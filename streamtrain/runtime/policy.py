@@ -37,7 +37,7 @@ class Policy(ABC):
     def reset(self, seed: int | None = None) -> None:
         """Forget the episode so far. With a seed, what sampling heads draw from here on can be repeated."""
         if seed is not None:
-            self._rng = np.random.default_rng(seed)
+            self._rng = noise_generator(seed)
         self._state = self.initial_state(1)
 
     def __call__(self, observation: Mapping[str, Any]) -> Arrays:
@@ -54,6 +54,11 @@ class Policy(ABC):
         inputs = ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in self.signature.inputs)
         outputs = ", ".join(f"{port.name}: {port.head}{list(port.shape)}" for port in self.signature.outputs)
         return f"Policy({inputs} -> {outputs})"
+
+
+def noise_generator(seed: int) -> np.random.Generator:
+    """Not `default_rng(seed)`, which is what an environment with the same seed draws its secrets from."""
+    return np.random.default_rng([seed, 1])
 
 
 def draw_noise(signature: Signature, rng: np.random.Generator, count: int = 1) -> Arrays:

@@ -36,7 +36,7 @@ class Sampler:
         pad: windows may run over an episode's end. Otherwise the last one ends with it.
         lead: earlier steps to put before each window, where the episode has them.
         by_length: batch whole episodes of similar length; needs `lengths`.
-        shares: a pass keeps its size, but is drawn from the sources in proportion to their weights.
+        shares: a pass keeps its size, but the sources share its steps by weight.
             Each source goes through all of its pieces before it repeats one.
     """
 
@@ -72,6 +72,11 @@ class Sampler:
             counts = -(-covered // self._stride)
         self._first_piece = np.concatenate([[0], np.cumsum(counts)])
         self._order: tuple[int, np.ndarray] | None = None
+        self._weights = [share.weight for share in shares]  # of pieces
+        if shares and self._lengths.size:
+            firsts = np.cumsum([0, *(share.episodes for share in shares)])[:-1]
+            pieces, steps = (np.add.reduceat(part, firsts) for part in (counts, self.steps_by_episode()))
+            self._weights = (np.array(self._weights) * pieces / steps).tolist()
 
     @property
     def pieces_per_epoch(self) -> int:
@@ -145,7 +150,7 @@ class Sampler:
 
     def _drawn(self, total: int) -> list[int]:
         """How many of the first `total` pieces come from each source. No count falls as `total` grows."""
-        counts, weights = [], [share.weight for share in self._shares]
+        counts, weights = [], self._weights
         for number, weight in enumerate(weights):
             counts.append(round(total * (weight / sum(weights[number:]))))
             total -= counts[-1]

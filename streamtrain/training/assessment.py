@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from streamtrain import user_code
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.examples import ExampleReader, label_key
 from streamtrain.data.fields import FieldSpec, check_numeric
 from streamtrain.data.task import check_label
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.formats.blend import OWN_FIELDS, source_labels
+from streamtrain.formats.blend import OWN_FIELDS, source_labels, source_of
+from streamtrain.formats.embeddings import embeddings_behind
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.files import read_csv
@@ -23,6 +23,7 @@ from streamtrain.stream.feed import Feed, usual_buffer_bytes
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.survey import survey
 from streamtrain.training.choice import Fields
+from streamtrain.training.loading import code_of
 from streamtrain.training.plan import Split, idle_starts
 
 if TYPE_CHECKING:
@@ -52,6 +53,12 @@ def assess(
         if name in dataset.spec or name in settings.inputs or name not in OWN_FIELDS
     }
     check_numeric(spec, dataset.spec)
+    embeddings, digest = embeddings_behind(dataset.loader), run.record.get("encoder_digest")
+    if digest and not (embeddings and embeddings.record["encoder_digest"] == digest):
+        raise StreamtrainError(
+            f"the run was trained on an encoder's features, and these episodes do not hold them. "
+            f"Make them with: streamtrain embed --encoder {run.record['encoder']}"
+        )
     fields = Fields.of_run(settings, spec, run.record["no_loss"] if run.record["no_loss"] in spec else None)
     reader = fields.reader(dataset.loader, spec)
     with Pool(settings.workers, settings.load_timeout) as pool:
@@ -65,10 +72,7 @@ def assess(
         from streamtrain.training.step import MeasureStep
         from streamtrain.training.stored import stored_model
 
-        own = vars(user_code.module_of(settings.model, "--model")) if settings.model else {}
-        model = stored_model(
-            run, checkpoint, {k: v for k, v in own.items() if callable(v)}, safe_mode=not own
-        )
+        model = stored_model(run, checkpoint, **code_of(settings.model))
         signature = Signature.from_json(run.record["signature"])
         objective = Cloning(model, signature, settings.loss_weights, source_labels(dataset.loader))
         feed = Feed(
@@ -93,10 +97,13 @@ def _choose(
         _check_labels(run, found)
         return found
 
+    present = set(map(source_of, keys)) if source_labels(reader.loader) else None
     rows = [
         row
         for row in read_csv(run / "episodes.csv")
-        if row["split"] == (split or "val") and not row["skipped"]
+        if row["split"] == (split or "val")
+        and not row["skipped"]
+        and (not present or source_of(row["episode"]) in present)
     ]
     digests = {row["episode"]: row["digest"] for row in rows}
     absent = digests.keys() - set(keys)

@@ -17,6 +17,8 @@ from streamtrain.models.attachment import attached
 from streamtrain.models.augmentation import Augment
 from streamtrain.models.binding import bind, declared_inputs, declared_outputs, matching, traced
 from streamtrain.models.blueprint import Blueprint
+from streamtrain.models.densities import Flow
+from streamtrain.models.heads import densities
 from streamtrain.models.interception import all_layers
 from streamtrain.models.layers import Denormalize, FrameHistory, Ids, Normalize, replace_time_distributed
 from streamtrain.models.network import build_network
@@ -140,6 +142,9 @@ def build(
         _check_same_network(model, resumed)
     if initial:
         load_weights(model, initial.arrays, f"--init-from {plan.settings.init_from}")
+        for name, density in densities(model).items():
+            if isinstance(density, Flow):  # it must reach the new labels, not only those that it knew
+                density.within(plan.task.labels[name].moments.low, plan.task.labels[name].moments.high)
     own_twin = None if isinstance(twin, bool) else _model(twin, plan)[0]
     if resumed and twin is True and Checkpoints(resumed).own_twin.exists():
         own_twin = load_model(Checkpoints(resumed).own_twin)

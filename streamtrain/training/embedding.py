@@ -2,18 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from streamtrain.data.dataset import Dataset
+from streamtrain.data.episode import length_of
 from streamtrain.data.fields import Spec, check_numeric, is_colour, picture_layout, shrunk
 from streamtrain.data.reader import Reader
-from streamtrain.errors import StreamtrainError, listing
+from streamtrain.data.summary import blocks
+from streamtrain.errors import EpisodeError, StreamtrainError, listing
 from streamtrain.formats.embeddings import ENCODER, FORMAT_VERSION, RECORD, Camera, cameras_in, read_record
 from streamtrain.runs.display import Display
 from streamtrain.runs.files import publish_text, publishing
@@ -23,7 +25,7 @@ from streamtrain.stream.faults import Faults
 from streamtrain.stream.feed import Feed, usual_buffer_bytes
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
-from streamtrain.stream.survey import survey
+from streamtrain.stream.survey import visit
 
 _FRAMES_AT_ONCE = 32
 
@@ -34,59 +36,48 @@ def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> 
         raise StreamtrainError("say which encoder to run, with --encoder PRESET or --encoder FILE.keras")
     defaults = dataset.loader.default_fields(dataset.spec)
     cameras = _cameras(dataset.spec, settings, defaults.inputs)
-    folder = RunFolder(out)
     earlier = read_record(out) if (out / RECORD).exists() else None
     if earlier is None and not (out / ENCODER).exists():
-        folder.check_unused("--out")
-    if earlier and (earlier["encoder"], cameras_in(earlier["cameras"])) != (settings.encoder, cameras):
+        RunFolder(out).check_unused("--out")
+
+    from streamtrain.models.attachment import save_encoder
+    from streamtrain.models.pretrained import load_encoder
+
+    encoder = load_encoder(settings.encoder, trainable=False)
+    record = {
+        "format_version": FORMAT_VERSION,
+        "complete": False,
+        "encoder": settings.encoder,
+        "encoder_digest": _digest(encoder.get_weights()),
+        "cameras": {name: asdict(camera) for name, camera in cameras.items()},
+        "defaults": {**asdict(defaults), "inputs": list(settings.inputs or defaults.inputs), "notes": []},
+    }
+    if earlier and (earlier["encoder_digest"], cameras_in(earlier["cameras"])) != (
+        record["encoder_digest"],
+        cameras,
+    ):
         raise StreamtrainError(
-            f"{out} holds features of {earlier['encoder']}, or of other pictures or sizes. Choose "
-            "another --out."
+            f"{out} holds features from other weights, pictures or sizes. Choose another --out."
         )
-    kept = {
+    spec = {
         name: field
         for name, field in dataset.spec.items()
         if name in cameras or not picture_layout(name, field)
     }
-    reader, faults = Reader(dataset.loader, kept), Faults(settings.on_error == "skip")
+    reader, faults = Reader(dataset.loader, spec), Faults(settings.on_error == "skip")
     with Pool(settings.workers, settings.load_timeout) as pool:
-        with display.counting("checking episodes", len(dataset)) as advance:
-            found = survey(pool, reader, dataset.episode_keys, faults, advance)
-        # An episode that has changed gets a new name, and so is not taken for done.
-        files = {
-            key: f"episodes/{_digest(repr((key, digest)).encode())}.npz"
-            for key, digest in zip(found.keys, found.digests, strict=True)
-        }
-        fresh = None if earlier else _load(settings.encoder)
-        with folder.locked():
-            if fresh is not None:
-                _save(fresh, out / ENCODER)
-            record = {
-                "format_version": FORMAT_VERSION,
-                "complete": False,
-                "encoder": settings.encoder,
-                "encoder_digest": earlier["encoder_digest"] if earlier else _weights_digest(fresh),
-                "cameras": {name: asdict(camera) for name, camera in cameras.items()},
-                "defaults": {
-                    **asdict(defaults),
-                    "inputs": list(settings.inputs or defaults.inputs),
-                    "notes": [],
-                },
-            }
+        files, due = _take_stock(pool, reader, dataset.episode_keys, out, faults, display)
+        with RunFolder(out).locked(), display.counting("embedding episodes", len(due)) as advance:
+            with publishing(out / ENCODER) as draft:
+                save_encoder(encoder, draft)
             publish_text(out / RECORD, json.dumps(record))
-            due = {
-                key: length
-                for key, length in zip(found.keys, found.lengths, strict=True)
-                if not (out / files[key]).exists()
-            }
             sampler = Sampler(list(due), 1, shuffle=False, window=_FRAMES_AT_ONCE, lengths=list(due.values()))
-            with display.counting("embedding episodes", len(due)) as advance:
-                feed = Feed(pool, reader, sampler, faults, usual_buffer_bytes(), augment=False)
-                for key, episode in _encoded(feed, cameras, out / ENCODER) if due else ():
-                    if key not in faults.skipped:
-                        with publishing(out / files[key]) as draft:
-                            np.savez(draft, **episode)
-                    advance()
+            feed = Feed(pool, reader, sampler, faults, usual_buffer_bytes(), augment=False)
+            for key, episode in _encoded(feed, cameras, out / ENCODER) if due else ():
+                if key not in faults.skipped:
+                    with publishing(out / files[key]) as draft:
+                        np.savez(draft, **episode)
+                advance()
             done = {key: file for key, file in files.items() if key not in faults.skipped}
             splits = {
                 name: [key for key in part.episode_keys if key in done]
@@ -98,6 +89,30 @@ def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> 
     skipped = f", {len(faults.skipped)} skipped" if faults.skipped else ""
     before = f"; {len(files) - len(due)} were done before" if len(due) < len(files) else ""
     return f"embedded {listing(cameras)} of {len(due)} episode(s){before}{skipped}"
+
+
+def _take_stock(
+    pool: Pool, reader: Reader, keys: list[str], out: Path, faults: Faults, display: Display
+) -> tuple[dict[str, str], dict[str, int]]:
+    """The file of each usable episode, and the length of each whose file is missing."""
+    files: dict[str, str] = {}
+    due: dict[str, int] = {}
+    with display.counting("reading episodes", len(keys)) as advance:
+        for key, found in visit(pool, reader, keys, _contents):
+            if isinstance(found, EpisodeError):
+                faults.report(found)
+            else:
+                files[key] = f"episodes/{found[0]}.npz"  # so one that has changed is not taken for done
+                due |= {} if (out / files[key]).exists() else {key: found[1]}
+            advance()
+    return files, due
+
+
+def _contents(reader: Reader, key: str) -> tuple[str, int]:
+    """A digest of every value, which costs far less than encoding them; and the length."""
+    columns = reader.open(key)
+    values = (rows for name, column in columns.items() for _, rows in blocks(column, reader.spec[name], None))
+    return _digest(chain([np.array([key, *columns])], values)), length_of(columns)
 
 
 def _cameras(spec: Spec, settings: Settings, usual: tuple[str, ...]) -> dict[str, Camera]:
@@ -113,25 +128,11 @@ def _cameras(spec: Spec, settings: Settings, usual: tuple[str, ...]) -> dict[str
     return cameras
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=12).hexdigest()
-
-
-def _weights_digest(encoder: Any) -> str:
-    return _digest("".join(_digest(weight.tobytes()) for weight in encoder.get_weights()).encode())
-
-
-def _load(name: str) -> Any:
-    from streamtrain.models.pretrained import load_encoder
-
-    return load_encoder(name, trainable=False)
-
-
-def _save(encoder: Any, path: Path) -> None:
-    from streamtrain.models.attachment import save_encoder
-
-    with publishing(path) as draft:
-        save_encoder(encoder, draft)
+def _digest(arrays: Iterable[np.ndarray]) -> str:
+    digest = hashlib.blake2b(digest_size=12)
+    for array in arrays:
+        digest.update(array.tobytes())
+    return digest.hexdigest()
 
 
 def _encoded(

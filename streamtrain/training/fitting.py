@@ -52,6 +52,7 @@ class Fitting:
         grounds: Sequence[Ground],
     ) -> None:
         trials = Trials(grounds, built, plan.settings, run, display) if grounds else None
+        self._envs = [ground.name for ground in grounds]
         self._plan = plan
         self._built = built
         self._pool = pool
@@ -132,13 +133,16 @@ class Fitting:
                 name: label.classes for name, label in plan.task.labels.items() if label.classes
             }
         embeddings = embeddings_behind(plan.train.reader.loader) if plan.task.embedded else None
+        if embeddings:
+            run.record |= {name: embeddings.record[name] for name in ("encoder", "encoder_digest", "cameras")}
         run.update(
             id=run.record.get("id") or uuid.uuid4().hex,
             status="running",
             error=None,
             settings=settings,
             signature=self._built.signature.to_json(),
-            embedded_cameras=embeddings and embeddings.record["cameras"],
+            sources=plan.sources,
+            envs=self._envs,
             fields=plan.fields_record(),
             own_loader=own_loader_name(plan.train.reader.loader),
             no_loss=plan.train.reader.no_loss,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from streamtrain import user_code
 from streamtrain.errors import StreamtrainError
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.policy import Policy
@@ -47,3 +48,12 @@ def load_policy(
     policy = TwinPolicy(twin)
     policy.reset(seed)
     return policy
+
+
+def code_of(model: str | None) -> dict[str, Any]:
+    """Keywords for loading a run that `--model` built. This runs that file."""
+    own = vars(user_code.module_of(model, "--model")) if model else {}
+    return {
+        "custom_objects": {name: value for name, value in own.items() if callable(value)},
+        "safe_mode": not own,
+    }

@@ -233,7 +233,8 @@ class Loop:
         result = f"  held out {logs['val_loss']:.4g}" if held_out else ""
         result += f" ({', '.join(heads)})" if len(heads) > 1 else ""
         self._display.say(self._position() + result if self._display.live else self._status(result))
-        self._callbacks.on_epoch_end(progress.epochs, logs)
+        with self._average.applied():  # a callback that keeps weights must get those that were measured
+            self._callbacks.on_epoch_end(progress.epochs, logs)
 
     def _validate(self) -> dict[str, float]:
         if self._held_out_feed is None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -156,6 +157,14 @@ def make_plan(
         raise StreamtrainError("--patience watches the held-out loss, but no episode is held out")
     embeddings = embeddings_behind(train.reader.loader)
     embedded = embeddings.record["cameras"] if embeddings else ()
+    if used := [
+        name
+        for name in embedded
+        if any(name in re.split(r"[,\[]", text) for text in settings.define.values())
+    ]:
+        raise StreamtrainError(
+            f"--define cannot use the embedded {used[0]}. Give it to `streamtrain embed` instead."
+        )
     task = define_task(train.reader, train.survey.statistics, held_out.survey.statistics, embedded)
     ((_, sample),) = visit(pool, train.reader, train.survey.keys[:1], _first_steps)
     return Plan(

@@ -35,7 +35,7 @@ class Progress:
         """The batches have changed, so the epoch in progress starts again."""
         self.epochs = self.first_epoch = self.position // self.per_epoch
         self.layout, self.per_epoch, self.position = layout, per_epoch, self.epochs * per_epoch
-        self.epoch_sums = []
+        self.epoch_sums, self.row_sums = [], []
 
     def done(self, settings: Settings) -> float:
         """The share of what was asked for."""

@@ -8,6 +8,7 @@ from typing import Any
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.summary import Summary
 from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.formats.blend import source_labels, source_of
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
@@ -43,7 +44,10 @@ def starting_point(reference: str) -> tuple[RunFolder, str]:
 def inherited_network(reference: str) -> dict[str, Any]:
     """The settings that shape the network of the run whose weights a new one starts from."""
     settings = starting_point(reference)[0].settings.to_values()
-    return {name: settings[name] for name in (*_NETWORK, "model", "twin", "define", "execute", "ensemble")}
+    return {
+        name: settings[name]
+        for name in (*_NETWORK, "model", "twin", "define", "goal_frame", "execute", "ensemble")
+    }
 
 
 def initial_weights(reference: str) -> Checkpoint:
@@ -81,6 +85,8 @@ def keep_sides(episodes: Episodes, dataset: Dataset, run: RunFolder, settings: S
         episodes.held_out.episode_keys, "val"
     )
     order = (dataset.select(settings.select) if settings.select else dataset).episode_keys
+    if labels := source_labels(dataset.loader):
+        order.sort(key=lambda key: labels.index(source_of(key)))
     train, held_out = (
         dataset.select(key for key in order if key in now and sides.get(key, now[key]) == side)
         for side in ("train", "val")

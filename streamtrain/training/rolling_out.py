@@ -1,22 +1,24 @@
 """`rollout`: a stored or loaded policy, measured in environments."""
 
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from streamtrain.envs.making import env_makers, take_own_envs
 from streamtrain.envs.rollout import Ground
-from streamtrain.errors import StreamtrainError
+from streamtrain.errors import StreamtrainError, listing
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.settings import ENVIRONMENTS, Settings, in_group
+from streamtrain.runs.options import flag
+from streamtrain.runs.settings import ENVIRONMENTS, TRIALS, Settings, in_group, quickened
 from streamtrain.runtime.policy import Policy
-from streamtrain.training.loading import load_policy
-from streamtrain.training.sources import anchored
+from streamtrain.training.loading import code_of, load_policy
+from streamtrain.training.sources import NO_TWIN, anchored
 
-SETTINGS = (*in_group(ENVIRONMENTS), "workers", "load_timeout")
+SETTINGS = (*in_group(ENVIRONMENTS), "model", "workers", "load_timeout")
 USUAL_EPISODES, USUAL_SEED = 50, 1_000_000  # apart from the seeds on which `fit` chooses checkpoints
 
 
@@ -59,7 +61,7 @@ def rollout(
     if save_episodes is not None:
         RunFolder(save_episodes).check_unused("--save-episodes")
     if not isinstance(policy, Policy):
-        policy = load_policy(policy, checkpoint=checkpoint)
+        policy = load_policy(policy, checkpoint=checkpoint, **code_of(chosen.model))
     elif checkpoint is not None:
         raise StreamtrainError("`checkpoint` needs the path of a run, not a policy that is already loaded")
     videos, files = (
@@ -86,6 +88,8 @@ def _of_the_run(path: str | os.PathLike[str], given: Mapping[str, Any], has_own:
         if not has_own and set(asked) <= set(run.env)
         else []
     )
+    if run.model and os.path.exists(run.model.rpartition(":")[0]):  # a run that has moved may not need it
+        names.append("model")
     return {name: getattr(run, name) for name in (*names, "define")}
 
 
@@ -99,3 +103,24 @@ def _check(settings: Settings, episodes: int, seed: int, out: object, render: bo
         )
     if settings.videos and out is None:
         raise StreamtrainError("`videos` needs a folder to put them in: give `out`")
+
+
+def check_rollouts(settings: Settings, has_envs: bool, earlier: Sequence[str]) -> None:
+    """Refuse settings of `fit` that would have no effect, or that a run could not keep."""
+    if has_envs and settings.twin == NO_TWIN:
+        raise StreamtrainError("it is the twin that acts in --env, so --twin none rules that out")
+    if earlier and not has_envs:
+        raise StreamtrainError(
+            f"the run was given its environments in Python ({listing(earlier)}). Give them again."
+        )
+    usual = quickened(Settings(quick=settings.quick))
+    for name in () if has_envs else (*in_group(ENVIRONMENTS), *in_group(TRIALS), "patience_on"):
+        if getattr(settings, name) != getattr(usual, name):
+            raise StreamtrainError(f"{flag(name)} needs --env")
+    if settings.patience_on != usual.patience_on and not settings.patience:
+        raise StreamtrainError("--patience-on needs --patience")
+    for name, value in settings.env_options.items():
+        if repr(json.loads(json.dumps(value, default=repr))) != repr(value):
+            raise StreamtrainError(
+                f"a run cannot record {value!r}, the {name} of `env_options`. Set it in a function for `env`."
+            )

@@ -3,7 +3,7 @@
 import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -66,7 +66,8 @@ def labelled_paths(settings: Settings) -> dict[str, str]:
     """A source with no label of its own is called after its folder or file."""
     paths: dict[str, str] = {}
     for label, path in map(_label_and_path, filter(None, settings.episodes_dir)):
-        label = label or re.sub(r"[^\w.-]+", "_", Path(path).absolute().stem) or "source"
+        name = Path(path).stem if Path(path).is_file() else Path(path).absolute().name
+        label = label or re.sub(r"[^\w.-]+", "_", name) or "source"
         if label in paths:
             raise StreamtrainError(
                 f"two sources are called {label!r}. Tell them apart, as --episodes-dir LABEL={path}"
@@ -79,7 +80,7 @@ def source_name(settings: Settings) -> str:
     return "-".join(labelled_paths(settings))
 
 
-def open_source(settings: Settings, given: object = None) -> Dataset:
+def open_source(settings: Settings, given: object = None, known: Sequence[str] = ()) -> Dataset:
     """The sources that the settings name, or those `given` in Python: one, or several by label."""
     if given is None:
         if not any(settings.episodes_dir) and not settings.loader:
@@ -94,7 +95,9 @@ def open_source(settings: Settings, given: object = None) -> Dataset:
     if not sources:
         raise StreamtrainError("no source of episodes is given")
     _check_mix(settings.mix, list(sources))
-    return blended({label: _opened(source, settings) for label, source in sources.items()}, settings.define)
+    return blended(
+        {label: _opened(source, settings) for label, source in sources.items()}, settings.define, known
+    )
 
 
 def _check_mix(mix: Mapping[str, float], labels: list[str]) -> None:

@@ -34,6 +34,7 @@ def choose_episodes(dataset: Dataset, validation: Dataset | None, settings: Sett
             raise StreamtrainError(
                 f"no episode is left to train on{f' in {label}' * bool(label)} ({episodes.how})"
             )
+    episodes = next(iter(each.values()))
     if len(each) > 1:
         train = dataset.select(key for part in each.values() for key in part.train.episode_keys)
         held_out = validation or dataset.select(

@@ -45,6 +45,6 @@ def stored_twin(
 def deployed(run: RunFolder, model: keras.Model) -> tuple[keras.Model, Signature]:
     """The run's model as the twin has it: behind its encoder, if it was trained on that one's features."""
     signature = Signature.from_json(run.record["signature"])
-    if cameras := run.record.get("embedded_cameras"):
+    if cameras := run.record.get("cameras"):
         return attached(model, signature, cameras_in(cameras), Checkpoints(run).encoder)
     return model, signature

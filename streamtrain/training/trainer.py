@@ -14,13 +14,12 @@ from streamtrain.data.loader import EpisodeLoader
 from streamtrain.envs.making import env_makers, take_own_envs
 from streamtrain.envs.rollout import Ground
 from streamtrain.errors import StreamtrainError
-from streamtrain.formats.blend import source_labels
+from streamtrain.formats.blend import definitions_for, source_labels
 from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.mirror import Mirror
-from streamtrain.runs.options import flag
-from streamtrain.runs.settings import ENVIRONMENTS, Settings, in_group, overridden, quickened
+from streamtrain.runs.settings import Settings, overridden, quickened
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.pressure import Relief
 from streamtrain.stream.watch import RamWatch
@@ -35,11 +34,13 @@ from streamtrain.training.resuming import (
     resume_point,
     skipped_in_training,
 )
+from streamtrain.training.rolling_out import check_rollouts
 from streamtrain.training.sources import (
     DERIVED_TWIN,
     NO_TWIN,
     anchored,
     check_loader_given,
+    labelled_paths,
     open_source,
     source_name,
 )
@@ -106,10 +107,10 @@ class Trainer:
         self._dataset = open_source(self._settings, dataset)
         held_out = None if validation is None else self._opened_validation(validation)
         self._envs = env_makers(own_envs, self._settings)
-        self._check_rollouts()
         name = source_name(self._settings) or type(self._dataset.loader).__name__
         self._run = RunFolder.named_after(name) if run_dir is None else RunFolder(run_dir)
         self._check_folders()
+        check_rollouts(self._settings, bool(self._envs), self._run.record.get("envs", ()))
         self._episodes = choose_episodes(self._dataset, held_out, self._settings)
         self._callbacks = list(callbacks)
         self._display = Display(quiet)
@@ -158,7 +159,11 @@ class Trainer:
                 if is_finished(run, start, plan.settings):
                     self._display.say(
                         f"{run.path} is already finished, at update {start.update}: nothing to do. "
-                        "Raise --epochs or --updates to train on."
+                        + (
+                            "It is a --quick trial."
+                            if settings.quick
+                            else "Raise --epochs or --updates to train on."
+                        )
                     )
                     return run.path
             self._display.say(labelled(describe(plan, self._dataset, episodes, self._fields)))
@@ -182,7 +187,9 @@ class Trainer:
     def _settle(self, given: dict[str, Any], run_dir: str | os.PathLike[str] | None) -> Settings:
         """The given settings, over those of the run that is resumed or that supplies the first weights."""
         given = {name: value for name, value in given.items() if value is not None}
-        settings = Settings.from_values({name: given.get(name) for name in ("mirror", "init_from")})
+        settings = Settings.from_values(
+            {name: given.get(name) for name in ("mirror", "init_from", "episodes_dir")}
+        )
         base = {}
         if self._resume and run_dir:
             run = RunFolder(run_dir)
@@ -193,6 +200,7 @@ class Trainer:
             base = RunFolder.open(run_dir).record["settings"]
         elif settings.init_from:
             base = inherited_network(settings.init_from)
+            base["define"] = definitions_for(labelled_paths(settings), base["define"])
         return anchored(quickened(Settings.from_values(overridden(base, given))))
 
     def _opened_validation(self, validation: object) -> Dataset:
@@ -202,16 +210,6 @@ class Trainer:
                 f"`validation` must have the sources of the training data, in order: {labels or 'one'}"
             )
         return held_out
-
-    def _check_rollouts(self) -> None:
-        settings = self._settings
-        if self._envs and settings.twin == NO_TWIN:
-            raise StreamtrainError("it is the twin that acts in --env, so --twin none rules that out")
-        for name in (
-            () if self._envs else (*in_group(ENVIRONMENTS), "rollout_every", "rollout_at", "patience_on")
-        ):
-            if getattr(settings, name) != getattr(Settings(), name):
-                raise StreamtrainError(f"{flag(name)} needs --env")
 
     def _check_folders(self) -> None:
         if self._resume and self._run.has_run:

@@ -234,25 +234,22 @@ def test_memory_grows_neither_with_the_dataset_nor_with_the_run(folder):
         usage = process.memory_info()
         return usage.rss - usage.shared
 
-    courses = []
-    for count, length in ((100, 300), (10_000, 5000)):
-        flags = [
-            "--loader",
-            "loaders.py:Made",
-            "--format-options",
-            f"count={count}",
-            "longest=60",
-            "--updates",
-            length,
-        ]
-        flags += ["--units", 8, "--dense", 8, "--memory", "gru", "--batch-size", 2, "--run-dir", count]
+    def course(count, length, *more):
+        """From the first held-out loss, by when all has been compiled, until just before the end."""
+        run = folder / f"{count}-{length}"
+        flags = ["--loader", "loaders.py:Made", "--format-options", f"count={count}", "longest=60"]
+        flags += ["--updates", length, "--epoch-updates", 100, "--val-fraction", 0.002, "--batch-size", 2]
+        flags += ["--units", 8, "--dense", 8, "--memory", "gru", "--run-dir", run, *more]
         with start_command("fit", *flags, cwd=folder) as process:
-            history = folder / str(count) / "history.csv"
             samples, _, errors = memory_over_time(
-                process, lambda part, history=history: own_pages(part) * (2 <= len(read_csv(history)) < 49)
+                process,
+                lambda part: own_pages(part) * (2 <= len(read_csv(run / "history.csv")) < length / 100 - 1),
             )
         assert process.returncode == 0, errors
-        courses.append([sample for sample in samples if sample])
-    small, large = courses
+        return [sample for sample in samples if sample]
+
+    # In windows this short, neither run loads XLA, as otherwise only the larger would.
+    small, large = (course(count, 1000, "--window", 7) for count in (100, 10_000))
     assert max(large) < max(small) + 40 * MIB
-    assert max(large) < large[len(large) // 5] + 10 * MIB
+    long = course(2000, 5000)
+    assert max(long) < long[len(long) // 5] + 10 * MIB

@@ -38,9 +38,14 @@ def test_a_chunk_stops_at_a_row_that_carries_no_loss():
         def default_fields(self, spec):
             return type(super().default_fields(spec))(("observation",), ("action",), no_loss="is_last")
 
-    episode = {"observation": np.zeros((4, 1)), "action": np.ones((4, 1)), "is_last": np.arange(4) == 3}
+    episode = {
+        "observation": np.zeros((4, 1)),
+        "action": np.array([[1], [2], [3], [np.nan]]),
+        "is_last": np.arange(4) == 3,
+    }
     columns = reader_of(Flagged([episode]), chunk=3).open("e0")
     assert columns[reach_key("action")].read().tolist() == [3, 2, 1, 0]
+    assert columns[label_key("action")].read(0, 3)[..., 0].tolist() == [[1, 2, 3], [2, 3, 3], [3, 3, 3]]
 
 
 def test_the_goal_is_the_last_frame_of_the_episode_in_any_window():

@@ -1,4 +1,7 @@
 import json
+import random
+import time
+from dataclasses import replace
 
 import av
 import gymnasium
@@ -73,7 +76,7 @@ def test_declared_errors_and_crashes_are_counted_and_spare_the_other_episodes(wo
     faults = {1: "error", 4: "crash", 6: "nan"}
     result = roll(
         env_options={"faults": faults},
-        env_errors=["RuntimeError", "FloatingPointError"],
+        env_errors="RuntimeError",
         workers=workers,
         parallel=4,
     )
@@ -184,3 +187,86 @@ def test_the_command_prints_json_alone(fit, tmp_path):
             True,
             False,
         )
+
+
+class Guess(Line):
+    """Succeeds if the action has the sign of a hidden draw."""
+
+    def __init__(self, legacy=False):
+        super().__init__()
+        self.legacy = legacy
+
+    def reset(self, *, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)
+        self.hidden, self.steps = self.np_random.random(dtype=np.float32) - 0.5, 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = np.random.rand() + random.random()  # noqa: NPY002
+        return (
+            np.zeros(1),
+            reward,
+            self.steps > 3 * self.legacy,
+            False,
+            {"is_success": action[0] * self.hidden > 0},
+        )
+
+
+def test_the_policys_noise_knows_nothing_of_the_environments():
+    class Coin(Homing):
+        def step(self, observations, state):
+            return {"action": observations["action (noise)"] - 0.5}, state
+
+    policy = Coin()
+    policy.signature = replace(
+        policy.signature, outputs=(replace(policy.signature.outputs[0], head="mixture"),)
+    )
+    assert roll(policy, Guess, episodes=400)["success_rate"] == pytest.approx(0.5, abs=0.1)
+
+
+def test_each_episode_has_global_generators_of_its_own():
+    ways = [{"workers": 0}, {"workers": 2}, {"workers": 1, "parallel": 1}]
+    returns = [column(roll(env=Guess, env_options={"legacy": True}, **way), "return") for way in ways]
+    assert returns[0] == returns[1] == returns[2]
+    assert len(set(returns[0])) == 10
+
+
+def test_an_environment_that_passes_over_its_seed_is_seeded_all_the_same():
+    class Deaf(Guess):
+        def reset(self, *, seed=None, options=None):
+            return super().reset()
+
+    class Right(Homing):
+        def step(self, observations, state):
+            return {"action": np.ones_like(state[0])}, state
+
+    assert (
+        roll(Right(), Deaf, episodes=30, parallel=2)["outcomes"]
+        == roll(Right(), Guess, episodes=30)["outcomes"]
+    )
+
+
+def test_a_time_limit_is_for_one_step_even_in_a_replay():
+    class Slow(Line):
+        def step(self, action):
+            time.sleep(0.4)
+            if (self.seed, self.steps) == (0, 6):
+                time.sleep(600)
+            return super().step(action)
+
+    assert column(roll(env=Slow, episodes=2, workers=1, load_timeout=2), "success") == [False, True]
+
+
+def test_a_horizon_replaces_a_factorys_time_limit():
+    assert roll(env=lambda: gymnasium.wrappers.TimeLimit(Line(), 2), horizon=5)["mean_length"] == 5
+
+
+def test_a_run_with_a_layer_of_its_own_can_be_rolled_out(fit, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import keras\n"
+        "class Back(keras.Layer):\n"
+        "    def call(self, x): return -x\n"
+        "def build(blueprint): return blueprint.model(Back()(blueprint.vectors['observation']))\n"
+    )
+    assert roll(fit(demos(), f"{tmp_path}/own.py:build").run_dir)["episodes"] == 10

@@ -117,7 +117,9 @@ def test_npz_header_that_claims_too_much_is_refused_before_allocating(tmp_path):
 def test_short_reads_are_continued(tmp_path, monkeypatch):
     writers.write_hdf5(tmp_path / "a.h5", {"x": numbers("<f4")})
     real = os.preadv
-    monkeypatch.setattr(os, "preadv", lambda number, parts, at: real(number, [parts[0].cast("B")[:5]], at))
+    monkeypatch.setattr(
+        os, "preadv", lambda number, parts, at: real(number, [memoryview(parts[0]).cast("B")[:5]], at)
+    )
     np.testing.assert_array_equal(located(tmp_path / "a.h5").read(), numbers("<f4"))
 
 

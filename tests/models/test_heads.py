@@ -157,3 +157,17 @@ def test_a_run_with_noise_goals_mixing_and_an_average_resumes_exactly(fit, tmp_p
         assert whole[owner]
         np.testing.assert_equal(parts[owner], whole[owner])
     assert (tmp_path / "parts/history.csv").read_text() == (tmp_path / "whole/history.csv").read_text()
+
+
+def test_callbacks_keep_the_weights_whose_loss_they_saw(fit):
+    stopping = keras.callbacks.EarlyStopping(restore_best_weights=True, patience=9)
+    trainer = fit(random_episodes([10] * 5), ema=0.9, epochs=6, learning_rate=0.1, callbacks=[stopping])
+    total = (trainer.run_dir / "evaluation.csv").read_text().splitlines()[-1].split(",")
+    assert float(total[3]) == pytest.approx(min(row["val_loss"] for row in trainer.history), rel=1e-5)
+
+
+def test_a_flow_that_starts_from_another_run_reaches_the_new_labels(fit):
+    episodes = random_episodes([20, 20])
+    first = fit(episodes, outputs="action:flow", flow_units=8, flow_blocks=1, flow_steps=1).run_dir
+    moved = [{**episode, "action": episode["action"] + 100} for episode in episodes]
+    assert play(st.load_policy(fit(moved, init_from=first).run_dir), moved[0]).min() > 90

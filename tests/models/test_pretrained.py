@@ -102,7 +102,7 @@ def test_embedding_goes_on_where_it_was_killed_and_redoes_what_has_changed(backb
     assert killed.returncode == -9, killed.stderr
     with pytest.raises(st.StreamtrainError, match="not complete"):
         st.open_dataset(out)
-    episodes[0]["obs/front"] //= 2
+    episodes[0]["obs/front"][3] //= 2
     write_npz(data, episodes)
     assert embed(data, backbone, out) == 0
     assert "of 3 episode(s); 1 were done before" in capsys.readouterr().out
@@ -112,6 +112,10 @@ def test_embedding_goes_on_where_it_was_killed_and_redoes_what_has_changed(backb
             np.testing.assert_allclose(resumed[name], whole[name], atol=1e-6)
     record = (out / "embeddings.json").read_text()
     assert embed(data, backbone, out, "--image-size", "16") == 2
+    other = keras.saving.load_model(backbone)
+    other.set_weights([weight + 1 for weight in other.get_weights()])
+    other.save(backbone)
+    assert embed(data, backbone, out) == 2
     assert json.loads(record)["complete"] and (out / "embeddings.json").read_text() == record
 
 

@@ -85,3 +85,10 @@ def test_sources_come_by_weight_and_each_goes_round_evenly(weights):
         counts = [seen[key] for key in keys if key[0] == source]
         assert sum(counts) == pytest.approx(5000 * weight / sum(weights), abs=1)
         assert np.ptp(counts) <= 1
+
+
+def test_weights_share_out_steps_however_long_the_episodes():
+    lengths = {"a": 200, "b": 200, "c": 10, "d": 10}
+    sampler = Sampler("abcd", 4, lengths=list(lengths.values()), shares=[Share(2, 1), Share(2, 1)])
+    steps = [lengths[piece.key] for index in range(1000) for piece in sampler.batch(index)]
+    assert 200 * steps.count(200) / sum(steps) == pytest.approx(0.5, abs=0.01)

@@ -94,7 +94,8 @@ def test_sources_are_mixed_by_weight_with_a_loss_for_each(tmp_path):
     both = json.loads(run_command("evaluate", run, "--json").stdout)
     assert both["total"]["loss/real"] == pytest.approx(last["val_loss/real"], rel=1e-4)
     alone = json.loads(run_command("evaluate", "--episodes-dir", f"real={real}", run, "--json").stdout)
-    assert alone["total"]["steps"] == 100
+    assert (alone["split"], alone["total"]["steps"]) == ("val", 20)
+    assert alone["total"]["loss/real"] == pytest.approx(last["val_loss/real"], rel=1e-4)
 
 
 def test_by_size_every_episode_comes_once_and_the_source_can_be_an_input(fit):
@@ -173,3 +174,14 @@ def test_quick_mode_reads_only_a_few_episodes(fit):
     assert trainer.history[-1]["update"] == 10
     assert len(loaded) <= 7
     assert trainer.twin is not None
+
+
+def test_a_mixed_run_goes_on_with_more_sources_or_with_one(fit, tmp_path):
+    sim, more = (write_npz(tmp_path / name, random_episodes([5] * 4)) for name in ("sim.v1", "sim.v2"))
+    real = write_npz(tmp_path / "real", other_robot([5] * 4))
+    run = fit([sim, real], define=DEFINE, updates=3, batch_size=3, window=2).run_dir
+    assert fit(more, init_from=run).twin is not None
+    with pytest.warns(UserWarning, match="going on with changes"):
+        again = st.Trainer([sim, real, more], run_dir=run, resume=True, allow_changes=True, updates=12)
+        again.fit()
+    assert "loss/sim.v2" in again.history[-1]

@@ -72,7 +72,7 @@ def test_every_head_and_metric_has_its_known_value_however_long_the_padding():
         # Each head has a kernel and a bias, whose gradients are 2, 1, (0.5, 0.5) and 0.5 in size.
         assert update.gradient_norm == pytest.approx(np.sqrt(2 * (4 + 1 + 0.5 + 0.25)))
         changes.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
-    np.testing.assert_array_equal(*changes)
+    np.testing.assert_array_max_ulp(*changes, maxulp=1)  # a longer sum is added up in another order
 
 
 @pytest.mark.parametrize("head", ["mse", "mixture", "flow"])
