@@ -179,7 +179,7 @@ def test_quick_mode_reads_only_a_few_episodes(fit):
 def test_a_mixed_run_goes_on_with_more_sources_or_with_one(fit, tmp_path):
     sim, more = (write_npz(tmp_path / name, random_episodes([5] * 4)) for name in ("sim.v1", "sim.v2"))
     real = write_npz(tmp_path / "real", other_robot([5] * 4))
-    run = fit([sim, real], define=DEFINE, updates=3, batch_size=3, window=2).run_dir
+    run = fit((sim, real), define=DEFINE, updates=3, batch_size=3, window=2).run_dir
     assert fit(more, init_from=run).twin is not None
     with pytest.warns(UserWarning, match="going on with changes"):
         again = st.Trainer([sim, real, more], run_dir=run, resume=True, allow_changes=True, updates=12)
