@@ -1,9 +1,10 @@
 """What a batch will take, and whether that fits the memory budget."""
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamtrain.data.examples import ExampleReader
-from streamtrain.data.fields import picture_layout
+from streamtrain.data.fields import picture_layout, shrunk
 from streamtrain.errors import StreamtrainError
 from streamtrain.runs.settings import Settings
 from streamtrain.stream.memory import capacity
@@ -29,9 +30,8 @@ def working_bytes(reader: ExampleReader, settings: Settings) -> int:
     for name in reader.inputs:
         field = reader.spec[name]
         if layout := picture_layout(name, field):
-            sides = field.shape[1:] if layout == "CHW" else field.shape[:2]
-            pixels = sides[0] * sides[1] * min(1.0, settings.image_size / max(sides)) ** 2
-            channels = field.size // (sides[0] * sides[1])
+            pixels = math.prod(shrunk(field, layout, settings.image_size))
+            channels = field.size // math.prod(shrunk(field, layout, max(field.shape)))
             encoder = (
                 _TUNED_BACKBONE_BYTES if settings.finetune else _CAMERA_BYTES * (2 if settings.encoder else 1)
             )

@@ -6,6 +6,7 @@ import numpy as np
 
 from streamtrain.data.loader import overrides
 from streamtrain.errors import listing
+from streamtrain.formats.blend import source_of
 from streamtrain.runs.files import csv_text, publish_text
 from streamtrain.runs.folder import RunFolder
 from streamtrain.stream.batch import Batch
@@ -37,8 +38,9 @@ class Ledger:
         first, last = progress.first_epoch * progress.per_epoch / per_pass, progress.position / per_pass
         epochs = max(0, math.floor(last) - math.ceil(first))
         partial = math.ceil(last) - math.floor(first) - epochs
+        verdict = "as asked"
         if len(settings.mix) > 1:  # then it is the sources that have shares, not the episodes
-            right = np.ones(len(lengths), bool)
+            right, verdict = np.ones(len(lengths), bool), self._shares()
         elif settings.window or not overrides(train.reader.loader, "augment"):
             right = (self.trained >= epochs * lengths) & (self.trained <= (epochs + partial) * lengths)
         else:  # `augment` may have changed the lengths
@@ -57,9 +59,16 @@ class Ledger:
             f"{self.trained.sum():,} steps in "
             f"{epochs} full "
             f"{'pass(es)' if settings.epoch_updates else 'epoch(s)'}"
-            f"{' and part of another' if partial else ''}, as asked"
+            f"{' and part of another' if partial else ''}, {verdict}"
             + (f"; {skipped} skipped (see episodes.csv)" if skipped else "")
         )
+
+    def _shares(self) -> str:
+        steps = dict.fromkeys(self._plan.settings.mix, 0)
+        for key, place in self._places.items():
+            steps[source_of(key)] += int(self.trained[place])
+        total = max(1, sum(steps.values()))
+        return listing(f"{count / total:.0%} from {label}" for label, count in steps.items())
 
     def write(self, run: RunFolder) -> None:
         """episodes.csv: every episode that was asked for, and what became of it."""

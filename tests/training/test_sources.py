@@ -88,6 +88,7 @@ def test_sources_are_mixed_by_weight_with_a_loss_for_each(tmp_path):
         for label in ("sim", "real")
     }
     assert trained["sim"] / trained["real"] == pytest.approx(9, rel=0.02)
+    assert "90% from sim, 10% from real" in done.stdout
     last = {name: float(value) for name, value in rows_of(run / "history.csv")[-1].items()}
     assert last["val_loss/real"] > 5 * last["val_loss/sim"]  # its labels contradict the majority's
     assert last["val_loss"] == pytest.approx((3 * last["val_loss/sim"] + last["val_loss/real"]) / 4, rel=1e-4)
