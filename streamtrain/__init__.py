@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from streamtrain.data.dataset import Dataset
     from streamtrain.data.loader import EpisodeLoader
     from streamtrain.errors import StreamtrainError
+    from streamtrain.exporting.publication import export
     from streamtrain.formats.detection import open_dataset
     from streamtrain.models.network import build_network
     from streamtrain.models.twin import stateful_twin
@@ -25,6 +26,7 @@ _HOMES = {
     "StreamtrainError": "errors",
     "Trainer": "training.trainer",
     "build_network": "models.network",
+    "export": "exporting.publication",
     "load_policy": "training.loading",
     "open_dataset": "formats.detection",
     "rollout": "training.rolling_out",
@@ -38,6 +40,7 @@ __all__ = [
     "StreamtrainError",
     "Trainer",
     "build_network",
+    "export",
     "load_policy",
     "open_dataset",
     "rollout",

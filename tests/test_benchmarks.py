@@ -77,3 +77,12 @@ def test_the_training_studies_write_their_results(tmp_path):
     run("training.py", tmp_path, "--only", "padding")
     padding = json.loads((tmp_path / "training.json").read_text())["studies"]["padding"]["low-dim"]
     assert 0 <= padding["by length"] < padding["shuffled"] < 100
+
+
+def test_the_latency_benchmark_times_every_rival():
+    flags = ["--rounds", "1", "--seconds", "0.01", "--steps", "100", "--json"]
+    done = subprocess.run([sys.executable, BENCHMARKS / "latency.py", *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)["latency"]
+    assert {"model.predict", "tf.function", "LiteRT", "ONNX Runtime"} < set(results)
+    assert all(0 < row["median_ms"] <= row["p99_ms"] for row in results.values())

@@ -59,6 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
         f"  streamtrain evaluate {run_dir}\n"
         f"  streamtrain rollout {run_dir} --env CartPole-v1 --observations "
         "'observation=observation[0],observation[2]'\n"
+        f"  streamtrain export {run_dir} --format litert --out cartpole-policy\n"
         "  streamtrain demo --memory none    # the same without memory falls\n"
         "  streamtrain fit --episodes-dir YOUR_EPISODES"
     )

@@ -2,17 +2,14 @@
 
 import argparse
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings, given_settings
-from streamtrain.formats.blend import definitions_for
 from streamtrain.runs.checkpoints import CHOICES
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.settings import Settings, overridden
 from streamtrain.training.assessment import assess
-from streamtrain.training.sources import check_loader_given, labelled_paths, open_source, source_name
+from streamtrain.training.sources import reopened, source_name
 
 _SHOWN_EPISODES = 30
 _SPLITS = {"val": "held-out episode(s)", "train": "training episode(s)", "all": "episode(s)"}
@@ -35,10 +32,7 @@ def add_flags(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     folder = RunFolder.open(arguments.run)
-    settings = Settings.from_values(overridden(folder.record["settings"], given_settings(arguments)))
-    settings = replace(settings, mix={}, define=definitions_for(labelled_paths(settings), settings.define))
-    check_loader_given(folder.record, settings)
-    dataset = open_source(settings, known=folder.record.get("sources", ()))
+    dataset, settings = reopened(folder, given_settings(arguments))
     result = assess(folder, dataset, settings, arguments.split, arguments.checkpoint, Display(stderr=True))
     evaluation = result.evaluation
     name = f"{source_name(settings) or 'loader'}-{result.split}"

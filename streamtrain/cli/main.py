@@ -16,6 +16,7 @@ COMMANDS = {
     "fit": "train a policy on episode files",
     "evaluate": "measure a run's predictions against recorded labels",
     "rollout": "let a policy act in a Gymnasium environment, and measure its success",
+    "export": "write a policy as LiteRT, ONNX, SavedModel or HDF5, checked in its runtime",
     "embed": "run a frozen encoder over a dataset's pictures once",
 }
 

@@ -17,7 +17,7 @@ from streamtrain.training.rolling_out import SETTINGS, USUAL_EPISODES, USUAL_SEE
 
 def add_flags(parser: Parser) -> None:
     parser.usage = "%(prog)s RUN --env ID [flags]"
-    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("run", metavar="RUN", help="a run folder, or an export")
     parser.add_argument(
         "--episodes",
         metavar="N",
@@ -51,15 +51,10 @@ def run(arguments: argparse.Namespace) -> None:
     places = (
         folder / "rollouts" / f"{arguments.checkpoint or 'final'}-{number}" for number in itertools.count(1)
     )
-    out = (
-        Path(arguments.out).expanduser()
-        if arguments.out
-        else next(p for p in places if not p.exists())
-        if own
-        else None
-    )
+    out = next(place for place in places if not place.exists()) if own else None
     if arguments.out:
-        RunFolder(arguments.out).check_unused("--out")
+        out = Path(arguments.out).expanduser()
+        RunFolder(out).check_unused("--out")
     with results_alone_on_stdout():
         result = rollout(
             arguments.run,

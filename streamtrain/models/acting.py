@@ -64,12 +64,11 @@ def _follow(port: OutputPort, chunk: Any, plan: Sequence[Any] | None) -> tuple[A
     )
     due = tf.cast(wait < 0.5, flat.dtype)
     if port.ensemble is None:
-        share = due
+        coming = due * flat + (1 - due) * coming
     else:
         # Weights 1, r, r^2... sum to (1 - r^n) / (1 - r), which gives the next of them.
         added = due * tf.maximum(1 - (1 - math.exp(-port.ensemble)) * weight, 0)
         weight = weight + added
-        share = added / tf.maximum(weight, 1)
-    coming = share * flat + (1 - share) * coming
+        coming = coming + added / tf.maximum(weight, 1) * (flat - coming)
     later = [tf.concat([part[:, 1:], tf.zeros_like(part[:, :1])], axis=1) for part in (coming, weight)]
     return tf.reshape(coming[:, 0], [-1, *port.shape]), [*later, wait + due * port.execute - 1]

@@ -14,7 +14,7 @@ from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.models.heads import densities
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
-_MOVING_OPERATIONS = {
+MOVING_OPERATIONS = {
     *("Identity", "Reshape", "EnsureShape", "Squeeze", "ExpandDims", "Cast", "Transpose"),
     *("StridedSlice", "Slice", "Split", "SplitV", "Unpack", "GatherV2", "ConcatV2", "Pack"),
 }
@@ -242,6 +242,6 @@ def _output_port(label: Label, key: str | int, raw: Any) -> OutputPort:
 def _last_operations(tensor: Any) -> set[str]:
     """The kinds of operation that computed the values, looking through those that only move them."""
     operation = tensor.op
-    if operation.type not in _MOVING_OPERATIONS:
+    if operation.type not in MOVING_OPERATIONS:
         return {operation.type}
     return set().union(*(_last_operations(source) for source in operation.inputs if source.dtype.is_floating))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import keras
 import numpy as np
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from streamtrain.models.twin import Twin
 
 TOLERANCE = 1e-5  # for values up to 1; in proportion for larger ones, as float32 itself is
+_FLOW_TOLERANCE = 1e-3  # a flow feeds its own rounding back in at each Euler step, most of all between modes
 _PROBE_STEPS, _PROBE_BYTES = 48, 16 << 20
 
 
@@ -31,7 +32,16 @@ def probes(signature: Signature, episode: Arrays | None, thorough: bool) -> list
     rng = np.random.default_rng(0)
     step_bytes = sum(math.prod(port.shape) * np.dtype(port.dtype).itemsize for port in signature.inputs)
     length = min(_PROBE_STEPS, max(12, _PROBE_BYTES // step_bytes))
-    noise = {}
+    noise = random_sequence(signature, length, rng)
+    episode = episode or noise
+    steps = len(next(iter(episode.values())))
+    picks = rng.integers(steps, size=length if thorough else 4)
+    mixed = {name: rows[picks] for name, rows in episode.items()}
+    return [mixed, noise] if thorough else [episode, mixed]
+
+
+def random_sequence(signature: Signature, length: int, rng: np.random.Generator) -> Arrays:
+    sequence = {}
     for port in signature.inputs:
         shape, kind = (length, *port.shape), np.dtype(port.dtype).kind
         pixels = port.dtype == "uint8" and len(port.shape) > 1
@@ -41,12 +51,8 @@ def probes(signature: Signature, episode: Arrays | None, thorough: bool) -> list
             else rng.integers(256 if pixels else 2, size=shape, dtype=np.uint8)
         )
         values[[0, 9, 10]] = 0  # which a Masking layer takes for steps to pass over
-        noise[port.name] = values.astype(port.dtype)
-    episode = episode or noise
-    steps = len(next(iter(episode.values())))
-    picks = rng.integers(steps, size=length if thorough else 4)
-    mixed = {name: rows[picks] for name, rows in episode.items()}
-    return [mixed, noise] if thorough else [episode, mixed]
+        sequence[port.name] = values.astype(port.dtype)
+    return sequence
 
 
 @contextmanager
@@ -63,44 +69,83 @@ def disturbed(model: keras.Model) -> Iterator[None]:
             weight.assign(np.zeros(weight.shape))
 
 
+class Played(NamedTuple):
+    """A sequence as a stepping policy took it. Every array is `[T, ...]`."""
+
+    given: Arrays  # observations and noise
+    raw: Arrays
+    actions: Arrays
+
+
+class Difference(NamedTuple):
+    what: Literal["output", "action"]
+    name: str
+    size: float
+    allowed: float
+
+    @property
+    def is_excessive(self) -> bool:
+        return not self.size <= self.allowed
+
+    def __str__(self) -> str:
+        return (
+            f"{self.what} {self.name!r} differs from the sequence model's by {self.size:.2g}, "
+            f"and {self.allowed:g} is allowed"
+        )
+
+
 def check(model: keras.Model, signature: Signature, twin: "Twin", sequences: Sequence[Arrays]) -> None:
     """Raise unless the twin's steps match the model's sequences."""
-    advance = tf.function(lambda inputs: twin.advance(inputs)[:2], autograph=False)
+    play = player_of(twin)
     for sequence in sequences:
-        expected = predict(model, signature, _tensors(sequence, slice(None)), training=False)
-        given = sequence | draw_noise(signature, np.random.default_rng(0), _length(sequence))
+        expected = raw_outputs(model, signature, sequence)
+        for found in differences(model, signature, expected, play(sequence), TOLERANCE):
+            if not found.is_excessive:
+                continue
+            if found.what == "action":
+                raise StreamtrainError(f"the twin does not act as the model does: {found}")
+            if twin.keeps_state:
+                raise StreamtrainError(f"your twin does not match the model: {found}")
+            raise CannotStepError(_first_to_differ(twin.model, signature, sequence), str(found))
+
+
+def player_of(twin: "Twin") -> Callable[[Arrays], Played]:
+    advance = tf.function(lambda inputs: twin.advance(inputs)[:2], autograph=False)
+
+    def play(sequence: Arrays) -> Played:
+        given = sequence | draw_noise(twin.signature, np.random.default_rng(0), _length(sequence))
         twin.reset_state()
         steps = [advance(_tensors(given, slice(t, t + 1))) for t in range(_length(sequence))]
         raw, actions = (
-            {name: np.concatenate([step[name] for step in side]) for name in expected}
+            {name: np.concatenate([step[name] for step in side]) for name in side[0]}
             for side in zip(*steps, strict=True)
         )
-        for port in signature.outputs:
-            difference = gap(
-                expected[port.name][0].numpy(),
-                raw[port.name],
-                *(() if port.noise else _units(model, port)),
-            )
-            if found := _excess(f"output {port.name!r}", difference, TOLERANCE):
-                if twin.keeps_state:
-                    raise StreamtrainError(f"your twin does not match the model: {found}")
-                raise CannotStepError(_first_to_differ(twin.model, signature, sequence), found)
-        wanted = expected_actions(model, signature, raw, given)
-        for port in signature.outputs:
-            difference = action_gap(model, port, wanted[port.name], actions[port.name])
-            if found := _excess(f"action {port.name!r}", difference, tolerance_of(port)):
-                raise StreamtrainError(f"the twin does not act as the model does: {found}")
+        return Played(given, raw, actions)
+
+    return play
 
 
-def tolerance_of(port: OutputPort) -> float:
-    """A flow feeds its own rounding back in at each Euler step, most of all between two modes."""
-    return 100 * TOLERANCE if port.head == "flow" else TOLERANCE
+def raw_outputs(model: keras.Model, signature: Signature, sequence: Arrays) -> Arrays:
+    fields = _tensors({port.name: sequence[port.name] for port in signature.inputs}, slice(None))
+    return {name: rows[0].numpy() for name, rows in predict(model, signature, fields, training=False).items()}
 
 
-def _excess(what: str, difference: float, allowed: float) -> str | None:
-    if difference <= allowed:
-        return None
-    return f"{what} differs from the sequence model's by {difference:.2g}, and {allowed:g} is allowed"
+def differences(
+    model: keras.Model, signature: Signature, expected: Arrays, played: Played, tolerance: float
+) -> Iterator[Difference]:
+    """Raw outputs against the `expected` ones, and then actions against what follows from those raw outputs.
+
+    In two stages, rounding cannot tip a close choice between classes or modes and pass for a fault.
+    """
+    for port in signature.outputs:
+        units = () if port.noise else _units(model, port)
+        yield Difference(
+            "output", port.name, gap(expected[port.name], played.raw[port.name], *units), tolerance
+        )
+    wanted = expected_actions(model, signature, played.raw, played.given)
+    for port in signature.outputs:
+        size = action_gap(model, port, wanted[port.name], played.actions[port.name])
+        yield Difference("action", port.name, size, _FLOW_TOLERANCE if port.head == "flow" else tolerance)
 
 
 @contextmanager

@@ -10,8 +10,7 @@ import tensorflow as tf
 from streamtrain.errors import StreamtrainError, require
 from streamtrain.models.layers import serializable
 from streamtrain.models.storage import load_model
-
-FILE_SUFFIXES = (".keras", ".h5")
+from streamtrain.runs.settings import MODEL_SUFFIXES
 
 _MOST_CELLS = 4  # a side. A policy needs to know where things are, so a feature map is not pooled whole.
 
@@ -60,7 +59,7 @@ class Pretrained(keras.Layer):
 
 def load_encoder(name: str, trainable: bool) -> Pretrained:
     """A preset brings its own scaling. A Keras file is given pixels from 0 to 255."""
-    backbone, scaling = _from_file(name) if name.endswith(FILE_SUFFIXES) else _from_preset(name)
+    backbone, scaling = _from_file(name) if name.endswith(MODEL_SUFFIXES) else _from_preset(name)
     shapes = [tuple(tensor.shape) for tensor in getattr(backbone, "inputs", None) or ()]
     if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][-1] != 3:
         raise StreamtrainError(

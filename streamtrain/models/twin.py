@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from streamtrain.data.fields import DISCRETE_HEADS
@@ -73,12 +72,19 @@ class Twin(keras.Model):
         self.built = True
         self.reset_state()
 
-    def step(self, given: Mapping[str, Any], state: Sequence[Any] | None) -> Step:
-        """The pure form of `call`, for any number of episodes: `[B, ...]` in and out, with no time axis."""
+    def step(self, given: Mapping[str, Any], state: Sequence[Any] | None, paired: bool = True) -> Step:
+        """The pure form of `call`, for any number of episodes: `[B, ...]` in and out, with no time axis.
+
+        Args:
+            paired: see `in_pairs`, which only TensorFlow's own kernels gain by.
+        """
         fields = {port.name: given[port.name][:, None] for port in self.signature.inputs}
         plans_from = len(state or ()) - plan_parts(self.signature)
         stepper = Stepper(state and state[:plans_from], tf.shape(next(iter(fields.values())))[0])
-        with nullcontext() if self.keeps_state else stepper.over(self.model), in_pairs(self.model):
+        with (
+            nullcontext() if self.keeps_state else stepper.over(self.model),
+            in_pairs(self.model) if paired else nullcontext(),
+        ):
             outputs = predict(self.model, self.signature, fields, training=False)
         raw = {name: values[:, 0] for name, values in outputs.items()}
         actions, plans = act(self.model, self.signature, raw, given, state and state[plans_from:])
@@ -156,8 +162,7 @@ class TwinPolicy(Policy):
         state = [tf.TensorSpec((count, *part.shape[1:]), part.dtype) for part in twin.memory]
         self._act = tf.function(serve, autograph=False).get_concrete_function(*self._given.values(), *state)
         super().__init__(twin.signature)
-        self({port.name: np.zeros(port.shape, port.dtype) for port in twin.signature.inputs})
-        self.reset()
+        self.warm_up()
 
     @property
     def most_episodes(self) -> int | None:

@@ -70,6 +70,15 @@ class Checkpoints:
             )
         return self._read(int(which))
 
+    def update_of(self, which: str | int | None) -> int | None:
+        """With no choice: None for the run as it ended, or its last checkpoint if it has not."""
+        if which is None and self._run.has_ended:
+            return None
+        update = self.load("last" if which is None else which).update
+        if which is None:
+            warn(f"the run {self._run.path} has not finished, so its checkpoint at update {update} is used")
+        return update
+
     def prune(self, newest: int, keep: Collection[int]) -> None:
         for update in self.updates()[:-newest]:
             if update not in keep:

@@ -3,8 +3,9 @@
 import csv
 import io
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,38 @@ def publishing(path: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
+@contextmanager
+def publishing_folder(path: Path, last: str) -> Iterator[Path]:
+    """As `publishing`. A folder that exists stays, since it may be mounted, and `last` enters it last."""
+    path = path.absolute()
+    made = [place for place in path.parents if not place.exists()]
+    draft = (path if path.is_dir() else path.parent) / f"{_DRAFT_PREFIX}{os.getpid()}-{path.name}"
+    with writing(path):
+        try:
+            draft.mkdir(parents=True)
+            yield draft
+            for entry in (*draft.rglob("*"), draft):
+                flush(entry)
+            if draft.parent == path:
+                for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == last):
+                    entry.replace(path / entry.name)
+            else:
+                draft.replace(path)
+            flush(draft.parent)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            for place in made:
+                with suppress(OSError):  # it holds the published folder
+                    place.rmdir()
+
+
 def remove_drafts(folder: Path) -> None:
     """Those that a killed process left. Only for a folder that nobody else is writing to."""
-    for draft in folder.rglob(f"{_DRAFT_PREFIX}*"):
-        draft.unlink()
+    for draft in list(folder.rglob(f"{_DRAFT_PREFIX}*")):
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink(missing_ok=True)
 
 
 def flush(path: Path) -> None:

@@ -77,14 +77,11 @@ class RunFolder:
     def check_unused(self, flag: str = "--run-dir") -> None:
         """Refuse a place that holds anything, or that cannot be written."""
         if self.has_run:
-            raise StreamtrainError(
-                f"{self.path} already holds a run. Choose another {flag}, or go on with --resume."
-            )
+            resume = ", or go on with --resume" * (flag == "--run-dir")
+            raise StreamtrainError(f"{self.path} already holds a run. Choose another {flag}{resume}.")
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if os.path.exists(place))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise StreamtrainError(
-                f"cannot make the run folder {self.path}: {nearest} is not a writable folder"
-            )
+            raise StreamtrainError(f"cannot make the folder {self.path}: {nearest} is not a writable folder")
         if nearest == self.path and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             raise StreamtrainError(f"{self.path} is not empty. Choose another {flag}.")
 

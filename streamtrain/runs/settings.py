@@ -10,6 +10,7 @@ from streamtrain.units import parse_bytes, parse_seconds
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
 DEFAULT_EPOCHS = 50
+MODEL_SUFFIXES = (".keras", ".h5")
 
 _RIVALS = (
     ("epochs", "updates"),

@@ -43,12 +43,20 @@ class Policy(ABC):
     def __call__(self, observation: Mapping[str, Any]) -> Arrays:
         """Raw values for one step, with no batch or time axis, to outputs in the data's own units.
 
-        A categorical output is its class index, and a binary one is 0 or 1. Fields that the policy
-        does not use are ignored. A refused observation leaves the state as it was.
+        A categorical output is its class index, and a binary one is 0 or 1. One with no axis is a NumPy
+        scalar. Fields that the policy does not use are ignored.
+        A refused observation leaves the state as it was.
         """
-        arrays = checked(self.signature, observation) | draw_noise(self.signature, self._rng)
+        arrays = checked(self.signature, observation)
+        if self.signature.noise:
+            arrays |= draw_noise(self.signature, self._rng)
         outputs, self._state = self.step(arrays, self._state)
-        return {name: rows[0, ...] for name, rows in outputs.items()}
+        return {name: rows[0] for name, rows in outputs.items()}
+
+    def warm_up(self) -> None:
+        """Take a step and forget it, so that the first real one is as fast as any."""
+        self({port.name: np.zeros(port.shape, port.dtype) for port in self.signature.inputs})
+        self.reset()
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in self.signature.inputs)
@@ -72,14 +80,16 @@ def draw_noise(signature: Signature, rng: np.random.Generator, count: int = 1) -
 
 def checked(signature: Signature, observation: Mapping[str, Any]) -> Arrays:
     """One observation as a batch of one, in the dtypes that the policy was trained on."""
-    names = [port.name for port in signature.inputs]
     if not isinstance(observation, Mapping):
-        raise StreamtrainError(
-            f"a policy takes a dict with {listing(names)}, not {type(observation).__name__}"
-        )
-    if missing := [name for name in names if name not in observation]:
-        raise StreamtrainError(f"the observation lacks {listing(missing)}. It has: {listing(observation)}")
-    return {port.name: _checked_value(port, observation[port.name])[None] for port in signature.inputs}
+        names = listing(port.name for port in signature.inputs)
+        raise StreamtrainError(f"a policy takes a dict with {names}, not {type(observation).__name__}")
+    arrays = {}
+    for port in signature.inputs:
+        if port.name not in observation:
+            missing = listing(port.name for port in signature.inputs if port.name not in observation)
+            raise StreamtrainError(f"the observation lacks {missing}. It has: {listing(observation)}")
+        arrays[port.name] = _checked_value(port, observation[port.name])[None]
+    return arrays
 
 
 def _checked_value(port: InputPort, given: Any) -> np.ndarray:
@@ -96,7 +106,7 @@ def _checked_value(port: InputPort, given: Any) -> np.ndarray:
                 "Give no batch or time axis."
             )
         value = value.reshape(port.shape)
-    if value.dtype.kind == "f" and not np.isfinite(value).all():
+    if value.dtype.kind == "f" and np.count_nonzero(np.isfinite(value)) < value.size:  # faster than all()
         raise StreamtrainError(f"field {port.name!r} holds NaN or an infinite value")
     if value.dtype == port.dtype:
         return value

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Signature:
     def noise(self) -> tuple[NoisePort, ...]:
         return tuple(port.noise for port in self.outputs if port.noise)
 
-    def executing(self, execute: int | None, ensemble: float | None) -> Self:
+    def executing(self, execute: int | None, ensemble: float | None) -> "Signature":
         """With another way to follow chunks, which the weights do not depend on."""
         outputs = (
             replace(port, execute=execute or (port.chunk if ensemble is None else 1), ensemble=ensemble)
@@ -72,7 +72,7 @@ class Signature:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
+    def from_json(cls, data: dict[str, Any]) -> "Signature":
         inputs, outputs = (
             [{**port, "shape": tuple(port["shape"])} for port in data[side]] for side in ("inputs", "outputs")
         )

@@ -1,4 +1,4 @@
-"""Opening the policy that a run has left."""
+"""Opening the policy that a run or an export has left."""
 
 import os
 from collections.abc import Mapping
@@ -8,6 +8,8 @@ from typing import Any
 from streamtrain import user_code
 from streamtrain.errors import StreamtrainError
 from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.settings import MODEL_SUFFIXES
+from streamtrain.runtime import exported
 from streamtrain.runtime.policy import Policy
 
 
@@ -19,10 +21,10 @@ def load_policy(
     custom_objects: Mapping[str, Any] | None = None,
     safe_mode: bool = True,
 ) -> Policy:
-    """The twin of a run, reset and warm. Each call gives a policy with a state of its own.
+    """The twin of a run or an export, reset and warm. Each call gives a policy with a state of its own.
 
     Args:
-        path: a run folder, or its twin.keras.
+        path: a run folder, its twin.keras, or an export. One to LiteRT or ONNX needs no TensorFlow.
         checkpoint: `last`, `best` (by held-out loss), `best-success`, `best-return` or an update.
             Default: the run as it ended, or its last checkpoint if it has not.
         seed: for what sampling heads draw. Default: different each time.
@@ -30,9 +32,15 @@ def load_policy(
         safe_mode: False allows Lambda layers, which run code from the file.
     """
     file = Path(path).expanduser()
-    run = None if file.suffix == ".keras" and file.is_file() and checkpoint is None else RunFolder.open(path)
-    if run and run.settings.twin == "none":
-        raise StreamtrainError(f"the run {run.path} has no twin: it was trained with --twin none")
+    if (file / exported.DESCRIPTION).is_file():
+        if checkpoint is not None:
+            raise StreamtrainError(f"{file} is an export, which has no checkpoints. Give the run folder.")
+        description = exported.read_description(file)
+        if description["format"] != "h5":
+            return exported.load_policy(file, seed=seed)
+        file /= description["model"]
+    is_twin = file.suffix in MODEL_SUFFIXES and file.is_file() and checkpoint is None
+    run = None if is_twin else run_with_twin(path)
 
     from streamtrain.models.storage import load_model
     from streamtrain.models.twin import Twin, TwinPolicy
@@ -48,6 +56,19 @@ def load_policy(
     policy = TwinPolicy(twin)
     policy.reset(seed)
     return policy
+
+
+def run_with_twin(path: str | os.PathLike[str]) -> RunFolder:
+    run = RunFolder.open(path)
+    if run.settings.twin == "none":
+        raise StreamtrainError(f"the run {run.path} has no twin: it was trained with --twin none")
+    return run
+
+
+def model_source(run: RunFolder) -> str | None:
+    """The run's `--model`, if that file is still there. A run that has moved may not need it."""
+    model = run.settings.model
+    return model if model and os.path.exists(model.rpartition(":")[0]) else None
 
 
 def code_of(model: str | None) -> dict[str, Any]:

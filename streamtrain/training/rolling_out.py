@@ -15,7 +15,7 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.options import flag
 from streamtrain.runs.settings import ENVIRONMENTS, TRIALS, Settings, in_group, quickened
 from streamtrain.runtime.policy import Policy
-from streamtrain.training.loading import code_of, load_policy
+from streamtrain.training.loading import code_of, load_policy, model_source
 from streamtrain.training.sources import NO_TWIN, anchored
 
 SETTINGS = (*in_group(ENVIRONMENTS), "model", "workers", "load_timeout")
@@ -81,16 +81,15 @@ def _of_the_run(path: str | os.PathLike[str], given: Mapping[str, Any], has_own:
     """What a run knows of its environments holds for those alone."""
     if not RunFolder(path).has_run:
         return {}
-    run = RunFolder.open(path).settings
+    folder = RunFolder.open(path)
+    run = folder.settings
     asked = anchored(Settings.from_values({"env": given.get("env")})).env
     names = (
         [name for name in in_group(ENVIRONMENTS) if name != "videos"]
         if not has_own and set(asked) <= set(run.env)
         else []
     )
-    if run.model and os.path.exists(run.model.rpartition(":")[0]):  # a run that has moved may not need it
-        names.append("model")
-    return {name: getattr(run, name) for name in (*names, "define")}
+    return {name: getattr(run, name) for name in (*names, "define")} | {"model": model_source(folder)}
 
 
 def _check(settings: Settings, episodes: int, seed: int, out: object, render: bool) -> None:

@@ -13,9 +13,10 @@ from streamtrain.data.dataset import Dataset
 from streamtrain.data.loader import EpisodeLoader, is_built_in, leaves
 from streamtrain.envs.making import is_reference
 from streamtrain.errors import StreamtrainError, listing, unknown
-from streamtrain.formats.blend import blended
+from streamtrain.formats.blend import blended, definitions_for
 from streamtrain.formats.detection import open_loader
-from streamtrain.runs.settings import Settings
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.settings import MODEL_SUFFIXES, Settings, overridden
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.survey import find_spec
 
@@ -51,7 +52,7 @@ def _absolute(path: str | None) -> str | None:
 
 def _is_local(encoder: str | None) -> bool:
     return bool(encoder) and (
-        os.path.exists(os.path.expanduser(str(encoder))) or str(encoder).endswith(".keras")
+        os.path.exists(os.path.expanduser(str(encoder))) or str(encoder).endswith(MODEL_SUFFIXES)
     )
 
 
@@ -98,6 +99,15 @@ def open_source(settings: Settings, given: object = None, known: Sequence[str] =
     return blended(
         {label: _opened(source, settings) for label, source in sources.items()}, settings.define, known
     )
+
+
+def reopened(run: RunFolder, given: Mapping[str, Any], data: object = None) -> tuple[Dataset, Settings]:
+    """A run's episodes, or others, read in the way that the run read its own."""
+    settings = Settings.from_values(overridden(run.record["settings"], given))
+    settings = replace(settings, mix={}, define=definitions_for(labelled_paths(settings), settings.define))
+    if data is None:
+        check_loader_given(run.record, settings)
+    return open_source(settings, data, run.record.get("sources", ())), settings
 
 
 def _check_mix(mix: Mapping[str, float], labels: list[str]) -> None:

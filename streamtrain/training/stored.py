@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 
-from streamtrain.errors import warn
 from streamtrain.formats.embeddings import cameras_in
 from streamtrain.models.attachment import attached
 from streamtrain.models.storage import load_model
@@ -19,12 +18,10 @@ from streamtrain.training.state import load_weights
 def stored_model(
     run: RunFolder, checkpoint: str | int | None, custom_objects: Mapping[str, Any] | None, safe_mode: bool
 ) -> keras.Model:
-    if checkpoint is None and run.has_ended:
-        return load_model(run / "model.keras", custom_objects, safe_mode)
     checkpoints = Checkpoints(run)
-    found = checkpoints.load("last" if checkpoint is None else checkpoint)
-    if checkpoint is None:
-        warn(f"the run {run.path} has not finished, so its checkpoint at update {found.update} is used")
+    if (update := checkpoints.update_of(checkpoint)) is None:
+        return load_model(run / "model.keras", custom_objects, safe_mode)
+    found = checkpoints.load(update)
     model = load_model(checkpoints.network, custom_objects, safe_mode)
     load_weights(model, found.arrays, f"the checkpoint at update {found.update}")
     return model

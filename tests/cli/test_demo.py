@@ -1,6 +1,10 @@
 import json
+from pathlib import Path
 
+import streamtrain as st
+from streamtrain.envs.cartpole import make_env
 from tests.episodes import run_command
+from tests.exporting.robot import bare_python
 
 
 def success_rate(run, *flags):
@@ -12,8 +16,18 @@ def success_rate(run, *flags):
     return outcome["success_rate"]
 
 
-def test_the_demo_balances_the_pole(tmp_path):
+def test_the_demo_balances_the_pole_and_so_do_its_exports_without_tensorflow(tmp_path):
     assert success_rate(tmp_path / "run") >= 0.95
+    expected = [
+        outcome["length"] for outcome in st.rollout(tmp_path / "run", make_env, episodes=10)["outcomes"]
+    ]
+    python, loop = bare_python(tmp_path / "venv"), Path(__file__).parents[2] / "examples" / "control_loop.py"
+    for kind in ("litert", "onnx"):
+        st.export(tmp_path / "run", kind, tmp_path / kind)
+        result = python(loop, tmp_path / kind, "--episodes", 10, "--rate", 100_000)
+        assert result.returncode == 0, result.stderr
+        assert [int(line.split()[0]) for line in result.stdout.splitlines()] == expected
+    assert st.rollout(tmp_path / "onnx", make_env, episodes=1, workers=0)["mean_return"] == expected[0]
 
 
 def test_the_demo_fails_without_memory(tmp_path):

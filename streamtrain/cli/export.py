@@ -1,0 +1,60 @@
+"""Write a run's policy for a robot, after running it in its runtime against the trained model."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from streamtrain.cli.flags import Parser, add_settings, given_settings, results_alone_on_stdout
+from streamtrain.exporting.publication import FORMATS, QUANTIZATIONS, SETTINGS, export
+from streamtrain.runs.checkpoints import CHOICES
+from streamtrain.runs.display import aligned, labelled
+from streamtrain.units import format_bytes
+
+
+def add_flags(parser: Parser) -> None:
+    parser.usage = f"%(prog)s RUN --format {'|'.join(FORMATS)} --out DIR [flags]"
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("--format", dest="target", metavar="|".join(FORMATS), required=True)
+    parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
+    parser.add_argument("--checkpoint", metavar=CHOICES, help="default: the run as it ended")
+    parser.add_argument("--quantize", metavar="|".join(QUANTIZATIONS), help="smaller weights, for litert")
+    parser.add_argument("--json", action="store_true", help="print policy.json")
+    add_settings(parser, SETTINGS)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with results_alone_on_stdout():
+        description = export(
+            arguments.run,
+            arguments.target,
+            arguments.out,
+            checkpoint=arguments.checkpoint,
+            quantize=arguments.quantize,
+            **given_settings(arguments),
+        )
+    print(
+        json.dumps(description, indent=2) if arguments.json else _in_words(description, Path(arguments.out))
+    )
+
+
+def _in_words(description: dict[str, Any], out: Path) -> str:
+    check, model = description["check"], out / description["model"]
+    errors = (
+        (
+            name,
+            f"{error['differing']:.1%} of the choices differ"
+            if "differing" in error
+            else f"at most {error['largest']:.2g}, {error['mean']:.2g} on average, in the data's units",
+        )
+        for name, error in check["errors"].items()
+    )
+    size, kind = format_bytes(model.expanduser().stat().st_size), "real" if check["real"] else "random"
+    return labelled(
+        {
+            "model": f"{model} ({size}, {description['weights']}, update {description['origin']['update']})",
+            "checked": f"{check['steps']} steps of {check['episodes']} {kind} episodes, against the model",
+            "error": aligned(errors),
+            "run it": f"st.load_policy({str(out)!r}), or the same function of {out / 'runner.py'}",
+        }
+    )

@@ -1,0 +1,1 @@
+"""From a run to a checked folder that runs on the robot."""

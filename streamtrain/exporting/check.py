@@ -1,0 +1,100 @@
+"""Runs what was written, as a robot would, and compares it with the sequence model."""
+
+import runpy
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from streamtrain.data.fields import DISCRETE_HEADS
+from streamtrain.errors import StreamtrainError
+from streamtrain.exporting.converters import SEQUENCE_MODEL
+from streamtrain.exporting.episodes import LEAST_STEPS, LONGEST
+from streamtrain.exporting.runner import RUNNER
+from streamtrain.models import parity
+from streamtrain.models.parity import Played
+from streamtrain.models.reference import expected_actions
+from streamtrain.models.startup import quietly
+from streamtrain.models.storage import load_model
+from streamtrain.runtime.exported import RAW_SUFFIX
+from streamtrain.runtime.policy import Arrays, draw_noise, noise_generator
+from streamtrain.runtime.signature import Signature
+
+TOLERANCE = 1e-4  # ten times the twin's, since another runtime sums in another order
+
+
+class Check:
+    """`real` episodes may be empty; random inputs then stand in."""
+
+    def __init__(self, model: keras.Model, signature: Signature, real: Sequence[Arrays]) -> None:
+        rng = np.random.default_rng(0)
+        self._model = model
+        self._signature = signature
+        self._is_real = bool(real)
+        self._sequences = real or [
+            parity.random_sequence(signature, length, rng) for length in (LONGEST, LEAST_STEPS - LONGEST)
+        ]
+
+    @cached_property
+    def _expected(self) -> list[Arrays]:
+        distinct = {id(sequence): sequence for sequence in self._sequences}
+        found = {key: parity.raw_outputs(self._model, self._signature, it) for key, it in distinct.items()}
+        return [found[id(sequence)] for sequence in self._sequences]
+
+    def of_runner(self, folder: Path, exact: bool = True) -> dict[str, Any]:
+        """Through the folder's own runner.py. Unless `exact`, the error is only measured."""
+        try:
+            with quietly():
+                policy = runpy.run_path(str(folder / RUNNER))["load_policy"](folder, raw=True)
+            played = [self._played(policy, sequence, seed) for seed, sequence in enumerate(self._sequences)]
+        except Exception as error:  # a runtime's own, of any kind
+            raise StreamtrainError(f"the export fails in its runtime: {str(error).strip()[:600]}") from error
+        return self._judged(played, exact)
+
+    def of_h5(self, folder: Path, twin_file: str, code: Mapping[str, Any]) -> dict[str, Any]:
+        played = list(map(parity.player_of(load_model(folder / twin_file, **code)), self._sequences))
+        stored = load_model(folder / SEQUENCE_MODEL, **code)
+        self._insist([parity.raw_outputs(stored, self._signature, self._sequences[0])], played[:1])
+        return self._judged(played, exact=True)
+
+    def _played(self, policy: Any, sequence: Arrays, seed: int) -> Played:
+        policy.reset(seed)
+        steps = [
+            policy(dict(zip(sequence, row, strict=True))) for row in zip(*sequence.values(), strict=True)
+        ]
+        rng = noise_generator(seed)
+        noise = [draw_noise(self._signature, rng) for _ in steps]
+        given = sequence | {name: np.concatenate([step[name] for step in noise]) for name in noise[0]}
+        found = {name: np.stack([step[name] for step in steps]) for name in steps[0]}
+        actions = {port.name: found[port.name] for port in self._signature.outputs}
+        return Played(given, {name: found.get(name + RAW_SUFFIX, found[name]) for name in actions}, actions)
+
+    def _insist(self, expected: Sequence[Arrays], played: Sequence[Played]) -> None:
+        for raw, episode in zip(expected, played, strict=True):
+            for found in parity.differences(self._model, self._signature, raw, episode, TOLERANCE):
+                if found.is_excessive:
+                    raise StreamtrainError(f"the export does not match the model, so it is not kept: {found}")
+
+    def _judged(self, played: Sequence[Played], exact: bool) -> dict[str, Any]:
+        if exact:
+            self._insist(self._expected, played)
+        model, signature = self._model, self._signature
+        wanted = [
+            expected_actions(model, signature, raw, it.given)
+            for raw, it in zip(self._expected, played, strict=True)
+        ]
+        errors = {}
+        for port in signature.outputs:
+            found = np.concatenate([episode.actions[port.name] for episode in played])
+            error = np.abs(found.astype(np.float64) - np.concatenate([it[port.name] for it in wanted]))
+            if not np.isfinite(error).all():
+                raise StreamtrainError(f"the export gives {port.name!r} values that are not finite")
+            errors[port.name] = (
+                {"differing": float(np.mean(error > 0))}
+                if port.head in DISCRETE_HEADS
+                else {"largest": float(error.max()), "mean": float(error.mean())}
+            )
+        return {"steps": len(found), "episodes": len(played), "real": self._is_real, "errors": errors}

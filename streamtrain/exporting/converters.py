@@ -1,0 +1,105 @@
+"""Writes a twin in each format. A writer returns its entries for policy.json."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from streamtrain.errors import StreamtrainError, listing
+from streamtrain.exporting.graph import StepGraph, step_graph
+from streamtrain.exporting.hdf5 import declaring_inputs, save_h5
+from streamtrain.exporting.lowering import FOR_LITERT, FOR_ONNX, lowered
+from streamtrain.models.startup import quietly
+from streamtrain.models.twin import Twin
+from streamtrain.runtime.signature import Signature
+
+SEQUENCE_MODEL = "model.h5"
+
+_ONNX_OPSET = 17
+
+
+def write_litert(twin: Twin, folder: Path, quantize: str | None = None) -> dict[str, Any]:
+    from streamtrain.exporting.halving import with_float16_weights
+
+    with _converting("LiteRT"), tempfile.TemporaryDirectory() as scratch:
+        graph = step_graph(twin, partial(lowered, rules=FOR_LITERT, every_dtype=False))
+        _save(graph, scratch)
+        converter = tf.lite.TFLiteConverter.from_saved_model(scratch)
+        converter.canonicalizing_inf_as_min_max_float = False
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+        converter.optimizations = [tf.lite.Optimize.DEFAULT] if quantize == "int8" else []
+        content = converter.convert()
+    (folder / "policy.tflite").write_bytes(
+        with_float16_weights(content) if quantize == "float16" else content
+    )
+    return {"model": "policy.tflite", **graph.description}
+
+
+def write_onnx(twin: Twin, folder: Path) -> dict[str, Any]:
+    with _converting("ONNX"):
+        import onnx
+        import tf2onnx
+
+        graph = step_graph(twin, partial(lowered, rules=FOR_ONNX, every_dtype=True))
+        model, _ = tf2onnx.convert.from_function(graph.function, graph.function.input_signature, _ONNX_OPSET)
+    # tf2onnx passes on what it does not know, and only logs that.
+    if foreign := {node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type, node.domain)}:
+        raise _lacking("ONNX", foreign)
+    (folder / "policy.onnx").write_bytes(model.SerializeToString())
+    return {"model": "policy.onnx", **graph.description}
+
+
+def write_saved_model(twin: Twin, folder: Path) -> dict[str, Any]:
+    with _converting("a SavedModel"):
+        graph = step_graph(twin, None)
+        _save(graph, str(folder))
+    return {"model": "saved_model.pb", **graph.description}
+
+
+def write_h5(twin: Twin, folder: Path, model: keras.Model, signature: Signature) -> dict[str, Any]:
+    with _converting("HDF5"):
+        save_h5(declaring_inputs(model, signature), folder / SEQUENCE_MODEL)
+        save_h5(twin, folder / "twin.h5")
+    ports = twin.signature.to_json()
+    return {"model": "twin.h5", "inputs": ports["inputs"], "outputs": ports["outputs"]}
+
+
+WRITERS: dict[str, Callable[[Twin, Path], dict[str, Any]]] = {
+    "litert": write_litert,
+    "onnx": write_onnx,
+    "savedmodel": write_saved_model,
+}
+
+
+def _save(graph: StepGraph, folder: str) -> None:
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(tf.Module(), folder, graph.function.get_concrete_function(), options)
+
+
+@contextmanager
+def _converting(target: str) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except (OSError, StreamtrainError):
+        raise
+    except Exception as error:  # each converter fails in many ways, and at great length
+        if foreign := re.findall(r"'tf\.(\w+)' op is neither", str(error)):
+            raise _lacking(target, set(foreign)) from error
+        raise StreamtrainError(
+            f"the model cannot be converted to {target}: {type(error).__name__}: {str(error).strip()[:600]}"
+        ) from error
+
+
+def _lacking(target: str, operations: set[str]) -> StreamtrainError:
+    return StreamtrainError(
+        f"{target} has no built-in operator for TensorFlow's {listing(sorted(operations))}, as the "
+        "model uses "
+        "it. Replace the layer that does so, or choose another --format."
+    )

@@ -1,0 +1,63 @@
+"""The recorded episodes that an export is checked on."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.dataset import Dataset
+from streamtrain.data.episode import blame, length_of
+from streamtrain.data.examples import GOAL_PREFIX, ExampleReader
+from streamtrain.data.fields import check_numeric
+from streamtrain.errors import StreamtrainError, warn
+from streamtrain.runs.files import read_csv
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runtime.policy import Arrays, checked
+from streamtrain.runtime.signature import Signature
+from streamtrain.training.sources import reopened
+
+LEAST_STEPS = 200
+LONGEST = 120  # steps of one episode, so there is always a reset among them
+
+
+def real_sequences(
+    run: RunFolder, signature: Signature, data: object, given: Mapping[str, Any]
+) -> list[Arrays]:
+    """From the `data` or the settings given, or else from the run's own episodes. Empty if those are gone."""
+    chosen, steps = [], 0
+    try:
+        dataset, _ = reopened(run, given, data)
+        for sequence in itertools.cycle(_sequences(run, signature, dataset)):
+            chosen.append(sequence)
+            if (steps := steps + len(next(iter(sequence.values())))) >= LEAST_STEPS:
+                break
+    except StreamtrainError as error:
+        if data is not None or given:
+            raise
+        why = "it was trained on embeddings" if run.record.get("cameras") else str(error).split(". ")[0]
+        warn(
+            f"the export is checked on random inputs, since the run's episodes are not at hand ({why}). "
+            "For real ones, give --episodes-dir."
+        )
+        return []
+    return chosen
+
+
+def _sequences(run: RunFolder, signature: Signature, dataset: Dataset) -> Iterator[Arrays]:
+    names, goals = [port.name for port in signature.inputs], run.settings.goal
+    inputs = [name for name in names if name not in {GOAL_PREFIX + goal for goal in goals}]
+    check_numeric([*inputs, *goals], dataset.spec)
+    reader = ExampleReader(dataset.loader, dataset.spec, inputs, [], goals=goals)
+    skipped = {row["episode"] for row in read_csv(run / "episodes.csv") if row["skipped"]}
+    for key in [key for key in dataset.episode_keys if key not in skipped] or dataset.episode_keys:
+        try:
+            columns = reader.open(key)
+            rows = {name: columns[name].read(0, min(length_of(columns), LONGEST)) for name in names}
+            steps = [
+                checked(signature, dict(zip(rows, step, strict=True)))
+                for step in zip(*rows.values(), strict=True)
+            ]
+        except Exception as error:
+            raise blame(dataset.loader, key, error) from error
+        yield {name: np.concatenate([step[name] for step in steps]) for name in names}

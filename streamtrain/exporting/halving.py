@@ -1,0 +1,64 @@
+"""float16 weights for a LiteRT model.
+
+The converter's own option halves every constant, and three digits ruin the mean and spread of a field.
+Here only the kernels of dense and convolutional layers are halved.
+"""
+
+import copy
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+_KINDS = schema.BuiltinOperator
+_WITH_KERNELS = {_KINDS.FULLY_CONNECTED, _KINDS.CONV_2D, _KINDS.DEPTHWISE_CONV_2D}
+_FROM_FLOAT16 = 3  # the version of DEQUANTIZE that takes it
+
+
+def with_float16_weights(content: bytes) -> bytes:
+    model = schema.ModelT.InitFromPackedBuf(content)
+    code = schema.OperatorCodeT()
+    code.builtinCode = code.deprecatedBuiltinCode = _KINDS.DEQUANTIZE
+    code.version = _FROM_FLOAT16
+    model.operatorCodes.append(code)
+    for graph in model.subgraphs:
+        kernels = {
+            int(operator.inputs[1])
+            for operator in graph.operators
+            if model.operatorCodes[operator.opcodeIndex].builtinCode in _WITH_KERNELS
+        }
+        graph.operators[:0] = filter(None, [_halve(model, graph, index) for index in sorted(kernels)])
+    used = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
+    for index in set(range(len(model.buffers))) - used - {entry.buffer for entry in model.metadata or ()}:
+        model.buffers[index] = schema.BufferT()
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
+
+
+def _halve(model: Any, graph: Any, index: int) -> Any:
+    """The operator that now fills the kernel's tensor, or None if the kernel stays as it is."""
+    kernel = graph.tensors[index]
+    data = model.buffers[kernel.buffer].data
+    if data is None or kernel.type != schema.TensorType.FLOAT32:
+        return None
+    values = np.frombuffer(data, np.float32)
+    if np.abs(values).max(initial=0) > np.finfo(np.float16).max:
+        return None
+    half, buffer, widen = copy.copy(kernel), schema.BufferT(), schema.OperatorT()
+    buffer.data = values.astype(np.float16).view(np.uint8)
+    half.type, half.buffer, half.name = (
+        schema.TensorType.FLOAT16,
+        len(model.buffers),
+        kernel.name + b"_float16",
+    )
+    widen.opcodeIndex, widen.inputs, widen.outputs = (
+        len(model.operatorCodes) - 1,
+        [len(graph.tensors)],
+        [index],
+    )
+    kernel.buffer = 0  # which means none
+    model.buffers.append(buffer)
+    graph.tensors.append(half)
+    return widen

@@ -1,0 +1,99 @@
+"""Restates the operations of a frozen graph that a runtime lacks, or computes in another way."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from streamtrain.exporting import doubles
+from streamtrain.exporting.doubles import Pair
+from streamtrain.models.binding import MOVING_OPERATIONS
+
+# From an operation and its new inputs to its new outputs; None to keep it as it is.
+Rule = Callable[[Any, list[Any]], Sequence[Any] | None]
+
+_ARITHMETIC = {"AddV2": doubles.add, "Sub": doubles.subtract, "Mul": doubles.multiply}
+_SIGNED = {tf.uint16: tf.int32, tf.uint64: tf.int64}  # for those that LiteRT can only convert
+
+
+def lowered(outputs: Sequence[Any], rules: Mapping[str, Rule], every_dtype: bool) -> list[Any]:
+    """The same outputs, from operations that are added to their graph."""
+    graph, new = outputs[0].graph, dict[str, Any]()
+    with graph.as_default():
+        for operation in graph.get_operations():
+            inputs = [new.get(tensor.name, tensor) for tensor in operation.inputs]
+            results: Sequence[Any] | None = None
+            dtypes = set() if every_dtype else {it.dtype for it in (*operation.inputs, *operation.outputs)}
+            if tf.float64 in dtypes:
+                results = _in_pairs(operation, inputs)
+            elif dtypes & _SIGNED.keys():
+                results = _as_signed(operation, inputs)
+            elif operation.type in rules:
+                results = rules[operation.type](operation, inputs)
+            if results is None and any(tensor.name in new for tensor in operation.inputs):
+                results = _again(operation, inputs)
+            new.update(zip((tensor.name for tensor in operation.outputs), results or (), strict=False))
+        found = [new.get(tensor.name, tensor) for tensor in outputs]
+        return [doubles.joined(result) if isinstance(result, Pair) else result for result in found]
+
+
+def _again(operation: Any, inputs: Sequence[Any], **types: Any) -> list[Any]:
+    attributes = {name: value for name, value in operation.node_def.attr.items() if not name.startswith("_")}
+    attributes |= {name: tf.compat.v1.AttrValue(type=kind.as_datatype_enum) for name, kind in types.items()}
+    return operation.graph.create_op(operation.type, inputs, attrs=attributes).outputs
+
+
+def _in_pairs(operation: Any, inputs: list[Any]) -> Sequence[Any]:
+    kind, first = operation.type, operation.outputs[0]
+    if kind == "Placeholder":
+        return [doubles.split(first)]
+    if kind == "Const":
+        return [doubles.constant(tf.make_ndarray(operation.get_attr("value")))]
+    if kind == "Cast":
+        pair = inputs[0] if isinstance(inputs[0], Pair) else doubles.split(inputs[0])
+        return [pair if first.dtype == tf.float64 else tf.cast(pair.high, first.dtype)]
+    if kind in _ARITHMETIC:
+        return [_ARITHMETIC[kind](*inputs)]
+    types = _substituted(operation, {tf.float64: tf.float32})
+
+    def on(half: int) -> list[Any]:
+        return _again(operation, [it[half] if isinstance(it, Pair) else it for it in inputs], **types)
+
+    highs = on(0)  # what else our layers do in float64 follows the subtraction, so float32 is enough for it
+    lows = on(1) if kind in MOVING_OPERATIONS else map(tf.zeros_like, highs)
+    return [
+        Pair(high, low) if tensor.dtype == tf.float64 else high
+        for tensor, high, low in zip(operation.outputs, highs, lows, strict=True)
+    ]
+
+
+def _as_signed(operation: Any, inputs: list[Any]) -> Sequence[Any]:
+    if inputs:
+        return _again(operation, inputs, **_substituted(operation, _SIGNED))
+    (source,) = operation.outputs
+    return [(tf.bitcast if source.dtype == tf.uint64 else tf.cast)(source, _SIGNED[source.dtype])]
+
+
+def _substituted(operation: Any, dtypes: Mapping[Any, Any]) -> dict[str, Any]:
+    """The operation's attributes that name one of the dtypes, each with its substitute."""
+    attributes = operation.node_def.attr.items()
+    return {
+        name: new
+        for name, value in attributes
+        for old, new in dtypes.items()
+        if value.type == old.as_datatype_enum
+    }
+
+
+def _resize_as_float(operation: Any, inputs: list[Any]) -> Sequence[Any]:
+    """Given uint8, the other runtimes would round the result to uint8 too."""
+    (resized,) = _again(operation, [tf.cast(inputs[0], tf.float32), inputs[1]], T=tf.float32)
+    return [tf.cast(resized, operation.outputs[0].dtype)]
+
+
+FOR_LITERT: dict[str, Rule] = {
+    "EnsureShape": lambda operation, inputs: inputs,
+    "ResizeBilinear": _resize_as_float,
+    "ResizeNearestNeighbor": _resize_as_float,
+}
+FOR_ONNX: dict[str, Rule] = {**FOR_LITERT, "Erfc": lambda operation, inputs: [1 - tf.math.erf(inputs[0])]}

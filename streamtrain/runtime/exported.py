@@ -1,0 +1,167 @@
+"""Runs an exported policy in its runtime."""
+
+import hashlib
+import importlib
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamtrain.errors import StreamtrainError
+from streamtrain.runtime.policy import Arrays, Policy, State
+from streamtrain.runtime.signature import InputPort, OutputPort, Signature
+
+DESCRIPTION = "policy.json"
+FORMAT_VERSION = 1
+RAW_SUFFIX = " (raw)"
+
+Invoke = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
+
+
+def load_policy(
+    folder: str | os.PathLike[str], *, seed: int | None = None, threads: int = 1, raw: bool = False
+) -> Policy:
+    """The policy in a folder that `streamtrain export` wrote, reset and warm, with a state of its own.
+
+    Args:
+        seed: for what sampling heads draw. Default: different each time.
+        threads: for LiteRT and ONNX Runtime. More than one pays only with cameras.
+        raw: also give what the network computed before each choice, such as logits, as `NAME (raw)`.
+    """
+    folder = Path(folder).expanduser()
+    description = read_description(folder)
+    if description["format"] == "h5":  # the files name streamtrain's own layers
+        return _module("streamtrain", "streamtrain").load_policy(folder, seed=seed)
+    policy = ExportedPolicy(folder, description, threads, raw)
+    policy.reset(seed)
+    return policy
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """Checks the model's files too, since a copy to a robot may have been cut short."""
+    try:
+        description = json.loads((folder / DESCRIPTION).read_bytes())
+        if description["format_version"] > FORMAT_VERSION:
+            raise StreamtrainError(
+                f"{folder} has format version {description['format_version']}, and this code reads up to "
+                f"{FORMAT_VERSION}. Use the runner.py in that folder, or upgrade streamtrain."
+            )
+        for name, digest in description["sha256"].items():
+            if hashlib.sha256((folder / name).read_bytes()).hexdigest() != digest:
+                raise StreamtrainError(f"{folder / name} is not the file that was exported. Copy it again.")
+    except OSError as error:
+        raise StreamtrainError(
+            f"{folder} is not a whole export: cannot read {error.filename} ({error.strerror})"
+        ) from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StreamtrainError(f"{folder / DESCRIPTION} is damaged: {error!r}") from None
+    return description
+
+
+class ExportedPolicy(Policy):
+    def __init__(self, folder: Path, description: dict[str, Any], threads: int, raw: bool) -> None:
+        self.description = description
+        given, outputs, state = (
+            description["inputs"] + description["noise"],
+            description["outputs"],
+            description["state"],
+        )
+        wanted = {entry["name"]: entry["tensor"] for entry in outputs}
+        if raw:
+            wanted |= {
+                entry["name"] + RAW_SUFFIX: entry["raw"]["tensor"] for entry in outputs if entry["raw"]
+            }
+        self._given = [entry["name"] for entry in given]
+        self._wanted = list(wanted)
+        self._invoke = _RUNTIMES[description["format"]](
+            folder / description["model"],
+            [entry["tensor"] for entry in given + state],
+            [*wanted.values(), *(entry["next"] for entry in state)],
+            threads,
+        )
+        super().__init__(_signature(description))
+        self.warm_up()
+
+    @property
+    def most_episodes(self) -> int:
+        return 1
+
+    def initial_state(self, count: int) -> State:
+        if count != 1:
+            raise StreamtrainError("an exported policy runs one episode at a time")
+        return [np.zeros((1, *entry["shape"]), entry["dtype"]) for entry in self.description["state"]]
+
+    def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+        results = self._invoke([*map(observations.__getitem__, self._given), *state])
+        return dict(zip(self._wanted, results, strict=False)), list(results[len(self._wanted) :])
+
+
+def _signature(description: dict[str, Any]) -> Signature:
+    inputs = (InputPort(it["name"], tuple(it["shape"]), it["dtype"]) for it in description["inputs"])
+    outputs = (
+        OutputPort(
+            it["name"],
+            tuple(it["shape"]),
+            it["dtype"],
+            it["head"],
+            key=it["name"],
+            **{name: it[name] for name in ("chunk", "execute", "ensemble", "relative")},
+        )
+        for it in description["outputs"]
+    )
+    return Signature(tuple(inputs), tuple(outputs))
+
+
+def _module(name: str, package: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise StreamtrainError(
+            f"this export needs {package} ({error}). Run: pip install {package}"
+        ) from error
+
+
+def _litert(file: Path, inputs: list[str], outputs: list[str], threads: int) -> Invoke:
+    litert = _module("ai_edge_litert.interpreter", "ai-edge-litert")
+    interpreter = litert.Interpreter(model_content=file.read_bytes(), num_threads=threads)
+    named = interpreter.get_signature_runner()
+    taken, given = named.get_input_details(), named.get_output_details()
+    sources, results = [taken[name]["index"] for name in inputs], [given[name]["index"] for name in outputs]
+    del named  # calling it would allocate at every step, and while it lives the interpreter refuses to run
+    interpreter.allocate_tensors()
+    put, invoke, get = interpreter.set_tensor, interpreter.invoke, interpreter.get_tensor
+
+    def run(arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        for index, array in zip(sources, arrays, strict=True):
+            put(index, array)
+        invoke()
+        return list(map(get, results))
+
+    return run
+
+
+def _onnx(file: Path, inputs: list[str], outputs: list[str], threads: int) -> Invoke:
+    onnxruntime = _module("onnxruntime", "onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(file.read_bytes(), options, providers=["CPUExecutionProvider"])
+    return lambda arrays: session.run(outputs, dict(zip(inputs, arrays, strict=True)))
+
+
+def _saved_model(file: Path, inputs: list[str], outputs: list[str], threads: int) -> Invoke:
+    tf = _module("tensorflow", "tensorflow")
+    model = tf.saved_model.load(str(file.parent))
+
+    def run(arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        results = model.signatures["serving_default"](
+            **dict(zip(inputs, map(tf.constant, arrays), strict=True))
+        )
+        return [results[name].numpy() for name in outputs]
+
+    return run
+
+
+_RUNTIMES = {"litert": _litert, "onnx": _onnx, "savedmodel": _saved_model}

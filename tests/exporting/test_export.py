@@ -1,0 +1,204 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter
+
+import streamtrain as st
+from streamtrain.cli.main import main
+from streamtrain.errors import StreamtrainWarning
+from streamtrain.exporting import graph
+from streamtrain.models.layers import Normalize
+from tests.episodes import play, random_episodes, run_command, run_script, write_npz
+
+# Far from zero, so that a lost or rounded mean shows.
+EPISODES = [{**it, "observation": it["observation"] + 300.37} for it in random_episodes([150, 40, 30, 20])]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    settings = {
+        "workers": 0,
+        "units": 48,
+        "dense": 48,
+        "updates": 20,
+        "checkpoint_every": 10,
+        "keep_checkpoints": 30,
+        "window": 20,
+    }
+    return st.Trainer(write_npz(folder / "data", EPISODES), run_dir=folder / "run", **settings).fit()
+
+
+@pytest.fixture(scope="module")
+def litert(run):
+    st.export(run, "litert", run.parent / "litert")
+    return run.parent / "litert"
+
+
+def by_the_model(run, episode):
+    return keras.saving.load_model(run / "model.keras")({"observation": episode["observation"][None]})[
+        "action"
+    ][0].numpy()
+
+
+def test_the_command_says_what_it_checked_and_nothing_else(run, tmp_path):
+    (tmp_path / "out").mkdir()
+    result = run_command("export", run, "--format", "litert", "--out", ".", cwd=tmp_path / "out")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "210 steps of 4 real episodes" in result.stdout
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "policy.json",
+        "policy.tflite",
+        "runner.py",
+    ]
+
+
+def test_load_policy_carries_state_and_normalises_without_tensorflow(run, litert, tmp_path):
+    long = {"observation": np.tile(EPISODES[0]["observation"], (2, 1))}
+    np.save(tmp_path / "given.npy", long["observation"])
+    shutil.copytree(litert, tmp_path / "moved")
+    source = """
+        import sys, numpy as np, streamtrain as st
+        policy = st.load_policy("moved")
+        np.save("found.npy", [policy({"observation": row})["action"] for row in np.load("given.npy")])
+        assert not {"tensorflow", "keras"} & set(sys.modules)
+    """
+    assert (result := run_script(tmp_path, source)).returncode == 0, result.stderr
+    np.testing.assert_allclose(np.load(tmp_path / "found.npy"), by_the_model(run, long), atol=1e-5)
+
+
+def test_the_description_is_enough_to_drive_the_model(run, litert):
+    described = json.loads((litert / "policy.json").read_text())
+    content = (litert / described["model"]).read_bytes()
+    assert all(code.customCode is None for code in schema.ModelT.InitFromPackedBuf(content).operatorCodes)
+    step = Interpreter(model_content=content).get_signature_runner()
+    (source,), (output,) = described["inputs"], described["outputs"]
+    state = {part["tensor"]: np.zeros([1, *part["shape"]], part["dtype"]) for part in described["state"]}
+    for row, expected in zip(EPISODES[1]["observation"], by_the_model(run, EPISODES[1]), strict=True):
+        results = step(**{source["tensor"]: row[None]}, **state)
+        state = {part["tensor"]: results[part["next"]] for part in described["state"]}
+        np.testing.assert_allclose(results[output["tensor"]][0], expected, atol=1e-5)
+    assert [part["shape"] for part in described["state"]] == [[48], [48]]
+    assert described["origin"]["update"] == 20
+
+
+def test_policies_share_no_state_and_a_refused_step_changes_none(litert):
+    expected = play(st.load_policy(litert), EPISODES[1])
+    first, second = st.load_policy(litert), st.load_policy(litert)
+    kept = []
+    for row in EPISODES[1]["observation"]:
+        kept.append(first({"observation": row})["action"])
+        second({"observation": -row})
+        for bad, message in (
+            ({}, "lacks"),
+            ({"observation": row[:2]}, "shape"),
+            ({"observation": row * np.nan}, "NaN"),
+        ):
+            with pytest.raises(st.StreamtrainError, match=message):
+                first(bad)
+    np.testing.assert_array_equal(kept, expected)
+
+
+def test_any_checkpoint_exports(run, tmp_path):
+    assert st.export(run, "onnx", tmp_path / "out", checkpoint=10)["origin"]["update"] == 10
+    found = play(st.load_policy(tmp_path / "out"), EPISODES[2])
+    np.testing.assert_allclose(found, play(st.load_policy(run, checkpoint=10), EPISODES[2]), atol=1e-5)
+    assert np.abs(found - by_the_model(run, EPISODES[2])).max() > 0.01
+
+
+@pytest.mark.parametrize(("weights", "size", "error"), [("float16", 0.62, 0.003), ("int8", 0.45, 0.06)])
+def test_smaller_weights_come_with_their_true_error(run, litert, tmp_path, weights, size, error, capsys):
+    assert (
+        main(["export", str(run), "--format", "litert", "--quantize", weights, "--out", str(tmp_path)]) == 0
+    )
+    assert (tmp_path / "policy.tflite").stat().st_size < size * (litert / "policy.tflite").stat().st_size
+    policy = st.load_policy(tmp_path)
+    worst = max(np.abs(play(policy, it) - by_the_model(run, it))[:120].max() for it in EPISODES)
+    assert 1e-5 < worst < error
+    assert policy.description["check"]["errors"]["action"]["largest"] == pytest.approx(worst, rel=0.01)
+    assert f"at most {worst:.2g}" in capsys.readouterr().out
+
+
+def test_h5_files_open_in_keras(run, tmp_path):
+    st.export(run, "h5", tmp_path / "out")
+    model, twin = (keras.saving.load_model(tmp_path / "out" / name) for name in ("model.h5", "twin.h5"))
+    rows, expected = EPISODES[3]["observation"], by_the_model(run, EPISODES[3])
+    np.testing.assert_allclose(model({"observation": rows[None]})["action"][0], expected, atol=1e-6)
+    steps = [twin({"observation": row[None, None]})["action"][0, 0] for row in rows]
+    np.testing.assert_allclose(steps, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("lost", ["state", "normalisation"])
+def test_a_faulty_conversion_is_an_error_and_leaves_no_folder(run, tmp_path, monkeypatch, lost):
+    sound = graph._step
+
+    def faulty(twin, given, state, *rest):
+        with monkeypatch.context() as patch:
+            if lost == "normalisation":
+                patch.setattr(Normalize, "call", lambda layer, inputs: inputs)
+            return sound(twin, given, [part * float(lost != "state") for part in state], *rest)
+
+    monkeypatch.setattr(graph, "_step", faulty)
+    with pytest.raises(st.StreamtrainError, match=r"does not match the model.*'action' differs"):
+        st.export(run, "onnx", tmp_path / "deep" / "out")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_run_without_its_episodes_is_checked_on_random_inputs(run, tmp_path):
+    moved = shutil.copytree(run, tmp_path / "run")
+    (moved / "run.json").write_text((run / "run.json").read_text().replace("/data", "/gone"))
+    with pytest.warns(StreamtrainWarning, match="random inputs.*gone"):
+        check = st.export(moved, "onnx", tmp_path / "out")["check"]
+    assert (check["steps"], check["episodes"], check["real"]) == (200, 2, False)
+    other = write_npz(tmp_path / "other", [{"observation": np.zeros((5, 4)), "action": np.zeros(5)}])
+    with pytest.raises(st.StreamtrainError, match=r"episode_0.*has shape \(4,\)"):
+        st.export(moved, "onnx", tmp_path / "refused", dataset=other)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--format", "tflite"], "unknown format 'tflite'"),
+        (["--format", "onnx", "--quantize", "int8"], "needs --format litert"),
+        (["--format", "onnx", "--checkpoint", "7"], "no checkpoint '7'"),
+        (["--format", "onnx", "--out", "."], "is not empty"),
+    ],
+)
+def test_bad_flags_are_refused(run, tmp_path, monkeypatch, flags, message, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.txt").touch()
+    assert main(["export", str(run), "--out", "out", *flags]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("policy.tflite", lambda content: content[:-100], "not the file that was exported"),
+        ("policy.tflite", None, "cannot read .*policy.tflite"),
+        ("policy.json", lambda content: content[:-100], "damaged"),
+        (
+            "policy.json",
+            lambda content: content.replace(b'"format_version": 1', b'"format_version": 2'),
+            "version 2",
+        ),
+    ],
+)
+def test_a_damaged_copy_is_refused(litert, tmp_path, name, change, message):
+    copy = shutil.copytree(litert, tmp_path / "copy")
+    (copy / name).write_bytes(change((copy / name).read_bytes())) if change else (copy / name).unlink()
+    with pytest.raises(st.StreamtrainError, match=message):
+        st.load_policy(copy)
+
+
+def test_the_runner_is_sound_python_3_10(litert):
+    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--target-version", "py310"]
+    result = subprocess.run([*command, "--select", "F", litert / "runner.py"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
