@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from streamtrain.algorithms.collecting import collect
+    from streamtrain.algorithms.learning import dagger, dqn, ppo
     from streamtrain.data.dataset import Dataset
     from streamtrain.data.loader import EpisodeLoader
+    from streamtrain.envs.writer import EpisodeWriter
     from streamtrain.errors import StreamtrainError
     from streamtrain.exporting.publication import export
     from streamtrain.formats.detection import open_dataset
@@ -23,12 +26,17 @@ _HOMES = {
     "Dataset": "data.dataset",
     "EpisodeLoader": "data.loader",
     "EpisodeStream": "stream.episode_stream",
+    "EpisodeWriter": "envs.writer",
     "StreamtrainError": "errors",
     "Trainer": "training.trainer",
     "build_network": "models.network",
+    "collect": "algorithms.collecting",
+    "dagger": "algorithms.learning",
+    "dqn": "algorithms.learning",
     "export": "exporting.publication",
     "load_policy": "training.loading",
     "open_dataset": "formats.detection",
+    "ppo": "algorithms.learning",
     "rollout": "training.rolling_out",
     "stateful_twin": "models.twin",
 }
@@ -37,12 +45,17 @@ __all__ = [
     "Dataset",
     "EpisodeLoader",
     "EpisodeStream",
+    "EpisodeWriter",
     "StreamtrainError",
     "Trainer",
     "build_network",
+    "collect",
+    "dagger",
+    "dqn",
     "export",
     "load_policy",
     "open_dataset",
+    "ppo",
     "rollout",
     "stateful_twin",
 ]

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 import streamtrain as st
-from streamtrain.envs.recording import Recording
 from streamtrain.runs.config import read_config
 from streamtrain.runs.display import aligned
 
@@ -25,6 +24,12 @@ def parser_for(
     description: str | None, setups: Mapping[str, object], usual: list[str]
 ) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--setups", nargs="+", choices=list(setups), default=usual)
+    add_study_flags(parser)
+    return parser
+
+
+def add_study_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", type=int, default=3, metavar="N", help="training runs of each set-up")
     parser.add_argument("--episodes", type=int, default=100, metavar="N", help="rollouts of each run")
     parser.add_argument(
@@ -34,11 +39,9 @@ def parser_for(
         metavar="N",
         help="of the rollouts; tune on others than these",
     )
-    parser.add_argument("--setups", nargs="+", choices=list(setups), default=usual)
     parser.add_argument("--config", metavar="FILE", help="settings to use in place of the recipe's")
     parser.add_argument("--out", type=Path, metavar="DIR", help="keep the runs there")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    return parser
 
 
 def need(module: str, packages: str) -> None:
@@ -50,18 +53,18 @@ def record_demos(
     folder: Path, env: Any, expert: Callable[[Any, Any], Any], count: int, noise: float = 0
 ) -> Path:
     """Seeded from 0, and ended at success. A share `noise` of the steps is random; labels never are."""
+    writer = st.EpisodeWriter(folder)
     for seed in range(count):
         rng = np.random.default_rng(seed)
         env.action_space.seed(seed)
         observation, _ = env.reset(seed=seed)
-        recording, over = Recording(observation), False
+        writer.begin(observation)
+        over = False
         while not over:
             label = expert(env, observation)
             action = env.action_space.sample() if rng.random() < noise else label
             observation, reward, terminated, truncated, info = env.step(action)
-            recording.add(observation, label, reward, terminated, truncated)
-            over = terminated or truncated or bool(info.get("success"))
-        recording.save(folder / f"episode_{seed}.npz")
+            over = bool(writer.step(label, observation, reward, terminated, truncated or info.get("success")))
     return folder
 
 

@@ -5,6 +5,7 @@ import json
 import shlex
 from typing import Any
 
+from streamtrain.algorithms.collecting import collect
 from streamtrain.cli.flags import Parser, add_settings, given_settings
 from streamtrain.envs import cartpole
 from streamtrain.runs.files import publish_text
@@ -13,7 +14,8 @@ from streamtrain.runs.settings import Settings
 from streamtrain.training.rolling_out import rollout
 from streamtrain.training.trainer import Trainer
 
-_DEMOS, _DEMO_STEPS = 200, 200
+# Clean demos never show a recovery, and their clones fall.
+_DEMOS: dict[str, Any] = {"episodes": 200, "horizon": 200, "noise": 0.3}
 _TESTS = 100
 RECIPE: dict[str, Any] = {
     "memory": "gru",
@@ -40,8 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
     folder.check_unused()
     demos = RunFolder(f"{folder.path.absolute()}-episodes")
     demos.check_unused()
-    cartpole.record_demos(demos.path, _DEMOS, _DEMO_STEPS)
-    print(f"recorded {_DEMOS} CartPole demos, with the velocities hidden\n", flush=True)
+    collect(cartpole.make_env, demos.path, expert=cartpole.expert, workers=values.get("workers"), **_DEMOS)
+    print(f"recorded {_DEMOS['episodes']} CartPole demos, with the velocities hidden\n", flush=True)
     Trainer(demos.path, run_dir=folder.path, **values).fit()
     result = rollout(
         folder.path, cartpole.make_env, episodes=_TESTS, parallel=_TESTS, workers=values.get("workers")

@@ -5,13 +5,13 @@ import ctypes
 import dataclasses
 import os
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 from streamtrain.errors import StreamtrainError, unknown
-from streamtrain.runs.options import flag, takes_several
-from streamtrain.runs.settings import Settings
+from streamtrain.runs.options import Options, flag, takes_several
+from streamtrain.runs.settings import Settings, overridden
 
 SOURCE_SETTINGS = ("episodes_dir", "format", "format_options", "loader", "define")
 
@@ -35,19 +35,30 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args(arguments)
 
 
-def add_settings(parser: Parser, only: Collection[str] | None = None) -> None:
-    """Values stay text, and absent flags stay absent: `Settings` converts, checks and fills in."""
+def add_settings(
+    parser: Parser,
+    only: Collection[str] | None = None,
+    kind: type[Options] = Settings,
+    helps: Mapping[str, str] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> None:
+    """Values stay text, and absent flags stay absent: `kind` converts, checks and fills in.
+
+    Args:
+        helps, defaults: where this command's differ from those of `kind`.
+    """
     groups: dict[str, Any] = {}
-    for field in dataclasses.fields(Settings):
+    for field in dataclasses.fields(kind):
         if only is not None and field.name not in only:
             continue
         rule = field.metadata["rule"]
         if rule.group not in groups:
             groups[rule.group] = parser.add_argument_group(rule.group)
-        default = " ".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
-        text = (
-            rule.help if default in (None, "", dataclasses.MISSING) else f"{rule.help} (default: {default})"
-        )
+        text = (helps or {}).get(field.name, rule.help)
+        default = (defaults or {}).get(field.name, field.default)
+        if default not in (None, (), dataclasses.MISSING):
+            shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+            text = f"{text.partition(' (default')[0]} (default: {shown})"
         several = {"nargs": "+", "action": "extend"} if takes_several(field.type) else {}
         if field.name == "episodes_dir" and parser.has_positionals:  # which a list of paths would swallow
             several = {"action": "append"}
@@ -64,8 +75,34 @@ def add_settings(parser: Parser, only: Collection[str] | None = None) -> None:
         )
 
 
-def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = {field.name for field in dataclasses.fields(Settings)}
+def add_run_flags(parser: Parser) -> None:
+    """Of every command that trains."""
+    parser.add_argument("--run-dir", metavar="RUN", help="a new or empty folder (default: one under ./runs)")
+    parser.add_argument(
+        "--config", metavar="FILE", help="settings in YAML, TOML or JSON; flags override them"
+    )
+    parser.add_argument("--resume", action="store_true", help="go on with the run in --run-dir, or start it")
+    parser.add_argument(
+        "--allow-changes", action="store_true", help="resume although data or settings differ"
+    )
+
+
+def run_keywords(
+    arguments: argparse.Namespace, from_file: Mapping[str, Any], names: Sequence[str]
+) -> dict[str, Any]:
+    """Those flags and the settings, over the config file's, as keywords for the function that trains."""
+    settings = {name: value for name, value in from_file.items() if name != "run_dir"}
+    Options.check_names(settings, names)  # so that no key of the file reaches the function's other arguments
+    return overridden(settings, given_settings(arguments, names)) | {
+        "run_dir": arguments.run_dir or from_file.get("run_dir"),
+        "resume": arguments.resume,
+        "allow_changes": arguments.allow_changes,
+    }
+
+
+def given_settings(
+    arguments: argparse.Namespace, names: Collection[str] = tuple(Settings.names())
+) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in names and value is not None}
 
 

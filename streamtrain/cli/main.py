@@ -18,6 +18,10 @@ COMMANDS = {
     "rollout": "let a policy act in a Gymnasium environment, and measure its success",
     "export": "write a policy as LiteRT, ONNX, SavedModel or HDF5, checked in its runtime",
     "embed": "run a frozen encoder over a dataset's pictures once",
+    "collect": "record episodes of an expert or a policy in a Gymnasium environment",
+    "dagger": "correct a policy with an expert's labels on the states that it reaches",
+    "ppo": "improve a policy by its rewards, from scratch or from a cloned run",
+    "dqn": "learn discrete actions from a replay, with memory and an optional guide",
 }
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from streamtrain.data.fields import Spec
 
+MASK = "action_mask"  # which actions are legal after an observation
+
 _ACTION_NAMES = ("action", "actions", "acts", "act")
 _ROLES = {
     "future": {"next", "future"},
@@ -34,6 +36,8 @@ class Defaults:
 
 def role(name: str) -> str:
     """`future`, `reward`, `action`, `flag`, `bookkeeping`, `observation` or `other`."""
+    if name == MASK:
+        return "bookkeeping"
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     for found, marks in _ROLES.items():
         if marks.intersection(words):

@@ -48,6 +48,10 @@ class FieldSpec:
 Spec = dict[str, FieldSpec]
 
 
+def fields_record(spec: Spec) -> dict[str, dict[str, object]]:
+    return {name: {"shape": list(field.shape), "dtype": field.dtype.name} for name, field in spec.items()}
+
+
 def picture_layout(name: str, field: FieldSpec) -> str | None:
     """`HWC`, `CHW` or `HW` if the field holds pictures, else None."""
     large = [side >= _SMALLEST_PICTURE for side in field.shape]

@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from streamtrain.data.defaults import role
+from streamtrain.data.defaults import MASK, role
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.selection import Selection, joined, parse_joined
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.runtime.policy import Arrays, checked
-from streamtrain.runtime.signature import InputPort, Signature
+from streamtrain.runtime.signature import Signature
 
 OBSERVATION = "observation"
+
+_LEAVES = np.ndarray, np.generic, int, float, list
 
 
 class DivergedError(ArithmeticError):
@@ -22,16 +25,16 @@ class DivergedError(ArithmeticError):
 
 def flat(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
     """Copies of the arrays of numbers in nested dicts and tuples, under names joined by `/`."""
-    if isinstance(value, Mapping | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from flat(item, f"{name}/{key}" if name else str(key))
-    elif isinstance(value, np.ndarray | np.generic | int | float | list):
+    if isinstance(value, _LEAVES):
         try:
             array = np.array(value)
         except ValueError:  # a ragged list
             return
         if array.dtype.kind in "biuf":
             yield name, array
+    elif isinstance(value, tuple | Mapping):
+        for key, item in enumerate(value) if isinstance(value, tuple) else value.items():
+            yield from flat(item, f"{name}/{key}" if name else str(key))
 
 
 class Observer:
@@ -44,7 +47,7 @@ class Observer:
 
     def __init__(self, signature: Signature, given: Mapping[str, str], defined: Mapping[str, str]) -> None:
         names = [port.name for port in signature.inputs]
-        for name in given.keys() - set(names):
+        for name in given.keys() - set(names) if signature.outputs else ():
             raise StreamtrainError(f"--observations: {unknown('input', name, names)}")
         self._signature = signature
         self._given = given
@@ -54,16 +57,7 @@ class Observer:
 
     def __call__(self, observation: Any, info: Mapping[str, Any], goal: Arrays) -> Arrays:
         """A batch of one."""
-        fields = dict(flat(observation, OBSERVATION)) | (dict(flat(info, "info")) if self._needs_info else {})
-        rows = {name: value[None] for name, value in fields.items()}
-        values = dict(goal)
-        for port in self._signature.inputs:
-            if port.name not in goal:
-                if port.name not in self._found:
-                    self._found[port.name] = self._locate(port, fields)
-                if missing := [part.field for part in self._found[port.name] if part.field not in rows]:
-                    raise StreamtrainError(f"the environment no longer gives {listing(missing)}")
-                values[port.name] = joined(self._found[port.name], rows)[0]
+        values = self._inputs(self._fields(observation, info), goal) | goal
         try:
             return checked(self._signature, values)
         except StreamtrainError as error:
@@ -73,16 +67,51 @@ class Observer:
                 f"the environment's observation does not fit the policy: {error} See --observations."
             ) from None
 
-    def _locate(self, port: InputPort, fields: Arrays) -> Sequence[Selection]:
-        if port.name in self._given:
-            return _parsed(self._given[port.name], fields, "--observations")
+    def recorded(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
+        """What a collected episode keeps: the observation, with the fields that were named or are needed."""
+        fields = self._fields(observation, info)
+        own = {name: value for name, value in fields.items() if not name.startswith("info/")}
+        named = {name: self._value(name, fields) for name in self._given}
+        goals = [port.name for port in self._signature.inputs if port.name.startswith(GOAL_PREFIX)]
+        return own | named | self._inputs(fields, [*named, *goals])
+
+    def _fields(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
+        fields = dict(flat(observation, OBSERVATION))
+        if isinstance(mask := info.get(MASK), np.ndarray | list | tuple):
+            fields[MASK] = np.array(mask, bool)
+        return fields | dict(flat(info, "info")) if self._needs_info else fields
+
+    def _inputs(self, fields: Arrays, known: Collection[str]) -> Arrays:
+        return {
+            port.name: self._value(port.name, fields)
+            for port in self._signature.inputs
+            if port.name not in known
+            and (not port.optional or port.name in fields or port.name in self._given)
+        }
+
+    def _value(self, name: str, fields: Arrays) -> np.ndarray:
+        if name not in self._found:
+            self._found[name] = self._locate(name, fields)
+        parts = self._found[name]
+        if missing := [part.field for part in parts if part.field not in fields]:
+            raise StreamtrainError(f"the environment no longer gives {listing(missing)}")
+        return joined(parts, {part.field: fields[part.field][None] for part in parts})[0]
+
+    def _locate(self, name: str, fields: Arrays) -> Sequence[Selection]:
+        if name in self._given:
+            return _parsed(self._given[name], fields, "--observations")
+        port = next(port for port in self._signature.inputs if port.name == name)
         for target, text in self._defined.items():
             if target.rpartition(":")[2] == port.name and (parts := _alike(text, fields)):
                 return parts
         wanted = "desired_goal" if port.name.startswith(GOAL_PREFIX) else port.name
-        if found := _namesake(port.name, fields) or _namesake(wanted, fields):
+        if found := namesake(port.name, fields) or namesake(wanted, fields):
             return [Selection(found)]
-        own = [other for other in self._signature.inputs if not other.name.startswith(GOAL_PREFIX)]
+        own = [
+            other
+            for other in self._signature.inputs
+            if not other.name.startswith(GOAL_PREFIX) and not other.optional
+        ]
         if own == [port] and OBSERVATION in fields:
             return [Selection(OBSERVATION)]
         offered = listing(f"{name} {list(value.shape)}" for name, value in fields.items())
@@ -97,7 +126,7 @@ def _bare(name: str) -> str:
     return re.sub(r"^(obs|observations?|actions?)[/.]", "", name).replace(".", "/")
 
 
-def _namesake(name: str, names: Collection[str]) -> str | None:
+def namesake(name: str, names: Collection[str]) -> str | None:
     """`obs/pos`, `observation.pos` and `pos` all mean `observation/pos`."""
     return name if name in names else next((other for other in names if _bare(other) == _bare(name)), None)
 
@@ -128,7 +157,9 @@ def to_action(outputs: Arrays, space: Any, chosen: str | None, name: str = "") -
         }
     if getattr(space, "shape", None) is None:
         raise StreamtrainError(f"cannot act in {space}. Wrap the environment in a gymnasium.ActionWrapper.")
-    parts = _parsed(chosen, outputs, "--action") if chosen else [Selection(_usual_output(outputs, name))]
+    parts = (
+        _parsed(chosen, outputs, "--action") if chosen else [Selection(_usual_output(tuple(outputs), name))]
+    )
     value = joined(parts, {part.field: np.asarray(outputs[part.field])[None] for part in parts})[0]
     said = ",".join(map(str, parts))
     if value.size != np.prod(space.shape, dtype=int):
@@ -137,7 +168,7 @@ def to_action(outputs: Arrays, space: Any, chosen: str | None, name: str = "") -
         )
     value = value.reshape(space.shape)
     if hasattr(space, "low"):
-        value = np.clip(value, space.low, space.high)
+        value = np.minimum(np.maximum(value, space.low), space.high)  # faster than clip
         return (value if space.dtype.kind == "f" else np.rint(value)).astype(space.dtype)
     if hasattr(space, "start"):  # a head has classes from 0, even if the actions start later
         value = np.maximum(value, space.start)
@@ -149,10 +180,11 @@ def to_action(outputs: Arrays, space: Any, chosen: str | None, name: str = "") -
     return value.astype(space.dtype) if space.shape else int(value)
 
 
-def _usual_output(outputs: Collection[str], key: str) -> str:
+@cache
+def _usual_output(outputs: tuple[str, ...], key: str) -> str:
     actions = [name for name in outputs if role(name) == "action"] or list(outputs)
     found = (
-        _namesake(key, outputs) if key else actions[0] if len(actions) == 1 else _namesake("action", outputs)
+        namesake(key, outputs) if key else actions[0] if len(actions) == 1 else namesake("action", outputs)
     )
     if found is None:
         remedy = f"Name an output {key}." if key else f"Choose or join them with --action {','.join(actions)}"

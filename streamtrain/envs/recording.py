@@ -1,37 +1,52 @@
-"""An episode from an environment, as a file that `fit` reads."""
+"""An episode from an environment, as arrays and as a file that `fit` reads."""
 
-from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from streamtrain.envs.mapping import OBSERVATION, flat
+from streamtrain.data.defaults import MASK
+from streamtrain.errors import StreamtrainError, listing
 from streamtrain.runs.files import publishing
+from streamtrain.runtime.policy import Arrays
 
 
 class Recording:
-    """Observations have one more row than the other fields: the final observation is kept."""
+    """What was `observed` has one more row than the other fields: the final observation is kept.
 
-    def __init__(self, observation: Any) -> None:
-        self._rows: dict[str, list[np.ndarray]] = defaultdict(list)
-        self._add(**{OBSERVATION: observation})
+    It keeps the arrays that it is given, so they must be copies.
+    """
 
-    def add(self, observation: Any, action: Any, reward: float, terminated: bool, truncated: bool) -> None:
-        """An action, and what came of it."""
-        self._add(
-            **{OBSERVATION: observation},
-            action=action,
-            reward=reward,
-            terminated=terminated,
-            truncated=truncated,
-        )
+    def __init__(self, observed: Arrays) -> None:
+        self._observed = [observed]
+        self._steps: list[Mapping[str, Any]] = []
 
-    def save(self, path: Path) -> None:
-        arrays: dict[str, Any] = {name: np.stack(rows) for name, rows in self._rows.items()}
-        with publishing(path) as draft:
-            np.savez(draft, **arrays)
+    def add(self, seen: Arrays, done: Mapping[str, Any]) -> None:
+        """An action, and what came of it. A step that is refused leaves the others as they were."""
+        first = self._observed[0]
+        if MASK in first:  # an environment may give none once the episode is over
+            seen.setdefault(MASK, np.ones_like(first[MASK]))
+        for row, like in ((seen, first), (done, self._steps[0] if self._steps else done)):
+            if changed := [
+                name
+                for name in {**row, **like}
+                if name not in row or name not in like or row[name].shape != like[name].shape
+            ]:
+                raise StreamtrainError(
+                    f"{listing(changed)} came, went or changed shape at step {len(self._steps)} of an episode"
+                )
+        self._observed.append(seen)
+        self._steps.append(done)
 
-    def _add(self, **values: Any) -> None:
-        for name, array in flat(values, ""):
-            self._rows[name].append(array)
+    def arrays(self) -> Arrays:
+        return {
+            name: np.array([row[name] for row in rows])
+            for rows in (self._observed, self._steps)
+            for name in (rows[0] if rows else ())
+        }
+
+
+def save_episode(path: Path, episode: Mapping[str, Any], durable: bool = True) -> None:
+    with publishing(path, durable) as draft:
+        np.savez(draft, **episode)

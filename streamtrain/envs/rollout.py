@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from streamtrain.envs.conduct import Expert
 from streamtrain.envs.goals import read_goals
 from streamtrain.envs.making import EnvMaker
 from streamtrain.envs.results import summarize
@@ -23,6 +24,7 @@ from streamtrain.envs.video import require_codec
 from streamtrain.errors import EpisodeError, StreamtrainError
 from streamtrain.runs.settings import Settings
 from streamtrain.runtime.policy import Arrays, Policy, State, draw_noise, noise_generator
+from streamtrain.runtime.signature import InputPort, Signature
 from streamtrain.stream.pool import Job, Pool, default_workers
 
 _MOST_CRASHES = 2  # in one episode, before it is blamed rather than bad luck
@@ -31,9 +33,23 @@ _MOST_CRASHES = 2  # in one episode, before it is blamed rather than bad luck
 @dataclass
 class _Seat:
     trial: Trial
+    signature: Signature
     rng: np.random.Generator
     reply: Reply | None = None
     steps: list[Arrays] = field(default_factory=list)
+
+
+class NoPolicy(Policy):
+    """For episodes of an expert or of chance alone. Its `inputs` are only recorded."""
+
+    def __init__(self, inputs: Sequence[InputPort] = ()) -> None:
+        super().__init__(Signature(tuple(inputs), ()))
+
+    def initial_state(self, count: int) -> State:
+        return []
+
+    def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+        return {}, state
 
 
 class Ground:
@@ -42,6 +58,7 @@ class Ground:
     Args:
         check: called at every step; it stops the episodes by raising.
         live: show the episodes as they run, one at a time.
+        expert: for trials whose conduct asks one.
     """
 
     def __init__(
@@ -50,11 +67,11 @@ class Ground:
         settings: Settings,
         check: Callable[[], None] = lambda: None,
         live: bool = False,
+        expert: Expert | None = None,
     ) -> None:
         self.name = maker.name
-        self._maker = maker
+        self._simulator = Simulator(maker, settings, live, expert)
         self._settings = settings
-        self._live = live
         self._rules = parse_rules(settings.success)
         if settings.stop_on_success and self._rules and self._rules[0].key in OF_THE_WHOLE:
             raise StreamtrainError(
@@ -107,11 +124,24 @@ class Ground:
         films = [str(trial.video) for trial in trials if trial.video and trial.video.exists()]
         return result | {"restarts": self._restarts - before, "videos": films}
 
+    def collect(self, policy: Policy, trials: Sequence[Trial]) -> list[Outcome]:
+        """In the order of the trials, whose seeds differ."""
+        outcomes = {outcome.seed: outcome for outcome in self.play(policy, trials)}
+        return [outcomes[trial.seed] for trial in trials]
+
+    def spaces(self) -> tuple[Any, Any]:
+        """Of observations and of actions, once an episode has been played."""
+        pool = self._pools[0]
+        observations, actions = pool.result(pool.submit(self._jobs[0], "spaces"))
+        return observations, actions
+
+    def succeeded(self, outcome: Outcome) -> bool | None:
+        """None if nothing says what success is."""
+        return outcome.met.get(self._rules[0].name, False) if self._rules else outcome.met.get("success")
+
     def play(self, policy: Policy, trials: Sequence[Trial]) -> Iterator[Outcome]:
         """Each episode as it ends."""
-        if not self._jobs:
-            simulator = Simulator(self._maker, policy.signature, self._settings, self._live)
-            self._jobs = [pool.job(simulator) for pool in self._pools]
+        self._jobs = self._jobs or [pool.job(self._simulator) for pool in self._pools]
         count = min(self._seats, len(trials), policy.most_episodes or len(trials))
         blank = {port.name: np.zeros((1, *port.shape), port.dtype) for port in policy.signature.inputs}
         blank |= {port.name: np.zeros((1, *port.shape), np.float32) for port in policy.signature.noise}
@@ -120,7 +150,9 @@ class Ground:
         while waiting or seats:
             for number in range(count):
                 if number not in seats and waiting:
-                    seats[number] = _Seat(trial := waiting.popleft(), noise_generator(trial.seed))
+                    seats[number] = _Seat(
+                        trial := waiting.popleft(), policy.signature, noise_generator(trial.seed)
+                    )
             self._advance(seats)
             rows = [blank] * count
             for number, seat in list(seats.items()):
@@ -147,7 +179,7 @@ class Ground:
         with self._stack, contextlib.suppress(Exception):
             for pool, job in zip(self._pools, self._jobs, strict=False):
                 if kind is None or not pool.workers:  # else a process may be stuck, and is about to be killed
-                    pool.submit(job, None).result(timeout=5)
+                    pool.submit(job, "close").result(timeout=5)
 
     @property
     def _restarts(self) -> int:
@@ -156,7 +188,7 @@ class Ground:
     def _advance(self, seats: dict[int, _Seat]) -> None:
         """Begin each new episode, and take the latest step of each other."""
         moves = [
-            Move(number, None if seat.reply else seat.trial, seat.steps[-1:])
+            Move(number, None if seat.reply else (seat.trial, seat.signature), seat.steps[-1:])
             for number, seat in seats.items()
         ]
         shares = [
@@ -184,7 +216,7 @@ class Ground:
 def _replayed(pool: Pool, job: Job, number: int, seat: _Seat) -> Reply:
     """Alone, so that an episode which kills its process costs the others nothing."""
     try:
-        return pool.result(pool.submit(job, [Move(number, seat.trial, seat.steps)]))[0]
+        return pool.result(pool.submit(job, [Move(number, (seat.trial, seat.signature), seat.steps)]))[0]
     except EpisodeError as error:
         return _crashed(seat, error)
 

@@ -5,18 +5,20 @@ episode, and is then sent all of that episode's actions, to replay from the seed
 """
 
 import contextlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from streamtrain.data.seeding import GlobalGenerators
+from streamtrain.envs.conduct import ACTION, EXECUTED, GUIDED, Actor, Conduct, Expert
 from streamtrain.envs.making import EnvMaker
-from streamtrain.envs.mapping import DivergedError, Observer, to_action
-from streamtrain.envs.recording import Recording
+from streamtrain.envs.mapping import OBSERVATION, DivergedError, Observer, flat, to_action
+from streamtrain.envs.recording import Recording, save_episode
 from streamtrain.envs.success import Judge, parse_rules
 from streamtrain.envs.video import Film
 from streamtrain.errors import StreamtrainError, own_traceback
@@ -38,11 +40,12 @@ class Trial:
     video: Path | None = None
     file: Path | None = None
     horizon: int | None = None
+    conduct: Conduct | None = None  # to collect the episode; else the policy simply acts
 
 
 class Move(NamedTuple):
     seat: int
-    trial: Trial | None  # begin this, before taking the steps; None to go on
+    begin: tuple[Trial, Signature] | None  # before taking the steps; None to go on
     steps: Sequence[Arrays]  # the policy's outputs
 
 
@@ -58,6 +61,9 @@ class Outcome:
     info_keys: Sequence[str] = ()
     error: str | None = None  # the declared exception that ended it
     crash: str | None = None  # or how its process ended
+    guided: int = 0  # steps on which the expert was obeyed
+    agreed: int = 0  # and on which the policy would have done as the expert
+    episode: Arrays | None = None  # of a trial with a conduct, once it has ended well
 
 
 class Reply(NamedTuple):
@@ -70,40 +76,53 @@ def episode_name(seed: int) -> str:
 
 
 class Simulator:
-    def __init__(self, maker: EnvMaker, signature: Signature, settings: Settings, live: bool) -> None:
+    def __init__(self, maker: EnvMaker, settings: Settings, live: bool, expert: Expert | None) -> None:
         self.maker = maker
         self.settings = settings
         self.live = live
-        self.observer = Observer(signature, settings.observations, settings.define)
+        self.expert = expert
+        self._observers: dict[Signature, Observer] = {}
         self.rules = parse_rules(settings.success)
         self._envs: dict[int, tuple[Any, str | None]] = {}
         self._episodes: dict[int, _Episode] = {}
 
-    def __call__(self, moves: Sequence[Move] | None) -> list[Reply | None]:
-        """None for each episode that is lost. With no moves, it closes its environments."""
-        if moves is None:
+    def __call__(self, request: Sequence[Move] | Literal["spaces", "close"]) -> list[Any]:
+        """For moves: a reply to each, or None if its episode is lost."""
+        if request == "spaces":
+            env = self._env(0, None)
+            return [getattr(env, "observation_space", None), env.action_space]
+        if request == "close":
             for seat in list(self._envs):
                 self._close(seat)
-        return [self._make(move) for move in moves or ()]
+            return []
+        return [self._make(move) for move in request]
 
     def _make(self, move: Move) -> Reply | None:
-        if move.trial:
-            self._episodes[move.seat] = _Episode(self, move.trial)
+        if move.begin:
+            trial, signature = move.begin
+            if signature not in self._observers:
+                self._observers[signature] = Observer(
+                    signature, self.settings.observations, self.settings.define
+                )
+            self._episodes[move.seat] = _Episode(self, trial, self._observers[signature])
         if (episode := self._episodes.get(move.seat)) is None:
             return None
         outcome = episode.outcome
         try:
             announce(episode_name(outcome.seed))
-            if move.trial:
-                mode = "human" if self.live else "rgb_array" if move.trial.video else None
+            steps: Iterable[Arrays] = move.steps
+            if move.begin:
+                mode = "human" if self.live else "rgb_array" if trial.video else None
                 env = self._env(move.seat, mode)
                 with episode.generators.standing_in():
                     episode.begin(env)
-            for outputs in move.steps:
-                if episode.inputs is not None:  # a replay may end sooner, if the simulator is not repeatable
-                    announce(episode_name(outcome.seed))  # a time limit is for one step
-                    with episode.generators.standing_in():
-                        episode.step(outputs)
+                steps = steps if signature.outputs else itertools.repeat({})  # no policy is waited for
+            for outputs in steps:
+                if episode.inputs is None:  # a replay may end sooner, if the simulator is not repeatable
+                    break
+                announce(episode_name(outcome.seed))  # a time limit is for one step
+                with episode.generators.standing_in():
+                    episode.step(outputs)
         except StreamtrainError as error:
             raise StreamtrainError(f"{self.maker.name}: {error}") from None
         except Exception as error:
@@ -139,13 +158,15 @@ class Simulator:
 
 
 class _Episode:
-    def __init__(self, simulator: Simulator, trial: Trial) -> None:
+    def __init__(self, simulator: Simulator, trial: Trial, observer: Observer) -> None:
         self.outcome = Outcome(trial.seed)
         self.inputs: Arrays | None = None
         self.generators = GlobalGenerators(trial.seed)
         self._simulator = simulator
         self._settings = simulator.settings
         self._trial = trial
+        self._observer = observer
+        self._actor: Actor | None = None
         self._film: Film | None = None
         self._recording: Recording | None = None
 
@@ -153,23 +174,27 @@ class _Episode:
         trial, spec = self._trial, getattr(env, "spec", None)
         self._env = env
         limit = self._settings.horizon or getattr(spec, "max_episode_steps", None) or _LONGEST
-        self._horizon = trial.horizon or limit
+        self._horizon = min(trial.horizon or limit, limit)
         self._judge = Judge(self._simulator.rules, getattr(spec, "reward_threshold", None))
         if hasattr(env, "unwrapped"):  # for those that pass over the seed of `reset`, as Meta-World does
             env.unwrapped.np_random = np.random.default_rng(trial.seed)
         observation, info = env.reset(seed=trial.seed)
-        if trial.file:
-            self._recording = Recording(observation)
+        self._latest = observation, info
+        if trial.conduct:
+            self._actor = Actor(trial.conduct, self._simulator.expert, env, trial.seed, self._settings.action)
+        if trial.file or trial.conduct:
+            self._recording = Recording(self._observed())
         if trial.video:
             rate = getattr(env, "metadata", {}).get("render_fps") or _USUAL_FRAME_RATE
             self._film = Film(trial.video, rate / self._settings.frame_skip)
             self._film.add(env.render())
-        self.inputs = self._simulator.observer(observation, info, trial.goal)
+        self.inputs = self._observer(observation, info, trial.goal)
 
     def step(self, outputs: Arrays) -> None:
         outcome = self.outcome
-        action = to_action(outputs, self._env.action_space, self._settings.action)
+        action, chosen = self._choose(outputs)
         observation, reward, terminated, truncated, info = self._env.step(action)
+        self._latest = observation, info
         reward, terminated = float(reward), bool(terminated)
         if not math.isfinite(reward):
             raise DivergedError(f"the reward is {reward}")
@@ -185,16 +210,44 @@ class _Episode:
             truncated = True
             self._judge.note(info, facts, ended=True)
         if self._recording:
-            self._recording.add(observation, action, reward, terminated, truncated)
+            ends = {"terminated": np.bool_(terminated), "truncated": np.bool_(truncated)}
+            self._recording.add(self._observed(), {**chosen, "reward": np.float64(reward), **ends})
         if self._film and (outcome.length % self._settings.frame_skip == 0 or terminated or truncated):
             self._film.add(self._env.render())
         if terminated or truncated:
             outcome.met, outcome.info_keys, self.inputs = self._judge.met, sorted(self._judge.keys_seen), None
         else:
-            self.inputs = self._simulator.observer(observation, info, self._trial.goal)
+            self.inputs = self._observer(observation, info, self._trial.goal)
 
     def finish(self) -> None:
         if self._film:
             self._film.close()
-        if self._recording and self._trial.file and not self.outcome.error:
-            self._recording.save(self._trial.file)
+        if self._recording and not self.outcome.error:
+            if self._trial.file:
+                save_episode(self._trial.file, self._recording.arrays())
+            else:
+                self.outcome.episode = self._recording.arrays()
+
+    def _observed(self) -> Arrays:
+        if not self._actor:
+            return dict(flat(self._latest[0], OBSERVATION))
+        observed = self._observer.recorded(*self._latest)
+        if broken := [
+            name for name, it in observed.items() if it.dtype.kind == "f" and not np.isfinite(it).all()
+        ]:
+            raise DivergedError(f"field {broken[0]!r} holds NaN or an infinite value")
+        return observed
+
+    def _choose(self, outputs: Arrays) -> tuple[Any, Arrays]:
+        """The action for the environment, and copies of what is to be recorded of it."""
+        if not self._actor:
+            action = to_action(outputs, self._env.action_space, self._settings.action)
+            return action, dict(flat(action, ACTION)) if self._recording else {}
+        choice = self._actor.choose(outputs, *self._latest)
+        self.outcome.guided += choice.guided
+        self.outcome.agreed += choice.agreed
+        fields = flat({ACTION: choice.action, EXECUTED: choice.executed, GUIDED: choice.guided}, "")
+        # An expert, a policy and a space may each give another kind of integer.
+        return choice.executed, {
+            name: it.astype(np.int64) if it.dtype.kind in "iu" else it for name, it in fields
+        }

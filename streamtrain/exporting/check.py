@@ -19,8 +19,7 @@ from streamtrain.models.parity import Played
 from streamtrain.models.reference import expected_actions
 from streamtrain.models.startup import quietly
 from streamtrain.models.storage import load_model
-from streamtrain.runtime.exported import RAW_SUFFIX
-from streamtrain.runtime.policy import Arrays, draw_noise, noise_generator
+from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, draw_noise, noise_generator
 from streamtrain.runtime.signature import Signature
 
 TOLERANCE = 1e-4  # ten times the twin's, since another runtime sums in another order

@@ -135,7 +135,7 @@ def _description(
     }
     raw = dict(zip(chosen, results[len(signature.outputs) :], strict=False))
     return {
-        "inputs": [given[port.name] for port in signature.inputs],
+        "inputs": [given[port.name] | {"optional": port.optional} for port in signature.inputs],
         "noise": [given[port.name] | {"distribution": port.distribution} for port in signature.noise],
         "outputs": [
             {

@@ -41,6 +41,9 @@ def act(
         if port.chunk:
             value, plan = _follow(port, value, plans and plans[len(following) :][:_PLAN_PARTS])
             following += plan
+        if port.bounds:
+            low, high = (tf.constant(end, value.dtype, port.shape) for end in port.bounds)
+            value = tf.minimum(tf.maximum(value, low), high)
         actions[name] = value
     return actions, following
 

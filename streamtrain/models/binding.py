@@ -47,7 +47,7 @@ def matching(name: str, candidates: Iterable[str]) -> str | None:
 
 
 def call_model(
-    model: keras.Model, inputs: Sequence[InputPort], fields: Mapping[str, Any], training: bool
+    model: keras.Model, inputs: Sequence[InputPort], fields: Mapping[str, Any], training: bool | None
 ) -> Any:
     """Run the model on `[B, T, ...]` tensors keyed by field."""
     declared = list(declared_inputs(model).values())
@@ -82,7 +82,7 @@ def predict(
 
     Those of a sampling head are what its `Density` layer gives.
     """
-    result = _keyed(call_model(model, signature.inputs, fields, training))
+    result = keyed(call_model(model, signature.inputs, fields, training))
     outputs = {}
     for port in signature.outputs:
         raw = result[port.key]
@@ -101,7 +101,7 @@ def bind(model: keras.Model, task: Task, spellings: Mapping[str, str] | None = N
     """
     inputs = _bind_inputs(model, task, spellings or {})
     graph = traced(model, inputs)
-    result = _keyed(graph.structured_outputs)
+    result = keyed(graph.structured_outputs)
     names: dict[str, str | int] = dict(zip(declared_outputs(model) or map(str, result), result, strict=False))
     if all(isinstance(key, str) for key in result):
         names = {str(key): key for key in result}
@@ -134,7 +134,7 @@ def own_signature(model: keras.Model) -> Signature:
     inputs = tuple(
         InputPort(name, tuple(symbol.shape[2:]), symbol.dtype) for name, symbol in declared.items()
     )
-    result = _keyed(traced(model, inputs).structured_outputs)
+    result = keyed(traced(model, inputs).structured_outputs)
     names = [key if isinstance(key, str) else (declared_outputs(model) or ["output"])[key] for key in result]
     for name, raw in zip(names, result.values(), strict=True):
         _check_time_axis(name, raw)
@@ -149,7 +149,7 @@ def _spelling(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name).strip("_")
 
 
-def _keyed(result: Any) -> dict[Any, Any]:
+def keyed(result: Any) -> dict[Any, Any]:
     return dict(result) if isinstance(result, Mapping) else dict(enumerate(keras.tree.flatten(result)))
 
 

@@ -233,3 +233,29 @@ class StepShape(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "shape": self.shape}
+
+
+@serializable
+class Legal(keras.Layer):
+    """Logits, with minus infinity for each class that is never `allowed`, or that a step's mask rules out.
+
+    A mask that rules out everything, as on padding or after an episode's end, is ignored.
+    """
+
+    def __init__(self, allowed: Any, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.allowed = np.asarray(allowed, bool)
+
+    def call(self, inputs: Any) -> Any:
+        logits, *masks = inputs
+        legal = tf.constant(self.allowed, tf.float32)
+        for mask in masks:
+            left = legal * tf.cast(mask, tf.float32)
+            legal = left + legal * (1 - tf.reduce_max(left, axis=-1, keepdims=True))
+        return tf.where(legal > 0, logits, -np.inf)
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        return keras.KerasTensor(inputs[0].shape, inputs[0].dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "allowed": self.allowed.tolist()}

@@ -23,6 +23,8 @@ def expected_actions(model: keras.Model, signature: Signature, raw: Arrays, give
             base = base if base.dtype == np.float64 else base.astype(np.float32)
             values = values + (base[:, None] if port.chunk else base)
         actions[name] = _followed(port, values) if port.chunk else values
+        if port.bounds:
+            actions[name] = actions[name].clip(*np.array(port.bounds, values.dtype).reshape(2, *port.shape))
     return actions
 
 

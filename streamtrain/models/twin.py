@@ -17,7 +17,7 @@ from streamtrain.models.interception import all_layers
 from streamtrain.models.layers import replace_time_distributed, serializable
 from streamtrain.models.stepping import Stepper
 from streamtrain.models.storage import copy_model
-from streamtrain.runtime.policy import Arrays, Policy, State
+from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State
 from streamtrain.runtime.signature import Signature
 
 
@@ -92,6 +92,10 @@ class Twin(keras.Model):
 
     def advance(self, inputs: Mapping[str, Any]) -> Step:
         """One step of the episode that the twin itself remembers."""
+        usual = {
+            port.name: tf.ones(port.shape, port.dtype) for port in self.signature.inputs if port.optional
+        }
+        inputs = {**usual, **inputs}
         given = {port.name: tf.reshape(inputs[port.name], (1, *port.shape)) for port in self.signature.inputs}
         for port in self.signature.noise:
             shape, draw = (1, *port.shape), getattr(tf.random, port.distribution)
@@ -148,16 +152,23 @@ def refuse_training() -> NoReturn:
 
 
 class TwinPolicy(Policy):
-    """Serves a twin through one traced function, which has been run once already."""
+    """Serves a twin through one traced function, which has been run once already.
 
-    def __init__(self, twin: Twin) -> None:
+    Args:
+        raw: also give each raw output, as `NAME (raw)`.
+    """
+
+    def __init__(self, twin: Twin, raw: bool = False) -> None:
         self.twin = twin
+        self._names = [
+            port.name + suffix for suffix in ("", RAW_SUFFIX)[: 1 + raw] for port in twin.signature.outputs
+        ]
         count = 1 if twin.keeps_state else None
         self._given = step_specs(twin.signature, count)
 
         def serve(*tensors: Any) -> tuple[list[Any], list[Any]]:
             step = twin.step(dict(zip(self._given, tensors, strict=False)), tensors[len(self._given) :])
-            return list(step.actions.values()), step.state
+            return [*step.actions.values(), *(step.raw.values() if raw else ())], step.state
 
         state = [tf.TensorSpec((count, *part.shape[1:]), part.dtype) for part in twin.memory]
         self._act = tf.function(serve, autograph=False).get_concrete_function(*self._given.values(), *state)
@@ -177,9 +188,7 @@ class TwinPolicy(Policy):
 
     def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
         actions, state = self._act(*map(tf.convert_to_tensor, [*map(observations.get, self._given), *state]))
-        return {
-            port.name: rows.numpy() for port, rows in zip(self.signature.outputs, actions, strict=True)
-        }, state
+        return {name: rows.numpy() for name, rows in zip(self._names, actions, strict=True)}, state
 
 
 def stateful_twin(model: keras.Model) -> Twin:

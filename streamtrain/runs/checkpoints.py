@@ -50,7 +50,7 @@ class Checkpoints:
             np.savez(draft, state=np.frombuffer(json.dumps(state).encode(), np.uint8), **members)
 
     def load(self, which: str | int = "last") -> Checkpoint:
-        """`last`, an update, `best-success`, `best-return`, or `best-loss`, for which `best` is short."""
+        """`last`, an update, a milestone, `best-success`, `best-return`, or `best-loss` (also `best`)."""
         updates = self.updates()
         if not updates:
             raise StreamtrainError(f"the run {self._run.path} has no checkpoint")
@@ -63,10 +63,12 @@ class Checkpoints:
                     f"the run {self._run.path} has no {which} checkpoint: it has no {lacks}"
                 )
             which = self._run.record["best"][reason]["update"]
+        milestones = self._run.record.get("milestones", {})
+        which = milestones.get(which, which)
         if not str(which).isdecimal() or int(which) not in updates:
             raise StreamtrainError(
                 f"the run {self._run.path} has no checkpoint {which!r}. Choose last, "
-                f"best, best-success, best-return, or one of {listing(updates, 30)}"
+                f"best, best-success, best-return, or one of {listing([*milestones, *updates], 30)}"
             )
         return self._read(int(which))
 
@@ -114,6 +116,10 @@ class Checkpoints:
         except Exception as error:  # damage can surface as nearly any error of zipfile, NumPy or json
             raise StreamtrainError(f"checkpoint {path} is damaged ({error})") from None
         return Checkpoint(update, arrays, state)
+
+
+def is_free_name(milestone: str) -> bool:
+    return bool(milestone) and milestone not in ("last", *_BEST) and not milestone.isdecimal()
 
 
 def _name(update: int) -> str:

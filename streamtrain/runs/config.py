@@ -34,7 +34,7 @@ def read_config(path: str | Path) -> dict[str, Any]:
             untabbed = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(), text)
             values = yaml.load(untabbed, _TextLoader)
         if isinstance(values, dict) and "format_version" in values:
-            values = values.get("settings", {})
+            values = values.get("algorithm", {}).get("config") or values.get("settings", {})
         if not isinstance(values, dict):
             raise ValueError("it must hold one setting a line, such as `epochs: 10`")
         return _unique(

@@ -25,16 +25,21 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def publishing(path: Path) -> Iterator[Path]:
-    """Yield a draft path with the same suffix. After the block it is flushed and renamed to `path`."""
+def publishing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a draft path with the same suffix. After the block it is flushed and renamed to `path`.
+
+    Unless `durable`, it is left to the caller to `flush` it before relying on it after a power cut.
+    """
     draft = path.with_name(f"{_DRAFT_PREFIX}{os.getpid()}-{path.name}")
     with writing(path):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             yield draft
-            flush(draft)
+            if durable:
+                flush(draft)
             draft.replace(path)
-            flush(path.parent)
+            if durable:
+                flush(path.parent)
         finally:
             draft.unlink(missing_ok=True)
 

@@ -19,6 +19,7 @@ from streamtrain.runs.files import publish_text, remove_drafts, writing
 from streamtrain.runs.settings import Settings
 
 FORMAT_VERSION = 1
+REPLAY = "replay"  # the folder of the episodes that an algorithm has collected
 
 
 class RunFolder:
@@ -69,6 +70,11 @@ class RunFolder:
     def has_ended(self) -> bool:
         """Whether the model files are those of its latest training."""
         return self.record["status"] in ("finished", "out of time")
+
+    @property
+    def command(self) -> str:
+        """The one that made the run."""
+        return self.record.get("algorithm", {}).get("name", "fit")
 
     @property
     def settings(self) -> Settings:

@@ -6,7 +6,7 @@ from pathlib import Path
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.files import publishing, remove_drafts, writing
-from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.folder import REPLAY, RunFolder
 
 
 class Mirror:
@@ -69,9 +69,15 @@ def _synchronize(source: Path, target: Path) -> None:
     with writing(target):
         remove_drafts(target)
         files = [path for path in source.rglob("[!.]*") if path.is_file() and path != source / "run.json"]
-        for file in sorted(files, key=lambda path: (path.suffix == ".npz", path)):
+        for file in sorted(
+            files, key=lambda path: (path.parent.name == "checkpoints" and path.suffix == ".npz", path)
+        ):
             _copy_changed(file, target / file.relative_to(source))
-        for file in [*target.glob("checkpoints/*.npz"), *target.glob("tensorboard/*")]:
+        for file in [
+            *target.glob("checkpoints/*.npz"),
+            *target.glob("tensorboard/*"),
+            *target.glob(f"{REPLAY}/*"),
+        ]:
             if not (source / file.relative_to(target)).exists():
                 file.unlink()
 

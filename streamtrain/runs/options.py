@@ -31,6 +31,7 @@ class Rule:
     least: float | None = None
     above: float | None = None
     below: float | None = None
+    most: float | None = None
     parse: Callable[[str], Any] | None = None  # raises ValueError(what it expected)
 
 
@@ -55,8 +56,12 @@ class Options:
             object.__setattr__(self, field.name, value)
 
     @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
     def check_names(cls, given: Iterable[str], among: Sequence[str] = ()) -> None:
-        names = among or [field.name for field in dataclasses.fields(cls)]
+        names = among or cls.names()
         for name in given:
             if name not in names:
                 raise StreamtrainError(unknown("setting", name, names))
@@ -65,6 +70,11 @@ class Options:
     def from_values(cls, values: Mapping[str, Any]) -> Self:
         cls.check_names(values)
         return cls(**{name: value for name, value in values.items() if value is not None})
+
+    @classmethod
+    def picked_from(cls, values: Mapping[str, Any]) -> Self:
+        """Those of the values that are its own."""
+        return cls.from_values({name: values.get(name) for name in cls.names()})
 
     def to_values(self) -> dict[str, Any]:
         """Plain values, fit for JSON and YAML."""
@@ -106,6 +116,8 @@ def _scalar(value: Any, kind: type, rule: Rule, name: str) -> Any:
         raise StreamtrainError(f"{name} must be above {rule.above}, not {value}")
     if rule.below is not None and result >= rule.below:
         raise StreamtrainError(f"{name} must be below {rule.below}, not {value}")
+    if rule.most is not None and result > rule.most:
+        raise StreamtrainError(f"{name} must be at most {rule.most}, not {value}")
     return result
 
 

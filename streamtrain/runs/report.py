@@ -34,10 +34,15 @@ def write_report(run: RunFolder) -> None:
     record = run.record
     evaluation = read_csv(run / "evaluation.csv")
     trials = read_csv(run / "rollouts.csv")
-    settings = {name: value for name, value in record["settings"].items() if value not in (None, [], {})}
+    values = record.get("algorithm", {}).get("config") or record["settings"]
+    settings = {name: value for name, value in values.items() if value not in (None, [], {})}
     best = [
         {"checkpoint": f"best-{reason}", "kept for the": _BEST[reason], **entry}
         for reason, entry in record.get("best", {}).items()
+    ]
+    best += [
+        {"checkpoint": name, "kept for the": "milestone", "update": update, "value": None}
+        for name, update in record.get("milestones", {}).items()
     ]
     sections = {
         "Outcome": _pairs({"status": record["status"], **record["counters"], "twin": record.get("twin")}),
@@ -156,7 +161,14 @@ def _figure(figure: Figure) -> str:
 def _curves(rows: list[dict[str, str]]) -> str:
     if not rows:
         return ""
-    held_out = {f"val_{name}" for name in rows[0]}
+    left_out = {*_COUNTERS, *(f"val_{name}" for name in rows[0])}
     return _figure(
-        curves_figure(rows, [name for name in rows[0] if name not in _COUNTERS and name not in held_out])
+        curves_figure(
+            rows,
+            [
+                name
+                for name in rows[0]
+                if name not in left_out and any(row[name] or row.get(f"val_{name}") for row in rows)
+            ],
+        )
     )

@@ -21,7 +21,7 @@ _RIVALS = (
 )
 _NEEDS = {"execute": "chunk", "ensemble": "chunk", "finetune": "encoder"}
 _DATA, _MODEL, _TRAINING, _RESOURCES = "data", "model", "training", "resources"
-_HEADS, _PICTURES, _CHECKPOINTS = "continuous outputs", "pictures", "checkpoints"
+_HEADS, _PICTURES, CHECKPOINTS = "continuous outputs", "pictures", "checkpoints"
 ENVIRONMENTS, TRIALS = "environments", "rollouts during training"
 _QUICK = {"epochs": 2, "epoch_updates": 5, "rollout_episodes": 2}
 QUICK_EPISODES = 5
@@ -247,12 +247,12 @@ class Settings(Options):
         None, _RESOURCES, "TIME", "after which an episode counts as unusable", parse=parse_seconds, above=0
     )
 
-    checkpoint_every: int | None = option(None, _CHECKPOINTS, "UPDATES", "between checkpoints", least=1)
+    checkpoint_every: int | None = option(None, CHECKPOINTS, "UPDATES", "between checkpoints", least=1)
     checkpoint_interval: float = option(
-        600, _CHECKPOINTS, "TIME", "the longest between them", parse=parse_seconds, above=0
+        600, CHECKPOINTS, "TIME", "the longest between them", parse=parse_seconds, above=0
     )
-    keep_checkpoints: int = option(3, _CHECKPOINTS, "N", "the newest to keep, besides the best", least=1)
-    mirror: str | None = option(None, _CHECKPOINTS, "DIR", "keep a copy of the run there, at each checkpoint")
+    keep_checkpoints: int = option(3, CHECKPOINTS, "N", "the newest to keep, besides the best", least=1)
+    mirror: str | None = option(None, CHECKPOINTS, "DIR", "keep a copy of the run there, at each checkpoint")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.runtime.policy import Arrays, Policy, State
+from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
 DESCRIPTION = "policy.json"
 FORMAT_VERSION = 1
-RAW_SUFFIX = " (raw)"
 
 Invoke = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
@@ -100,7 +99,9 @@ class ExportedPolicy(Policy):
 
 
 def _signature(description: dict[str, Any]) -> Signature:
-    inputs = (InputPort(it["name"], tuple(it["shape"]), it["dtype"]) for it in description["inputs"])
+    inputs = (
+        InputPort(it["name"], tuple(it["shape"]), it["dtype"], it["optional"]) for it in description["inputs"]
+    )
     outputs = (
         OutputPort(
             it["name"],

@@ -1,7 +1,7 @@
 """A policy: one observation in, one action out, with its memory kept in between."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from streamtrain.runtime.signature import InputPort, Signature
 
 Arrays = dict[str, np.ndarray]
 State = list[Any]
+
+RAW_SUFFIX = " (raw)"  # of an output, for what the network computed before the choice
 
 
 class Policy(ABC):
@@ -86,10 +88,27 @@ def checked(signature: Signature, observation: Mapping[str, Any]) -> Arrays:
     arrays = {}
     for port in signature.inputs:
         if port.name not in observation:
-            missing = listing(port.name for port in signature.inputs if port.name not in observation)
+            observation = dict(_unnested(observation))
+        if port.name in observation:
+            arrays[port.name] = _checked_value(port, observation[port.name])[None]
+        elif port.optional:
+            arrays[port.name] = np.ones((1, *port.shape), port.dtype)
+        else:
+            missing = listing(
+                it.name for it in signature.inputs if it.name not in observation and not it.optional
+            )
             raise StreamtrainError(f"the observation lacks {missing}. It has: {listing(observation)}")
-        arrays[port.name] = _checked_value(port, observation[port.name])[None]
     return arrays
+
+
+def _unnested(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value, and each part of a dict or tuple under the name that a recording gives it."""
+    for key, value in values.items():
+        yield f"{prefix}{key}", value
+        if isinstance(value, Mapping | tuple):
+            yield from _unnested(
+                value if isinstance(value, Mapping) else dict(enumerate(value)), f"{prefix}{key}/"
+            )
 
 
 def _checked_value(port: InputPort, given: Any) -> np.ndarray:

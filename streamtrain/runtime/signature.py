@@ -10,6 +10,7 @@ class InputPort:
     name: str
     shape: tuple[int, ...]  # of one step
     dtype: str  # as the data holds it
+    optional: bool = False  # all ones unless it is given, as a mask of legal actions
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class OutputPort:
         None  # overlapping chunks are averaged, the i-th oldest with weight exp(-this * i)
     )
     relative: str | None = None  # the input, or part of one, that the model's values are counted from
+    bounds: tuple[tuple[float, ...], ...] = ()  # the lowest and the highest action, flattened
 
     @property
     def label_shape(self) -> tuple[int, ...]:
@@ -76,4 +78,6 @@ class Signature:
         inputs, outputs = (
             [{**port, "shape": tuple(port["shape"])} for port in data[side]] for side in ("inputs", "outputs")
         )
+        for port in outputs:
+            port["bounds"] = tuple(map(tuple, port.get("bounds", ())))
         return cls(tuple(InputPort(**port) for port in inputs), tuple(OutputPort(**port) for port in outputs))

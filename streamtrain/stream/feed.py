@@ -71,7 +71,7 @@ class Feed:
             rows = min(sampler.batch_size, sampler.pieces_per_epoch)
             self._largest = batch_bytes(reader.spec, rows, sampler.longest)
         augment_seed = sampler.seed if augment and reader.is_random else None
-        steps = sampler.longest if sampler.window else None
+        steps = (sampler.longest or 0) if sampler.window else None
         self._job = pool.job(Filler(reader, self._slots, steps, augment_seed, cache))
 
     def batches(self, start: int, stop: int) -> Generator[tuple[int, Batch | None], None, None]:

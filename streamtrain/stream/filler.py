@@ -43,7 +43,7 @@ class Filler:
     """Fills the slot that an order names, or raises the `EpisodeError` of a piece that it cannot read.
 
     Args:
-        steps: T of every batch, for windows. None pads whole episodes to the longest in their batch.
+        steps: T of every batch, for windows; 0 for that of each batch's longest. None for whole episodes.
         augment_seed: None for no augmentation.
     """
 
@@ -84,6 +84,7 @@ class Filler:
 
     def _windows(self, order: Order, steps: int) -> Filled:
         """One episode is open at a time, and its windows share one load."""
+        steps = steps or max((piece.stop or 0) - piece.start for piece in order.pieces)
         arrays = self._arrays(order, steps)
         lengths = [0] * len(order.pieces)
         key = None

@@ -1,6 +1,6 @@
 """Which steps of which episodes make up batch k: a pure function of the seed, k and the dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -98,8 +98,12 @@ class Sampler:
         """How many target steps all pieces of each episode have together."""
         if not self.window:
             return self._lengths
-        _, starts, stops = self._windows(np.arange(self.pieces_per_epoch))
-        return np.add.reduceat(stops - starts, self._first_piece[:-1])
+        lengths, counts = self._lengths, np.diff(self._first_piece)
+        if not self._pad:
+            return counts * np.minimum(lengths, self.window)
+        full = np.maximum((lengths - self.window) // self._stride + 1, 0)
+        starts_of_the_rest = self._stride * (counts * (counts - 1) - full * (full - 1)) // 2
+        return full * self.window + (counts - full) * lengths - starts_of_the_rest
 
     def batch(self, index: int) -> list[Piece]:
         """The rows of a batch; `index` runs on through the epochs."""
@@ -163,6 +167,21 @@ class Sampler:
         runs = np.arange(full) // (self.batch_size * _BATCHES_SORTED_TOGETHER)
         batches = order[np.lexsort((blurred[:full], runs))].reshape(-1, self.batch_size)
         return np.concatenate([rng.permutation(batches).ravel(), order[full:]])
+
+
+class Listed(Sampler):
+    """For episodes that come and go: batch k is what `source` says, and each piece has a `stop`."""
+
+    def __init__(self, batch_size: int) -> None:
+        super().__init__([], batch_size, window=1)
+        self.source: Callable[[int], list[Piece]] = lambda index: []
+
+    @property
+    def batches_per_epoch(self) -> int:
+        return 1
+
+    def batch(self, index: int) -> list[Piece]:
+        return self.source(index)
 
 
 def check_windows(window: int | None, stride: int | None, burn_in: int, pad: bool) -> None:

@@ -153,7 +153,7 @@ def _heavy_user_modules() -> list[ModuleType]:
     heavy: set[str] = set()
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if not file or file.startswith(_library_folders()) or name.partition(".")[0] == "streamtrain":
+        if not file or str(file).startswith(_library_folders()) or name.partition(".")[0] == "streamtrain":
             continue
         values = list(vars(module).values())
         needs[name] = {name.rpartition(".")[0], *(home for value in values for home in _homes(value))}

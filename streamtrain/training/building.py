@@ -10,8 +10,9 @@ import keras
 
 from streamtrain import user_code
 from streamtrain.data.fields import Spec
+from streamtrain.data.task import Task
 from streamtrain.errors import StreamtrainError, warn
-from streamtrain.formats.embeddings import ENCODER, cameras_in, embeddings_behind
+from streamtrain.formats.embeddings import ENCODER, cameras_in
 from streamtrain.models import parity
 from streamtrain.models.attachment import attached
 from streamtrain.models.augmentation import Augment
@@ -28,6 +29,7 @@ from streamtrain.models.twin import Twin, derive_twin, refuse_training
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings
+from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import Signature
 from streamtrain.training.plan import Plan
 from streamtrain.training.state import load_weights
@@ -50,10 +52,10 @@ class Built:
     has_twin: bool
     own_twin: keras.Model | None
     deployed: tuple[keras.Model, Signature]  # the same, or behind the encoder whose features it is trained on
+    sample: Arrays | None  # real inputs to check a twin on
 
-    def twin(self, plan: Plan, untrained: bool = False) -> Twin:
-        sample = None if plan.task.embedded else plan.sample
-        return derive_twin(*self.deployed, sample, self.own_twin, untrained)
+    def twin(self, untrained: bool = False) -> Twin:
+        return derive_twin(*self.deployed, self.sample, self.own_twin, untrained)
 
     def live_twin(self) -> Twin:
         """One that shares the weights in training, so that it is traced only once."""
@@ -124,7 +126,44 @@ def build(
         ports = Signature.from_json(resumed.record["signature"]).inputs
         spellings = dict(zip(declared_inputs(model), (port.name for port in ports), strict=False))
     else:
-        model, spellings = _model(source or build_network, plan)
+        model, spellings = make_model(source or build_network, plan.task, plan.settings)
+    signature = checked_signature(model, plan.task, spellings, plan.settings)
+    if resumed and source is not None:
+        check_same_network(model, resumed)
+    if initial:
+        load_weights(model, initial.arrays, f"--init-from {plan.settings.init_from}")
+        for name, density in densities(model).items():
+            if isinstance(density, Flow):  # it must reach the new labels, not only those that it knew
+                density.within(plan.task.labels[name].moments.low, plan.task.labels[name].moments.high)
+    own_twin = None if isinstance(twin, bool) else make_model(twin, plan.task, plan.settings)[0]
+    if resumed and twin is True and Checkpoints(resumed).own_twin.exists():
+        own_twin = load_model(Checkpoints(resumed).own_twin)
+    deployed = model, signature
+    if embeddings := plan.embeddings:
+        if own_twin is not None:
+            raise StreamtrainError("the encoder of embedded episodes can be attached to a derived twin only")
+        deployed = attached(*deployed, cameras_in(embeddings.record["cameras"]), embeddings.path / ENCODER)
+    built = Built(
+        model,
+        signature,
+        source is None,
+        twin is not False,
+        own_twin,
+        deployed,
+        None if plan.task.embedded else plan.sample,
+    )
+    with user_code.reporting("trying the model"):
+        if built.has_twin:
+            built.twin(untrained=True)
+        else:
+            copy_model(model, trial=lambda copy: traced(copy, signature.inputs))
+    return built
+
+
+def checked_signature(
+    model: keras.Model, task: Task, spellings: dict[str, str], settings: Settings
+) -> Signature:
+    """Refuses a model that does not fit the task or the settings, or that cannot be trained."""
     if isinstance(model, Twin):
         refuse_training()
     for layer in all_layers(model):
@@ -135,32 +174,16 @@ def build(
             )
     replace_time_distributed(model)
     with user_code.reporting("calling the model"):
-        signature = bind(model, plan.task, spellings).executing(plan.settings.execute, plan.settings.ensemble)
+        signature = bind(model, task, spellings).executing(settings.execute, settings.ensemble)
     if not model.trainable_weights:
         raise StreamtrainError("the model has no trainable weights")
-    if resumed and source is not None:
-        _check_same_network(model, resumed)
-    if initial:
-        load_weights(model, initial.arrays, f"--init-from {plan.settings.init_from}")
-        for name, density in densities(model).items():
-            if isinstance(density, Flow):  # it must reach the new labels, not only those that it knew
-                density.within(plan.task.labels[name].moments.low, plan.task.labels[name].moments.high)
-    own_twin = None if isinstance(twin, bool) else _model(twin, plan)[0]
-    if resumed and twin is True and Checkpoints(resumed).own_twin.exists():
-        own_twin = load_model(Checkpoints(resumed).own_twin)
-    deployed = model, signature
-    if plan.task.embedded and (embeddings := embeddings_behind(plan.train.reader.loader)):
-        if own_twin is not None:
-            raise StreamtrainError("the encoder of embedded episodes can be attached to a derived twin only")
-        deployed = attached(*deployed, cameras_in(embeddings.record["cameras"]), embeddings.path / ENCODER)
-    built = Built(model, signature, source is None, twin is not False, own_twin, deployed)
-    with user_code.reporting("trying the model"):
-        if built.has_twin:
-            built.twin(plan, untrained=True)
-        else:
-            copy_model(model, trial=lambda copy: traced(copy, signature.inputs))
-    _warn_about(model, plan)
-    return built
+    for name, kind in _NEEDED_LAYERS.items():
+        if getattr(settings, name) and not any(isinstance(layer, kind) for layer in all_layers(model)):
+            raise StreamtrainError(
+                f"--{name} works through a Blueprint's vectors and pictures, which this model does not use"
+            )
+    _warn_about(model)
+    return signature
 
 
 def outline(model: keras.Model) -> list[dict[str, Any]]:
@@ -181,7 +204,7 @@ def outline(model: keras.Model) -> list[dict[str, Any]]:
     return found
 
 
-def _check_same_network(model: keras.Model, run: RunFolder) -> None:
+def check_same_network(model: keras.Model, run: RunFolder) -> None:
     """Only settings that both have are compared, since a later Keras may add some."""
     before, now = json.loads(Checkpoints(run).outline.read_bytes()), outline(model)
     changes = [f"it had {len(before)} layers, now {len(now)}"] if len(before) != len(now) else []
@@ -206,32 +229,20 @@ def _call(function: Callable[..., Any], *arguments: Any) -> keras.Model:
     return model
 
 
-def _model(source: ModelSource, plan: Plan) -> tuple[keras.Model, dict[str, str]]:
+def make_model(source: ModelSource, task: Task, settings: Settings) -> tuple[keras.Model, dict[str, str]]:
     """The model, and the field behind each input that came from a blueprint."""
     if isinstance(source, keras.Model):
         return source, {}
-    blueprint = Blueprint(plan.task, plan.settings)
+    blueprint = Blueprint(task, settings)
     model = build_network(blueprint) if source is build_network else _call(source, blueprint)
     return model, {tensor.name: name for name, tensor in blueprint.inputs.items()}
 
 
-def _warn_about(model: keras.Model, plan: Plan) -> None:
-    layers = all_layers(model)
-    longest = min(plan.settings.window or float("inf"), max(plan.train.survey.lengths))
-    for name, kind in _NEEDED_LAYERS.items():
-        if getattr(plan.settings, name) and not any(isinstance(layer, kind) for layer in layers):
-            raise StreamtrainError(
-                f"--{name} works through a Blueprint's vectors and pictures, which this model does not use"
-            )
-    if longest + plan.settings.burn_in == 1 and any(isinstance(layer, keras.layers.RNN) for layer in layers):
-        warn(
-            "a recurrent model is trained on windows of one step, so its memory would never be trained. "
-            "Raise --window, or use --memory none."
-        )
+def _warn_about(model: keras.Model) -> None:
     if model.compiled:
         warn(
             "the model's compile() settings are not used: set the heads with outputs, "
             "and the optimizer by name"
         )
-    if any(isinstance(layer, keras.layers.Lambda) for layer in layers):
+    if any(isinstance(layer, keras.layers.Lambda) for layer in all_layers(model)):
         warn("a Lambda layer puts Python code in the model files, so loading them will need safe_mode=False")

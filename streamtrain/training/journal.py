@@ -7,6 +7,7 @@ import numpy as np
 from streamtrain.runs.files import Table, csv_text, flush, publish_text, read_csv, writing
 from streamtrain.runs.folder import RunFolder
 from streamtrain.training.board import Board
+from streamtrain.training.course import Course
 from streamtrain.training.monitor import USAGE_COLUMNS
 from streamtrain.training.step import Objective, Update
 
@@ -27,14 +28,12 @@ class Journal:
 
     Args:
         rows: how many earlier rows to keep. Later ones belong to updates that will be made again.
-        tried_at: the update of the last rollouts to keep, for the same reason.
     """
 
-    def __init__(
-        self, run: RunFolder, objective: Objective, held_out: bool, rows: int, tried_at: int
-    ) -> None:
-        names = objective.reported
-        columns = ["update", "epoch", "episodes", "steps", *names, "gradient_norm", "learning_rate"]
+    def __init__(self, run: RunFolder, course: Course, rows: int) -> None:
+        names, held_out, tried_at = course.objective.reported, course.held_out, course.progress.tried_at
+        columns = ["update", "epoch", "episodes", "steps", *course.columns, *names]
+        columns += ["gradient_norm", "learning_rate"]
         earlier = read_csv(run / "history.csv")[:rows]
         columns += [f"val_{name}" for name in names if held_out or (earlier and "val_loss" in earlier[0])]
         self.rows = len(earlier)

@@ -11,31 +11,27 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.mirror import Mirror
 from streamtrain.training import state
 from streamtrain.training.averaging import Average
+from streamtrain.training.course import Course
 from streamtrain.training.journal import Journal
-from streamtrain.training.ledger import Ledger
-from streamtrain.training.plan import Plan
-from streamtrain.training.progress import Progress
 
 
 class Keeper:
-    """`progress` and `ledger` are those of the checkpoint `start`, or new ones."""
-
     def __init__(
         self,
-        plan: Plan,
+        course: Course,
         model: keras.Model,
         optimizer: keras.Optimizer,
         average: Average,
         run: RunFolder,
         start: Checkpoint | None,
     ) -> None:
-        self.ledger = Ledger(plan)
-        self.progress = Progress(plan.layout(), plan.updates_per_epoch)
-        self.mirror = Mirror(run, plan.settings.mirror)
-        self._plan = plan
+        self.mirror = Mirror(run, course.settings.mirror)
+        self._course = course
         self._run = run
         self._checkpoints = Checkpoints(run)
         self._variables = state.training_variables(model, optimizer)
+        if beside := course.objective.own_variables:
+            self._variables["objective"] = list(beside)
         if average.variables:
             self._variables["average"] = average.variables
         places = {id(weight): place for place, weight in enumerate(model.weights)}
@@ -45,43 +41,42 @@ class Keeper:
             self._restore(start, optimizer)
 
     def is_due(self) -> bool:
-        settings = self._plan.settings
-        by_count = settings.checkpoint_every and self.progress.update % settings.checkpoint_every == 0
-        return bool(by_count) or time.monotonic() - self._saved_at >= settings.checkpoint_interval
+        course, settings = self._course, self._course.settings
+        by_count = settings.checkpoint_every and course.progress.update % settings.checkpoint_every == 0
+        by_time = time.monotonic() - self._saved_at >= settings.checkpoint_interval
+        return bool(by_count or by_time or course.milestones)
+
+    def note_milestones(self) -> None:
+        course = self._course
+        course.progress.milestones |= dict.fromkeys(course.milestones, course.progress.update)
+        course.milestones.clear()
 
     def save(self, journal: Journal, callbacks: state.CallbackStates) -> None:
+        course, progress = self._course, self._course.progress
+        self.note_milestones()
         values, arrays = callbacks.capture()
         arrays |= {owner: [part.numpy() for part in parts] for owner, parts in self._variables.items()}
         arrays |= {"averaged": [self._averaged]} if "average" in arrays else {}
+        own_values, own_arrays = course.capture()
         plain = {
-            "progress": asdict(self.progress),
+            "progress": asdict(progress),
             "history_rows": journal.rows,
-            "learning_rate": self._plan.settings.learning_rate,
-            "skipped": {split.name: split.faults.skipped for split in self._plan.splits},
+            "learning_rate": course.settings.learning_rate,
             "callbacks": values,
             "generators": state.generator_state(),
         }
         journal.flush()
-        self._checkpoints.save(
-            Checkpoint(self.progress.update, {**arrays, "ledger": [self.ledger.trained]}, plain)
-        )
-        self._run.update(counters=self.progress.counters(), best=self.progress.best)
-        best = [int(entry["update"]) for entry in self.progress.best.values()]
-        self._checkpoints.prune(self._plan.settings.keep_checkpoints, best)
+        self._checkpoints.save(Checkpoint(progress.update, arrays | own_arrays, plain | own_values))
+        self._run.update(**progress.record())
+        best = [int(entry["update"]) for entry in progress.best.values()]
+        self._checkpoints.prune(course.settings.keep_checkpoints, [*best, *progress.milestones.values()])
+        course.captured()
         self.mirror.update()
         self._saved_at = time.monotonic()
 
     def _restore(self, start: Checkpoint, optimizer: keras.Optimizer) -> None:
         for owner, variables in self._variables.items():
             state.assign(variables, start.arrays[owner], f"the checkpoint at update {start.update}")
-        if (
-            start.state["learning_rate"] != self._plan.settings.learning_rate
-        ):  # else a callback's value stands
-            optimizer.learning_rate = self._plan.settings.learning_rate
-        fresh, self.progress = self.progress, Progress(**start.state["progress"])
-        if self.progress.layout != fresh.layout:
-            self.progress.lay_out_anew(fresh.layout, fresh.per_epoch)
-            return
-        self.ledger.trained = start.arrays["ledger"][0].copy()
-        for split in self._plan.splits:
-            split.faults.skipped.update(start.state["skipped"][split.name])
+        asked = self._course.settings.learning_rate
+        if start.state["learning_rate"] != asked:  # else a callback's value stands
+            optimizer.learning_rate = asked

@@ -16,31 +16,24 @@ from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.stream.batch import Batch
-from streamtrain.stream.feed import Feed
 from streamtrain.stream.watch import RamWatch
 from streamtrain.training import journal, state
 from streamtrain.training.averaging import Average
+from streamtrain.training.course import Course
 from streamtrain.training.evaluation import evaluate
 from streamtrain.training.keeper import Keeper
 from streamtrain.training.monitor import Monitor
 from streamtrain.training.optimization import make_optimizer, rate_factor
-from streamtrain.training.plan import Plan
-from streamtrain.training.progress import asked_total
 from streamtrain.training.signals import SignalledError
-from streamtrain.training.step import MeasureStep, Objective, TrainStep
+from streamtrain.training.step import MeasureStep, TrainStep
 from streamtrain.training.trials import Trials
-
-_ROW_EVERY = 100  # updates between rows of the history within a long epoch
-_ENDLESS = 2**62
 
 
 class Loop:
     def __init__(
         self,
-        plan: Plan,
+        course: Course,
         model: keras.Model,
-        objective: Objective,
-        feeds: tuple[Feed, Feed | None],
         run: RunFolder,
         watch: RamWatch,
         display: Display,
@@ -48,28 +41,26 @@ class Loop:
         trials: Trials | None,
     ) -> None:
         self._trials = trials
-        self._settings = settings = plan.settings
+        self._course = course
+        self._settings = settings = course.settings
         self._model = model
-        self._objective = objective
-        self._optimizer = make_optimizer(settings, model)
+        self._objective = objective = course.objective
+        trained = model if objective.trained is None else objective.trained
+        self._optimizer = make_optimizer(settings, trained)
         self._average = Average(model, settings.ema)
-        self.keeper = Keeper(plan, model, self._optimizer, self._average, run, start)
-        self.progress = self.keeper.progress
-        self.measure = MeasureStep(model, objective, plan.train.reader.spec)
+        self.keeper = Keeper(course, model, self._optimizer, self._average, run, start)
+        self.progress = course.progress
+        self.measure = MeasureStep(model, objective, course.spec)
         self._step = TrainStep(
-            model,
+            trained,
             self._optimizer,
             objective,
-            plan.train.reader.spec,
+            course.spec,
             settings.clip_norm,
             settings.precision,
-            plan.recurrent_chunk(),
+            course.chunk,
             self._average,
         )
-        self._feed, self._held_out_feed = feeds
-        sampler = self._feed.sampler
-        steps = sampler.steps_by_episode().sum() * self.progress.per_epoch / sampler.batches_per_epoch
-        self._epochs = self.progress.total_epochs(settings, round(steps))
         self._run = run
         self._start = start
         self._monitor = Monitor(watch, run.record.get("seconds", {}) if start else {})
@@ -81,15 +72,17 @@ class Loop:
         """Go on until all that was asked for is done, or until `time.monotonic()` reaches `deadline`."""
         start, progress = self._start, self.progress
         rows = start.state["history_rows"] if start else 0
-        self._journal = journal.Journal(
-            self._run, self._objective, self._held_out_feed is not None, rows, progress.tried_at
-        )
+        self._journal = journal.Journal(self._run, self._course, rows)
         for callback in callbacks:
             state.settle_direction(callback)
         self._model.stop_training = False
         vars(self._model)["optimizer"] = self._optimizer  # where callbacks look for it
         self._callbacks = keras.callbacks.CallbackList(
-            list(callbacks), model=self._model, epochs=self._epochs, steps=progress.per_epoch, verbose=0
+            list(callbacks),
+            model=self._model,
+            epochs=self._course.epochs,
+            steps=progress.per_epoch,
+            verbose=0,
         )
         self._callbacks.on_train_begin()
         self._callback_states = state.CallbackStates(callbacks)
@@ -98,7 +91,7 @@ class Loop:
             state.restore_generators(start.state["generators"])
             self._start = None
         with self._display.bar(1.0) as show:
-            batches = self._monitor.timing(self._feed.batches(progress.position, self._last_position()))
+            batches = self._course.batches(self._monitor)
             if self._take_stock():
                 self._save()
             while not progress.is_over(self._settings) and time.monotonic() < deadline:
@@ -114,7 +107,7 @@ class Loop:
         """Validate and roll out, if either is due. True if the present weights are the best at something."""
         best = self.progress.best
         self._close_epoch_if_due()
-        if self._trials and self._trials.are_due(self.progress, self._epochs):
+        if self._trials and self._trials.are_due(self.progress, self._course.epochs):
             with self._saving_if_stopped():
                 self._roll_out(self._trials)
         return self.progress.best is not best
@@ -135,20 +128,18 @@ class Loop:
         try:
             yield
         except (StreamtrainError, SignalledError):
-            self._save()
+            if self._course.is_savable:
+                self._save()
             raise
 
-    def _last_position(self) -> int:
-        return self._settings.epochs * self.progress.per_epoch if self._settings.epochs else _ENDLESS
-
-    def _advance(self, batches: Iterator[tuple[int, Batch | None]]) -> None:
+    def _advance(self, batches: Iterator[Batch | None]) -> None:
         progress = self.progress
         with self._saving_if_stopped():
-            _, batch = next(batches)
-        place = progress.position % progress.per_epoch
+            batch = next(batches)
+        place = progress.place
         if place == 0:
             self._callbacks.on_epoch_begin(progress.epochs)
-        elif place % _ROW_EVERY == 0 and progress.row_sums:
+        elif self._course.row_every and place % self._course.row_every == 0 and progress.row_sums:
             self._write_row({})
         if batch is not None:
             self._update(batch, place)
@@ -157,11 +148,14 @@ class Loop:
 
     def _note_a_callbacks_stop(self) -> None:
         if self._model.stop_training:
-            self.progress.ended_at = asked_total(self._settings)
+            self.progress.end(self._settings)
 
     def _update(self, batch: Batch, place: int) -> None:
         progress = self.progress
         self._callbacks.on_train_batch_begin(place)
+        if progress.skipping:
+            progress.skipping = False
+            return
         factor = rate_factor(self._settings, progress.update, progress.done(self._settings))
         with self._monitor.spending("updates"):
             result = self._step(batch, factor)
@@ -176,7 +170,7 @@ class Loop:
         progress.rate_factor = factor
         progress.row_sums = journal.added(progress.row_sums, result)
         progress.epoch_sums = journal.added(progress.epoch_sums, result)
-        self.keeper.ledger.add(batch, progress)
+        self._course.note(batch)
         self._loss = result.loss
         if self._callbacks.callbacks:
             self._callbacks.on_train_batch_end(place, self._objective.means(result.totals))
@@ -185,25 +179,24 @@ class Loop:
         rate = float(self._optimizer.learning_rate) * self.progress.rate_factor
         return {**journal.means(self._objective, sums), "learning_rate": rate}
 
-    def _write_row(self, held_out: dict[str, float]) -> None:
+    def _write_row(self, results: dict[str, float]) -> None:
         progress = self.progress
         usage = self._monitor.row(progress.update, progress.steps)
-        self._journal.write(progress.counters(), {**self._means(progress.row_sums), **held_out}, usage)
+        self._journal.write(progress.counters(), self._means(progress.row_sums) | results, usage)
         progress.row_sums = []
 
     def _close_epoch_if_due(self) -> None:
         progress = self.progress
-        if progress.position // progress.per_epoch > progress.epochs:
+        if progress.epoch_is_through:
             with self._saving_if_stopped():
                 held_out = self._validate()
             self._close_epoch(held_out)
-            progress.epochs += 1
-            progress.epoch_sums = []
+            progress.close_epoch()
             self._note_a_callbacks_stop()
 
     def _wind_up(self) -> None:
         """What only the end calls for comes after the last checkpoint, so that training on undoes it."""
-        if self.progress.position % self.progress.per_epoch:
+        if self.progress.place:
             self._close_epoch(self._validate())
         if self._trials and self.progress.tried_at != self.progress.update:
             self._roll_out(self._trials)
@@ -219,11 +212,14 @@ class Loop:
             )
         self._average.swap()  # for good
         self._callbacks.on_train_end(self._logs)
+        self.keeper.note_milestones()
+        self._run.update(milestones=self.progress.milestones)
 
     def _close_epoch(self, held_out: dict[str, float]) -> None:
         progress = self.progress
-        self._logs = logs = {**self._means(progress.epoch_sums), **held_out}
-        self._write_row(held_out)
+        results = held_out | self._course.results()
+        self._logs = logs = self._means(progress.epoch_sums) | results
+        self._write_row(results)
         progress.note_result("loss", logs.get("val_loss"), self._settings)
         self._loss = logs.get("loss", math.nan)
         losses = [
@@ -232,16 +228,17 @@ class Loop:
         heads = [f"{name.removesuffix('_loss')} {logs[f'val_{name}']:.4g}" for name in losses]
         result = f"  held out {logs['val_loss']:.4g}" if held_out else ""
         result += f" ({', '.join(heads)})" if len(heads) > 1 else ""
-        self._display.say(self._position() + result if self._display.live else self._status(result))
+        if self._course.is_news():
+            self._display.say(self._position() + result if self._display.live else self._status(result))
         with self._average.applied():  # a callback that keeps weights must get those that were measured
             self._callbacks.on_epoch_end(progress.epochs, logs)
 
     def _validate(self) -> dict[str, float]:
-        if self._held_out_feed is None:
+        if self._course.held_out is None:
             return {}
         self._callbacks.on_test_begin()
         with self._monitor.spending("validation"), self._average.applied():
-            evaluation = evaluate(self.measure, self._held_out_feed)
+            evaluation = evaluate(self.measure, self._course.held_out)
         results = (
             {name: value for name, value in evaluation.total.items() if name != "steps"} if evaluation else {}
         )
@@ -249,11 +246,7 @@ class Loop:
         return {f"val_{name}": value for name, value in results.items()}
 
     def _position(self) -> str:
-        counters = self.progress.counters()
-        return (
-            f"epoch {counters['epoch']}/{self._epochs}  episodes {counters['episodes']}  "
-            f"loss {self._loss:.4g}"
-        )
+        return f"{self._course.position()}  loss {self._loss:.4g}"
 
     def _status(self, result: str = "") -> str:
         return (

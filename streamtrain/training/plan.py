@@ -19,7 +19,7 @@ from streamtrain.data.summary import Summary
 from streamtrain.data.task import Task, define_task
 from streamtrain.errors import EpisodeError, StreamtrainError, warn
 from streamtrain.formats.blend import source_labels, source_of
-from streamtrain.formats.embeddings import embeddings_behind
+from streamtrain.formats.embeddings import EmbeddingsLoader, embeddings_behind
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.settings import DEFAULT_EPOCHS, Settings
 from streamtrain.stream.faults import Faults
@@ -91,9 +91,10 @@ class Plan:
             self.settings.epoch_updates or self.train.sampler(self.settings, shuffle=True).batches_per_epoch
         )
 
-    def fields_record(self) -> dict[str, Any]:
-        spec = self.train.reader.source_spec
-        return {name: {"shape": list(field.shape), "dtype": field.dtype.name} for name, field in spec.items()}
+    @property
+    def embeddings(self) -> EmbeddingsLoader | None:
+        """If any input is an encoder's features."""
+        return embeddings_behind(self.train.reader.loader) if self.task.embedded else None
 
     def recurrent_chunk(self) -> int:
         """Steps that XLA compiles at a time, or 0 where compiling would cost more than it saves.

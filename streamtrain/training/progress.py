@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from streamtrain.runs.settings import Settings
 
@@ -26,6 +27,38 @@ class Progress:
     ended_at: float | None = None  # the total that was asked for when a callback or patience ended the run
     waited: int = 0  # results in a row that were no better, of those that patience watches
     tried_at: int = -1  # the update of the latest rollouts
+    skipping: bool = False  # a callback has asked to leave out the next update
+    milestones: dict[str, int] = field(default_factory=dict)  # the update of each, by name
+
+    @property
+    def place(self) -> int:
+        """Batches consumed in the epoch that is under way."""
+        return self.position % self.per_epoch
+
+    @property
+    def epoch_is_through(self) -> bool:
+        return self.position // self.per_epoch > self.epochs
+
+    def close_epoch(self) -> None:
+        self.epochs += 1
+        self.epoch_sums = []
+
+    def asked(self, settings: Settings) -> int:
+        total = settings.updates or settings.steps or settings.epochs
+        assert total is not None
+        return total
+
+    def end(self, settings: Settings) -> None:
+        """Until more is asked for."""
+        self.ended_at = self.asked(settings)
+
+    def is_at_one_of(self, parts: int, settings: Settings, epochs: int | None) -> bool:
+        """Whether one of so many equal parts of the run has just ended."""
+        return self.update % -(-(settings.updates or (epochs or 1) * self.per_epoch) // parts) == 0
+
+    def record(self) -> dict[str, Any]:
+        """Entries for run.json."""
+        return {"counters": self.counters(), "best": self.best, "milestones": self.milestones}
 
     def counters(self) -> dict[str, int]:
         epoch = -(-self.position // self.per_epoch)
@@ -46,14 +79,14 @@ class Progress:
             if settings.steps
             else self.position / self.per_epoch
         )
-        return made / asked_total(settings)
+        return made / self.asked(settings)
 
     def is_over(self, settings: Settings) -> bool:
-        return self.done(settings) >= 1 or self.ended_at == asked_total(settings)
+        return self.done(settings) >= 1 or self.ended_at == self.asked(settings)
 
     def total_epochs(self, settings: Settings, steps_per_epoch: int) -> int:
         per_epoch = self.per_epoch if settings.updates else steps_per_epoch if settings.steps else 1
-        return math.ceil(asked_total(settings) / per_epoch)
+        return math.ceil(self.asked(settings) / per_epoch)
 
     def note_result(self, reason: str, value: float | None, settings: Settings) -> None:
         """Keep the present update as the best for `loss`, `success` or `return` if it is, and count patience.
@@ -69,10 +102,4 @@ class Progress:
         if settings.patience and reason == settings.patience_on:
             self.waited = 0 if gain > 0 else self.waited + 1
             if self.waited >= settings.patience and self.done(settings) < 1:
-                self.ended_at = asked_total(settings)
-
-
-def asked_total(settings: Settings) -> int:
-    total = settings.updates or settings.steps or settings.epochs
-    assert total is not None
-    return total
+                self.end(settings)

@@ -1,17 +1,20 @@
 """What a run inherits from an earlier one, and how the two differ. Free of TensorFlow."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from streamtrain.data.dataset import Dataset
+from streamtrain.data.fields import Spec, fields_record
 from streamtrain.data.summary import Summary
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.blend import source_labels, source_of
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.mirror import Mirror
 from streamtrain.runs.options import flag
 from streamtrain.runs.settings import Settings
 from streamtrain.training.plan import Plan
@@ -20,6 +23,7 @@ from streamtrain.training.splitting import Episodes
 
 # These say how long, where and with what a run goes on; what the data holds is compared by digest.
 _FREE = {
+    *("episodes", "streak"),
     *("epochs", "updates", "steps", "max_time", "init_from", "on_error", "max_skipped"),
     *("episodes_dir", "format", "loader", "model", "twin"),
     *("workers", "memory_limit", "load_timeout", "buffer", "cache", "cache_dir"),
@@ -31,6 +35,37 @@ _NETWORK = (
     *("ids", "id_size", "image_size", "encoder", "finetune", "shift", "crop", "jitter"),
     *("chunk", "relative_to", "components", "flow_steps", "flow_units", "flow_blocks"),
 )
+
+
+def check_resume_flags(resume: bool, allow_changes: bool, run_dir: object) -> None:
+    if (resume or allow_changes) and not (resume and run_dir):
+        raise StreamtrainError("--resume needs --run-dir" if resume else "--allow-changes needs --resume")
+
+
+def run_to_resume(path: str | os.PathLike[str] | None, mirror: str | None, command: str) -> RunFolder | None:
+    """The run at `path`, brought back from its mirror if need be. None if there is none yet."""
+    if path is None:
+        return None
+    run = RunFolder(path)
+    Mirror(run, mirror or (RunFolder.open(path).settings.mirror if run.has_run else None)).restore()
+    if not run.has_run:
+        return None
+    if (run := RunFolder.open(path)).command != command:
+        raise StreamtrainError(
+            f"{run.path} is a run of `streamtrain {run.command}`, which alone can resume it. To start "
+            "from its "
+            f"weights, give another --run-dir and --init-from {run.path}"
+        )
+    return run
+
+
+def check_folders(run: RunFolder, resume: bool, settings: Settings) -> None:
+    """Also reads the record of a run that is resumed."""
+    if resume and run.has_run:
+        run.record = RunFolder.open(run.path).record
+    else:
+        run.check_unused()
+    Mirror(run, settings.mirror).check()
 
 
 def starting_point(reference: str) -> tuple[RunFolder, str]:
@@ -95,16 +130,29 @@ def keep_sides(episodes: Episodes, dataset: Dataset, run: RunFolder, settings: S
 
 
 def check_unchanged(run: RunFolder, plan: Plan, allow_changes: bool) -> None:
-    """Refuse to go on with other settings or other data, unless that is what the user wants."""
     before, now = run.settings.to_values(), plan.settings.to_values()
+    check_changes(
+        run, before, now, plan.train.reader.source_spec, _data_differences(run, plan), allow_changes
+    )
+
+
+def check_changes(
+    run: RunFolder,
+    before: Mapping[str, Any],
+    now: Mapping[str, Any],
+    spec: Spec,
+    in_the_data: Sequence[str],
+    allow_changes: bool,
+) -> None:
+    """Refuse to go on with other settings or other data, unless that is what the user wants."""
     changed = {
         name: f"{flag(name)} was {_shown(before[name])}, now {_shown(now[name])}"
         for name in now
         if before[name] != now[name]
     }
     fixed = [changed[name] for name in (*_NETWORK, "optimizer") if name in changed]
-    fixed += [changed["ema"]] if bool(before["ema"]) != bool(now["ema"]) else []
-    fields = plan.fields_record()
+    fixed += [changed["ema"]] if bool(before.get("ema")) != bool(now.get("ema")) else []
+    fields = fields_record(spec)
     fixed += [
         (
             f"field {name!r} was {field['dtype']}{field['shape']}, "
@@ -118,7 +166,7 @@ def check_unchanged(run: RunFolder, plan: Plan, allow_changes: bool) -> None:
             f"the network of {run.path} cannot change in mid-run: {'; '.join(fixed)}. Start a new run; "
             "--init-from takes over the weights if they still fit."
         )
-    differences = [text for name, text in changed.items() if name not in _FREE] + _data_differences(run, plan)
+    differences = [text for name, text in changed.items() if name not in _FREE] + [*in_the_data]
     report = "".join(f"\n  {text}" for text in differences)
     if differences and not allow_changes:
         raise StreamtrainError(
@@ -128,10 +176,10 @@ def check_unchanged(run: RunFolder, plan: Plan, allow_changes: bool) -> None:
         warn(f"going on with changes:{report}")
 
 
-def is_finished(run: RunFolder, last: Checkpoint, settings: Settings) -> bool:
+def is_finished(run: RunFolder, last: Progress, settings: Settings) -> bool:
     """Whether nothing is left to do: no update to make, and no file to write."""
     whole = run.record["status"] == "finished" and run.record["counters"]["update"] == last.update
-    return whole and Progress(**last.state["progress"]).is_over(settings)
+    return whole and last.is_over(settings)
 
 
 def _shown(value: Any) -> str:

@@ -53,7 +53,7 @@ def rollout(
     Settings.check_names(settings, SETTINGS)
     given = {name: value for name, value in {**settings, "env": env}.items() if value is not None}
     own = take_own_envs(given)
-    inherited = {} if isinstance(policy, Policy) else _of_the_run(policy, given, bool(own))
+    inherited = {} if isinstance(policy, Policy) else settings_of_the_run(policy, given, bool(own))
     chosen = anchored(Settings.from_values(inherited | given))
     _check(chosen, episodes, seed, out, render)
     if not (makers := env_makers(own, chosen)):
@@ -77,7 +77,9 @@ def rollout(
     return {**results[makers[0].name], "environments": results}
 
 
-def _of_the_run(path: str | os.PathLike[str], given: Mapping[str, Any], has_own: bool) -> dict[str, Any]:
+def settings_of_the_run(
+    path: str | os.PathLike[str], given: Mapping[str, Any], has_own: bool
+) -> dict[str, Any]:
     """What a run knows of its environments holds for those alone."""
     if not RunFolder(path).has_run:
         return {}

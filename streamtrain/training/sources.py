@@ -15,7 +15,7 @@ from streamtrain.envs.making import is_reference
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.blend import blended, definitions_for
 from streamtrain.formats.detection import open_loader
-from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.folder import REPLAY, RunFolder
 from streamtrain.runs.settings import MODEL_SUFFIXES, Settings, overridden
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.survey import find_spec
@@ -103,7 +103,17 @@ def open_source(settings: Settings, given: object = None, known: Sequence[str] =
 
 def reopened(run: RunFolder, given: Mapping[str, Any], data: object = None) -> tuple[Dataset, Settings]:
     """A run's episodes, or others, read in the way that the run read its own."""
-    settings = Settings.from_values(overridden(run.record["settings"], given))
+    own = run.record["settings"]
+    if run.command != "fit":
+        own = own | {
+            "episodes_dir": [str(run / REPLAY)],
+            "format": None,
+            "format_options": {},
+            "loader": None,
+            "define": {},
+            "outputs": [f"action:{run.record['signature']['outputs'][0]['head']}"],
+        }
+    settings = Settings.from_values(overridden(own, given))
     settings = replace(settings, mix={}, define=definitions_for(labelled_paths(settings), settings.define))
     if data is None:
         check_loader_given(run.record, settings)

@@ -1,6 +1,6 @@
 """The one compiled update, and its counterpart that only measures."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from streamtrain.training.averaging import Average
 
 REAL, TARGET = "(real steps)", "(target steps)"  # bool [B, T] beside the fields of a batch
 
+_PASS_BYTES = 8 << 20  # of inputs at once; a camera's activations take forty times as much
+
 
 class Term(NamedTuple):
     """A loss or metric, with one value for each step that counts. Padding has none."""
@@ -30,9 +32,13 @@ class Objective:
 
     Attributes:
         weights: each term's share in the loss, by name, in order; 0 for a metric.
+        trained: a layer that holds the model and whatever else the loss runs, if anything.
+        own_variables: those beyond the model's, for checkpoints.
     """
 
     weights: dict[str, float]
+    trained: keras.Layer | None = None
+    own_variables: Sequence[keras.Variable] = ()
 
     @property
     def reported(self) -> list[str]:
@@ -184,3 +190,30 @@ class MeasureStep:
             both = tf.stack([values, tf.ones_like(values)], axis=1)
             totals.append(tf.math.unsorted_segment_sum(both, terms[name].rows, tf.shape(batch[REAL])[0]))
         return tf.stack(totals, axis=2), predictions
+
+
+class EpisodePass:
+    """Runs a function of a batch, which gives `[B, T]` tensors, over whole episodes that are in memory."""
+
+    def __init__(self, model: keras.Layer, function: Callable[..., Any], spec: Spec) -> None:
+        def run(batch: dict[str, Any]) -> Any:
+            with accelerated(model, "float32", chunk=0):
+                return function(batch)
+
+        self._spec = spec
+        self._compiled = _compiled(run, spec)
+
+    def __call__(self, episodes: Sequence[Mapping[str, np.ndarray]]) -> Iterator[list[np.ndarray]]:
+        """For each episode, as many rows as its longest field has. Shorter fields are padded with zeros."""
+        lengths = [max(len(episode[name]) for name in self._spec) for episode in episodes]
+        row_bytes = max(lengths) * sum(field.step_bytes for field in self._spec.values())
+        size = max(1, _PASS_BYTES // row_bytes)
+        for first in range(0, len(episodes), size):
+            own = lengths[first : first + size]
+            real = np.arange(max(own)) < np.array(own)[:, None]
+            arrays = [np.zeros((*real.shape, *field.shape), field.dtype) for field in self._spec.values()]
+            for row, episode in enumerate(episodes[first : first + size]):
+                for array, name in zip(arrays, self._spec, strict=True):
+                    array[row, : len(episode[name])] = episode[name]
+            results = [it.numpy() for it in self._compiled([*arrays, real, real])]
+            yield from ([it[row, :length] for it in results] for row, length in enumerate(own))

@@ -18,20 +18,23 @@ from streamtrain.formats.blend import definitions_for, source_labels
 from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.mirror import Mirror
 from streamtrain.runs.settings import Settings, overridden, quickened
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.pressure import Relief
 from streamtrain.stream.watch import RamWatch
 from streamtrain.training.choice import check_named_fields, choose_fields, warn_of_leaks
 from streamtrain.training.plan import describe, make_plan
+from streamtrain.training.progress import Progress
 from streamtrain.training.resuming import (
+    check_folders,
+    check_resume_flags,
     check_unchanged,
     inherited_network,
     initial_weights,
     is_finished,
     keep_sides,
     resume_point,
+    run_to_resume,
     skipped_in_training,
 )
 from streamtrain.training.rolling_out import check_rollouts
@@ -98,8 +101,7 @@ class Trainer:
             settings["model"], model = model, None
         if isinstance(twin, str) or twin is False:
             settings["twin"] = twin or NO_TWIN
-        if (resume or allow_changes) and not (resume and run_dir):
-            raise StreamtrainError("--resume needs --run-dir" if resume else "--allow-changes needs --resume")
+        check_resume_flags(resume, allow_changes, run_dir)
         self._resume, self._allow_changes = resume, allow_changes
         self._settings = self._settle(settings, run_dir)
         if dataset is None and resume and run_dir and RunFolder(run_dir).has_run:
@@ -156,7 +158,7 @@ class Trainer:
                 )
             if start:
                 check_unchanged(run, plan, self._allow_changes)
-                if is_finished(run, start, plan.settings):
+                if is_finished(run, Progress(**start.state["progress"]), plan.settings):
                     self._display.say(
                         f"{run.path} is already finished, at update {start.update}: nothing to do. "
                         + (
@@ -171,11 +173,13 @@ class Trainer:
             import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
             from streamtrain.training.building import build
             from streamtrain.training.fitting import Fitting
+            from streamtrain.training.passes import Passes
 
             built = build(plan, self._model_source, self._twin_source, run if start else None, initial)
             self.model = built.model
             grounds = [stack.enter_context(Ground(maker, plan.settings, pool.check)) for maker in self._envs]
-            fitting = Fitting(plan, built, pool, relief, run, self._display, start, grounds)
+            course = Passes(plan, built, pool, relief, start)
+            fitting = Fitting(course, built, pool, relief, run, self._display, start, grounds)
             self._display.say(labelled(fitting.describe()))
             if not resuming:
                 stack.enter_context(run.locked())
@@ -191,13 +195,8 @@ class Trainer:
             {name: given.get(name) for name in ("mirror", "init_from", "episodes_dir")}
         )
         base = {}
-        if self._resume and run_dir:
-            run = RunFolder(run_dir)
-            Mirror(
-                run, settings.mirror or (RunFolder.open(run_dir).settings.mirror if run.has_run else None)
-            ).restore()
-        if self._resume and run_dir and RunFolder(run_dir).has_run:
-            base = RunFolder.open(run_dir).record["settings"]
+        if resumed := run_to_resume(run_dir if self._resume else None, settings.mirror, "fit"):
+            base = resumed.record["settings"]
         elif settings.init_from:
             base = inherited_network(settings.init_from)
             base["define"] = definitions_for(labelled_paths(settings), base["define"])
@@ -212,11 +211,7 @@ class Trainer:
         return held_out
 
     def _check_folders(self) -> None:
-        if self._resume and self._run.has_run:
-            self._run.record = RunFolder.open(self._run.path).record
-        else:
-            self._run.check_unused()
-        Mirror(self._run, self._settings.mirror).check()
+        check_folders(self._run, self._resume, self._settings)
 
     def _choose_model(self, model: Any, twin: Any) -> None:
         settings = self._settings

@@ -10,6 +10,7 @@ from streamtrain.models.twin import TwinPolicy
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings
+from streamtrain.runtime.policy import Policy
 from streamtrain.training.building import Built
 from streamtrain.training.progress import Progress
 
@@ -20,27 +21,31 @@ class Trials:
     """Only the first environment chooses checkpoints, so the results in the others stay unbiased."""
 
     def __init__(
-        self, grounds: Sequence[Ground], built: Built, settings: Settings, run: RunFolder, display: Display
+        self,
+        grounds: Sequence[Ground],
+        built: Built,
+        settings: Settings,
+        run: RunFolder,
+        display: Display,
+        policy: Policy | None,
     ) -> None:
         self._grounds = grounds
         self._built = built
         self._settings = settings
         self._run = run
         self._display = display
-        self._policy = TwinPolicy(built.live_twin())
+        self._policy = policy or TwinPolicy(built.live_twin())
         for ground in grounds:
             ground.try_out(self._policy, settings.rollout_seed)
 
-    def are_due(self, progress: Progress, epochs: int) -> bool:
+    def are_due(self, progress: Progress, epochs: int | None) -> bool:
         settings, update = self._settings, progress.update
-        usual = (
-            None
-            if settings.rollout_at
-            else -(-(settings.updates or epochs * progress.per_epoch) // _USUAL_COUNT)
-        )
-        every = settings.rollout_every or (None if settings.quick else usual)
-        due = update in (0, *settings.rollout_at) or (every is not None and update % every == 0)
-        return due and update != progress.tried_at
+        if settings.rollout_every:
+            regular = update % settings.rollout_every == 0
+        else:
+            usual = not settings.rollout_at and not settings.quick
+            regular = usual and progress.is_at_one_of(_USUAL_COUNT, settings, epochs)
+        return (regular or update in (0, *settings.rollout_at)) and update != progress.tried_at
 
     def run(self, progress: Progress) -> list[dict[str, Any]]:
         settings, rows = self._settings, []

@@ -1,0 +1,74 @@
+"""Small environments, each of which needs one thing of an algorithm."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+Transition = tuple[Any, float, bool, bool, dict[str, Any]]
+
+
+class Cue(gymnasium.Env):
+    """A sign is shown at the first step only. The last action must name it."""
+
+    observation_space = Box(-1, 1, (2,))
+    action_space = Discrete(2)
+
+    def __init__(self, delay: int = 10) -> None:
+        self.delay = delay
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.cue, self.steps = int(self.np_random.integers(2)), 0
+        return np.array([2 * self.cue - 1, 0], np.float32), {}
+
+    def step(self, action: int) -> Transition:
+        self.steps += 1
+        over = self.steps > self.delay
+        won = over and action == self.cue
+        reward = (1.0 if won else -1.0) * over
+        return np.array([0, self.steps == self.delay], np.float32), reward, over, False, {"is_success": won}
+
+
+class Lock(gymnasium.Env):
+    """A combination of digits from 0 to 2. A wrong one undoes the last, and only opening it is rewarded."""
+
+    action_space = Discrete(3)
+
+    def __init__(self, digits: int = 12) -> None:
+        self.combination = np.random.default_rng(digits).integers(3, size=digits)
+        self.observation_space = Discrete(digits + 1)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.right = self.steps = 0
+        return 0, {}
+
+    def step(self, action: int) -> Transition:
+        self.steps += 1
+        self.right = self.right + 1 if action == self.combination[self.right] else max(0, self.right - 1)
+        won = self.right == len(self.combination)
+        return self.right, float(won), won, self.steps == 4 * len(self.combination), {"is_success": won}
+
+
+def lock_guide(observation: int, env: Any) -> int:
+    return int(env.unwrapped.combination[observation])
+
+
+class Strict(gymnasium.Wrapper):
+    """Raises at an action that the mask rules out, and so ends the run."""
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, self.info = self.env.reset(**options)
+        return observation, self.info
+
+    def step(self, action: int) -> Transition:
+        if not self.info["action_mask"][action]:
+            raise ValueError(f"action {action} is illegal")
+        *result, self.info = self.env.step(action)
+        return (*result, self.info)
+
+
+def strict_taxi() -> Any:
+    return Strict(gymnasium.make(max(name for name in gymnasium.registry if name.startswith("Taxi-"))))

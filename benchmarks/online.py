@@ -1,0 +1,173 @@
+"""What DAgger, PPO and DQN reach with their default settings, and PPO's speed beside Stable-Baselines3.
+
+    python benchmarks/online.py [--only cartpole taxi] [--seeds N]
+
+Results are those of the final policy, acting greedily, on seeds that training did not use.
+"""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness import race, tasks
+from harness.closed_loop import add_study_flags, need, run_main
+
+import streamtrain as st
+from streamtrain.envs import cartpole
+from streamtrain.runs.config import read_config
+from streamtrain.runs.display import aligned
+from streamtrain.runs.files import read_csv
+
+Figures = dict[str, float]
+
+SPARING = {"workers": 0, "rollout_at": [0], "rollout_episodes": 1}  # none of which changes what is learned
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    seed: int
+    episodes: int
+    first_seed: int
+    changes: dict[str, Any]
+
+    def learn(self, algorithm: Callable[..., Path], env: Any, name: str = "run", **settings: Any) -> Path:
+        return algorithm(
+            env, run_dir=self.folder / name, seed=self.seed, quiet=True, **SPARING | settings | self.changes
+        )
+
+    def measure(self, run: Path, env: Any, figure: str = "mean_return") -> float:
+        return st.rollout(
+            run, env, episodes=self.episodes, seed=self.first_seed, parallel=self.episodes, workers=0
+        )[figure]
+
+    def clone(self, env: Any, demos: dict[str, Any], **settings: Any) -> Path:
+        st.collect(env, self.folder / "demos", expert=cartpole.expert, seed=1000 * self.seed, **demos)
+        shape = {"units": 64, "dense": 64, "val_fraction": 0, "seed": self.seed, "quiet": True}
+        return st.Trainer(self.folder / "demos", run_dir=self.folder / "clone", **shape | settings).fit()
+
+
+def ppo_return(env: Any, **settings: Any) -> Callable[[Bench], Figures]:
+    def study(bench: Bench) -> Figures:
+        run = bench.learn(st.ppo, env, **settings)
+        return {"return": bench.measure(run, env), "steps": float(read_csv(run / "history.csv")[-1]["steps"])}
+
+    return study
+
+
+def speed(bench: Bench) -> Figures:
+    need("stable_baselines3", "stable-baselines3")
+    figures = {}
+    for name, runner in (("streamtrain", race.ours), ("Stable-Baselines3", race.theirs)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            found = fresh.submit(runner, bench.folder / "run", bench.seed).result()
+        figures |= {f"{figure}, {name}": value for figure, value in found.items()}
+    return figures
+
+
+def dagger(bench: Bench) -> Figures:
+    env = cartpole.make_env
+    clone = bench.clone(env, {"episodes": 20}, memory="gru", window=50, updates=1000, learning_rate=3e-3)
+    run = bench.learn(
+        st.dagger, env, expert=cartpole.expert, dataset=bench.folder / "demos", init_from=clone, steps=20_000
+    )
+    return {
+        "success, cloned": bench.measure(clone, env, "success_rate"),
+        "success, after DAgger": bench.measure(run, env, "success_rate"),
+    }
+
+
+def from_a_clone(bench: Bench) -> Figures:
+    env = "CartPole-v1"
+    clone = bench.clone(env, {"episodes": 3, "horizon": 10, "noise": 0.5}, memory="none", updates=20)
+    figures = {"return, cloned": bench.measure(clone, env)}
+    for name, start in (("from the clone", clone), ("from scratch", None)):
+        finish = race.Finish()
+        bench.learn(st.ppo, env, name, init_from=start, callbacks=[race.stopping_at(finish)])
+        figures[f"steps to 475, {name}"] = finish.figures["steps"]
+    return figures
+
+
+def cue(bench: Bench) -> Figures:
+    runs = {
+        memory: bench.learn(st.dqn, tasks.Cue, memory, memory=memory, steps=10_000)
+        for memory in ("gru", "none")
+    }
+    return {
+        f"success, memory {name}": bench.measure(run, tasks.Cue, "success_rate") for name, run in runs.items()
+    }
+
+
+def guided(bench: Bench) -> Figures:
+    figures = {}
+    for name, guide in (("guided", tasks.lock_guide), ("alone", None)):
+        run = bench.learn(st.dqn, tasks.Lock, name, guide=guide, streak=10, steps=30_000)
+        figures[f"steps to 10 unaided wins, {name}"] = float(read_csv(run / "history.csv")[-1]["steps"])
+    return figures
+
+
+STUDIES: dict[str, Callable[[Bench], Figures]] = {
+    "cartpole": ppo_return("CartPole-v1", steps=50_000),
+    "hidden-velocities": ppo_return(cartpole.make_env, steps=100_000, memory="gru"),
+    "pendulum": ppo_return("Pendulum-v1", steps=60_000),
+    "taxi": ppo_return(tasks.strict_taxi, steps=70_000),
+    "speed": speed,
+    "dagger": dagger,
+    "from-a-clone": from_a_clone,
+    "cue": cue,
+    "guide": guided,
+}
+
+
+def measured(name: str, bench: Bench) -> Figures:
+    figures = STUDIES[name](bench)
+    print(f"{name}, seed {bench.seed}: {figures}", file=sys.stderr, flush=True)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=list(STUDIES), default=list(STUDIES))
+    parser.add_argument("--jobs", type=int, default=2, help="runs at once; the race always runs alone")
+    add_study_flags(parser)
+    arguments = parser.parse_args()
+    changes = read_config(arguments.config) if arguments.config else {}
+    results: dict[str, dict[str, list[float]]] = {name: {} for name in arguments.only}
+    with tempfile.TemporaryDirectory(prefix="streamtrain-") as scratch:
+        folder, trial = arguments.out or Path(scratch), (arguments.episodes, arguments.first_seed)
+        benches = {
+            (name, seed): Bench(folder / f"{name}-{seed}", seed, *trial, changes)
+            for name in arguments.only
+            for seed in range(arguments.seeds)
+        }
+        with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+            untimed = {
+                key: pool.submit(measured, key[0], it) for key, it in benches.items() if key[0] != "speed"
+            }
+        for key, bench in benches.items():
+            for figure, value in (
+                untimed[key].result() if key in untimed else measured(key[0], bench)
+            ).items():
+                results[key[0]].setdefault(figure, []).append(value)
+    rows = [
+        (name, figure, f"{statistics.mean(values):.6g}", " ".join(f"{value:.6g}" for value in values))
+        for name, figures in results.items()
+        for figure, values in figures.items()
+    ]
+    print(
+        json.dumps(results, indent=2)
+        if arguments.json
+        else aligned([("study", "figure", "mean", "by seed"), *rows])
+    )
+
+
+if __name__ == "__main__":
+    run_main(main)

@@ -1,0 +1,123 @@
+"""The network that acts: new, cloned or resumed, and confined to what the environment accepts."""
+
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from streamtrain.algorithms.world import World
+from streamtrain.data.defaults import MASK
+from streamtrain.envs.conduct import ACTION
+from streamtrain.errors import StreamtrainError
+from streamtrain.models.binding import call_model, keyed, traced
+from streamtrain.models.densities import Density
+from streamtrain.models.interception import all_layers
+from streamtrain.models.layers import Denormalize, Legal
+from streamtrain.models.network import build_network
+from streamtrain.models.storage import load_model
+from streamtrain.runs.checkpoints import Checkpoints
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.settings import Settings
+from streamtrain.runtime.signature import InputPort, Signature
+from streamtrain.training.building import (
+    Built,
+    ModelSource,
+    check_same_network,
+    checked_signature,
+    make_model,
+)
+from streamtrain.training.loading import code_of
+from streamtrain.training.resuming import starting_point
+from streamtrain.training.stored import stored_model
+
+_FIRST_GAIN = 0.01  # of a new head, so that the policy starts with no preference
+
+
+def build_actor(
+    world: World, settings: Settings, source: ModelSource | None, resumed: RunFolder | None
+) -> Built:
+    """`source` is a model that was given in Python or by `--model`."""
+    keras.utils.set_random_seed(settings.seed)
+    if resumed and source is None:
+        model = load_model(Checkpoints(resumed).network, **code_of(settings.model))
+        signature = Signature.from_json(resumed.record["signature"])
+    else:
+        model, signature = _confined(
+            *(_cloned(settings) if settings.init_from else _new(world, settings, source)), world
+        )
+        if resumed:
+            check_same_network(model, resumed)
+    sample = {
+        port.name: world.sample[port.name].reshape(-1, *port.shape).astype(port.dtype)
+        for port in signature.inputs
+    }
+    built = Built(model, signature, source is None, True, None, (model, signature), sample)
+    if source is not None:  # the default network is known to step, and a stored one has been checked
+        built.twin(untrained=True)
+    return built
+
+
+def _new(world: World, settings: Settings, source: ModelSource | None) -> tuple[keras.Model, Signature]:
+    model, spellings = make_model(source or build_network, world.task(), settings)
+    if source is None:
+        kernel = model.get_layer(f"{ACTION}_head").kernel
+        kernel.assign(kernel * _FIRST_GAIN)
+    return model, checked_signature(model, world.task(), spellings, settings)
+
+
+def _cloned(settings: Settings) -> tuple[keras.Model, Signature]:
+    run, which = starting_point(str(settings.init_from))
+    model = stored_model(run, which, **code_of(settings.model))
+    signature = Signature.from_json(run.record["signature"])
+    for layer in all_layers(model):
+        if isinstance(layer, Denormalize | Density):
+            layer.output_name = ACTION
+    return model, replace(signature, outputs=(replace(signature.outputs[0], name=ACTION),))
+
+
+def _confined(model: keras.Model, signature: Signature, world: World) -> tuple[keras.Model, Signature]:
+    (port,), space = signature.outputs, world.actions
+    if (
+        port.shape != space.shape
+        or (port.head == "categorical") != world.is_discrete
+        or port.head == "binary"
+    ):
+        raise StreamtrainError(f"the network gives {port.head}{list(port.shape)}, but the action is {space}")
+    if not world.is_discrete:
+        return model, replace(signature, outputs=(replace(port, bounds=_bounds(space)),))
+    if port.probabilities:
+        raise StreamtrainError("the network ends in a softmax. To learn by acting it must give logits.")
+    classes, allowed = (
+        keyed(traced(model, signature.inputs).structured_outputs)[port.key].shape[-1],
+        world.allowed,
+    )
+    if classes != allowed.shape[-1]:
+        raise StreamtrainError(
+            f"the network has {classes} classes, but the action is {space}. A clone has classes up to the "
+            "highest action in its demonstrations."
+        )
+    has_mask = any(it.name == MASK for it in signature.inputs)
+    if has_mask and not world.masked:
+        raise StreamtrainError(f"the network takes {MASK}, which this environment does not give")
+    if has_mask or (allowed.all() and not world.masked):
+        return model, signature
+    ports = (*signature.inputs, *[InputPort(MASK, allowed.shape, "bool", optional=True)] * world.masked)
+    inputs = {
+        it.name: keras.Input((None, *it.shape), dtype=it.dtype, name=f"raw_{number}")
+        for number, it in enumerate(ports)
+    }
+    logits = keyed(call_model(model, signature.inputs, inputs, None))[port.key]
+    legal = Legal(allowed, name="legal")([logits, *([inputs[MASK]] if world.masked else [])])
+    whole = keras.Model(list(inputs.values()), {ACTION: legal}, name="with_legal_actions")
+    return whole, Signature(ports, (replace(port, key=ACTION),))
+
+
+def _bounds(space: Any) -> tuple[tuple[float, ...], ...]:
+    """As float32 values that lie within the space's own."""
+    largest, ends = np.finfo(np.float32).max, []
+    for exact, inward in ((space.low, 1), (space.high, -1)):
+        rounded = exact.astype(np.float64).clip(-largest, largest).astype(np.float32)
+        nudged = np.nextafter(rounded, np.float32(inward * np.inf))
+        ends.append(tuple(np.where(inward * rounded < inward * exact, nudged, rounded).ravel().tolist()))
+    return tuple(ends)

@@ -1,0 +1,49 @@
+"""A network that estimates the return to come, in whatever units the rewards have."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from streamtrain.algorithms.world import World
+from streamtrain.data.fields import FieldSpec, Output
+from streamtrain.data.statistics import Moments
+from streamtrain.data.task import Label
+from streamtrain.models.binding import predict
+from streamtrain.models.heads import heads_of
+from streamtrain.models.layers import output_scalings
+from streamtrain.models.network import build_network
+from streamtrain.runs.settings import Settings
+from streamtrain.training.building import checked_signature, make_model
+
+_VALUE = "value"
+_NEW_SHARE = 0.5  # of a round's returns, in the units
+
+
+class Critic:
+    """The default network, on the policy's inputs."""
+
+    def __init__(self, world: World, settings: Settings) -> None:
+        unit = Moments.of(np.array([-1.0, 1.0]))
+        task = world.task(
+            Label(Output(_VALUE, _VALUE, None, 0, "mse"), FieldSpec((), np.dtype("float32")), unit, 0)
+        )
+        self.model, spellings = make_model(build_network, task, settings)
+        self._signature = checked_signature(self.model, task, spellings, settings)
+        self._head = heads_of(self.model, self._signature)[_VALUE]
+
+    def __call__(self, batch: Mapping[str, Any]) -> Any:
+        return predict(self.model, self._signature, batch, False)[_VALUE]
+
+    def loss(self, values: Any, targets: Any) -> Any:
+        return self._head.loss(values, targets, None, True)
+
+    def rescale(self, targets: np.ndarray) -> None:
+        """Move its units towards the targets', and keep its estimates (PopArt; van Hasselt et al., 2016)."""
+        units, dense = output_scalings(self.model)[_VALUE], self.model.get_layer(f"{_VALUE}_head")
+        mean, spread = float(units.mean), float(units.spread)
+        new_mean = mean + _NEW_SHARE * (float(targets.mean()) - mean)
+        new_spread = max(spread + _NEW_SHARE * (float(targets.std()) - spread), 0.01 * abs(new_mean), 1e-6)
+        dense.kernel.assign(dense.kernel * (spread / new_spread))
+        dense.bias.assign((dense.bias * spread + (mean - new_mean)) / new_spread)
+        units.holding(mean=new_mean, spread=new_spread, unit=new_spread)

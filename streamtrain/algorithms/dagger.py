@@ -1,0 +1,42 @@
+"""DAgger (Ross, Gordon and Bagnell, 2011): clone the expert on the states that the policy itself reaches."""
+
+from collections.abc import Callable, Mapping
+
+from streamtrain.algorithms.rounds import Rounds
+from streamtrain.data.examples import ExampleReader
+from streamtrain.data.fields import Output
+from streamtrain.envs.conduct import ACTION, Conduct
+from streamtrain.envs.simulator import Outcome
+from streamtrain.stream.sampler import Piece
+from streamtrain.training.building import Built
+from streamtrain.training.cloning import Cloning
+
+
+class Dagger(Rounds):
+    columns = ("agreement", "expert_share")
+
+    def prepare(self, built: Built) -> ExampleReader:
+        world, output = self.setup.world, Output(ACTION, ACTION, None, 0, built.signature.outputs[0].head)
+        self.objective = Cloning(built.model, built.signature, {})
+        return ExampleReader(self.replay.loader, world.fields, list(world.seen), [output])
+
+    def conduct(self, number: int) -> Conduct:
+        """A clone has had its round under the expert."""
+        options = self.setup.options
+        share = options.expert_decay ** (self.progress.epochs + bool(self.settings.init_from))
+        return Conduct(labels=True, expert_share=share, noise=options.noise)
+
+    def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
+        for number, outcome in outcomes.items():
+            self.replay.add(number, outcome.episode or {}, outcome.length)
+        steps = sum(outcome.length for outcome in outcomes.values())
+        self.logs["agreement"] = sum(outcome.agreed for outcome in outcomes.values()) / steps
+        self.logs["expert_share"] = sum(outcome.guided for outcome in outcomes.values()) / steps
+        return self.setup.options.round_updates
+
+    def pieces(self) -> Callable[[int], list[Piece]]:
+        traces, count = (
+            self.replay.traces(self.settings.window or 0, self.lead, final=False),
+            self.settings.batch_size or 1,
+        )
+        return lambda index: traces.draw(count, self.rng(self.progress.epochs, index))

@@ -1,0 +1,149 @@
+"""Double Q-learning (van Hasselt et al., 2016) on traces with burn-in (Kapturowski et al., 2019).
+
+The model's logits are the values of the actions, so its twin acts greedily.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from streamtrain.algorithms.rounds import Networks, Rounds
+from streamtrain.data.reader import Reader
+from streamtrain.envs.conduct import ACTION, EXECUTED, Conduct
+from streamtrain.envs.simulator import Outcome
+from streamtrain.models.binding import predict
+from streamtrain.models.padding import ignoring_padding
+from streamtrain.models.storage import copy_model
+from streamtrain.stream.batch import Batch
+from streamtrain.stream.sampler import Piece
+from streamtrain.training.building import Built
+from streamtrain.training.step import REAL, TARGET, Objective, Term
+
+_RECENT = 20  # unaided episodes, by which the guide's chance is set
+_NEWEST_SHARE = 4  # one trace in so many is from the latest round
+
+
+class DoubleQ(Objective):
+    def __init__(self, built: Built, discount: float) -> None:
+        self._model, self._signature, self._discount = built.model, built.signature, discount
+        self.target = copy_model(built.model)
+        self.target.trainable = False
+        self.weights = {"q_loss": 1.0, "q_value": 0.0, "q_target": 0.0}
+        self.trained = Networks(built.model, self.target)
+        self.own_variables = self.target.weights
+        self._pairs = list(zip(self.target.weights, built.model.weights, strict=True))
+
+    def refresh_target(self) -> None:
+        for copy, weight in self._pairs:
+            copy.assign(weight)
+
+    def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
+        """A step counts if it terminates, or if the row after it is there, as it is at a truncation."""
+        with ignoring_padding(self.trained, batch[REAL]):
+            values = predict(self._model, self._signature, batch, training)[ACTION]
+            lagging = predict(self.target, self._signature, batch, False)[ACTION]
+        places = tf.where(batch[TARGET] & (batch["terminated"] | _next(batch[REAL])))
+
+        def at(tensor: Any) -> Any:
+            return tf.gather_nd(tensor, places)
+
+        ahead = tf.gather(at(_next(lagging)), tf.argmax(at(_next(values)), -1), batch_dims=1)
+        target = tf.cast(at(batch["reward"]), tf.float32) + self._discount * tf.where(
+            at(batch["terminated"]), 0.0, ahead
+        )
+        value = tf.gather(at(values), tf.cast(at(batch[EXECUTED]), tf.int32), batch_dims=1)
+        error = tf.abs(value - tf.stop_gradient(target))
+        huber = tf.minimum(error, 1.0) * (error - tf.minimum(error, 1.0) / 2)
+        terms = {"q_loss": huber, "q_value": value, "q_target": target}
+        return {name: Term(found, places[:, 0]) for name, found in terms.items()}, {}
+
+
+def _next(sequences: Any) -> Any:
+    return tf.concat([sequences[:, 1:], tf.zeros_like(sequences[:, :1])], axis=1)
+
+
+class Dqn(Rounds):
+    objective: DoubleQ
+    columns = (
+        "unaided_success",
+        "unaided_episodes",
+        "unaided_wins",
+        "guided_steps",
+        "guide_chance",
+        "epsilon",
+        "replay_steps",
+    )
+
+    def prepare(self, built: Built) -> Reader:
+        world, options, kept = self.setup.world, self.setup.options, self.kept
+        self.objective = DoubleQ(built, options.discount)
+        if kept.get("asked_period") != options.target_period:  # else a callback's value stands
+            kept["asked_period"] = kept["target_period"] = options.target_period
+        self.progress.kept = {"recent": [], "streak": 0, "copied_at": 0, "owed": 0} | kept
+        fields = {name: world.fields[name] for name in (EXECUTED, "reward", "terminated")}
+        return Reader(self.replay.loader, world.seen | fields)
+
+    def conduct(self, number: int) -> Conduct:
+        """The chance holds for an episode and then for each of its steps, so some episodes are unaided."""
+        chance = self._guide_chance()
+        aided = self.rng(number).random() < chance
+        return Conduct(expert_share=chance if aided else 0.0, noise=self._epsilon(self.progress.steps))
+
+    def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
+        options, kept, replay = self.setup.options, self.kept, self.replay
+        self.logs.update(guide_chance=self._guide_chance(), epsilon=self._epsilon(self.progress.steps_before))
+        for number, outcome in outcomes.items():
+            replay.add(number, outcome.episode or {}, outcome.length)
+            self._count(outcome)
+        replay.evict(options.replay_steps, before=max(outcomes))
+        self.logs["replay_steps"] = replay.steps
+        if replay.steps + replay.demo_steps < min(options.learn_after, options.replay_steps // 2):
+            return 0
+        updates, kept["owed"] = divmod(
+            kept["owed"] + sum(it.length for it in outcomes.values()), options.update_every
+        )
+        return max(1, updates)
+
+    def pieces(self) -> Callable[[int], list[Piece]]:
+        window, count = self.settings.window or 0, self.settings.batch_size or 1
+        newest = self.replay.traces(window, self.lead, final=True, since=self.progress.episodes_before)
+        every, share = self.replay.traces(window, self.lead, final=True), count // _NEWEST_SHARE
+
+        def batch(index: int) -> list[Piece]:
+            rng, fresh = self.rng(self.progress.epochs, index), max(share, int(index == 0))
+            return newest.draw(fresh, rng) + every.draw(count - fresh, rng)
+
+        return batch
+
+    def note(self, batch: Batch) -> None:
+        if self.progress.update - self.kept["copied_at"] >= self.kept["target_period"]:
+            self.objective.refresh_target()
+            self.kept["copied_at"] = self.progress.update
+
+    def _epsilon(self, steps: int) -> float:
+        options = self.setup.options
+        left = max(0.0, 1 - steps / options.explore_steps) if options.explore_steps else 0.0
+        return options.epsilon + (1 - options.epsilon) * left
+
+    def _guide_chance(self) -> float:
+        return (
+            self.setup.options.guide_share * (1 - sum(self.kept["recent"]) / _RECENT) * self.setup.has_helper
+        )
+
+    def _count(self, outcome: Outcome) -> None:
+        kept, logs, unaided = self.kept, self.logs, not outcome.guided
+        won = unaided and bool(self.setup.ground.succeeded(outcome))
+        for name, more in (
+            ("guided_steps", outcome.guided),
+            ("unaided_episodes", unaided),
+            ("unaided_wins", won),
+        ):
+            logs[name] = logs.get(name, 0) + more
+        if unaided and self.setup.world.measures_success:
+            kept["recent"] = [*kept["recent"], won][-_RECENT:]
+            kept["streak"] = kept["streak"] + 1 if won else 0
+            logs["unaided_success"] = sum(kept["recent"]) / len(kept["recent"])
+            if kept["streak"] >= (self.progress.streak or math.inf):
+                self.progress.end(self.settings)

@@ -1,0 +1,206 @@
+"""The way into `dagger`, `ppo` and `dqn`. TensorFlow is imported late, so bad input is refused at once."""
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from streamtrain import user_code
+from streamtrain.algorithms.collecting import NO_MEASURE
+from streamtrain.algorithms.demos import checked_demos
+from streamtrain.algorithms.options import DAGGER, DQN, PPO, Algorithm
+from streamtrain.algorithms.schedule import RoundProgress
+from streamtrain.algorithms.settling import known_inputs, settle
+from streamtrain.algorithms.setup import Setup
+from streamtrain.algorithms.world import explore
+from streamtrain.data.defaults import MASK
+from streamtrain.envs.conduct import ACTION, EXECUTED, Conduct, Expert, expert_from
+from streamtrain.envs.making import env_makers, take_own_envs
+from streamtrain.envs.rollout import Ground
+from streamtrain.errors import StreamtrainError
+from streamtrain.runs.checkpoints import Checkpoint
+from streamtrain.runs.display import Display, aligned, labelled
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.options import Options, flag
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.pressure import Relief
+from streamtrain.stream.watch import RamWatch
+from streamtrain.training import resuming
+from streamtrain.training.rolling_out import check_rollouts
+from streamtrain.training.sources import open_source
+
+
+def dagger(env: Any = None, expert: Expert | str | None = None, **keywords: Any) -> Path:
+    """Rounds of acting, in which an expert labels every step and steers a shrinking share of them.
+
+    Args:
+        expert: as for `collect`.
+        keywords: as for `ppo`, and a `dataset` of demonstrations as for `Trainer`.
+    """
+    return learn(DAGGER, env=env, expert=expert, **keywords)
+
+
+def ppo(env: Any = None, **keywords: Any) -> Path:
+    """Proximal policy optimisation. Returns the run folder.
+
+    Args:
+        env: a Gymnasium id, or a function that makes an environment.
+        keywords: `model`, `run_dir`, `callbacks`, `resume`, `allow_changes` and `quiet` as for `Trainer`;
+            and any flag of the command, spelled with underscores, such as `steps=50_000`.
+    """
+    return learn(PPO, env=env, **keywords)
+
+
+def dqn(env: Any = None, guide: Expert | str | None = None, **keywords: Any) -> Path:
+    """Double Q-learning on traces from a replay on disk.
+
+    Args:
+        guide: as the expert of `collect`, but it may answer None.
+        keywords: as for `dagger`.
+    """
+    return learn(DQN, env=env, guide=guide, **keywords)
+
+
+def learn(
+    algorithm: Algorithm,
+    *,
+    model: Any = None,
+    dataset: Any = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Any] = (),
+    resume: bool = False,
+    allow_changes: bool = False,
+    quiet: bool = False,
+    **values: Any,
+) -> Path:
+    if isinstance(model, str):
+        values["model"], model = model, None
+    if isinstance(dataset, str | os.PathLike | list | tuple):
+        values["episodes_dir"], dataset = dataset, None
+    Options.check_names([*values, *["episodes_dir"] * (dataset is not None)], algorithm.names)
+    given = {name: value for name, value in values.items() if value is not None}
+    helper = given.pop(name) if not isinstance(given.get(name := algorithm.helper or "", ""), str) else None
+    own_envs = take_own_envs(given)
+    resuming.check_resume_flags(resume, allow_changes, run_dir)
+    resumed = resuming.run_to_resume(run_dir if resume else None, given.get("mirror"), algorithm.name)
+    settings, options = settle(algorithm, given, resumed, model is not None)
+    deadline = time.monotonic() + (settings.max_time or math.inf)
+    makers = env_makers(own_envs, settings)
+    check_rollouts(settings, bool(makers) or not resumed, resumed.record["envs"] if resumed else ())
+    if not makers:
+        raise StreamtrainError("say where to act, with --env ID or --env FILE.py:FUNCTION")
+    helper = expert_from(helper or getattr(options, name, None), flag(name))
+    if helper is None and (algorithm is DAGGER or (resumed and resumed.record["algorithm"]["has_helper"])):
+        raise StreamtrainError(f"{algorithm.name} needs its {name}: give {flag(name)} FILE.py:FUNCTION")
+    has_demos = dataset is not None or settings.episodes_dir or settings.loader
+    demos = open_source(settings, dataset) if has_demos else None
+    run = (
+        RunFolder.named_after(f"{algorithm.name}-{makers[0].name}") if run_dir is None else RunFolder(run_dir)
+    )
+    display = Display(quiet)
+    with ExitStack() as stack:
+        if resumed:
+            stack.enter_context(run.locked())
+        resuming.check_folders(run, resume, settings)
+        start = resuming.resume_point(run) if resumed else None
+        pool = stack.enter_context(Pool(settings.workers, settings.load_timeout))
+        relief = Relief(stack.enter_context(RamWatch(settings.memory_limit)), pool)
+        grounds = [
+            stack.enter_context(Ground(maker, settings, pool.check, expert=helper)) for maker in makers
+        ]
+        stack.enter_context(pool.checking(relief.check))
+        first = Conduct(labels=True, expert_share=1.0) if algorithm is DAGGER else Conduct()
+        world = explore(
+            grounds[0],
+            settings,
+            known_inputs(settings, resumed),
+            first,
+            model is not None or bool(settings.model),
+        )
+        settings = replace(settings, inputs=tuple(world.inputs), ids=world.ids)
+        learned = (EXECUTED, "reward", "terminated") if algorithm is DQN else (ACTION,)
+        spec = world.seen | {field: world.fields[field] for field in learned}
+        checked = demos and checked_demos(demos, spec, pool, settings.on_error == "skip", display)
+        setup = Setup(
+            algorithm,
+            settings,
+            options,
+            world,
+            checked or None,
+            helper is not None,
+            run,
+            grounds[0],
+            pool,
+            relief,
+        )
+        _check_world(setup)
+        if start and _is_finished(setup, start, allow_changes):
+            display.say(
+                f"{run.path} is already finished: nothing to do. Raise the limit that ended it to train on."
+            )
+            return run.path
+        display.say(labelled(_summary(setup)))
+
+        import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
+        from streamtrain.algorithms.actor import build_actor
+        from streamtrain.training.building import made_early
+        from streamtrain.training.fitting import Fitting
+
+        if settings.model and not settings.init_from:
+            model = user_code.load(settings.model, "--model")
+        built = build_actor(world, settings, made_early(model, settings.seed), run if start else None)
+        kind = getattr(import_module(f"streamtrain.algorithms.{algorithm.name}"), algorithm.name.capitalize())
+        fitting = Fitting(
+            kind(setup, built, start, callbacks), built, pool, relief, run, display, start, grounds
+        )
+        display.say(labelled(fitting.describe()))
+        if not resumed:
+            stack.enter_context(run.locked())
+            run.check_unused()
+        fitting.run(callbacks, deadline)
+    return run.path
+
+
+def _check_world(setup: Setup) -> None:
+    world = setup.world
+    if MASK in world.fields and not world.masked:
+        raise StreamtrainError(
+            f"info[{MASK!r}] has shape {world.fields[MASK].shape}, which does not fit "
+            f"{world.actions}. A mask has "
+            "a flag for each class from 0 on, and for MultiDiscrete a row of those for each choice."
+        )
+    if setup.algorithm is DQN and (not world.is_discrete or world.actions.shape):
+        raise StreamtrainError(f"dqn needs Discrete actions, not {world.actions}. Use ppo.")
+    if setup.algorithm is DQN and (setup.has_helper or setup.options.streak) and not world.measures_success:
+        raise StreamtrainError(f"--guide and --streak go by wins, but {NO_MEASURE}")
+
+
+def _is_finished(setup: Setup, start: Checkpoint, allow_changes: bool) -> bool:
+    """Refuses changes first."""
+    run, helper = setup.run, setup.algorithm.helper
+    same = run.record["dataset"]["fingerprint"] == (setup.demos and setup.demos.fingerprint)
+    now = {name: value for name, value in setup.config.items() if name != helper}
+    before = now | run.record["algorithm"]["config"]
+    resuming.check_changes(
+        run, before, now, setup.world.fields, [] if same else ["the demonstrations differ"], allow_changes
+    )
+    progress = RoundProgress.of(start, setup.options)
+    return resuming.is_finished(run, progress, setup.settings)
+
+
+def _summary(setup: Setup) -> dict[str, str]:
+    world, demos = setup.world, setup.demos
+    return {
+        "env": setup.ground.name,
+        "inputs": aligned(
+            (name, repr(field), "embedded" * (name in world.ids)) for name, field in world.inputs.items()
+        ),
+        "action": f"{world.actions}{', masked by info[action_mask]' * world.masked}",
+        "demos": f"{len(demos.lengths)} episodes ({sum(demos.lengths.values()):,} steps)" if demos else "",
+        "start": setup.settings.init_from or "",
+    }

@@ -1,0 +1,159 @@
+"""Proximal policy optimisation (Schulman et al., 2017), with generalised advantage estimation.
+
+The critic is a network of its own, so the policy is the same model as a clone, and is deployed alone.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from streamtrain.algorithms.critic import Critic
+from streamtrain.algorithms.options import PpoOptions
+from streamtrain.algorithms.rounds import Networks, Rounds
+from streamtrain.data.fields import FieldSpec
+from streamtrain.data.reader import Reader
+from streamtrain.envs.conduct import ACTION, Conduct
+from streamtrain.envs.simulator import Outcome
+from streamtrain.envs.writer import episode_file
+from streamtrain.errors import StreamtrainError
+from streamtrain.models.binding import predict
+from streamtrain.models.layers import output_scalings
+from streamtrain.models.padding import ignoring_padding
+from streamtrain.stream.sampler import Piece, Sampler
+from streamtrain.training.building import Built
+from streamtrain.training.step import REAL, TARGET, EpisodePass, Objective, Term
+
+ADVANTAGE, VALUE_TARGET, LOG_PROBABILITY = "advantage", "value_target", "logprob"
+
+
+def advantages(
+    rewards: np.ndarray, values: np.ndarray, terminated: bool, discount: float, decay: float
+) -> np.ndarray:
+    """`[T]`, from T rewards and T + 1 values. The last value counts only at a truncation."""
+    following = np.append(values[1:-1], 0.0 if terminated else values[-1])
+    surprises = (rewards + discount * following - values[:-1]).tolist()
+    for step in range(len(surprises) - 2, -1, -1):
+        surprises[step] += discount * decay * surprises[step + 1]
+    return np.array(surprises)
+
+
+class ClippedObjective(Objective):
+    def __init__(self, built: Built, critic: Critic, options: PpoOptions) -> None:
+        (self._port,) = built.signature.outputs
+        if self._port.noise:
+            raise StreamtrainError(
+                f"ppo needs the probability of an action, which a {self._port.head} head lacks. Clone "
+                "with :mse."
+            )
+        self._built, self._critic, self._clip = built, critic, options.clip_range
+        self.weights = {
+            "policy_loss": 1.0,
+            "value_loss": options.value_weight,
+            "entropy": -options.entropy_weight,
+        }
+        self.weights |= {"clipped": 0.0, "divergence": 0.0}
+        self.trained = Networks(built.model, critic.model)
+        self.own_variables = list(critic.model.variables)
+        self._log_spread = None
+        if self._port.head != "categorical":
+            scaling = output_scalings(built.model).get(ACTION)
+            self._unit = np.float32(scaling.unit.numpy() if scaling else 1)
+            self._log_spread = self.trained.learning(np.full(self._port.shape, math.log(options.spread)))
+            self.own_variables.append(self._log_spread)
+
+    @property
+    def spread(self) -> np.ndarray | float:
+        return 0.0 if self._log_spread is None else self._unit * np.exp(self._log_spread.numpy())
+
+    def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
+        places = tf.where(batch[TARGET])
+        log_probability, entropy, value = (tf.gather_nd(it, places) for it in self.judge(batch))
+        old, advantage, target = (
+            tf.gather_nd(batch[it], places) for it in (LOG_PROBABILITY, ADVANTAGE, VALUE_TARGET)
+        )
+        ratio = tf.exp(log_probability - old)
+        within = tf.clip_by_value(ratio, 1 - self._clip, 1 + self._clip)
+        terms = {
+            "policy_loss": -tf.minimum(ratio * advantage, within * advantage),
+            "value_loss": self._critic.loss(value, target),
+            "entropy": entropy,
+            "clipped": tf.cast(ratio != within, tf.float32),
+            "divergence": ratio - 1 - (log_probability - old),
+        }
+        return {name: Term(values, places[:, 0]) for name, values in terms.items()}, {}
+
+    def judge(self, batch: Mapping[str, Any]) -> list[Any]:
+        """`[B, T]` each: the log-probability of the action, the policy's entropy, and the critic's value.
+
+        The policy runs as it acted, with no dropout: else the ratio would be off before any update.
+        """
+        with ignoring_padding(self.trained, batch[REAL]):
+            raw = tf.cast(predict(self._built.model, self._built.signature, batch, False)[ACTION], tf.float32)
+            value = self._critic(batch)
+        if self._log_spread is None:
+            legal = tf.math.is_finite(raw)
+            logs = tf.where(legal, tf.nn.log_softmax(tf.where(legal, raw, -1e9)), 0.0)
+            chosen = tf.reduce_sum(logs * tf.one_hot(batch[ACTION], raw.shape[-1]), -1)
+            entropy = -tf.reduce_sum(tf.exp(logs) * logs, -1)
+        else:
+            distance = (tf.cast(batch[ACTION], tf.float32) - raw) / (self._unit * tf.exp(self._log_spread))
+            chosen = -tf.square(distance) / 2 - self._log_spread - math.log(math.tau) / 2
+            entropy = tf.zeros_like(raw) + self._log_spread + math.log(math.tau * math.e) / 2
+        axes = list(range(2, len(chosen.shape)))
+        return [tf.reduce_sum(chosen, axes), tf.reduce_sum(entropy, axes), value]
+
+
+class Ppo(Rounds):
+    objective: ClippedObjective
+    needs_raw = True
+
+    def prepare(self, built: Built) -> Reader:
+        world = self.setup.world
+        self._critic = Critic(world, self.settings)
+        self.objective = ClippedObjective(built, self._critic, self.setup.options)
+        spec = world.seen | {ACTION: world.fields[ACTION]}
+        self._judge = EpisodePass(self.objective.trained, self.objective.judge, spec)
+        number = FieldSpec((), np.dtype("float32"))
+        return Reader(
+            self.replay.loader, spec | dict.fromkeys((ADVANTAGE, VALUE_TARGET, LOG_PROBABILITY), number)
+        )
+
+    def conduct(self, number: int) -> Conduct:
+        return Conduct(spread=self.objective.spread)
+
+    def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
+        options, episodes = self.setup.options, [outcome.episode or {} for outcome in outcomes.values()]
+        for episode, (log_probability, _, values) in zip(episodes, self._judge(episodes), strict=True):
+            found = advantages(
+                episode["reward"], values, episode["terminated"][-1], options.discount, options.gae_lambda
+            )
+            episode |= {
+                ADVANTAGE: found,
+                VALUE_TARGET: (found + values[:-1]).astype(np.float32),
+                LOG_PROBABILITY: log_probability[:-1],
+            }
+        every = np.concatenate([episode[ADVANTAGE] for episode in episodes])
+        mean, spread = every.mean(), every.std() + 1e-8
+        self._critic.rescale(np.concatenate([episode[VALUE_TARGET] for episode in episodes]))
+        self.replay.evict(0, before=min(outcomes))
+        for (number, outcome), episode in zip(outcomes.items(), episodes, strict=True):
+            episode[ADVANTAGE] = ((episode[ADVANTAGE] - mean) / spread).astype(np.float32)
+            self.replay.add(number, episode, outcome.length)
+        return options.passes * self._windows().batches_per_epoch
+
+    def pieces(self) -> Callable[[int], list[Piece]]:
+        return self._windows().batch
+
+    def _windows(self) -> Sampler:
+        lengths = self.replay.lengths
+        return Sampler(
+            list(map(episode_file, lengths)),
+            self.settings.batch_size or 1,
+            seed=int(self.rng(self.progress.epochs).integers(2**32)),
+            window=self.settings.window or max(lengths.values()),
+            lengths=list(lengths.values()),
+            lead=self.lead,
+        )

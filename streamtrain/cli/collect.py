@@ -1,0 +1,39 @@
+"""Record episodes of an expert, a trained policy, a mixture of the two, or chance."""
+
+import argparse
+import json
+import shlex
+
+from streamtrain.algorithms.collecting import NAMES, SETTINGS, CollectOptions, collect
+from streamtrain.cli.flags import Parser, add_settings, given_settings, results_alone_on_stdout
+from streamtrain.runs.checkpoints import CHOICES
+
+
+def add_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s --env ID --out DIR --episodes N [--expert FILE.py:NAME] [--policy RUN] [flags]"
+    parser.add_argument("--out", metavar="DIR", required=True, help="a new folder, or one to extend")
+    parser.add_argument(
+        "--expert", metavar="FILE.py:NAME", help="a function from an observation to an action"
+    )
+    parser.add_argument("--policy", metavar="RUN", help="a run folder, or an export")
+    parser.add_argument("--checkpoint", metavar=CHOICES, help="default: the run as it ended")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    add_settings(parser, kind=CollectOptions)
+    add_settings(parser, SETTINGS)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    actors = {name: getattr(arguments, name) for name in ("expert", "policy", "checkpoint")}
+    given = {"env": None} | given_settings(arguments, NAMES)
+    with results_alone_on_stdout():
+        result = collect(out=arguments.out, quiet=False, **actors, **given)
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+        return
+    success = "" if result["success_rate"] is None else f", success {result['success_rate']:.0%}"
+    broken = f", {result['errors']} ended by simulator errors" if result["errors"] else ""
+    print(
+        f"wrote {result['episodes']} episodes ({result['steps']:,} steps) of {result['played']} played: "
+        f"return {result['mean_return']:.4g}{success}{broken}\n"
+        f"Train on them with: streamtrain fit --episodes-dir {shlex.quote(arguments.out)}"
+    )

@@ -1,0 +1,32 @@
+"""The commands that learn by acting, which differ only in their options."""
+
+import argparse
+from dataclasses import dataclass
+
+from streamtrain.algorithms.learning import learn
+from streamtrain.algorithms.options import HELPS, Algorithm
+from streamtrain.cli.flags import Parser, add_run_flags, add_settings, run_keywords
+from streamtrain.runs.config import read_config
+
+
+@dataclass(frozen=True)
+class Command:
+    algorithm: Algorithm
+
+    def add_flags(self, parser: Parser) -> None:
+        algorithm = self.algorithm
+        parser.usage = "%(prog)s --env ID --steps N [flags]"
+        add_run_flags(parser)
+        add_settings(parser, kind=algorithm.options)
+        defaults = algorithm.usual | {
+            name: f"{value}; with no memory {algorithm.without_memory[name]}"
+            for name, value in algorithm.usual.items()
+            if name in algorithm.without_memory
+        }
+        add_settings(parser, algorithm.settings, helps=HELPS, defaults=defaults | {"patience_on": "return"})
+
+    def run(self, arguments: argparse.Namespace) -> None:
+        from_file = read_config(arguments.config) if arguments.config else {}
+        run_dir = learn(self.algorithm, **run_keywords(arguments, from_file, self.algorithm.names))
+        print(f"results: {run_dir / 'report.html'}")
+        print(f"the twin matches the trained model. Load it with streamtrain.load_policy({str(run_dir)!r})")

@@ -1,0 +1,168 @@
+"""The course of `fit`: passes over recorded episodes, cloning their labels."""
+
+import shutil
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any
+
+import keras
+
+from streamtrain.data.fields import fields_record
+from streamtrain.errors import warn
+from streamtrain.formats.embeddings import ENCODER
+from streamtrain.models.interception import all_layers
+from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
+from streamtrain.runs.files import publishing
+from streamtrain.runs.folder import RunFolder
+from streamtrain.stream.batch import Batch
+from streamtrain.stream.cache import Cache, make_cache
+from streamtrain.stream.feed import Feed
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.pressure import Relief
+from streamtrain.training.budget import share_out
+from streamtrain.training.building import Built
+from streamtrain.training.cloning import Cloning
+from streamtrain.training.course import Course
+from streamtrain.training.evaluation import evaluate_fully
+from streamtrain.training.ledger import Ledger
+from streamtrain.training.monitor import Monitor
+from streamtrain.training.plan import Plan, Split
+from streamtrain.training.progress import Progress
+from streamtrain.training.sources import own_loader_name
+from streamtrain.training.state import ArrayLists
+from streamtrain.training.step import MeasureStep
+from streamtrain.units import format_bytes
+
+_TRAINING_SHARE = 0.7  # of the buffer, where held-out batches need the rest
+_ENDLESS = 2**62
+
+
+class Passes(Course):
+    command = "fit"
+    row_every = 100
+
+    def __init__(
+        self, plan: Plan, built: Built, pool: Pool, relief: Relief, start: Checkpoint | None
+    ) -> None:
+        super().__init__(settings := plan.settings)
+        _warn_of_untrained_memory(built.model, plan)
+        self._plan = plan
+        self._pool = pool
+        self._relief = relief
+        self._shares = share_out(plan, relief.watch, pool.workers, built.is_default)
+        self._feed = self._feed_of(plan.train, training=True)
+        self._ledger = Ledger(plan)
+        self.held_out = self._feed_of(plan.held_out, training=False) if plan.held_out.survey.keys else None
+        self.objective = Cloning(built.model, built.signature, settings.loss_weights, plan.sources)
+        self.spec = plan.train.reader.spec
+        self.chunk = plan.recurrent_chunk()
+        self.progress = Progress(plan.layout(), plan.updates_per_epoch)
+        if start:
+            self._restore(start)
+        sampler = self._feed.sampler
+        steps = sampler.steps_by_episode().sum() * self.progress.per_epoch / sampler.batches_per_epoch
+        self.epochs = self.progress.total_epochs(settings, round(steps))
+
+    def describe(self) -> dict[str, str]:
+        settings = self.settings
+        length = next(
+            f"{count} {name}" for name in ("updates", "steps", "epochs") if (count := getattr(settings, name))
+        )
+        cached = "; decoded episodes are cached" if self._feed.cache else ""
+        rows = f"windows of {settings.window} steps" if settings.window else "whole episodes"
+        return {
+            "training": f"{length}, {self._plan.updates_per_epoch} update(s) an epoch, "
+            f"batches of {settings.batch_size} {rows}; "
+            f"{settings.optimizer} {settings.learning_rate:g} {settings.schedule}; "
+            f"{self._pool.workers} loader(s)",
+            "RAM": f"budget {format_bytes(self._relief.watch.budget)}{cached}",
+        }
+
+    def record(self, run: RunFolder) -> dict[str, Any]:
+        plan, embeddings = self._plan, self._plan.embeddings
+        classes = {name: label.classes for name, label in plan.task.labels.items() if label.classes}
+        return {
+            "classes": run.record["classes"] if self.progress.position else classes,
+            **{
+                name: embeddings.record[name]
+                for name in ("encoder", "encoder_digest", "cameras")
+                if embeddings
+            },
+            "sources": plan.sources,
+            "fields": fields_record(plan.train.reader.source_spec),
+            "own_loader": own_loader_name(plan.train.reader.loader),
+            "no_loss": plan.train.reader.no_loss,
+            "dataset": plan.dataset_record(),
+        }
+
+    def begin(self, run: RunFolder) -> None:
+        self._ledger.write(run)
+        if embeddings := self._plan.embeddings:
+            with publishing(Checkpoints(run).encoder) as draft:
+                shutil.copyfile(embeddings.path / ENCODER, draft)
+
+    def batches(self, monitor: Monitor) -> Iterator[Batch | None]:
+        last = self.settings.epochs * self.progress.per_epoch if self.settings.epochs else _ENDLESS
+        return monitor.timing(map(itemgetter(1), self._feed.batches(self.progress.position, last)))
+
+    def note(self, batch: Batch) -> None:
+        self._ledger.add(batch, self.progress)
+
+    def position(self) -> str:
+        counters = self.progress.counters()
+        return f"epoch {counters['epoch']}/{self.epochs}  episodes {counters['episodes']}"
+
+    def capture(self) -> tuple[dict[str, Any], ArrayLists]:
+        skipped = {split.name: split.faults.skipped for split in self._plan.splits}
+        return {"skipped": skipped}, {"ledger": [self._ledger.trained]}
+
+    def stopped(self, run: RunFolder) -> None:
+        self._ledger.write(run)
+
+    def finish(self, run: RunFolder, measure: MeasureStep) -> str:
+        self._feed.release()
+        account = self._ledger.reconcile(self.progress)
+        evaluation = evaluate_fully(measure, self.held_out or self._feed_of(self._plan.train, training=False))
+        evaluation.write(run.path, "val" if self.held_out else "train")
+        self._ledger.write(run)
+        return account
+
+    def _restore(self, start: Checkpoint) -> None:
+        fresh, self.progress = self.progress, Progress(**start.state["progress"])
+        if self.progress.layout != fresh.layout:
+            self.progress.lay_out_anew(fresh.layout, fresh.per_epoch)
+            return
+        self._ledger.trained = start.arrays["ledger"][0].copy()
+        for split in self._plan.splits:
+            split.faults.skipped.update(start.state["skipped"][split.name])
+
+    def _feed_of(self, split: Split, training: bool) -> Feed:
+        sampler = split.sampler(self.settings, shuffle=training)
+        share = _TRAINING_SHARE if training else 1 - _TRAINING_SHARE
+        buffer = int(self._shares.buffer * share)
+        feed = Feed(self._pool, split.reader, sampler, split.faults, buffer, training, self._cache_of(split))
+        return self._relief.add(feed)
+
+    def _cache_of(self, split: Split) -> Cache | None:
+        """Each split has a part of the room in proportion to its steps."""
+        settings = self.settings
+        share = sum(split.survey.lengths) / sum(sum(other.survey.lengths) for other in self._plan.splits)
+        size = settings.cache
+        if size and not settings.cache_dir:
+            size = min(size, self._shares.cache)
+        elif size is None and settings.epochs == 1 and not (settings.stride or settings.epoch_updates):
+            size = 0
+        usual = int(self._shares.cache * share)
+        return make_cache(
+            split.reader, split.survey.keys, size and int(size * share), usual, settings.cache_dir
+        )
+
+
+def _warn_of_untrained_memory(model: keras.Model, plan: Plan) -> None:
+    longest = min(plan.settings.window or float("inf"), max(plan.train.survey.lengths))
+    remembers = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
+    if remembers and longest + plan.settings.burn_in == 1:
+        warn(
+            "a recurrent model is trained on windows of one step, so its memory would never be trained. "
+            "Raise --window, or use --memory none."
+        )

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+import streamtrain as st
+from streamtrain.algorithms import Callback
+from streamtrain.algorithms.ppo import advantages
+from tests.algorithms.games import QUICK, Aim, Endless, aim_expert, history, masked_echo, score
+
+FAST = QUICK | {"round_steps": 240, "passes": 4, "learning_rate": 0.01, "discount": 0.5}
+
+
+@pytest.mark.parametrize("terminated", [False, True])
+def test_gae_is_the_weighted_mean_of_all_n_step_advantages(terminated):
+    rng = np.random.default_rng(0)
+    rewards, values, discount, decay = rng.normal(size=7), rng.normal(size=8), 0.9, 0.8
+
+    def n_step(start, stop):
+        later = 0 if terminated and stop == 7 else values[stop]
+        earned = sum(discount ** (step - start) * rewards[step] for step in range(start, stop))
+        return earned + discount ** (stop - start) * later - values[start]
+
+    expected = [
+        sum((1 - decay) * decay ** (stop - start - 1) * n_step(start, stop) for stop in range(start + 1, 7))
+        + decay ** (6 - start) * n_step(start, 7)
+        for start in range(7)
+    ]
+    np.testing.assert_allclose(advantages(rewards, values, terminated, discount, decay), expected)
+
+
+@pytest.mark.parametrize("terminates", [False, True])
+def test_the_stored_targets_look_beyond_a_truncation_only(tmp_path, terminates):
+    settings = FAST | {"gae_lambda": 1, "steps": 2400, "env_options": {"terminates": terminates}}
+    run = st.ppo(Endless, run_dir=tmp_path / "run", **settings)
+    episodes = list(st.open_dataset(run / "replay"))
+    assert len(episodes) == 80  # the latest round alone
+    beyond = np.array([it["value_target"][-1] - it["reward"][-1] for it in episodes])
+    assert (beyond == 0).all() if terminates else (beyond > 0.8).all()
+
+
+def test_masked_actions_are_never_taken_and_the_best_legal_one_is_learned(tmp_path):
+    class FirstUpdates(Callback):
+        divergences = ()
+
+        def on_train_batch_end(self, batch, logs=None):
+            self.divergences += (logs["divergence"],) * (batch == 1)
+
+    first = FirstUpdates()
+    run = st.ppo(masked_echo, run_dir=tmp_path / "run", steps=4000, callbacks=[first], **FAST)
+    assert max(first.divergences) < 1e-9  # what is learned from is what acted
+    assert history(run)[0]["entropy"] == pytest.approx((np.log(3) + np.log(4)) / 2, abs=0.1)
+    st.export(run, "litert", tmp_path / "litert")
+    for policy in (st.load_policy(run), st.load_policy(tmp_path / "litert")):
+        for shown in range(3):
+            assert policy({"observation": shown, "action_mask": [1, 1, 1, 0]})["action"] == shown
+            assert {3: "a key"}[policy({"observation": shown})["action"]]
+
+
+def test_continuous_actions_are_learned_with_memory_and_stay_in_bounds(tmp_path):
+    run = st.ppo(Aim, run_dir=tmp_path / "run", steps=5000, memory="gru", **FAST | {"batch_size": 32})
+    assert history(run)[0]["return"] < -4 and score(run, Aim) > -1.5
+    action = st.load_policy(run)({"observation": {"target": [40], "idle": [0, 0]}})["action"]
+    assert action in Aim.action_space
+
+
+def test_it_starts_from_a_clone_or_not_at_all(tmp_path, fit):
+    st.collect(Aim, tmp_path / "demos", expert=aim_expert, episodes=30, workers=0)
+    clone = fit(
+        tmp_path / "demos", outputs=["arm=action"], memory="none", updates=100, learning_rate=0.02
+    ).run_dir
+    settings = {"workers": 0, "rollout_episodes": 40, "rollout_seed": 1_000_000, "steps": 100, "passes": 1}
+    run = st.ppo(Aim, run_dir=tmp_path / "run", init_from=clone, **settings)
+    before = float((run / "rollouts.csv").read_text().splitlines()[1].split(",")[6])
+    assert before == pytest.approx(score(clone, Aim), abs=1e-4) and before > -1.5
+    for env, changes, message in (
+        (Aim, {"init_from": tmp_path / "absent"}, "not a run folder"),
+        (Aim, {"init_from": f"{clone}:7"}, "no checkpoint '7'"),
+        (Aim, {"init_from": clone, "units": 5}, "leave out --units"),
+        (Endless, {"init_from": clone}, "the policy takes observation/"),
+    ):
+        with pytest.raises(st.StreamtrainError, match=message):
+            st.ppo(env, run_dir=tmp_path / "refused", **settings | changes)
+    assert not (tmp_path / "refused").exists()
