@@ -31,6 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.out,
             checkpoint=arguments.checkpoint,
             quantize=arguments.quantize,
+            quiet=False,
             **given_settings(arguments),
         )
     print(
@@ -43,18 +44,24 @@ def _in_words(description: dict[str, Any], out: Path) -> str:
     errors = (
         (
             name,
-            f"{error['differing']:.1%} of the choices differ"
+            f"{error['differing']:.1%} of the choices differ, and logits by at most "
+            f"{error['largest_raw']:.2g}"
             if "differing" in error
             else f"at most {error['largest']:.2g}, {error['mean']:.2g} on average, in the data's units",
         )
         for name, error in check["errors"].items()
     )
     size, kind = format_bytes(model.expanduser().stat().st_size), "real" if check["real"] else "random"
+    resets = check["episodes"] - 1
     return labelled(
         {
             "model": f"{model} ({size}, {description['weights']}, update {description['origin']['update']})",
-            "checked": f"{check['steps']} steps of {check['episodes']} {kind} episodes, against the model",
+            "inputs": aligned(
+                (port["name"], f"{port['dtype']}{port['shape']}") for port in description["inputs"]
+            ),
+            "define": "\n".join(f"{name}={text}" for name, text in description["origin"]["define"].items()),
+            "checked": f"against the model, on {check['steps']} {kind} steps and {resets} reset(s)",
             "error": aligned(errors),
-            "run it": f"st.load_policy({str(out)!r}), or the same function of {out / 'runner.py'}",
+            "run it": f"st.load_policy({str(out)!r}), or on the robot through {out / 'runner.py'}",
         }
     )

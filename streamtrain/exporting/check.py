@@ -91,9 +91,17 @@ class Check:
             error = np.abs(found.astype(np.float64) - np.concatenate([it[port.name] for it in wanted]))
             if not np.isfinite(error).all():
                 raise StreamtrainError(f"the export gives {port.name!r} values that are not finite")
+            logits = zip(self._expected, played, strict=True)
+            gaps = (_largest_gap(raw[port.name], episode.raw[port.name]) for raw, episode in logits)
             errors[port.name] = (
-                {"differing": float(np.mean(error > 0))}
+                {"differing": float(np.mean(error > 0)), "largest_raw": max(gaps)}
                 if port.head in DISCRETE_HEADS
                 else {"largest": float(error.max()), "mean": float(error.mean())}
             )
         return {"steps": len(found), "episodes": len(played), "real": self._is_real, "errors": errors}
+
+
+def _largest_gap(expected: np.ndarray, found: np.ndarray) -> float:
+    """Among the classes that are not ruled out."""
+    legal = np.isfinite(expected)
+    return float(np.abs(expected[legal] - found[legal]).max(initial=0))

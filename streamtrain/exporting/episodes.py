@@ -36,9 +36,10 @@ def real_sequences(
         if data is not None or given:
             raise
         why = "it was trained on embeddings" if run.record.get("cameras") else str(error).split(". ")[0]
+        loader = f" with --loader FILE.py:{name}" if (name := run.record["own_loader"]) else ""
         warn(
             f"the export is checked on random inputs, since the run's episodes are not at hand ({why}). "
-            "For real ones, give --episodes-dir."
+            f"For real ones, give --episodes-dir{loader}; or in Python, a `dataset`."
         )
         return []
     return chosen

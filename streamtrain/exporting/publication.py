@@ -12,6 +12,7 @@ from streamtrain.errors import StreamtrainError, require, unknown
 from streamtrain.exporting.episodes import real_sequences
 from streamtrain.exporting.runner import RUNNER, runner_source
 from streamtrain.runs.checkpoints import Checkpoints
+from streamtrain.runs.display import Display
 from streamtrain.runs.files import publishing_folder
 from streamtrain.runs.folder import RunFolder, versions
 from streamtrain.runs.settings import Settings
@@ -36,6 +37,7 @@ def export(
     dataset: Any = None,
     custom_objects: Mapping[str, Any] | None = None,
     safe_mode: bool = True,
+    quiet: bool = True,
     **settings: Any,
 ) -> dict[str, Any]:
     """Write a run's policy as a folder that stands alone, if it proves to match the model in its runtime.
@@ -77,6 +79,7 @@ def export(
     model, signature = deployed(folder, stored_model(folder, update, **code))
     check = Check(model, signature, real_sequences(folder, signature, dataset, given))
     twin = stored_twin(folder, update, **code)
+    Display(quiet, stderr=True).say(f"converting to {format}, and checking the result")
     origin = _origin(folder, checkpoint, update)
     with publishing_folder(target.path, last=DESCRIPTION) as draft:
 
@@ -115,6 +118,7 @@ def _origin(run: RunFolder, checkpoint: str | int | None, update: int | None) ->
         "update": record["counters"]["update"] if update is None else update,
         "dataset": record["dataset"],
         "define": run.settings.define,
+        "format_options": run.settings.format_options,
         "exported": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": versions(),
     }

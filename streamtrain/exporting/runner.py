@@ -12,9 +12,10 @@ RUNNER = "runner.py"
 
 _HEADING = f'''"""Runs the policy in this folder. It needs Python 3.10, NumPy and the model's runtime.
 
+    sys.path.insert(0, "this/folder")
     from runner import load_policy
 
-    policy = load_policy("path/to/this/folder")
+    policy = load_policy("this/folder")
     policy.reset()                          # at the start of each episode
     outputs = policy({{"observation": x}})    # one step of raw values; policy.json names the fields
 

@@ -33,6 +33,8 @@ def load_policy(
     folder = Path(folder).expanduser()
     description = read_description(folder)
     if description["format"] == "h5":  # the files name streamtrain's own layers
+        if raw:
+            raise StreamtrainError("an h5 export has no raw=True: its twin.h5 gives logits itself")
         return _module("streamtrain", "streamtrain").load_policy(folder, seed=seed)
     policy = ExportedPolicy(folder, description, threads, raw)
     policy.reset(seed)
@@ -41,6 +43,8 @@ def load_policy(
 
 def read_description(folder: Path) -> dict[str, Any]:
     """Checks the model's files too, since a copy to a robot may have been cut short."""
+    if (folder / "run.json").exists():
+        raise StreamtrainError(f"{folder} is a run folder. Give what `streamtrain export` makes of it.")
     try:
         description = json.loads((folder / DESCRIPTION).read_bytes())
         if description["format_version"] > FORMAT_VERSION:
@@ -48,6 +52,15 @@ def read_description(folder: Path) -> dict[str, Any]:
                 f"{folder} has format version {description['format_version']}, and this code reads up to "
                 f"{FORMAT_VERSION}. Use the runner.py in that folder, or upgrade streamtrain."
             )
+        for key in (
+            "model",
+            "origin",
+            "inputs",
+            "outputs",
+            *["noise", "state"] * (description["format"] != "h5"),
+        ):
+            if key not in description:
+                raise KeyError(key)
         for name, digest in description["sha256"].items():
             if hashlib.sha256((folder / name).read_bytes()).hexdigest() != digest:
                 raise StreamtrainError(f"{folder / name} is not the file that was exported. Copy it again.")

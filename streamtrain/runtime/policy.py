@@ -120,9 +120,9 @@ def _checked_value(port: InputPort, given: Any) -> np.ndarray:
         raise StreamtrainError(f"field {port.name!r} must hold numbers, not {value.dtype}")
     if value.shape != port.shape:
         if value.size != 1 or value.ndim > 1 or port.shape not in ((), (1,)):
+            hint = " Give no batch or time axis." * (value.ndim > len(port.shape))
             raise StreamtrainError(
-                f"field {port.name!r} has shape {value.shape}, but one step of it is {port.shape}. "
-                "Give no batch or time axis."
+                f"field {port.name!r} has shape {value.shape}, but one step of it is {port.shape}.{hint}"
             )
         value = value.reshape(port.shape)
     if value.dtype.kind == "f" and np.count_nonzero(np.isfinite(value)) < value.size:  # faster than all()
@@ -141,7 +141,7 @@ def _checked_value(port: InputPort, given: Any) -> np.ndarray:
     if not intact:
         raise StreamtrainError(
             f"field {port.name!r} was {port.dtype} in training, but holds {value.dtype} values from "
-            f"{value.min():g} to {value.max():g}. Give raw values, such as pixels from 0 to 255: "
+            f"{value.min():g} to {value.max():g}. Give raw values, such as whole pixels from 0 to 255: "
             "the policy scales them itself."
         )
     return converted

@@ -40,6 +40,10 @@ def load_policy(
             return exported.load_policy(file, seed=seed)
         file /= description["model"]
     is_twin = file.suffix in MODEL_SUFFIXES and file.is_file() and checkpoint is None
+    if not is_twin and file.exists() and not RunFolder(file).has_run:
+        raise StreamtrainError(
+            f"{file} is not a run folder, with a run.json, nor the folder of an export, with a policy.json"
+        )
     run = None if is_twin else run_with_twin(path)
 
     from streamtrain.models.storage import load_model

@@ -14,6 +14,7 @@ from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.options import flag
 from streamtrain.runs.settings import ENVIRONMENTS, TRIALS, Settings, in_group, quickened
+from streamtrain.runtime import exported
 from streamtrain.runtime.policy import Policy
 from streamtrain.training.loading import code_of, load_policy, model_source
 from streamtrain.training.sources import NO_TWIN, anchored
@@ -81,6 +82,8 @@ def settings_of_the_run(
     path: str | os.PathLike[str], given: Mapping[str, Any], has_own: bool
 ) -> dict[str, Any]:
     """What a run knows of its environments holds for those alone."""
+    if ((export := Path(path).expanduser()) / exported.DESCRIPTION).is_file():
+        return {"define": exported.read_description(export)["origin"]["define"]}
     if not RunFolder(path).has_run:
         return {}
     folder = RunFolder.open(path)

@@ -50,8 +50,8 @@ def by_the_model(run, episode):
 def test_the_command_says_what_it_checked_and_nothing_else(run, tmp_path):
     (tmp_path / "out").mkdir()
     result = run_command("export", run, "--format", "litert", "--out", ".", cwd=tmp_path / "out")
-    assert (result.returncode, result.stderr) == (0, "")
-    assert "210 steps of 4 real episodes" in result.stdout
+    assert (result.returncode, result.stderr) == (0, "converting to litert, and checking the result\n")
+    assert "210 real steps and 3 reset(s)" in result.stdout
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
         "policy.json",
         "policy.tflite",
@@ -184,6 +184,8 @@ def test_bad_flags_are_refused(run, tmp_path, monkeypatch, flags, message, capsy
         ("policy.tflite", lambda content: content[:-100], "not the file that was exported"),
         ("policy.tflite", None, "cannot read .*policy.tflite"),
         ("policy.json", lambda content: content[:-100], "damaged"),
+        ("policy.json", lambda content: content.replace(b'"state"', b'"stats"'), "damaged"),
+        ("policy.json", None, "nor the folder of an export"),
         (
             "policy.json",
             lambda content: content.replace(b'"format_version": 1', b'"format_version": 2'),
@@ -202,3 +204,16 @@ def test_the_runner_is_sound_python_3_10(litert):
     command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--target-version", "py310"]
     result = subprocess.run([*command, "--select", "F", litert / "runner.py"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+def test_an_export_is_rolled_out_with_the_definitions_of_its_run(fit, tmp_path):
+    episodes = [
+        {"observation": np.tile(it["observation"], 2)[:, :4], "action": np.int64(it["action"][:, 0] > 1)}
+        for it in random_episodes([50] * 3)
+    ]
+    swapped = {"state": "observation[2:4],observation[0:2]"}
+    data = write_npz(tmp_path / "data", episodes)
+    run = fit(data, define=swapped, inputs=["state"], memory="none", updates=30, learning_rate=0.05).run_dir
+    st.export(run, "onnx", tmp_path / "out")
+    results = [st.rollout(path, "CartPole-v1", episodes=5, workers=0) for path in (run, tmp_path / "out")]
+    assert results[0] == results[1]
