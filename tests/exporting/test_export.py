@@ -166,7 +166,7 @@ def test_a_run_without_its_episodes_is_checked_on_random_inputs(run, tmp_path):
     [
         (["--format", "tflite"], "unknown format 'tflite'"),
         (["--format", "onnx", "--quantize", "int8"], "needs --format litert"),
-        (["--format", "onnx", "--checkpoint", "7"], "no checkpoint '7'"),
+        (["--format", "onnx", "--checkpoint", "70"], "no checkpoint '70'"),
         (["--format", "onnx", "--out", "."], "is not empty"),
     ],
 )
