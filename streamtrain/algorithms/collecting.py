@@ -11,6 +11,7 @@ from streamtrain.envs.conduct import Conduct, Expert, expert_from
 from streamtrain.envs.making import env_makers, take_own_envs
 from streamtrain.envs.rollout import Ground, NoPolicy
 from streamtrain.envs.simulator import Outcome, Trial
+from streamtrain.envs.success import NO_MEASURE
 from streamtrain.envs.writer import EpisodeWriter
 from streamtrain.errors import StreamtrainError
 from streamtrain.runs.display import Display
@@ -21,8 +22,6 @@ from streamtrain.runtime.policy import Policy
 from streamtrain.training.loading import code_of, load_policy
 from streamtrain.training.rolling_out import settings_of_the_run
 from streamtrain.training.sources import anchored
-
-NO_MEASURE = "the environment does not say what success is. Give a rule, such as --success 'return>0'."
 
 _GROUP = "collecting"
 _MOST_IN_VAIN = 500  # episodes in a row

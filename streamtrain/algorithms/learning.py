@@ -11,15 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from streamtrain import user_code
-from streamtrain.algorithms.collecting import NO_MEASURE
 from streamtrain.algorithms.demos import checked_demos
 from streamtrain.algorithms.options import DAGGER, DQN, PPO, Algorithm
 from streamtrain.algorithms.schedule import RoundProgress
 from streamtrain.algorithms.settling import known_inputs, settle
 from streamtrain.algorithms.setup import Setup
 from streamtrain.algorithms.world import explore
-from streamtrain.data.defaults import MASK
-from streamtrain.envs.conduct import ACTION, EXECUTED, Conduct, Expert, expert_from
+from streamtrain.envs.conduct import Conduct, Expert, expert_from
 from streamtrain.envs.making import env_makers, take_own_envs
 from streamtrain.envs.rollout import Ground
 from streamtrain.errors import StreamtrainError
@@ -84,7 +82,7 @@ def learn(
         values["episodes_dir"], dataset = dataset, None
     Options.check_names([*values, *["episodes_dir"] * (dataset is not None)], algorithm.names)
     given = {name: value for name, value in values.items() if value is not None}
-    helper = given.pop(name) if not isinstance(given.get(name := algorithm.helper or "", ""), str) else None
+    helper = None if isinstance(given.get(algorithm.helper, ""), str) else given.pop(algorithm.helper)
     own_envs = take_own_envs(given)
     resuming.check_resume_flags(resume, allow_changes, run_dir)
     resumed = resuming.run_to_resume(run_dir if resume else None, given.get("mirror"), algorithm.name)
@@ -94,14 +92,10 @@ def learn(
     check_rollouts(settings, bool(makers) or not resumed, resumed.record["envs"] if resumed else ())
     if not makers:
         raise StreamtrainError("say where to act, with --env ID or --env FILE.py:FUNCTION")
-    helper = expert_from(helper or getattr(options, name, None), flag(name))
-    if helper is None and (algorithm is DAGGER or (resumed and resumed.record["algorithm"]["has_helper"])):
-        raise StreamtrainError(f"{algorithm.name} needs its {name}: give {flag(name)} FILE.py:FUNCTION")
-    has_demos = dataset is not None or settings.episodes_dir or settings.loader
-    demos = open_source(settings, dataset) if has_demos else None
-    run = (
-        RunFolder.named_after(f"{algorithm.name}-{makers[0].name}") if run_dir is None else RunFolder(run_dir)
-    )
+    helper = _helper(algorithm, helper or getattr(options, algorithm.helper, None), resumed)
+    if dataset is not None or settings.episodes_dir or settings.loader:
+        dataset = open_source(settings, dataset)
+    run = RunFolder(run_dir) if run_dir else RunFolder.named_after(f"{algorithm.name}-{makers[0].name}")
     display = Display(quiet)
     with ExitStack() as stack:
         if resumed:
@@ -114,31 +108,16 @@ def learn(
             stack.enter_context(Ground(maker, settings, pool.check, expert=helper)) for maker in makers
         ]
         stack.enter_context(pool.checking(relief.check))
-        first = Conduct(labels=True, expert_share=1.0) if algorithm is DAGGER else Conduct()
-        world = explore(
-            grounds[0],
-            settings,
-            known_inputs(settings, resumed),
-            first,
-            model is not None or bool(settings.model),
-        )
+        first = Conduct(labels=True, expert_share=1.0) if algorithm.is_taught else Conduct()
+        own_model = model is not None or bool(settings.model)
+        world = explore(grounds[0], settings, known_inputs(settings, resumed), first, own_model)
+        if algorithm.check:
+            algorithm.check(world, options, helper is not None)
         settings = replace(settings, inputs=tuple(world.inputs), ids=world.ids)
-        learned = (EXECUTED, "reward", "terminated") if algorithm is DQN else (ACTION,)
-        spec = world.seen | {field: world.fields[field] for field in learned}
-        checked = demos and checked_demos(demos, spec, pool, settings.on_error == "skip", display)
-        setup = Setup(
-            algorithm,
-            settings,
-            options,
-            world,
-            checked or None,
-            helper is not None,
-            run,
-            grounds[0],
-            pool,
-            relief,
-        )
-        _check_world(setup)
+        spec = world.seen | {name: world.fields[name] for name in algorithm.learned}
+        skip = settings.on_error == "skip"
+        demos = None if dataset is None else checked_demos(dataset, spec, pool, skip, display)
+        setup = Setup(algorithm, settings, options, world, demos, helper, run, grounds[0], pool, relief)
         if start and _is_finished(setup, start, allow_changes):
             display.say(
                 f"{run.path} is already finished: nothing to do. Raise the limit that ended it to train on."
@@ -166,18 +145,11 @@ def learn(
     return run.path
 
 
-def _check_world(setup: Setup) -> None:
-    world = setup.world
-    if MASK in world.fields and not world.masked:
-        raise StreamtrainError(
-            f"info[{MASK!r}] has shape {world.fields[MASK].shape}, which does not fit "
-            f"{world.actions}. A mask has "
-            "a flag for each class from 0 on, and for MultiDiscrete a row of those for each choice."
-        )
-    if setup.algorithm is DQN and (not world.is_discrete or world.actions.shape):
-        raise StreamtrainError(f"dqn needs Discrete actions, not {world.actions}. Use ppo.")
-    if setup.algorithm is DQN and (setup.has_helper or setup.options.streak) and not world.measures_success:
-        raise StreamtrainError(f"--guide and --streak go by wins, but {NO_MEASURE}")
+def _helper(algorithm: Algorithm, given: Expert | str | None, resumed: RunFolder | None) -> Expert | None:
+    name = algorithm.helper
+    if given is None and (algorithm.is_taught or (resumed and resumed.record["algorithm"]["has_helper"])):
+        raise StreamtrainError(f"{algorithm.name} needs its {name}: give {flag(name)} FILE.py:FUNCTION")
+    return expert_from(given, flag(name))
 
 
 def _is_finished(setup: Setup, start: Checkpoint, allow_changes: bool) -> bool:

@@ -1,8 +1,13 @@
 """Each algorithm's own options, and the settings that it shares with `fit`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from streamtrain.algorithms.world import World
+from streamtrain.envs.conduct import ACTION, EXECUTED
+from streamtrain.envs.success import NO_MEASURE
+from streamtrain.errors import StreamtrainError
 from streamtrain.runs.options import Options, option
 from streamtrain.runs.settings import CHECKPOINTS, ENVIRONMENTS, TRIALS, in_group
 
@@ -102,11 +107,23 @@ class Algorithm:
     settings: tuple[str, ...]  # those of `fit` that it takes
     usual: dict[str, Any]  # its own defaults for them
     without_memory: dict[str, Any]  # over those
-    helper: str | None = None  # the option that names an expert
+    helper: str = ""  # the option that names an expert
+    is_taught: bool = False  # it needs that expert, who also steers the first episodes
+    learned: tuple[str, ...] = (ACTION,)  # what demonstrations must have besides the inputs
+    check: Callable[[World, Any, bool], None] | None = (
+        None  # of the world and the options, with or without it
+    )
 
     @property
     def names(self) -> list[str]:
         return [*self.options.names(), *self.settings]
+
+
+def _check_for_dqn(world: World, options: DqnOptions, has_guide: bool) -> None:
+    if not world.is_discrete or world.actions.shape:
+        raise StreamtrainError(f"dqn needs Discrete actions, not {world.actions}. Use ppo.")
+    if (has_guide or options.streak) and not world.measures_success:
+        raise StreamtrainError(f"--guide and --streak go by wins, but {NO_MEASURE}")
 
 
 DAGGER = Algorithm(
@@ -123,7 +140,8 @@ DAGGER = Algorithm(
         "schedule": "cosine",
     },
     {"window": 8, "burn_in": 0},
-    "expert",
+    helper="expert",
+    is_taught=True,
 )
 PPO = Algorithm(
     "ppo",
@@ -138,5 +156,7 @@ DQN = Algorithm(
     (*_SHARED, *_DEMOS),
     _SMALL | {"memory": "gru", "batch_size": 16, "window": 16, "burn_in": 16},
     {"batch_size": 32, "window": 4, "burn_in": 0},
-    "guide",
+    helper="guide",
+    learned=(EXECUTED, "reward", "terminated"),
+    check=_check_for_dqn,
 )

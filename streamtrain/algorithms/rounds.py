@@ -214,9 +214,8 @@ class Rounds(Course):
         wanted = min(setup.options.round_steps, (self.settings.steps or math.inf) - progress.steps)
         most = (setup.options.episodes or math.inf) - progress.episodes
         length, played, steps = self.logs.get("length", setup.world.length or wanted / 2), list[Outcome](), 0
-        while len(played) < most and steps < wanted - length / 2 * (
-            wanted == setup.options.round_steps and steps > 0
-        ):
+        slack = 0.5 if wanted == setup.options.round_steps else 0  # episodes that all but the last may lack
+        while not played or (len(played) < most and steps + slack * length < wanted):
             count = int(
                 min(self.settings.parallel, math.ceil((wanted - steps) / max(length, 1)), most - len(played))
             )

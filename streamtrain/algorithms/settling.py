@@ -33,7 +33,7 @@ def settle(
         values["steps"] = USUAL_STEPS
     if "patience" in values and "patience_on" not in given and values.get("patience_on", "loss") == "loss":
         values["patience_on"] = "return"
-    if algorithm.helper and algorithm.helper in values:
+    if algorithm.helper in values:
         values[algorithm.helper] = user_code.resolved(values[algorithm.helper], flag(algorithm.helper))
     settings = anchored(Settings.picked_from(values))
     if settings.patience and settings.patience_on == "loss":

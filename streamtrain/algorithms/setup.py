@@ -7,6 +7,7 @@ from streamtrain.algorithms.demos import Demos
 from streamtrain.algorithms.options import Algorithm
 from streamtrain.algorithms.settling import config_of
 from streamtrain.algorithms.world import World
+from streamtrain.envs.conduct import Expert
 from streamtrain.envs.rollout import Ground
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings
@@ -21,11 +22,15 @@ class Setup:
     options: Any  # of the type that the algorithm names
     world: World
     demos: Demos | None
-    has_helper: bool  # an expert or a guide
+    helper: Expert | None  # an expert or a guide
     run: RunFolder
     ground: Ground
     pool: Pool
     relief: Relief
+
+    @property
+    def has_helper(self) -> bool:
+        return self.helper is not None
 
     @property
     def config(self) -> dict[str, Any]:

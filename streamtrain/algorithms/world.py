@@ -109,16 +109,23 @@ def explore(
         for name in names
         if name in ids or fields[name].dtype != np.uint8 or not picture_layout(name, fields[name])
     }
-    return World(
+    length = len(rows[ACTION]) / len(episodes)
+    world = World(
         fields,
         {name: fields[name] for name in names},
         ids,
         statistics,
         actions,
-        {name: episodes[0][name] for name in observed + [MASK] * (MASK in fields)},
-        length if (length := len(rows[ACTION]) / len(episodes)) < _HORIZON else None,
+        episodes[0],
+        length if length < _HORIZON else None,
         any(ground.succeeded(outcome) is not None for outcome in outcomes),
     )
+    if MASK in fields and not world.masked:
+        raise StreamtrainError(
+            f"info[{MASK!r}] has shape {fields[MASK].shape}, which does not fit {actions}. A mask has a flag "
+            "for each class from 0 on, and for MultiDiscrete a row of those for each choice."
+        )
+    return world
 
 
 def _spaces() -> Any:

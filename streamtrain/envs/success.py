@@ -23,6 +23,7 @@ _TESTS: dict[str, Callable[[Any, Any], Any]] = {
 }
 _USUAL_KEYS = ("is_success/task", "is_success", "success")
 OF_THE_WHOLE = ("return", "length")
+NO_MEASURE = "the environment does not say what success is. Give a rule, such as --success 'return>0'."
 
 
 class Rule(NamedTuple):
