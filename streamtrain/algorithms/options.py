@@ -96,7 +96,7 @@ class DqnOptions(RoundOptions):
     replay_steps: int = option(100_000, _GROUP, "N", "the most on disk; the oldest episodes go", least=1)
     learn_after: int = option(500, _GROUP, "N", "steps in the replay before the first update", least=0)
     update_every: int = option(8, _GROUP, "N", "steps of acting for each update", least=1)
-    target_period: int = option(100, _GROUP, "UPDATES", "between copies to the target network", least=1)
+    target_period: int = option(25, _GROUP, "UPDATES", "between copies to the target network", least=1)
     streak: int | None = option(None, _GROUP, "N", "stop after N unaided wins in a row", least=1)
 
 

@@ -10,7 +10,7 @@ from streamtrain.data.defaults import MASK
 from streamtrain.data.fields import FieldSpec, Output, Spec, check_numeric, picture_layout
 from streamtrain.data.statistics import Moments, Statistics
 from streamtrain.data.task import Label, Task
-from streamtrain.envs.conduct import ACTION, Conduct, half_range
+from streamtrain.envs.conduct import ACTION, WIDEST, Conduct, half_range
 from streamtrain.envs.mapping import OBSERVATION, Observer
 from streamtrain.envs.rollout import Ground, NoPolicy
 from streamtrain.envs.simulator import Trial
@@ -20,7 +20,6 @@ from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import InputPort
 
 _EPISODES, _HORIZON, _FIRST_SEED = 8, 50, 400_000
-_WIDEST = 1e6  # bounds beyond this stand for none
 _SPREADS_IN_A_RANGE = 8  # at most: the first episodes see little of what a trained policy will
 _REACH = 1000  # spreads, at which an input is cut off
 
@@ -68,7 +67,7 @@ class World:
             output, classes = Output(ACTION, ACTION, None, 0, "categorical"), self.allowed.shape[-1]
             return Label(output, field, Moments.of(np.zeros((1, *field.shape))), classes)
         half = half_range(space)
-        low, high = (np.where(np.abs(end) < _WIDEST, end, 0.0) for end in (space.low, space.high))
+        low, high = (np.where(np.abs(end) < WIDEST, end, 0.0) for end in (space.low, space.high))
         centre = np.clip(low / 2 + high / 2, space.low, space.high)
         moments = Moments(1, centre, half, centre - half, centre + half, False)
         return Label(Output(ACTION, ACTION, None, 0, "mse"), field, moments, 0)
@@ -137,8 +136,7 @@ def _check_actions(space: Any, name: str) -> None:
     if not counted and not (isinstance(space, _spaces().Box) and space.dtype.kind == "f"):
         raise StreamtrainError(
             f"cannot learn the actions of {name}, which are {space}. They must be a Box of floats, or "
-            "Discrete "
-            "or MultiDiscrete with none below 0. Wrap the environment in a gymnasium.ActionWrapper."
+            "Discrete or MultiDiscrete with none below 0. Wrap the environment in a gymnasium.ActionWrapper."
         )
 
 
@@ -181,7 +179,7 @@ def _moments(
     seen = Moments.of(rows.reshape(-1) if is_picture else rows)
     usable = bounds is not None and bounds[0].shape == np.shape(seen.mean)
     low, high = bounds if bounds and usable else (seen.low, seen.high)
-    bounded = usable & (np.abs(low) < _WIDEST) & (np.abs(high) < _WIDEST)
+    bounded = usable & (np.abs(low) < WIDEST) & (np.abs(high) < WIDEST)
     low, high = np.where(bounded, low, seen.low), np.where(bounded, high, seen.high)
     if are_ids:
         return Moments(seen.count, seen.mean, seen.std, low, high, seen.whole)

@@ -17,7 +17,7 @@ from streamtrain.runtime.policy import RAW_SUFFIX, Arrays
 ACTION, EXECUTED, GUIDED = "action", "executed_action", "guided"
 
 _AGREEING = 0.1  # of half a range: continuous actions that are closer count as the same
-_WIDEST = 1e6  # bounds beyond this stand for none
+WIDEST = 1e6  # bounds beyond this stand for none
 
 Expert = Callable[..., Any]
 
@@ -48,7 +48,7 @@ def expert_from(given: Expert | str | None, flag: str) -> Expert | None:
 def half_range(space: Any) -> np.ndarray:
     """Of a Box; 1 where it has no bounds."""
     half = space.high.astype(np.float64) / 2 - space.low / 2
-    return np.where((half > 0) & (half < _WIDEST), half, 1.0)
+    return np.where((half > 0) & (half < WIDEST), half, 1.0)
 
 
 class Actor:
