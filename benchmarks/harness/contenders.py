@@ -11,11 +11,12 @@ import psutil
 
 import streamtrain as st
 from harness import peers
-from harness.clock import Lap, consume, delivered
+from harness.clock import Lap, consume, delivered, warm_up
 from harness.readers import OurReader, PlainReader, epoch_order
 from harness.workloads import Workload
 
 ENDLESS = 10**6  # epochs
+_MANY_EPOCHS = 2000  # as good as that, where the batches are listed
 OURS, KEPT, LATER, LIMIT = "streamtrain", "streamtrain-kept", "streamtrain-later", "limit"
 
 Trial = dict[str, Any]
@@ -92,6 +93,21 @@ def run_ours(workload: Workload, workers: int | None, later_seconds: float) -> T
             "checksum": later[-1].checksum,
         }
     return trial
+
+
+def steady_rate(name: str, workload: Workload, workers: int, seconds: float) -> float:
+    """Steps a second of streamtrain with no cache, or of plain torch, once all loaders are under way."""
+    order = list(epoch_order(workload)) * _MANY_EPOCHS
+    if name == OURS:
+        source = st.EpisodeStream(
+            workload.open(), workload.batch_size, epochs=_MANY_EPOCHS, workers=workers, cache_bytes=0
+        )
+        deliveries = delivered(source)
+    else:
+        source = deliveries = peers.torch_loader(PlainReader(workload), order, workers)
+    with closing(source):
+        warm_up(deliveries, workers, seconds)
+        return consume(deliveries, len(order), workers, seconds).rate(workers)
 
 
 def _trial(workload: Workload, lap: Lap, workers: int, began: float, opened: float) -> Trial:
