@@ -118,7 +118,7 @@ STUDIES: dict[str, Callable[[Bench], Figures]] = {
     "cartpole": ppo_return("CartPole-v1", steps=95_000),
     "hidden-velocities": ppo_return(cartpole.make_env, steps=100_000, memory="gru"),
     "pendulum": ppo_return("Pendulum-v1", steps=60_000),
-    "taxi": ppo_return(tasks.strict_taxi, steps=70_000),
+    "taxi": ppo_return(tasks.strict_taxi, steps=150_000),
     "speed": speed,
     "dagger": dagger,
     "from-a-clone": from_a_clone,

@@ -4,6 +4,7 @@ Each runs in a fresh process, and its clock includes importing its framework.
 """
 
 import statistics
+import sys
 import time
 from collections import deque
 from pathlib import Path
@@ -52,6 +53,7 @@ def ours(run: Path, seed: int) -> dict[str, float]:
 
 def theirs(run: Path, seed: int) -> dict[str, float]:
     finish = Finish()
+    sys.modules["tensorflow"] = None  # or TensorBoard would import it, on this library's clock
     from stable_baselines3 import PPO
 
     def goes_on(own: dict[str, Any], _: object) -> bool:

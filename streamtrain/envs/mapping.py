@@ -1,5 +1,6 @@
 """Between an environment's observations and actions, and a policy's inputs and outputs."""
 
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
@@ -161,23 +162,32 @@ def to_action(outputs: Arrays, space: Any, chosen: str | None, name: str = "") -
         _parsed(chosen, outputs, "--action") if chosen else [Selection(_usual_output(tuple(outputs), name))]
     )
     value = joined(parts, {part.field: np.asarray(outputs[part.field])[None] for part in parts})[0]
-    said = ",".join(map(str, parts))
-    if value.size != np.prod(space.shape, dtype=int):
+    if value.size != math.prod(space.shape):
         raise StreamtrainError(
-            f"output {said} has {value.size} value(s), but the action is {space}. See --action."
+            f"output {_named(parts)} has {value.size} value(s), but the action is {space}. See --action."
         )
     value = value.reshape(space.shape)
     if hasattr(space, "low"):
         value = np.minimum(np.maximum(value, space.low), space.high)  # faster than clip
         return (value if space.dtype.kind == "f" else np.rint(value)).astype(space.dtype)
+    if hasattr(space, "start") and not space.shape and _is_one_of(value, space):
+        return int(value)  # the usual case, in a tenth of the time that `contains` takes
     if hasattr(space, "start"):  # a head has classes from 0, even if the actions start later
         value = np.maximum(value, space.start)
     if (value != np.rint(value)).any() or not space.contains(value.astype(space.dtype)[()]):
         raise StreamtrainError(
-            f"output {said} gave {value}, which is not in {space}. A discrete action needs a "
-            ":categorical head."
+            f"output {_named(parts)} gave {value}, which is not in {space}. "
+            "A discrete action needs a :categorical head."
         )
     return value.astype(space.dtype) if space.shape else int(value)
+
+
+def _is_one_of(value: np.ndarray, discrete: Any) -> bool:
+    return value.dtype.kind in "iu" and 0 <= int(value) - int(discrete.start) < int(discrete.n)
+
+
+def _named(parts: Sequence[Selection]) -> str:
+    return ",".join(map(str, parts))
 
 
 @cache

@@ -12,7 +12,7 @@ from streamtrain.envs.success import Rule
 from streamtrain.errors import listing, warn
 
 _Z = NormalDist().inv_cdf(0.975)
-_RESAMPLES = 2000
+_RESAMPLES, _AT_ONCE = 2000, 100
 
 
 def wilson_interval(successes: int, count: int) -> list[float]:
@@ -25,7 +25,8 @@ def wilson_interval(successes: int, count: int) -> list[float]:
 def mean_interval(values: Sequence[float]) -> list[float]:
     """At 95%, by resampling: returns are seldom Gaussian."""
     rng = np.random.default_rng(0)
-    means = [rng.choice(np.asarray(values), len(values)).mean() for _ in range(_RESAMPLES)]
+    draws = (rng.choice(values, (_AT_ONCE, len(values))) for _ in range(_RESAMPLES // _AT_ONCE))
+    means = [resamples.mean(axis=1) for resamples in draws]
     return np.quantile(means, [0.025, 0.975]).tolist()
 
 

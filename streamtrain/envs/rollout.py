@@ -94,7 +94,7 @@ class Ground:
     def try_out(self, policy: Policy, seed: int) -> None:
         """One step, to find out now what would go wrong later."""
         (goal,) = read_goals(self._settings, policy.signature, 1)
-        list(self.play(policy, [Trial(seed, goal, horizon=1)]))
+        self.collect(policy, [Trial(seed, goal, horizon=1)])
 
     def measure(
         self,
@@ -116,17 +116,19 @@ class Ground:
             )
             for number, (seed, goal) in enumerate(zip(seeds, goals, strict=True))
         ]
-        before, outcomes = self._restarts, {}
-        for outcome in self.play(policy, trials):
-            outcomes[outcome.seed] = outcome
-            advance()
-        result = summarize(self.name, [outcomes[seed] for seed in seeds], self._rules)
+        before = self._restarts
+        result = summarize(self.name, self.collect(policy, trials, advance), self._rules)
         films = [str(trial.video) for trial in trials if trial.video and trial.video.exists()]
         return result | {"restarts": self._restarts - before, "videos": films}
 
-    def collect(self, policy: Policy, trials: Sequence[Trial]) -> list[Outcome]:
-        """In the order of the trials, whose seeds differ."""
-        outcomes = {outcome.seed: outcome for outcome in self.play(policy, trials)}
+    def collect(
+        self, policy: Policy, trials: Sequence[Trial], advance: Callable[[], None] = lambda: None
+    ) -> list[Outcome]:
+        """In the order of the trials, whose seeds differ. `advance` is called as each ends."""
+        outcomes = {}
+        for outcome in self._play(policy, trials):
+            outcomes[outcome.seed] = outcome
+            advance()
         return [outcomes[trial.seed] for trial in trials]
 
     def spaces(self) -> tuple[Any, Any]:
@@ -139,7 +141,7 @@ class Ground:
         """None if nothing says what success is."""
         return outcome.met.get(self._rules[0].name, False) if self._rules else outcome.met.get("success")
 
-    def play(self, policy: Policy, trials: Sequence[Trial]) -> Iterator[Outcome]:
+    def _play(self, policy: Policy, trials: Sequence[Trial]) -> Iterator[Outcome]:
         """Each episode as it ends."""
         self._jobs = self._jobs or [pool.job(self._simulator) for pool in self._pools]
         count = min(self._seats, len(trials), policy.most_episodes or len(trials))
@@ -163,9 +165,8 @@ class Ground:
                 else:
                     rows[number] = seat.reply.inputs | draw_noise(policy.signature, seat.rng)
             if seats:
-                state = _afresh(
-                    policy, state, [number not in seats or not seats[number].steps for number in range(count)]
-                )
+                beginning = [number in seats and not seats[number].steps for number in range(count)]
+                state = _afresh(policy, state, beginning)
                 outputs, state = policy.step(
                     {name: np.concatenate([row[name] for row in rows]) for name in blank}, state
                 )
