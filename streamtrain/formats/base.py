@@ -30,7 +30,7 @@ class FileLoader(EpisodeLoader):
     def __init__(self, path: PathLike, **options: Any) -> None:
         self.path = existing(path)
         for name in options:
-            raise StreamtrainError(unknown(f"{self.format_name} option", name, self.option_names()))
+            raise StreamtrainError(unknown(f"{self.format_name} option", name, self._option_names()))
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
@@ -38,7 +38,7 @@ class FileLoader(EpisodeLoader):
         return False
 
     @classmethod
-    def option_names(cls) -> list[str]:
+    def _option_names(cls) -> list[str]:
         signatures = (
             inspect.signature(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base)
         )

@@ -70,8 +70,8 @@ class CSVLoader(FileLoader):
         **options: Any,
     ) -> None:
         super().__init__(path, **options)
-        self.vectors = switch("vectors", vectors) is not False
-        self.dialect = Dialect(_separator(separator), _decimal(decimal), _encoding(encoding))
+        self._vectors = switch("vectors", vectors) is not False
+        self._dialect = Dialect(_separator(separator), _decimal(decimal), _encoding(encoding))
         root, names = find_files(self.path, CSV_SUFFIXES)
         names = names or find_files(self.path, CSV_SUFFIXES_ON_REQUEST)[1]
         if not names:
@@ -122,11 +122,11 @@ class CSVLoader(FileLoader):
 
     def _fields(self, name: str) -> Fields:
         file = File.at(self._root + name)
-        key = file, self.dialect, self.vectors
+        key = file, self._dialect, self._vectors
         if (fields := _parsed.get(key)) is None:
-            fields = read_table(file, self.dialect)
+            fields = read_table(file, self._dialect)
             _refuse_several_episodes(file.path, fields)
-            if self.vectors:
+            if self._vectors:
                 fields = _with_vectors(fields)
             _parsed.put(key, fields, sum(COLUMN_BYTES + getattr(it, "nbytes", 0) for it in fields.values()))
         return fields

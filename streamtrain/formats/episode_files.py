@@ -69,7 +69,7 @@ class EpisodeFilesLoader(FileLoader):
         **options: Any,
     ) -> None:
         super().__init__(path, **options)
-        self.jpeg_order = choice("jpeg_order", jpeg_order, ("auto", "bgr", "rgb"))
+        self._jpeg_order = choice("jpeg_order", jpeg_order, ("auto", "bgr", "rgb"))
         shift = switch("shift_actions", shift_actions)
         root, names = find_files(self.path, ARRAY_SUFFIXES)
         if not names:
@@ -81,7 +81,7 @@ class EpisodeFilesLoader(FileLoader):
         probed = list(islice(self._readable(self._files), _PROBED_FILES))
         if not probed:
             _stored(File.at(self._root + self._files[0]))  # raises what is wrong with it
-        self.shift_actions = all(_has_dummy_action(*file) for file in probed) if shift is None else shift
+        self._shift_actions = all(_has_dummy_action(*file) for file in probed) if shift is None else shift
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
@@ -108,27 +108,27 @@ class EpisodeFilesLoader(FileLoader):
 
     def load(self, key: str) -> Episode:
         file = File.at(self._root + key)
-        entry = file, "plan", self.shift_actions
+        entry = file, "plan", self._shift_actions
         if (planned := known.get(entry)) is None:
             stored = _stored(file)
-            planned = stored, plan_rows(stored, self.shift_actions)
+            planned = stored, plan_rows(stored, self._shift_actions)
             known.put(entry, planned, COLUMN_BYTES * (len(stored) + 3))
         stored, plan = planned
         return LazyEpisode(apply_plan(plan, stored, file.path, self._swaps_jpeg(stored)))
 
     def default_fields(self, spec: Spec) -> Defaults:
         _, stored = next(self._readable(self._files), ("", {}))
-        plan = plan_rows(stored, self.shift_actions)
+        plan = plan_rows(stored, self._shift_actions)
         defaults = guessed(spec, self._notes(stored, plan, spec), plan.named(Rule.PER_EPISODE))
         if aloha.is_aloha(stored):
             return replace(aloha.aloha_defaults(spec, defaults), notes=defaults.notes)
         return defaults
 
     def _swaps_jpeg(self, stored: Stored) -> bool:
-        return aloha.is_aloha(stored) if self.jpeg_order == "auto" else self.jpeg_order == "bgr"
+        return aloha.is_aloha(stored) if self._jpeg_order == "auto" else self._jpeg_order == "bgr"
 
     def _notes(self, stored: Stored, plan: Plan, spec: Spec) -> Iterator[str]:
-        if self.shift_actions:
+        if self._shift_actions:
             yield (
                 "Row 0 holds a dummy action, as in DrQ and Dreamer: observation t is paired with action t+1, "
                 "and the final observation is dropped. "

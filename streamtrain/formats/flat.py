@@ -64,9 +64,9 @@ class FlatLoader(ShardsLoader):
         **options: Any,
     ) -> None:
         super().__init__(path, **options)
-        self.max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
-        self.end_flags = None if end_flags is None else _names(end_flags)
-        self.cut_at_jumps = switch("cut_at_jumps", cut_at_jumps)
+        self._max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
+        self._end_flags = None if end_flags is None else _names(end_flags)
+        self._cut_at_jumps = switch("cut_at_jumps", cut_at_jumps)
         root, names = find_files(self.path, _SUFFIXES)
         self._root = str(root)
         self._counts = {}
@@ -77,7 +77,7 @@ class FlatLoader(ShardsLoader):
         for name in names:
             try:
                 table = _table(file := self._file(name))
-                if len(names) > 1 and not _holds_steps(table) and not self.end_flags:
+                if len(names) > 1 and not _holds_steps(table) and not self._end_flags:
                     foreign.append(name)
                     continue
                 self._ends[name] = self._cut(table, file.path)
@@ -145,22 +145,22 @@ class FlatLoader(ShardsLoader):
         if not table.rows:
             raise StreamtrainError(f"{path} is empty: it holds no steps")
         check_size(f"{path}: an index of its {table.rows:,} rows", 8 * table.rows)
-        ends = cutting.declared_ends(table.stored, table.rows, path) if self.end_flags is None else None
+        ends = cutting.declared_ends(table.stored, table.rows, path) if self._end_flags is None else None
         if ends is None:
             ends = self._cut_at_flags(table, path)
-        return cutting.limited(ends, self.max_steps) if self.max_steps else ends
+        return cutting.limited(ends, self._max_steps) if self._max_steps else ends
 
     def _cut_at_flags(self, table: _Table, path: str) -> np.ndarray:
         stored, rows, _ = table
-        names = cutting.named(stored, cutting.END_FLAGS) if self.end_flags is None else self.end_flags
+        names = cutting.named(stored, cutting.END_FLAGS) if self._end_flags is None else self._end_flags
         for name in names:
             if name not in stored:
                 raise StreamtrainError(f"{path}: {unknown('field', name, stored)}")
         flags = cutting.flagged(stored, names, rows, path)
         # Unless timeouts are flagged or the user has said how to cut, a reset may have left no mark.
-        complete = bool(cutting.named(stored, cutting.TIMEOUT_FLAGS) or self.max_steps or self.end_flags)
+        complete = bool(cutting.named(stored, cutting.TIMEOUT_FLAGS) or self._max_steps or self._end_flags)
         jumps = None
-        if self.cut_at_jumps or (self.cut_at_jumps is None and not complete):
+        if self._cut_at_jumps or (self._cut_at_jumps is None and not complete):
             jumps = self._jumps(table, flags, path)
         if jumps is not None:
             if (jumps & ~flags).any():
@@ -181,12 +181,12 @@ class FlatLoader(ShardsLoader):
         return ends
 
     def _jumps(self, table: _Table, flags: np.ndarray, path: str) -> np.ndarray | None:
-        jumps = cutting.jumps(table.stored, table.rows, pictures=bool(self.cut_at_jumps))
-        if self.cut_at_jumps and jumps is None:
+        jumps = cutting.jumps(table.stored, table.rows, pictures=bool(self._cut_at_jumps))
+        if self._cut_at_jumps and jumps is None:
             raise StreamtrainError(
                 f"cut_at_jumps needs observations and next_observations, which {path} lacks"
             )
-        if not self.cut_at_jumps and jumps is not None and _are_shuffled(jumps, flags):
+        if not self._cut_at_jumps and jumps is not None and _are_shuffled(jumps, flags):
             warn(
                 f"in {path} most next observations differ from the following row's, as if the steps were "
                 "shuffled. For episodes of one step, use --format-options cut_at_jumps=true."

@@ -54,9 +54,9 @@ class RLBenchLoader(FileLoader):
         **options: Any,
     ) -> None:
         super().__init__(path, **options)
-        self.predict = choice("predict value", predict, ("positions", "velocities", "commands"))
-        self.depth = choice("depth unit", str(depth).replace("meters", "metres"), ("fraction", "metres"))
-        self.camera = camera
+        self._predict = choice("predict value", predict, ("positions", "velocities", "commands"))
+        self._depth = choice("depth unit", str(depth).replace("meters", "metres"), ("fraction", "metres"))
+        self._camera = camera
         folder = self.path if self.path.is_dir() else self.path.parent
         found = []
         for prefix, folders, files in walk(folder):
@@ -98,11 +98,11 @@ class RLBenchLoader(FileLoader):
     def default_fields(self, spec: Spec) -> Defaults:
         tasks = {match[1]: key for key in reversed(self._episodes) if (match := _TASK.search(key))}
         views = [name for name in spec if _FRAMES_FOLDER.fullmatch(name) and not name.endswith("_mask")]
-        if len(tasks) > 1 and self.camera is None:  # they may have been recorded with different cameras
+        if len(tasks) > 1 and self._camera is None:  # they may have been recorded with different cameras
             everywhere = set(views).intersection(*map(self._entries, tasks.values()))
             views = [name for name in views if name in everywhere]
         cameras = _cameras(views)
-        camera = next((name for name in (self.camera, "front", "wrist", *cameras) if name in cameras), None)
+        camera = next((name for name in (self._camera, "front", "wrist", *cameras) if name in cameras), None)
         inputs = [
             name for arm in _ARMS for name in _of(arm, "joint_positions", "gripper_open") if name in spec
         ]
@@ -122,11 +122,11 @@ class RLBenchLoader(FileLoader):
     def _outputs(self, spec: Spec, one_task: bool) -> tuple[str, ...]:
         outputs = []
         for arm in _ARMS:
-            joints, gripper = _of(arm, f"joint_{self.predict}", "gripper_open")
-            if self.predict == "commands":
+            joints, gripper = _of(arm, f"joint_{self._predict}", "gripper_open")
+            if self._predict == "commands":
                 joints = f"misc/{arm}_{COMMAND}" if arm else f"misc/{COMMAND}"
             outputs += [f"{joints}@1"] * (joints in spec) + [f"{gripper}@1:binary"] * (gripper in spec)
-        if self.predict == "commands" and not any(COMMAND in output for output in outputs):
+        if self._predict == "commands" and not any(COMMAND in output for output in outputs):
             raise StreamtrainError(
                 f"these episodes have no {COMMAND}, which RLBench has recorded since October 2023. "
                 "Use --format-options predict=positions."
@@ -140,7 +140,7 @@ class RLBenchLoader(FileLoader):
 
     def _frames(self, folder: str, length: int, steps: Mapping[str, Column], name: str) -> Column:
         column = frames(folder, length, name)
-        if self.depth == "fraction" or not name.endswith("_depth"):
+        if self._depth == "fraction" or not name.endswith("_depth"):
             return column
         near, far = (f"misc/{name.removesuffix('_depth')}_camera_{plane}" for plane in ("near", "far"))
         if near not in steps or far not in steps:

@@ -74,7 +74,7 @@ class RLDSLoader(FileLoader):
 
     def __init__(self, path: PathLike, *, metadata: bool | str = False, **options: Any) -> None:
         super().__init__(path, **options)
-        self.metadata = bool(switch("metadata", metadata))
+        self._metadata = bool(switch("metadata", metadata))
         folders = _dataset_folders(self.path)
         names = [Path(os.path.relpath(folder, self.path)).as_posix() for folder in folders]
         declared = [read_features(str(folder / _FEATURES)) for folder in folders]
@@ -120,7 +120,7 @@ class RLDSLoader(FileLoader):
         example = self._example(key)
         length = self._length(example)
         columns = {name: Deferred(partial(self._per_step, example, length), name) for name in self._steps}
-        if self.metadata:
+        if self._metadata:
             whole = (name for name in self._features if not name.startswith(_STEPS))
             columns |= {name: Deferred(partial(self._per_episode, example, length), name) for name in whole}
         return LazyEpisode(columns)

@@ -61,8 +61,8 @@ class RobomimicLoader(FileLoader):
         **options: Any,
     ) -> None:
         super().__init__(path, **options)
-        self.flip_frames = switch("flip_frames", flip_frames)
-        self.shift_actions = switch("shift_actions", shift_actions)
+        self._flip_frames = switch("flip_frames", flip_frames)
+        self._shift_actions = switch("shift_actions", shift_actions)
         root, names = find_files(self.path, HDF5_SUFFIXES)
         self._root = os.path.join(root, "")
         self._demos: dict[str, list[str]] = {}  # by file; empty for a file that cannot be read
@@ -152,8 +152,8 @@ class RobomimicLoader(FileLoader):
         header = libero.header(group.file)
         late = header.by_libero and libero.has_libero_fields(group.names)
         return (
-            header.upside_down if self.flip_frames is None else self.flip_frames,
-            late if self.shift_actions is None else self.shift_actions,
+            header.upside_down if self._flip_frames is None else self._flip_frames,
+            late if self._shift_actions is None else self._shift_actions,
         )
 
     def _notes(self) -> Iterator[str]:
@@ -172,7 +172,7 @@ class RobomimicLoader(FileLoader):
                     "t+1. To keep the stored rows, use --format-options shift_actions=false."
                 )
             unmarked = libero.has_libero_fields(group.names) and not libero.header(group.file).by_libero
-            if unmarked and self.flip_frames is None and self.shift_actions is None:
+            if unmarked and self._flip_frames is None and self._shift_actions is None:
                 yield (
                     "These are LIBERO's fields without its attributes, so they are read as stored. If need "
                     "be, use --format-options flip_frames=true shift_actions=true."

@@ -75,12 +75,8 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 class ExportedPolicy(Policy):
     def __init__(self, folder: Path, description: dict[str, Any], threads: int, raw: bool) -> None:
-        self.description = description
-        given, outputs, state = (
-            description["inputs"] + description["noise"],
-            description["outputs"],
-            description["state"],
-        )
+        given = description["inputs"] + description["noise"]
+        outputs, state = description["outputs"], description["state"]
         wanted = {entry["name"]: entry["tensor"] for entry in outputs}
         if raw:
             wanted |= {
@@ -88,6 +84,7 @@ class ExportedPolicy(Policy):
             }
         self._given = [entry["name"] for entry in given]
         self._wanted = list(wanted)
+        self._state_entries = state
         self._invoke = _RUNTIMES[description["format"]](
             folder / description["model"],
             [entry["tensor"] for entry in given + state],
@@ -104,7 +101,7 @@ class ExportedPolicy(Policy):
     def initial_state(self, count: int) -> State:
         if count != 1:
             raise StreamtrainError("an exported policy runs one episode at a time")
-        return [np.zeros((1, *entry["shape"]), entry["dtype"]) for entry in self.description["state"]]
+        return [np.zeros((1, *entry["shape"]), entry["dtype"]) for entry in self._state_entries]
 
     def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
         results = self._invoke([*map(observations.__getitem__, self._given), *state])

@@ -121,7 +121,8 @@ def test_smaller_weights_come_with_their_true_error(run, litert, tmp_path, weigh
     policy = st.load_policy(tmp_path)
     worst = max(np.abs(play(policy, it) - by_the_model(run, it))[:120].max() for it in EPISODES)
     assert 1e-5 < worst < error
-    assert policy.description["check"]["errors"]["action"]["largest"] == pytest.approx(worst, rel=0.01)
+    described = json.loads((tmp_path / "policy.json").read_text())
+    assert described["check"]["errors"]["action"]["largest"] == pytest.approx(worst, rel=0.01)
     assert f"at most {worst:.2g}" in capsys.readouterr().out
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from streamtrain import formats
 from streamtrain.data.dataset import Dataset
+from streamtrain.data.loader import EpisodeLoader
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats import open_dataset, open_loader
 from streamtrain.formats.detection import FORMATS, loader_class
@@ -120,3 +121,10 @@ def test_statistics_do_not_hide_csv_episodes(tmp_path, name, field, format):
         (tmp_path / f"log_{number}.csv").write_text("x,action\n1,2\n3,4\n")
     np.savez(tmp_path / f"{name}.npz", **{field: np.ones(4)})
     assert open_loader(tmp_path).format_name == format
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_loader_promises_nothing_but_what_is_documented(tmp_path, name):
+    WRITERS[name](tmp_path)
+    public = {name for name in dir(open_loader(tmp_path)) if not name.startswith("_")}
+    assert public - set(dir(EpisodeLoader)) == {"detect", "format_name", "path"}
