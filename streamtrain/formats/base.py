@@ -8,11 +8,11 @@ from streamtrain.data.loader import EpisodeLoader
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.formats.folders import PathLike, Survey, existing
 
-_SWITCH_WORDS = {
+_FLAG_WORDS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
-    **dict.fromkeys(("auto", "none"), None),
 }
+_SWITCH_WORDS = {**_FLAG_WORDS, "auto": None, "none": None}
 
 
 class FileLoader(EpisodeLoader):
@@ -63,6 +63,13 @@ def whole_number(option: str, value: object) -> int:
     if not str(value).isdecimal() or not int(str(value)):
         raise StreamtrainError(f"the option {option} is a whole number above 0, not {value!r}")
     return int(str(value))
+
+
+def on_or_off(option: str, value: object) -> bool:
+    """The value of an option that the data cannot decide."""
+    if str(value).lower() not in _FLAG_WORDS:
+        raise StreamtrainError(f"the option {option} is true or false, not {value!r}")
+    return _FLAG_WORDS[str(value).lower()]
 
 
 def switch(option: str, value: object) -> bool | None:

@@ -14,7 +14,7 @@ from streamtrain.data.defaults import Defaults, role
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.formats.base import FileLoader, choice, switch
+from streamtrain.formats.base import FileLoader, choice, on_or_off
 from streamtrain.formats.csv_cells import is_missing
 from streamtrain.formats.csv_table import SEPARATORS, Dialect, read_table
 from streamtrain.formats.disk import COLUMN_BYTES, File
@@ -70,8 +70,8 @@ class CSVLoader(FileLoader):
         **options: Any,
     ) -> None:
         super().__init__(path, **options)
-        self._vectors = switch("vectors", vectors) is not False
-        self._dialect = Dialect(_separator(separator), _decimal(decimal), _encoding(encoding))
+        self._vectors = on_or_off("vectors", vectors)
+        self._dialect = Dialect(_separator(str(separator)), _decimal(decimal), _encoding(str(encoding)))
         root, names = find_files(self.path, CSV_SUFFIXES)
         names = names or find_files(self.path, CSV_SUFFIXES_ON_REQUEST)[1]
         if not names:

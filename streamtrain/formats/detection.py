@@ -38,14 +38,14 @@ def open_dataset(
     Args:
         path: a dataset's folder, a folder above it, or one file.
         fields: the only fields to read. Default: all.
-        format: a name in `FORMATS`. Default: detected from the files.
+        format: a value of `--format`, such as `lerobot`. Default: detected from the files.
         options: passed to the format's loader, such as `camera="wrist"` for RLBench.
     """
     return Dataset(open_loader(path, format, **options), fields)
 
 
 def open_loader(path: PathLike, format: str | None = None, **options: Any) -> FileLoader:
-    """The built-in loader for `path`. The arguments are those of `open_dataset`."""
+    """The loader for `path`. The arguments are those of `open_dataset`."""
     path = existing(path)
     return loader_class(_detected(Survey.of(path)) if format is None else format)(path, **options)
 
@@ -99,6 +99,5 @@ def _detected(survey: Survey) -> str:
     seen = f"It holds {listing(dict.fromkeys(file.name for file in survey.files), 5)}. "
     raise StreamtrainError(
         f"found no episodes of a known format at {survey.path}. {seen if survey.path.is_dir() else ''}"
-        f"Known formats: {listing(FORMATS)}. "
-        "For any other, subclass EpisodeLoader."
+        f"Known formats: {listing(FORMATS, len(FORMATS))}. For any other, subclass EpisodeLoader."
     )

@@ -23,7 +23,7 @@ from streamtrain.formats.alignment import (
     holds_bytes,
     plan_rows,
 )
-from streamtrain.formats.base import FileLoader, choice, switch
+from streamtrain.formats.base import FileLoader, choice, on_or_off, switch
 from streamtrain.formats.containers import ARRAY_SUFFIXES, Stored, stored_arrays
 from streamtrain.formats.disk import COLUMN_BYTES, File, known
 from streamtrain.formats.folders import (
@@ -76,7 +76,7 @@ class EpisodeFilesLoader(FileLoader):
             raise StreamtrainError(f"there are no .hdf5 or .npz files in {self.path} or below it")
         self._root = os.path.join(root, "")
         self._files = self._without_companions(names)
-        if not switch("mirrored", mirrored):
+        if not on_or_off("mirrored", mirrored):
             self._files = self._without_mirrored(self._files)
         probed = list(islice(self._readable(self._files), _PROBED_FILES))
         if not probed:

@@ -16,7 +16,7 @@ from streamtrain.data.fields import Spec, picture_layout
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.formats.arrow_values import is_array, is_binary
-from streamtrain.formats.base import FileLoader, choice, switch
+from streamtrain.formats.base import FileLoader, choice, on_or_off
 from streamtrain.formats.folders import PathLike, Survey, in_order, splits_by_folder, suffix, walk
 from streamtrain.formats.lerobot_cameras import pictures, video
 from streamtrain.formats.lerobot_catalog import INFO, Catalog
@@ -44,7 +44,7 @@ class LeRobotLoader(FileLoader):
         self, path: PathLike, *, instructions: bool | str = False, match: str = "auto", **options: Any
     ) -> None:
         super().__init__(path, **options)
-        self._instructions = bool(switch("instructions", instructions))
+        self._instructions = on_or_off("instructions", instructions)
         self._match = choice("match", match, ("auto", "frame", "timestamp"))
         self._catalogs: dict[str, Catalog] = {}  # by the start of their keys
         self._faults: dict[str, str] = {}  # datasets that cannot be opened

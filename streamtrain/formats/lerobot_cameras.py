@@ -94,7 +94,7 @@ def _frames_of_rows(
     errors = np.abs(line.seconds(numbers) - (start + times))
     if not np.all(errors <= half):
         row = int(np.argmin(errors <= half))
-        remedy = " To pair them in order, set the option match=frame." if len(own) >= len(rows) else ""
+        remedy = " To pair them in order, use --format-options match=frame." if len(own) >= len(rows) else ""
         raise StreamtrainError(f"{mismatch}, and none at step {row}'s timestamp, {times[row]:.3f} s.{remedy}")
     return known.put(key, numbers, numbers.nbytes + COLUMN_BYTES)
 

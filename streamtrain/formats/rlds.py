@@ -17,7 +17,7 @@ from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.arrow import Table
-from streamtrain.formats.base import FileLoader, switch
+from streamtrain.formats.base import FileLoader, on_or_off
 from streamtrain.formats.disk import File
 from streamtrain.formats.folders import PathLike, Survey, in_order, walk
 from streamtrain.formats.sidecars import read_json
@@ -74,7 +74,7 @@ class RLDSLoader(FileLoader):
 
     def __init__(self, path: PathLike, *, metadata: bool | str = False, **options: Any) -> None:
         super().__init__(path, **options)
-        self._metadata = bool(switch("metadata", metadata))
+        self._metadata = on_or_off("metadata", metadata)
         folders = _dataset_folders(self.path)
         names = [Path(os.path.relpath(folder, self.path)).as_posix() for folder in folders]
         declared = [read_features(str(folder / _FEATURES)) for folder in folders]

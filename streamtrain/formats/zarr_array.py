@@ -116,7 +116,7 @@ class ZarrArray(Column):
         if not self.fill_missing:
             raise StreamtrainError(
                 f"the chunk {self.store.name(key)} is missing, so the copy seems incomplete. If its writer "
-                "left out chunks that hold only the fill value, set the option missing_chunks=fill."
+                "left out chunks that hold only the fill value, use --format-options missing_chunks=fill."
             )
         value = self.header.get("fill_value")
         return np.array(value or 0 if self.dtype.kind in "biuf" else "").astype(self.dtype)

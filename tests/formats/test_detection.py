@@ -85,6 +85,9 @@ def test_home_and_relative_paths_become_absolute(tmp_path, monkeypatch):
         ("demos", {"jpeg_ordr": "rgb"}, "unknown episodes option 'jpeg_ordr'. Did you mean jpeg_order"),
         ("demos", {"jpeg_order": "cmyk"}, "auto, bgr, rgb"),
         ("demos", {"shift_actions": "perhaps"}, "true, false or auto"),
+        ("demos", {"mirrored": "auto"}, "mirrored is true or false, not 'auto'"),
+        ("demos", {"format": "csv", "encoding": 8}, "unknown encoding '8'"),
+        ("other", {}, r"Known formats: rlbench, .*, pickles, csv\. "),
         ("demos", {"fields": ["acton"]}, "Did you mean action"),
     ],
 )
