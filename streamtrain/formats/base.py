@@ -1,12 +1,12 @@
 """What the loaders of all on-disk formats share."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.errors import StreamtrainError, unknown
-from streamtrain.formats.folders import PathLike, Survey, existing
+from streamtrain.formats.folders import PathLike, Survey, existing, splits_by_folder
 
 _FLAG_WORDS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -36,6 +36,10 @@ class FileLoader(EpisodeLoader):
     def detect(cls, survey: Survey) -> bool:
         """Whether the sampled files are of this format. Opens a few files at most, and skips bad ones."""
         return False
+
+    def list_splits(self) -> Mapping[str, Sequence[str]]:
+        """By folders or files called `train`, and `valid`, `val` or `test`."""
+        return splits_by_folder(self.list_episodes())
 
     @classmethod
     def _option_names(cls) -> list[str]:

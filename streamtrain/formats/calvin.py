@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.disk import COLUMN_BYTES, File, known
-from streamtrain.formats.folders import PathLike, Survey, splits_by_folder, walk
+from streamtrain.formats.folders import PathLike, Survey, walk
 from streamtrain.formats.guessing import guessed
 from streamtrain.formats.npz import read_members, read_npy
 from streamtrain.formats.wrappers import Deferred, read_whole
@@ -82,9 +82,6 @@ class CalvinLoader(FileLoader):
 
     def list_episodes(self) -> list[str]:
         return list(self._episodes)
-
-    def list_splits(self) -> Mapping[str, Sequence[str]]:
-        return splits_by_folder(self._episodes)
 
     def load(self, key: str) -> Episode:
         steps = self._episodes[key]

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +17,7 @@ from streamtrain.formats.base import FileLoader, choice, on_or_off
 from streamtrain.formats.csv_cells import is_missing
 from streamtrain.formats.csv_table import SEPARATORS, Dialect, read_table
 from streamtrain.formats.disk import COLUMN_BYTES, File
-from streamtrain.formats.folders import CSV_SUFFIXES, PathLike, Survey, find_files, splits_by_folder
+from streamtrain.formats.folders import CSV_SUFFIXES, PathLike, Survey, find_files
 from streamtrain.formats.lru import Lru
 from streamtrain.formats.wrappers import broken
 
@@ -88,9 +87,6 @@ class CSVLoader(FileLoader):
 
     def list_episodes(self) -> list[str]:
         return list(self._names)
-
-    def list_splits(self) -> Mapping[str, Sequence[str]]:
-        return splits_by_folder(self._names)
 
     def load(self, key: str) -> Episode:
         fields = self._fields(key).items()

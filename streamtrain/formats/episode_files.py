@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -32,7 +32,6 @@ from streamtrain.formats.folders import (
     PathLike,
     Survey,
     find_files,
-    splits_by_folder,
     suffix,
 )
 from streamtrain.formats.guessing import guessed
@@ -102,9 +101,6 @@ class EpisodeFilesLoader(FileLoader):
 
     def list_episodes(self) -> list[str]:
         return list(self._files)
-
-    def list_splits(self) -> Mapping[str, Sequence[str]]:
-        return splits_by_folder(self._files)
 
     def load(self, key: str) -> Episode:
         file = File.at(self._root + key)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.formats.base import FileLoader, choice
 from streamtrain.formats.disk import File
-from streamtrain.formats.folders import PathLike, Survey, in_order, splits_by_folder, walk
+from streamtrain.formats.folders import PathLike, Survey, in_order, walk
 from streamtrain.formats.rlbench_frames import Metres, frames, has_frames
 from streamtrain.formats.rlbench_steps import COMMAND, read_number, read_sentences, read_steps, repeated
 from streamtrain.formats.wrappers import Deferred, broken
@@ -80,9 +80,6 @@ class RLBenchLoader(FileLoader):
 
     def list_episodes(self) -> list[str]:
         return list(self._episodes)
-
-    def list_splits(self) -> Mapping[str, Sequence[str]]:
-        return splits_by_folder(self._episodes)
 
     def load(self, key: str) -> Episode:
         folder = os.path.join(self._root, key)

@@ -105,8 +105,9 @@ class RobomimicLoader(FileLoader):
                 splits.setdefault(split, []).extend(self._keys(name, in_order(named)))
             if "train" not in masks:
                 unsplit += self._keys(name, demos) or [name]
-        if "train" in splits:  # otherwise a file without masks would silently not be trained on
-            splits["train"] = in_order(splits["train"] + unsplit)
+        if "train" not in splits:
+            return {**splits, **super().list_splits()}
+        splits["train"] = in_order(splits["train"] + unsplit)  # or files without masks would be left out
         return splits
 
     def load(self, key: str) -> Episode:

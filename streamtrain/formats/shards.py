@@ -1,12 +1,10 @@
 """What the loaders of files with many numbered episodes share."""
 
 import os
-from collections.abc import Mapping, Sequence
 
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.disk import File
-from streamtrain.formats.folders import splits_by_folder
 
 
 class ShardsLoader(FileLoader):
@@ -25,9 +23,6 @@ class ShardsLoader(FileLoader):
             prefix = f"{name}/" if len(self._counts) > 1 else ""
             keys += [name] if count is None else (f"{prefix}{index}" for index in range(count))
         return keys
-
-    def list_splits(self) -> Mapping[str, Sequence[str]]:
-        return splits_by_folder(self.list_episodes())
 
     def _file(self, name: str) -> File:
         return File.at(os.path.join(self._root, name))

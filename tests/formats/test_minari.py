@@ -200,3 +200,12 @@ def test_a_damaged_space_is_named(tmp_path, space):
     (tmp_path / "data/metadata.json").write_text(json.dumps({"action_space": space}))
     with pytest.raises(st.StreamtrainError, match="cannot read the action_space"):
         st.open_dataset(tmp_path)
+
+
+def test_folders_name_the_splits(tmp_path):
+    for name, count in (("train", 2), ("val", 1)):
+        write_minari(tmp_path / name, "hdf5", numbered(count), box(2, 3))
+    assert st.open_dataset(tmp_path).loader.list_splits() == {
+        "train": ["train/0", "train/1"],
+        "val": ["val/0"],
+    }

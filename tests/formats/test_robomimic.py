@@ -150,3 +150,10 @@ def test_isaac_lab_success_and_one_observation_vector(tmp_path):
     dataset = open_dataset(tmp_path)
     writers.assert_same(dataset[0], arrays | {"success": np.zeros(4, bool)})
     assert inputs_of(dataset) == ("obs",)
+
+
+def test_without_masks_the_files_name_the_splits(tmp_path):
+    for seed, name in enumerate(("train", "val")):
+        writers.write_robomimic(tmp_path / f"{name}.hdf5", {0: 3}, seed=seed)
+    splits = open_dataset(tmp_path).loader.list_splits()
+    assert splits == {"train": ["train.hdf5/demo_0"], "val": ["val.hdf5/demo_0"]}
