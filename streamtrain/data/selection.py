@@ -8,7 +8,7 @@ import numpy as np
 
 from streamtrain.errors import StreamtrainError, unknown
 
-_PART = re.compile(r"(?P<field>.+)\[(?P<start>-?\d+)?(?P<colon>:)?(?P<stop>-?\d+)?\]")
+_PART = re.compile(r"(?P<field>.+)\[(?!\])(?P<start>-?\d+)?(?P<colon>:(?P<stop>-?\d+)?)?\]")
 
 
 @dataclass(frozen=True)

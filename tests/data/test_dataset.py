@@ -134,7 +134,14 @@ def test_output_specs(text, expected):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("a:msee", "mean mse"), ("a@x", "cannot read"), ("a[7:9]", "nothing")]
+    ("text", "message"),
+    [
+        ("a:msee", "mean mse"),
+        ("a@x", "cannot read"),
+        ("a[7:9]", "nothing"),
+        ("a[0-3]", "unknown field"),
+        ("a[]", "unknown field"),
+    ],
 )
 def test_bad_output_specs(text, message):
     with pytest.raises(st.StreamtrainError, match=message):
