@@ -69,6 +69,10 @@ class Dataset:
 
     def __getitem__(self, which: int | str) -> dict[str, np.ndarray]:
         """One formatted episode, never augmented."""
+        if isinstance(which, slice):
+            raise StreamtrainError(
+                "a dataset cannot be sliced. Use select(dataset.episode_keys[START:STOP])."
+            )
         key = self._find(which) if isinstance(which, str) else self._keys[which]
         try:
             columns = self._readable_columns(key)
@@ -79,13 +83,14 @@ class Dataset:
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
         return (self[index] for index in range(len(self)))
 
-    def select(self, keys: Iterable[str | int]) -> Self:
+    def select(self, keys: Iterable[str | int] | str | int) -> Self:
         """These episodes alone. Each is a key, or the number that ends one: 2 for `episode_2.hdf5`."""
-        return self._with(list(dict.fromkeys(self._find(str(key)) for key in keys)))
+        wanted = keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+        return self._with(list(dict.fromkeys(self._find(str(key)) for key in wanted)))
 
     def sample(self, count: int, seed: int = 0) -> Self:
         """`count` episodes chosen at random, in their present order."""
-        if not 0 < count <= len(self):
+        if not isinstance(count, int | np.integer) or not 0 < count <= len(self):
             raise StreamtrainError(f"cannot choose {count} of the {len(self)} episodes")
         return self._cut(count, seed)[0]
 
@@ -119,6 +124,8 @@ class Dataset:
         return part
 
     def _cut(self, count: int, seed: int) -> tuple[Self, Self]:
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise StreamtrainError(f"a seed is a whole number of at least 0, not {seed!r}")
         order = np.random.default_rng(seed).permutation(len(self))
         first, second = ([self._keys[i] for i in np.sort(part)] for part in (order[:count], order[count:]))
         return self._with(first), self._with(second)

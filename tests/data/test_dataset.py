@@ -188,3 +188,22 @@ def test_a_broken_field_hides_no_other():
 def test_a_field_that_no_episode_can_give_is_left_out_of_them_all():
     with pytest.warns(UserWarning, match="'ragged' is left out"):
         assert list(st.Dataset(InMemory([{"x": np.ones(2), "ragged": [[1], []]}] * 2))[0]) == ["x"]
+
+
+def test_a_lone_key_is_one_episode_and_not_its_digits():
+    dataset = st.Dataset(Counting([1] * 13))
+    assert dataset.select("12").episode_keys == dataset.select(12).episode_keys == ["e12"]
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda dataset: dataset[:2], "cannot be sliced"),
+        (lambda dataset: dataset.sample(1.5), "cannot choose 1.5"),
+        (lambda dataset: dataset.sample(1, seed=-1), "seed.*not -1"),
+        (lambda dataset: dataset.split(0.5, seed=None), "seed.*not None"),
+    ],
+)
+def test_a_misused_dataset_says_how(use, message):
+    with pytest.raises(st.StreamtrainError, match=message):
+        use(st.Dataset(Counting([1] * 3)))
