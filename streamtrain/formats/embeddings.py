@@ -10,7 +10,7 @@ from streamtrain.data.columns import LazyEpisode
 from streamtrain.data.defaults import Defaults
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode, EpisodeLoader, leaves
-from streamtrain.errors import StreamtrainError
+from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.containers import stored_arrays
 from streamtrain.formats.disk import File
@@ -18,6 +18,9 @@ from streamtrain.formats.folders import PathLike, Survey
 
 RECORD, ENCODER = "embeddings.json", "encoder.keras"
 FORMAT_VERSION = 1
+
+_ENTRIES = ("complete", "encoder", "encoder_digest", "cameras", "defaults")
+_FINAL_ENTRIES = ("episodes", "splits")  # written once every episode is there
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,9 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise StreamtrainError(f"cannot read {folder / RECORD}: {error!r}") from None
     if version > FORMAT_VERSION:
         raise StreamtrainError(f"{folder} has format version {version}, which is newer than this streamtrain")
+    needed = (*_ENTRIES, *_FINAL_ENTRIES) if record.get("complete") else _ENTRIES
+    if missing := [name for name in needed if name not in record]:
+        raise StreamtrainError(f"{folder / RECORD} is damaged: it lacks {listing(missing)}")
     return record
 
 
@@ -54,6 +60,7 @@ class EmbeddingsLoader(FileLoader):
 
     def __init__(self, path: PathLike, **options: Any) -> None:
         super().__init__(path, **options)
+        self.path = _folder_in(Survey.of(self.path)) or self.path
         self.record = read_record(self.path)
         if not self.record["complete"]:
             raise StreamtrainError(
@@ -62,7 +69,7 @@ class EmbeddingsLoader(FileLoader):
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
-        return (survey.path / RECORD).is_file() and (survey.path / ENCODER).is_file()
+        return _folder_in(survey) is not None
 
     def list_episodes(self) -> list[str]:
         return list(self.record["episodes"])
@@ -79,6 +86,14 @@ class EmbeddingsLoader(FileLoader):
         note = f"Features of {self.record['encoder']}. The twin will take pictures: {cameras}."
         inputs = tuple(name for name in saved["inputs"] if name in spec)
         return Defaults(inputs, tuple(saved["outputs"]), saved["history"], (note,), saved["no_loss"])
+
+
+def _folder_in(survey: Survey) -> Path | None:
+    """One below the path counts only if it is all there is, since it may lie beside its own source."""
+    for folder in (survey.path, *(file.parent for file in survey.files if file.name == RECORD)):
+        if (folder / RECORD).is_file() and (folder / ENCODER).is_file():
+            return folder if all(folder in file.parents for file in survey.files) else None
+    return None
 
 
 def embeddings_behind(loader: EpisodeLoader) -> EmbeddingsLoader | None:
