@@ -4,18 +4,22 @@ import hashlib
 import importlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State
+from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State, check_whole
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
 DESCRIPTION = "policy.json"
 FORMAT_VERSION = 1
+
+_ENTRIES = ("format", "model", "origin", "sha256", "inputs", "outputs")
+_STEP_ENTRIES = ("noise", "state")  # of every format but h5
 
 Invoke = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
@@ -30,47 +34,62 @@ def load_policy(
         threads: for LiteRT and ONNX Runtime. More than one pays only with cameras.
         raw: also give what the network computed before each choice, such as logits, as `NAME (raw)`.
     """
+    check_whole("threads", threads, 1)
     folder = Path(folder).expanduser()
     description = read_description(folder)
     if description["format"] == "h5":  # the files name streamtrain's own layers
         if raw:
             raise StreamtrainError("an h5 export has no raw=True: its twin.h5 gives logits itself")
         return _module("streamtrain", "streamtrain").load_policy(folder, seed=seed)
-    policy = ExportedPolicy(folder, description, threads, raw)
+    _check_files(folder, description)
+    policy = ExportedPolicy(folder, description, int(threads), raw)
     policy.reset(seed)
     return policy
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    """Checks the model's files too, since a copy to a robot may have been cut short."""
+    """What policy.json holds. The files of an h5 export are checked here, since Keras opens them."""
     if (folder / "run.json").exists():
         raise StreamtrainError(f"{folder} is a run folder. Give what `streamtrain export` makes of it.")
-    try:
+    with _reading(folder):
         description = json.loads((folder / DESCRIPTION).read_bytes())
         if description["format_version"] > FORMAT_VERSION:
             raise StreamtrainError(
                 f"{folder} has format version {description['format_version']}, and this code reads up to "
                 f"{FORMAT_VERSION}. Use the runner.py in that folder, or upgrade streamtrain."
             )
-        for key in (
-            "model",
-            "origin",
-            "inputs",
-            "outputs",
-            *["noise", "state"] * (description["format"] != "h5"),
-        ):
+        is_h5 = description["format"] == "h5"
+        for key in _ENTRIES if is_h5 else _ENTRIES + _STEP_ENTRIES:
             if key not in description:
                 raise KeyError(key)
+        if is_h5:
+            _check_files(folder, description)
+        elif description["format"] not in _RUNTIMES:
+            raise StreamtrainError(
+                f"{folder} has the format {description['format']!r}, which this code cannot run. "
+                "Use the runner.py in that folder, or upgrade streamtrain."
+            )
+    return description
+
+
+def _check_files(folder: Path, description: dict[str, Any]) -> None:
+    """A copy to a robot may have been cut short."""
+    with _reading(folder):
         for name, digest in description["sha256"].items():
             if hashlib.sha256((folder / name).read_bytes()).hexdigest() != digest:
                 raise StreamtrainError(f"{folder / name} is not the file that was exported. Copy it again.")
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise StreamtrainError(
             f"{folder} is not a whole export: cannot read {error.filename} ({error.strerror})"
         ) from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise StreamtrainError(f"{folder / DESCRIPTION} is damaged: {error!r}") from None
-    return description
 
 
 class ExportedPolicy(Policy):

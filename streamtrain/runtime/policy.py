@@ -46,8 +46,8 @@ class Policy(ABC):
         """Raw values for one step, with no batch or time axis, to outputs in the data's own units.
 
         A categorical output is its class index, and a binary one is 0 or 1. One with no axis is a NumPy
-        scalar. Fields that the policy does not use are ignored.
-        A refused observation leaves the state as it was.
+        scalar. Fields that the policy does not use are ignored. A refused observation leaves the state
+        as it was.
         """
         arrays = checked(self.signature, observation)
         if self.signature.noise:
@@ -68,7 +68,13 @@ class Policy(ABC):
 
 def noise_generator(seed: int) -> np.random.Generator:
     """Not `default_rng(seed)`, which is what an environment with the same seed draws its secrets from."""
+    check_whole("seed", seed, 0)
     return np.random.default_rng([seed, 1])
+
+
+def check_whole(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise StreamtrainError(f"`{name}` must be a whole number of at least {least}, not {value!r}")
 
 
 def draw_noise(signature: Signature, rng: np.random.Generator, count: int = 1) -> Arrays:

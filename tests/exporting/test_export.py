@@ -1,4 +1,6 @@
+import hashlib
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -133,6 +135,9 @@ def test_h5_files_open_in_keras(run, tmp_path):
     np.testing.assert_allclose(model({"observation": rows[None]})["action"][0], expected, atol=1e-6)
     steps = [twin({"observation": row[None, None]})["action"][0, 0] for row in rows]
     np.testing.assert_allclose(steps, expected, atol=1e-5)
+    (tmp_path / "out" / "twin.h5").write_bytes(b"cut short")
+    with pytest.raises(st.StreamtrainError, match="not the file that was exported"):
+        st.load_policy(tmp_path / "out")
 
 
 @pytest.mark.parametrize("lost", ["state", "normalisation"])
@@ -186,6 +191,7 @@ def test_bad_flags_are_refused(run, tmp_path, monkeypatch, flags, message, capsy
         ("policy.tflite", None, "cannot read .*policy.tflite"),
         ("policy.json", lambda content: content[:-100], "damaged"),
         ("policy.json", lambda content: content.replace(b'"state"', b'"stats"'), "damaged"),
+        ("policy.json", lambda content: content.replace(b'"litert"', b'"rknn"'), "format 'rknn'"),
         ("policy.json", None, "nor the folder of an export"),
         (
             "policy.json",
@@ -199,6 +205,27 @@ def test_a_damaged_copy_is_refused(litert, tmp_path, name, change, message):
     (copy / name).write_bytes(change((copy / name).read_bytes())) if change else (copy / name).unlink()
     with pytest.raises(st.StreamtrainError, match=message):
         st.load_policy(copy)
+
+
+def test_the_model_is_hashed_once_on_loading(litert, monkeypatch):
+    hashed, sha256 = [], hashlib.sha256
+    monkeypatch.setattr(hashlib, "sha256", lambda content: hashed.append(content) or sha256(content))
+    st.load_policy(litert)
+    assert hashed == [(litert / "policy.tflite").read_bytes()]
+
+
+def test_the_runner_refuses_a_bad_seed_or_count_of_threads(litert):
+    runner = runpy.run_path(str(litert / "runner.py"))
+    with pytest.raises(runner["StreamtrainError"], match=r"`threads` .* at least 1, not 0"):
+        runner["load_policy"](litert, threads=0)
+    policy, step = runner["load_policy"](litert), {"observation": EPISODES[1]["observation"][0]}
+    expected = [policy(step)["action"] for _ in range(2)][1]
+    policy.reset()
+    policy(step)
+    for seed in (-1, 0.5):
+        with pytest.raises(runner["StreamtrainError"], match=f"`seed` .* at least 0, not {seed}"):
+            policy.reset(seed)
+    np.testing.assert_array_equal(policy(step)["action"], expected)
 
 
 def test_the_runner_is_sound_python_3_10(litert):

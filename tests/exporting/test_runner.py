@@ -1,0 +1,23 @@
+import runpy
+
+import numpy as np
+import pytest
+
+from streamtrain.exporting.runner import runner_source
+
+
+@pytest.fixture
+def runner(tmp_path):
+    (tmp_path / "runner.py").write_text(runner_source(), "utf-8")
+    return runpy.run_path(str(tmp_path / "runner.py"))
+
+
+def test_pictures_from_0_to_1_are_refused_where_whole_pixels_were_trained_on(runner):
+    signature = runner["Signature"]((runner["InputPort"]("camera", (16, 16, 3), "uint8"),), ())
+    pixels = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
+    for raw in (pixels, 0 * pixels):
+        found = runner["checked"](signature, {"camera": raw.astype(np.float32)})["camera"]
+        np.testing.assert_array_equal(found, raw[None], strict=True)
+    for scaled in (pixels / 255, np.rint(pixels / 255)):  # the second would convert without a loss
+        with pytest.raises(runner["StreamtrainError"], match=r"'camera' was uint8.*from 0 to 1\. Give raw"):
+            runner["checked"](signature, {"camera": scaled})
