@@ -34,11 +34,16 @@ class Defaults:
     no_loss: str | None = None  # a field that flags rows whose action means nothing, as RLDS's is_last
 
 
+def words_of(name: str) -> list[str]:
+    """In lower case, whether the name is in snake case or in camel case."""
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+
+
 def role(name: str) -> str:
     """`future`, `reward`, `action`, `flag`, `bookkeeping`, `observation` or `other`."""
     if name == MASK:
         return "bookkeeping"
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    words = words_of(name)
     for found, marks in _ROLES.items():
         if marks.intersection(words):
             return found

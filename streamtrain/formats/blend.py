@@ -71,8 +71,7 @@ class Blend(Wrapping):
         self._prefixes = [f"{label}/" if len(self.labels) > 1 else "" for label in sources]
         self._keys = [dataset.episode_keys for dataset in sources.values()]
         self._own_specs = [dataset.spec for dataset in sources.values()]
-        self._definitions = _definitions({label: dataset.spec for label, dataset in sources.items()}, define)
-        self._specs = list(map(_defined_spec, self._own_specs, self._definitions))
+        self._definitions, self._specs = _parsed(dict(zip(sources, self._own_specs, strict=True)), define)
         self.spec = {name: field for name in self._specs[0] if (field := self._shared(name))}
         if len(self.labels) > 1:
             self.spec[SOURCE_FIELD] = SOURCE_SPEC
@@ -185,8 +184,8 @@ def _column(parts: Sequence[Selection], entries: Mapping[str, Any]) -> Column:
     return Mapped(first, lambda *rows: joined(parts, dict(zip(columns, rows, strict=True))), *others)
 
 
-def _definitions(specs: Mapping[str, Spec], define: Mapping[str, str]) -> list[Definitions]:
-    """For each source. One with its label overrides one for all."""
+def _parsed(specs: Mapping[str, Spec], define: Mapping[str, str]) -> tuple[list[Definitions], list[Spec]]:
+    """Each source's definitions, and its fields with those. One with its label overrides one for all."""
     texts: dict[str, dict[str, str]] = {label: {} for label in specs}
     for target, text in sorted(define.items(), key=lambda item: ":" in item[0]):
         label, _, name = target.rpartition(":")
@@ -194,14 +193,14 @@ def _definitions(specs: Mapping[str, Spec], define: Mapping[str, str]) -> list[D
             raise StreamtrainError(f"--define {target}: {unknown('source', label, specs)}")
         for each in [label] if label else specs:
             texts[each][name] = text
-    found = []
+    found, defined = [], []
     for label, spec in specs.items():
         try:
             found.append({name: parse_joined(text, spec) for name, text in texts[label].items()})
-            _defined_spec(spec, found[-1])
+            defined.append(_defined_spec(spec, found[-1]))
         except StreamtrainError as error:
             raise StreamtrainError(f"--define{f', in source {label}' * (len(specs) > 1)}: {error}") from None
-    return found
+    return found, defined
 
 
 def _defined_spec(spec: Spec, definitions: Definitions) -> Spec:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.columns import ArrayColumn, LazyEpisode
-from streamtrain.data.defaults import Defaults, role
+from streamtrain.data.defaults import Defaults, role, words_of
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
@@ -95,7 +95,7 @@ class CSVLoader(FileLoader):
         )
 
     def default_fields(self, spec: Spec) -> Defaults:
-        words = {name: _words(name) for name, field in spec.items() if field.is_numeric and field.size}
+        words = {name: set(words_of(name)) for name, field in spec.items() if field.is_numeric and field.size}
         present = [name for name in words if not words[name] & (_PAST_WORDS | {"next", "future"})]
         present = [name for name in present if not words[name] & _CLOCK_WORDS]
         outputs = [name for name in present if role(name) == "action"]
@@ -190,10 +190,6 @@ def _refuse_several_episodes(path: str, columns: Fields) -> None:
                 raise StreamtrainError(
                     f"{path} holds {count} episodes, going by its column {name!r}. Save one file per episode."
                 )
-
-
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
 def _separator(value: str) -> str | None:

@@ -7,6 +7,7 @@ pickled, and the bounds hold however many loaders and episodes there are.
 import math
 import os
 import stat
+import struct
 import weakref
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ known = Lru(32 * 2**20)
 _descriptors = Lru(32)
 
 LFS_START = b"version https://git-lfs"
+ZIP_HEADER = struct.Struct("<26xHH")  # of a member; ends with the lengths of its name and its extra field
 
 
 class File(NamedTuple):

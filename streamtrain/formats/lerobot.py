@@ -21,7 +21,7 @@ from streamtrain.formats.folders import PathLike, Survey, in_order, splits_by_fo
 from streamtrain.formats.lerobot_cameras import pictures, video
 from streamtrain.formats.lerobot_catalog import INFO, Catalog
 from streamtrain.formats.lerobot_table import StepTable
-from streamtrain.formats.wrappers import Deferred, broken
+from streamtrain.formats.wrappers import Deferred, broken, constant
 
 _PARTS = ("data", "images", "meta", "videos")
 _STATES = ("observation.state", "observation.environment_state")
@@ -167,7 +167,7 @@ def _stored(table: StepTable, rows: range, name: str) -> Column:
 def _instructions(catalog: Catalog, table: StepTable, rows: range, number: int) -> Column:
     usual = catalog.first_task(number)
     if "task_index" not in table.types:
-        return ArrayColumn(np.broadcast_to(np.array(usual), len(rows)))
+        return constant(usual, len(rows))
     indices = table.numpy("task_index", rows.start, rows.stop).ravel().tolist()
     return ArrayColumn(np.array([catalog.tasks.get(index, usual) for index in indices]))
 

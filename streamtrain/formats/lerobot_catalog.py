@@ -1,6 +1,5 @@
 """What a LeRobot dataset's `meta/` folder says: which episodes there are, and where each one lies."""
 
-import json
 import os
 import re
 import sys
@@ -12,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.arrow_values import pyarrow
-from streamtrain.formats.disk import File, read_bytes, unreadable
+from streamtrain.formats.disk import File
 from streamtrain.formats.folders import find_files
 from streamtrain.formats.lerobot_table import StepTable
+from streamtrain.formats.sidecars import read_json, read_json_lines
 
 INFO = "meta/info.json"
 
@@ -54,7 +53,7 @@ class Catalog:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.info_path = str(root / INFO)
-        self.info = _json(self.info_path, _content(self.info_path))
+        self.info = read_json(self.info_path)
         self.features: dict[str, Any] = self.info.get("features") or {}
         self._templates = self._read_templates()
         if not isinstance(self.features, dict) or not all(
@@ -111,7 +110,7 @@ class Catalog:
         """The text of each `task_index`."""
         lines, table = self.root / "meta/tasks.jsonl", self.root / "meta/tasks.parquet"
         if not table.exists():
-            rows = _json_lines(lines) if lines.exists() else ()
+            rows = read_json_lines(str(lines)) if lines.exists() else ()
             return {_index(row, "task_index", lines): str(row.get("task", "")) for row in rows}
         stored = StepTable(File.at(table))
         # Where pandas wrote the texts as its index, their column has no proper name.
@@ -153,7 +152,7 @@ class Catalog:
         lines, folder = self.root / "meta/episodes.jsonl", self.root / "meta/episodes"
         names = find_files(folder, (".parquet",))[1] if folder.is_dir() else []
         if lines.exists() and not (names and self.shares_files):  # a conversion may leave the old list
-            yield from _json_lines(lines)
+            yield from read_json_lines(str(lines))
             return
         faults = []
         for name in names:
@@ -252,27 +251,6 @@ def inside(name: str, source: str) -> str:
     if path.is_absolute() or ".." in path.parts or "\0" in name:
         raise StreamtrainError(f"{source} leads to {name!r}, which is outside the dataset")
     return str(path)
-
-
-def _content(path: str) -> bytes:
-    check_size(path, File.at(path).size)
-    return read_bytes(path)
-
-
-def _json(path: str, text: bytes, where: str = "") -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise unreadable(path, "JSON", f"{where}{error}") from None
-    if not isinstance(value, dict):
-        raise unreadable(path, "JSON", f"{where}expected an object in braces")
-    return value
-
-
-def _json_lines(path: Path) -> Iterator[Row]:
-    for number, line in enumerate(_content(str(path)).splitlines(), 1):
-        if line.strip():
-            yield _json(str(path), line, f"line {number}: ")
 
 
 def _index(row: Row, name: str, source: Path) -> int:

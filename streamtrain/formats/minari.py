@@ -11,7 +11,6 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode, Mapped, Rows
@@ -23,9 +22,9 @@ from streamtrain.formats.alignment import decoded
 from streamtrain.formats.arrow import Table
 from streamtrain.formats.arrow_values import is_array
 from streamtrain.formats.base import FileLoader
-from streamtrain.formats.disk import File, unreadable
+from streamtrain.formats.disk import File
 from streamtrain.formats.folders import HDF5_SUFFIXES, PathLike, Survey, in_order, suffix, walk
-from streamtrain.formats.hdf5 import Group, members
+from streamtrain.formats.hdf5 import Group, attribute, members
 from streamtrain.formats.pictures import as_frames
 from streamtrain.formats.sidecars import read_json
 from streamtrain.formats.wrappers import Deferred, Repeated, as_text
@@ -270,7 +269,8 @@ def _store(folder: Path, files: list[Path], whole: bool) -> _Store:
         matches = map(_EPISODE_GROUP.fullmatch, in_order(members(File.at(main_file), "/")))
         episodes = {match[1]: match[0] for match in matches if match}
         if "action_space" not in metadata:  # up to Minari 0.4.3
-            metadata = _root_attributes(main_file) | metadata
+            names = ("total_episodes", *_SPACES.values())
+            metadata = {name: attribute(File.at(main_file), "/", name) for name in names} | metadata
     else:
         episodes = {file.parent.name: f"{file.parent.name}/{file.name}" for file in files}
         if not metadata:
@@ -287,15 +287,6 @@ def _store(folder: Path, files: list[Path], whole: bool) -> _Store:
                 f"cannot read the {entry} of {folder}: it is damaged ({error!r})"
             ) from None
     return _Store(str(folder), main_file, spaces, episodes)
-
-
-def _root_attributes(path: str) -> dict[str, Any]:
-    try:
-        # Given a stream, the library cannot clash with another handle on the same file.
-        with open(path, "rb") as stream, h5py.File(stream, "r") as file:
-            return {name: file.attrs.get(name) for name in ("total_episodes", *_SPACES.values())}
-    except OSError as error:
-        raise unreadable(path, "an HDF5 file", error) from None
 
 
 def _spaces(name: str, space: Any) -> Iterator[tuple[str, _Space]]:

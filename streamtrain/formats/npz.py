@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from streamtrain.data.columns import Column
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
-from streamtrain.formats.disk import COLUMN_BYTES, File, RawColumn, known, unreadable
+from streamtrain.formats.disk import COLUMN_BYTES, ZIP_HEADER, File, RawColumn, known, unreadable
 from streamtrain.formats.spill import Store, unpacked
 from streamtrain.formats.wrappers import broken
 
@@ -31,7 +31,6 @@ _ERRORS = (
     TypeError,
     struct.error,
 )
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 _DEEP_BYTES, _MOST_DEEP_READS = 2**20, 2
 _BLOCK_BYTES = 2**20
 
@@ -101,7 +100,7 @@ def _locate(file: File, stream: IO[bytes], archive: zipfile.ZipFile, member: zip
     if fortran or compressed:
         return _ZippedColumn(file, member.filename, header_bytes, shape, stored, fortran)
     stream.seek(member.header_offset)
-    zip_header_bytes = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size)))
+    zip_header_bytes = ZIP_HEADER.size + sum(ZIP_HEADER.unpack(stream.read(ZIP_HEADER.size)))
     return RawColumn(file, member.header_offset + zip_header_bytes + header_bytes, shape, stored)
 
 

@@ -13,7 +13,7 @@ from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.alignment import Rule, actions_among, apply_plan, plan_rows
 from streamtrain.formats.containers import ARRAY_SUFFIXES, Stored
 from streamtrain.formats.disk import File
-from streamtrain.formats.folders import PathLike, Survey, find_files
+from streamtrain.formats.folders import CSV_SUFFIXES, PathLike, Survey, find_files
 from streamtrain.formats.guessing import guessed
 from streamtrain.formats.records import PICKLE_SUFFIXES, Contents, contents
 from streamtrain.formats.shards import ShardsLoader
@@ -68,7 +68,7 @@ class PickledEpisodesLoader(ShardsLoader):
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
-        paths, rivals = survey.ending(*PICKLE_SUFFIXES), survey.ending(*ARRAY_SUFFIXES, ".csv", ".tsv")
+        paths, rivals = survey.ending(*PICKLE_SUFFIXES), survey.ending(*ARRAY_SUFFIXES, *CSV_SUFFIXES)
         if not rivals:
             return bool(paths)  # opening says what is wrong with them
         for path in paths[:_PROBED_FILES]:

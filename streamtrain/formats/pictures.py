@@ -13,14 +13,13 @@ from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.disk import read_bytes, unreadable
 
-MOST_PIXELS = 2**26  # per frame, for decoders that take a limit of their own
+JPEG_START = b"\xff\xd8\xff"
+ROWS_AT_ONCE = 32  # encoded rows held in memory
 
 _PNG_START = b"\x89PNG\r\n\x1a\n"
-_JPEG_START = b"\xff\xd8\xff"
 _PNG_HEADER = struct.Struct(">8s8xIIBB")
 _PNG_GREY = 0
 _PIXEL_BYTES = 8  # the most that a decoder takes: four channels of 16 bits
-_ROWS_AT_ONCE = 32  # encoded frames held in memory
 
 PngDecoder = Callable[[bytes, np.ndarray], None]
 
@@ -94,8 +93,8 @@ class EncodedRows(Column):
         self.dtype = np.dtype(np.uint16 if grey_bits == 16 else np.uint8)
 
     def read_into(self, out: np.ndarray, start: int) -> None:
-        for first in range(0, len(out), _ROWS_AT_ONCE):
-            frames = out[first : first + _ROWS_AT_ONCE]
+        for first in range(0, len(out), ROWS_AT_ONCE):
+            frames = out[first : first + ROWS_AT_ONCE]
             encoded = self.source.read(start + first, start + first + len(frames))
             for row, (data, frame) in enumerate(zip(encoded, frames, strict=True), start + first):
                 try:
@@ -105,7 +104,7 @@ class EncodedRows(Column):
 
     def _decode(self, data: bytes, frame: np.ndarray, row: int) -> None:
         _check_same_size(_header(data)[0], frame, f"{self.label}, frame {row}")
-        if data.startswith(_JPEG_START):
+        if data.startswith(JPEG_START):
             simplejpeg.decode_jpeg(data, self.colours if frame.ndim == 3 else "GRAY", buffer=frame)
         elif frame.ndim == 3:
             decode_rgb(data, frame)
@@ -119,7 +118,7 @@ class EncodedRows(Column):
 def as_frames(column: Column, label: str, swap_jpeg: bool) -> Column | None:
     """The decoded frames, if the first row of this column of bytes is a JPEG or a PNG."""
     first = bytes(column.read(0, 1)[0])
-    if first.startswith((_JPEG_START, _PNG_START)):
+    if first.startswith((JPEG_START, _PNG_START)):
         return EncodedRows(column, first, label, swap_jpeg)
     return None
 

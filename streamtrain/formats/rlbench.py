@@ -15,8 +15,8 @@ from streamtrain.formats.base import FileLoader, choice
 from streamtrain.formats.disk import File
 from streamtrain.formats.folders import PathLike, Survey, in_order, walk
 from streamtrain.formats.rlbench_frames import Metres, frames, has_frames
-from streamtrain.formats.rlbench_steps import COMMAND, read_number, read_sentences, read_steps, repeated
-from streamtrain.formats.wrappers import Deferred, broken
+from streamtrain.formats.rlbench_steps import COMMAND, read_number, read_sentences, read_steps
+from streamtrain.formats.wrappers import Deferred, broken, constant
 
 _STEPS_FILE = "low_dim_obs.pkl"
 _SENTENCES_FILE = "variation_descriptions.pkl"
@@ -168,7 +168,7 @@ def _cameras(names: Iterable[str]) -> list[str]:
 
 
 def _variation(length: int, path: str) -> Column:
-    return repeated(read_number(File.at(path)), length)
+    return constant(read_number(File.at(path)), length)
 
 
 def _above(episode: str) -> str | None:
@@ -187,4 +187,4 @@ def _instructions(path: str | None, length: int) -> dict[str, Column]:
     if not sentences:
         return {}
     texts = {"instruction": sentences[0], "variation_descriptions": "\n".join(sentences)}
-    return {name: repeated(text, length) for name, text in texts.items()}
+    return {name: constant(text, length) for name, text in texts.items()}

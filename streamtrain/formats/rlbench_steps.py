@@ -10,7 +10,7 @@ from streamtrain.errors import StreamtrainError
 from streamtrain.formats.disk import COLUMN_BYTES, File, known
 from streamtrain.formats.pickles import read_pickle
 from streamtrain.formats.records import stacked
-from streamtrain.formats.wrappers import broken
+from streamtrain.formats.wrappers import broken, constant
 
 COMMAND = "joint_position_action"
 
@@ -47,7 +47,7 @@ def read_steps(file: File) -> tuple[int, dict[str, Column]]:
     columns = _attributes(steps, "", file.path)
     columns |= _commands(steps, columns, file.path)
     if isinstance(demo, dict) and isinstance(demo.get("variation_number"), int | np.integer):
-        columns["variation_number"] = repeated(np.int64(demo["variation_number"]), len(steps))
+        columns["variation_number"] = constant(np.int64(demo["variation_number"]), len(steps))
     weight = sum(c.array.nbytes for c in columns.values() if isinstance(c, ArrayColumn))
     return known.put((file, "steps"), (len(steps), columns), weight + 2 * COLUMN_BYTES * len(columns))
 
@@ -69,10 +69,6 @@ def read_number(file: File) -> np.int64:
     if not isinstance(number, int | np.integer):
         raise StreamtrainError(f"{file.path} does not hold a number")
     return np.int64(number)
-
-
-def repeated(value: Any, length: int) -> Column:
-    return ArrayColumn(np.broadcast_to(np.asarray(value), (length,)))
 
 
 def _attributes(steps: list[Any], prefix: str, path: str) -> dict[str, Column]:

@@ -12,10 +12,11 @@ import numpy as np
 import simplejpeg
 
 from streamtrain.data.columns import ArrayColumn, Column
-from streamtrain.data.limits import check_size
+from streamtrain.data.limits import MOST_PIXELS, check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.pictures import (
-    MOST_PIXELS,
+    JPEG_START,
+    ROWS_AT_ONCE,
     as_frames,
     decode_grey,
     decode_rgb,
@@ -26,9 +27,7 @@ from streamtrain.formats.sidecars import read_json
 from streamtrain.formats.tfrecord import Example, Kind
 from streamtrain.formats.wrappers import as_text
 
-_JPEG_START = b"\xff\xd8\xff"
 _JPEG_COLOURS = {1: "GRAY", 3: "RGB", 4: "RGBA"}
-_ROWS_AT_ONCE = 32  # encoded rows held in memory
 _VALUES_AT_ONCE = 2**20  # integers are 8 bytes each until they are given their dtype
 _MOST_INFLATED = 1032  # zlib cannot shrink anything by a larger factor
 # What the first generation of the file calls, by class, the entries that the second calls by key.
@@ -227,8 +226,8 @@ class _Encoded(Column):
         """Fill one row, or raise ValueError."""
 
     def read_into(self, out: np.ndarray, start: int) -> None:
-        for top in range(0, len(out), _ROWS_AT_ONCE):
-            stop = min(top + _ROWS_AT_ONCE, len(out))
+        for top in range(0, len(out), ROWS_AT_ONCE):
+            stop = min(top + ROWS_AT_ONCE, len(out))
             for row, data in enumerate(self.source.read(start + top, start + stop), top):
                 try:
                     self.decode(data, out[row, ...])
@@ -281,7 +280,7 @@ class _Pictures(_Encoded):
         channels = out.shape[2]
         if self.dtype == np.float32 and channels == 1:  # the four bytes of a pixel are one float
             out[..., 0] = decode_words(data, "<").view("<f4")
-        elif data.startswith(_JPEG_START) and self.dtype == np.uint8 and channels in _JPEG_COLOURS:
+        elif data.startswith(JPEG_START) and self.dtype == np.uint8 and channels in _JPEG_COLOURS:
             simplejpeg.decode_jpeg(data, _JPEG_COLOURS[channels], buffer=out)
         elif self.dtype == np.uint8 and channels == 3:
             decode_rgb(data, out)
@@ -294,7 +293,7 @@ class _Pictures(_Encoded):
 
     @staticmethod
     def _header(data: bytes) -> tuple[tuple[int, int], bool]:
-        if not data.startswith(_JPEG_START):
+        if not data.startswith(JPEG_START):
             size, grey_bits = png_header(data)
             return size, bool(grey_bits)
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.columns import Column
+from streamtrain.data.limits import MOST_PIXELS
 from streamtrain.errors import StreamtrainError, require
 from streamtrain.formats.disk import COLUMN_BYTES, File, known, unreadable
 from streamtrain.formats.lru import Lru
@@ -25,7 +26,6 @@ _OPENING = {
 # Left to itself, FFmpeg decodes some frames on opening, to learn what we do not need.
 _HEADER_ONLY = {"codec_whitelist": "none"}
 _PROBED_PACKETS = 32
-_MOST_PIXELS = 2**26  # per frame, twice 8K; a decoder holds many frames
 
 _decoders = Lru(8)  # each holds its reference frames: a few MiB at 640x480
 
@@ -155,12 +155,12 @@ class _Decoder:
         if not codec.width:  # MPEG-4 part 2 states the size in a header that only its decoder reads
             self.container.close()
             codec = self._open(av, _OPENING)
-        if not 0 < codec.height * codec.width <= _MOST_PIXELS:
+        if not 0 < codec.height * codec.width <= MOST_PIXELS:
             raise ValueError(
-                f"its header claims {codec.width}x{codec.height} pixels; the limit is {_MOST_PIXELS:,}"
+                f"its header claims {codec.width}x{codec.height} pixels; the limit is {MOST_PIXELS:,}"
             )
         codec.thread_count = 1  # the loader processes are the parallelism
-        codec.options = {"max_pixels": str(_MOST_PIXELS)}
+        codec.options = {"max_pixels": str(MOST_PIXELS)}
         self.size = codec.height, codec.width
         self.converter = av.video.reformatter.VideoReformatter()
         self.forget_position()

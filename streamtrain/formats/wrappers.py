@@ -60,6 +60,11 @@ class Repeated(Column):
         out[...] = read_whole(self.source).reshape(self.shape[1:])
 
 
+def constant(value: Any, length: int) -> Column:
+    """A number or a text that is already at hand, on each of `length` rows."""
+    return ArrayColumn(np.broadcast_to(value, (length,)))
+
+
 def read_whole(column: Column) -> np.ndarray:
     """All of a stored array, which may be a scalar."""
     if isinstance(column, ArrayColumn):

@@ -8,7 +8,6 @@ import io
 import lzma
 import os
 import re
-import struct
 import zipfile
 import zlib
 from collections.abc import Hashable
@@ -19,14 +18,13 @@ import numpy as np
 from streamtrain.data.limits import check_size
 from streamtrain.data.provenance import note_file
 from streamtrain.errors import StreamtrainError
-from streamtrain.formats.disk import File, read_bytes, unreadable
+from streamtrain.formats.disk import ZIP_HEADER, File, read_bytes, unreadable
 from streamtrain.formats.folders import suffix, walk
 
 ENDS = "meta/episode_ends"
 HEADERS = (".zarray", "zarr.json")  # of Zarr 2 and 3
 
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError)
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 _MEMBER = np.dtype([("offset", "i8"), ("packed", "i8"), ("size", "i8"), ("crc", "u4"), ("method", "u2")])
 _ROOT = re.compile(rf"((?:.*/)?){ENDS}/(?:\.zarray|zarr\.json)")
 _STRAY = re.compile(r"(^|/)(\._|__MACOSX/)")
@@ -104,7 +102,7 @@ class ZipStore:
         offset, info.compress_size, info.file_size, info.CRC, info.compress_type = self._members[index].item()
         check_size(self.name(key), max(info.file_size, info.compress_size))
         try:
-            offset += _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(self._bytes(offset, _LOCAL_HEADER.size)))
+            offset += ZIP_HEADER.size + sum(ZIP_HEADER.unpack(self._bytes(offset, ZIP_HEADER.size)))
             packed = io.BytesIO(self._bytes(offset, info.compress_size))
             with zipfile.ZipExtFile(packed, "r", info) as content:  # it verifies the checksum
                 return content.read(info.file_size + 1)
