@@ -1,12 +1,9 @@
 """Minari's datasets: one HDF5 file of episode groups, or an Arrow or Parquet file per episode."""
 
-import json
 import math
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -17,44 +14,20 @@ from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode, Mapped, R
 from streamtrain.data.defaults import Defaults
 from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.loader import Episode
-from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.alignment import decoded
 from streamtrain.formats.arrow import Table
 from streamtrain.formats.arrow_values import is_array
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.disk import File
-from streamtrain.formats.folders import HDF5_SUFFIXES, PathLike, Survey, in_order, suffix, walk
-from streamtrain.formats.hdf5 import Group, attribute, members
+from streamtrain.formats.folders import PathLike, Survey, in_order
+from streamtrain.formats.hdf5 import Group
+from streamtrain.formats.minari_catalog import Space, find_stores, holds_minari
 from streamtrain.formats.pictures import as_frames
-from streamtrain.formats.sidecars import read_json
 from streamtrain.formats.wrappers import Deferred, Repeated, as_text
 
-_MAIN_FILE = "main_data.hdf5"
-_METADATA = "metadata.json"
-_PART_FILES = ("part-0.arrow", "part-0.parquet")
-_EPISODE_GROUP = re.compile(r"episode_([0-9]+)")
 _TUPLE_MEMBER = re.compile(r"(?<=/)_index_([0-9]+)(?=/|$)")
 _PER_ACTION = ("actions", "rewards", "terminations", "truncations")
-_SPACES = {"observations": "observation_space", "actions": "action_space"}
-
-
-@dataclass(frozen=True)
-class _Space:
-    """A Gymnasium space that is neither a Dict nor a Tuple."""
-
-    kind: str
-    shape: tuple[int, ...] | None
-    lowest: int  # class, of a Discrete or MultiDiscrete space
-
-
-@dataclass(frozen=True)
-class _Store:
-    """One dataset's `data` folder."""
-
-    folder: str
-    main_file: str | None  # None for Arrow and Parquet
-    spaces: dict[str, _Space]  # by field
-    episodes: dict[str, str]  # by number: its HDF5 group, or its file within the folder
 
 
 class MinariLoader(FileLoader):
@@ -68,11 +41,7 @@ class MinariLoader(FileLoader):
 
     def __init__(self, path: PathLike, **options: Any) -> None:
         super().__init__(path, **options)
-        stores = list(_stores(self.path))
-        if not stores:
-            raise StreamtrainError(
-                f"found no Minari data in {self.path}: no {_MAIN_FILE}, nor <N>/{' or '.join(_PART_FILES)}"
-            )
+        stores = find_stores(self.path)
         names = [Path(os.path.relpath(store.folder, self.path)).as_posix() for store in stores]
         names = [name.removesuffix("/data") for name in names]
         if any(store.spaces != stores[0].spaces for store in stores):
@@ -84,9 +53,7 @@ class MinariLoader(FileLoader):
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
-        return any(_data_folder(file, alone=file == survey.path) for file in survey.files) or (
-            survey.path.name == _METADATA and any(map(_data_folder, Survey.of(survey.path.parent).files))
-        )
+        return holds_minari(survey)
 
     def list_episodes(self) -> list[str]:
         return [
@@ -121,7 +88,7 @@ class MinariLoader(FileLoader):
 
 
 class _Hdf5Fields:
-    def __init__(self, group: Group, spaces: dict[str, _Space]) -> None:
+    def __init__(self, group: Group, spaces: dict[str, Space]) -> None:
         self.group = group
         self.spaces = spaces
         self.place = f"{group.file.path}: {group.prefix.rstrip('/')}"
@@ -145,7 +112,7 @@ class _Hdf5Fields:
 
 
 class _ArrowFields:
-    def __init__(self, table: Table, spaces: dict[str, _Space]) -> None:
+    def __init__(self, table: Table, spaces: dict[str, Space]) -> None:
         self.table = table
         self.spaces = spaces
         self.names = [name for name, kind in table.types.items() if is_array(kind)]
@@ -211,7 +178,7 @@ def _field_names(stored: tuple[str, ...]) -> dict[str, str]:
     return {_TUPLE_MEMBER.sub(r"\1", name): name for name in in_order(stored)}
 
 
-def _head(space: _Space | None, field: FieldSpec) -> str:
+def _head(space: Space | None, field: FieldSpec) -> str:
     """What to append to an action's name, where its dtype alone would suggest the wrong head."""
     taken_for_class = field.dtype.kind in "iu" and field.size == 1
     if space is None:
@@ -221,93 +188,3 @@ def _head(space: _Space | None, field: FieldSpec) -> str:
     if space.kind in ("Discrete", "MultiDiscrete") and space.lowest >= 0:
         return "" if taken_for_class else ":categorical"
     return ":mse" if taken_for_class else ""
-
-
-def _data_folder(file: Path, alone: bool = False) -> Path | None:
-    """The folder of the dataset whose episodes this file holds. A file given `alone` may be renamed."""
-    name = file.name.lower()
-    if name in _PART_FILES and file.parent.name.isdecimal():
-        described = (file.parent / _METADATA).exists() or (file.parent.parent / _METADATA).exists()
-        return file.parent.parent if described else None
-    if name == _MAIN_FILE:
-        return file.parent
-    if alone and suffix(name) in HDF5_SUFFIXES:
-        with suppress(StreamtrainError):
-            opened = File.at(file)
-            first = next(filter(_EPISODE_GROUP.fullmatch, members(opened, "/")), None)
-            if first and "terminations" in members(opened, first):
-                return file.parent
-    return None
-
-
-def _stores(path: Path) -> Iterator[_Store]:
-    if path.name == _METADATA:
-        path = path.parent
-    if path.is_dir():
-        names = (*_PART_FILES, _MAIN_FILE)
-        files = [
-            path / prefix / name for prefix, _, found in walk(path) for name in found if name.lower() in names
-        ]
-    else:
-        files = [path]
-    by_folder: dict[Path, list[Path]] = {}
-    for file in files:
-        if folder := _data_folder(file, alone=file == path):
-            by_folder.setdefault(folder, []).append(file)
-    for folder, found in by_folder.items():
-        yield _store(
-            folder, found, whole=path not in (found[0], found[0].parent) or found[0].parent == folder
-        )
-
-
-def _store(folder: Path, files: list[Path], whole: bool) -> _Store:
-    """`whole` is false where the user named one episode, and so does not miss the others."""
-    described = folder / _METADATA
-    metadata = read_json(str(described)) if described.exists() else {}
-    main_file = str(files[0]) if files[0].parent == folder else None
-    if main_file:
-        matches = map(_EPISODE_GROUP.fullmatch, in_order(members(File.at(main_file), "/")))
-        episodes = {match[1]: match[0] for match in matches if match}
-        if "action_space" not in metadata:  # up to Minari 0.4.3
-            names = ("total_episodes", *_SPACES.values())
-            metadata = {name: attribute(File.at(main_file), "/", name) for name in names} | metadata
-    else:
-        episodes = {file.parent.name: f"{file.parent.name}/{file.name}" for file in files}
-        if not metadata:
-            warn(f"{described} is missing, so observations and actions have lost their shapes")
-    declared = metadata.get("total_episodes")
-    if whole and isinstance(declared, int | np.integer) and declared > len(episodes):
-        warn(f"{declared - len(episodes)} of the {declared} episodes that {folder} declares are missing")
-    spaces: dict[str, _Space] = {}
-    for name, entry in _SPACES.items():
-        try:
-            spaces.update(_spaces(name, metadata.get(entry)))
-        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
-            raise StreamtrainError(
-                f"cannot read the {entry} of {folder}: it is damaged ({error!r})"
-            ) from None
-    return _Store(str(folder), main_file, spaces, episodes)
-
-
-def _spaces(name: str, space: Any) -> Iterator[tuple[str, _Space]]:
-    if isinstance(space, str | bytes):
-        space = json.loads(space)
-    if space is None:
-        return
-    kind = space["type"]
-    if kind in ("Dict", "Tuple"):
-        parts = space["subspaces"]
-        for member, part in parts.items() if kind == "Dict" else enumerate(parts):
-            yield from _spaces(f"{name}/{member}", part)
-        return
-    shape: Any = None
-    if kind == "Box":
-        shape = space["shape"]
-    elif kind == "Discrete":
-        shape = ()
-    elif kind == "MultiDiscrete":
-        shape = np.shape(space["nvec"])
-    elif kind == "MultiBinary":
-        shape = np.atleast_1d(space["n"])
-    lowest = int(np.min(space.get("start", 0)))
-    yield name, _Space(kind, None if shape is None else tuple(map(int, shape)), lowest)

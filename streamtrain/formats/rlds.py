@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,49 +14,22 @@ from streamtrain.data.columns import Column, LazyEpisode
 from streamtrain.data.defaults import Defaults, action_fields, role
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
-from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.arrow import Table
 from streamtrain.formats.base import FileLoader, on_or_off
 from streamtrain.formats.disk import File
-from streamtrain.formats.folders import PathLike, Survey, in_order, walk
-from streamtrain.formats.sidecars import read_json
-from streamtrain.formats.tfds_features import count_items, feature_column, read_features
-from streamtrain.formats.tfrecord import (
-    FRAMING_BYTES,
-    Example,
-    Kind,
-    Record,
-    Span,
-    count_records,
-    find_record,
-)
+from streamtrain.formats.folders import PathLike, Survey
+from streamtrain.formats.rlds_shards import FEATURES, INFO, Shard, dataset_folders, shards_by_split
+from streamtrain.formats.tfds_columns import count_items, feature_column
+from streamtrain.formats.tfds_features import read_features
+from streamtrain.formats.tfrecord import Example, Kind, Record, Span, find_record
 from streamtrain.formats.wrappers import Deferred, Repeated
 
-_FEATURES = "features.json"
-_INFO = "dataset_info.json"
 _STEPS = "steps/"
-_USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_TEMPLATE_PARTS = {
-    "DATASET": r"[^/]+?",
-    "FILEFORMAT": r"(?P<container>tfrecord|parquet|array_record|riegeli)",
-    "SHARD_X_OF_Y": r"(?P<index>[0-9]+)-of-[0-9]+",
-    "SHARD_INDEX": r"(?P<index>[0-9]+)",
-    "NUM_SHARDS": r"[0-9]+",
-}
 _SHARD = re.compile(r"\.(tfrecord|parquet|array_record|riegeli)-[0-9]+(-of-[0-9]+)?$", re.IGNORECASE)
-_SPLIT_OF_SHARD = re.compile(r"[^-]+-(.+)\.\w+-[0-9]+-of-[0-9]+")
-_VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 _PROBED_EPISODES = 5
 # Observations in some Open X datasets that restate the command, or tell how the episode will end.
 _GIVES_AWAY = re.compile(r"_to_go$|commanded|sequence_length")
-
-
-@dataclass(frozen=True)
-class _Shard:
-    path: str
-    first: int  # the number within the split of its first episode
-    count: int
-    is_parquet: bool
 
 
 class RLDSLoader(FileLoader):
@@ -75,9 +47,9 @@ class RLDSLoader(FileLoader):
     def __init__(self, path: PathLike, *, metadata: bool | str = False, **options: Any) -> None:
         super().__init__(path, **options)
         self._metadata = on_or_off("metadata", metadata)
-        folders = _dataset_folders(self.path)
+        folders = dataset_folders(self.path)
         names = [Path(os.path.relpath(folder, self.path)).as_posix() for folder in folders]
-        declared = [read_features(str(folder / _FEATURES)) for folder in folders]
+        declared = [read_features(str(folder / FEATURES)) for folder in folders]
         self._features = declared[0]
         if any(features != self._features for features in declared):
             raise StreamtrainError(
@@ -91,12 +63,12 @@ class RLDSLoader(FileLoader):
         }
         if not self._steps:
             raise StreamtrainError(
-                f"{folders[0] / _FEATURES} declares no sequence of steps, so this TFDS dataset is not RLDS"
+                f"{folders[0] / FEATURES} declares no sequence of steps, so this TFDS dataset is not RLDS"
             )
-        self._shards: dict[str, tuple[str, list[_Shard]]] = {}  # by how keys start: the split and its shards
-        only = self.path if self.path.is_file() and self.path.name not in (_FEATURES, _INFO) else None
+        self._shards: dict[str, tuple[str, list[Shard]]] = {}  # by how keys start: the split and its shards
+        only = self.path if self.path.is_file() and self.path.name not in (FEATURES, INFO) else None
         for name, folder in zip(names, folders, strict=True):
-            for split, shards in _splits(folder, only).items():
+            for split, shards in shards_by_split(folder, only).items():
                 parts = [name] * (len(folders) > 1) + [split] * (split != "train")
                 self._shards["/".join(parts)] = split, shards
 
@@ -104,8 +76,8 @@ class RLDSLoader(FileLoader):
     def detect(cls, survey: Survey) -> bool:
         if any(_SHARD.search(file.name) for file in survey.files):
             return True
-        described = (file.parent for file in survey.files if file.name in (_FEATURES, _INFO))
-        return any((folder / _FEATURES).exists() and (folder / _INFO).exists() for folder in described)
+        described = (file.parent for file in survey.files if file.name in (FEATURES, INFO))
+        return any((folder / FEATURES).exists() and (folder / INFO).exists() for folder in described)
 
     def list_episodes(self) -> list[str]:
         return [key for start in self._shards for key in self._keys(start)]
@@ -159,7 +131,7 @@ class RLDSLoader(FileLoader):
         for name in sorted(self._steps, key=lambda name: name != "is_first"):
             if (length := count_items(example, _STEPS + name, self._steps[name])) is not None:
                 return length
-        raise StreamtrainError(f"{example.record.label} holds none of the steps that {_FEATURES} declares")
+        raise StreamtrainError(f"{example.record.label} holds none of the steps that {FEATURES} declares")
 
     def _per_step(self, example: Example, length: int, name: str) -> Column:
         return feature_column(example, _STEPS + name, self._steps[name], length, per_step=True)
@@ -199,97 +171,3 @@ class RLDSLoader(FileLoader):
                     if (self._per_step(example, self._length(example), name).read() < 0).any():
                         return ":mse"
         return ""
-
-
-def _dataset_folders(path: Path) -> list[Path]:
-    """The folders with a features.json at or under `path`; of several versions, the newest."""
-    if path.is_dir():
-        found = [path / prefix for prefix, _, files in walk(path) if _FEATURES in files]
-    else:
-        found = [folder for folder in islice(path.parents, 2) if (folder / _FEATURES).exists()][:1]
-    if not found:
-        raise StreamtrainError(
-            f"found no {_FEATURES} for {path}. RLDS records cannot be read without it, "
-            "since it alone gives their shapes. Fetch it from where the shards came from."
-        )
-    newest = {folder.parent if _VERSION.fullmatch(folder.name) else folder: folder for folder in found}
-    if older := [folder for folder in found if folder not in newest.values()]:
-        warn(f"left out, since there is a newer version: {listing(older, 5)}")
-    return list(newest.values())
-
-
-def _splits(folder: Path, only: Path | None) -> dict[str, list[_Shard]]:
-    """The shards that are present, `train` first. `only` is the one shard that the user named, if any."""
-    files = in_order(prefix + name for prefix, _, names in walk(folder) for name in names)
-    entries = read_json(str(folder / _INFO)).get("splits") if (folder / _INFO).exists() else None
-    if not entries:
-        matches = filter(None, map(_SPLIT_OF_SHARD.fullmatch, files))
-        entries = [{"name": name} for name in dict.fromkeys(match[1] for match in matches)]
-    splits, declared, absent = {}, 0, 0
-    try:
-        for entry in sorted(entries, key=lambda entry: entry["name"] != "train"):
-            lengths = [max(int(length), 0) for length in entry.get("shardLengths", ())]
-            present = _shard_files(folder, files, entry)
-            if only:
-                present = {index: found for index, found in present.items() if found[0] == str(only)}
-            shards, missing = _counted(present, lengths, int(entry.get("numBytes", -1)))
-            declared, absent = declared + sum(lengths), absent + missing
-            if shards:
-                splits[str(entry["name"])] = shards
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError, re.error) as error:
-        raise StreamtrainError(f"{folder / _INFO} does not describe TFDS splits ({error!r})") from None
-    if not splits:
-        raise StreamtrainError(
-            f"{only} is not one of the shards of {folder}"
-            if only
-            else f"{folder} describes an RLDS dataset but holds none of its shards. Download them."
-        )
-    if absent and not only:
-        warn(f"{absent} of the {declared} episodes that {folder / _INFO} declares are missing")
-    return splits
-
-
-def _shard_files(folder: Path, files: list[str], entry: dict[str, Any]) -> dict[int, tuple[str, bool]]:
-    """By shard index: its path, and whether it is a Parquet file."""
-    parts = _TEMPLATE_PARTS | {"SPLIT": re.escape(entry["name"])}
-    pieces = re.split(r"\{(\w+)\}", entry.get("filepathTemplate") or _USUAL_TEMPLATE)
-    source = "".join(parts[piece] if index % 2 else re.escape(piece) for index, piece in enumerate(pieces))
-    shards = {}
-    for match in filter(None, map(re.compile(source, re.IGNORECASE).fullmatch, files)):
-        container = match.groupdict().get("container", "tfrecord").lower()
-        if container not in ("tfrecord", "parquet"):
-            raise StreamtrainError(
-                f"{folder} is stored as {container}, which cannot be read. "
-                "Convert it with: tfds convert_format --out_file_format tfrecord"
-            )
-        shards[int(match["index"])] = str(folder / match[0]), container == "parquet"
-    return shards
-
-
-def _counted(
-    present: dict[int, tuple[str, bool]], lengths: list[int], payload: int
-) -> tuple[list[_Shard], int]:
-    """The shards of a split, and the number of declared episodes that they lack."""
-    sizes = [os.path.getsize(path) if os.path.exists(path) else 0 for path, _ in present.values()]
-    # If the sizes add up, the download is whole and no shard needs to be opened.
-    whole = payload >= 0 and sum(sizes) == payload + FRAMING_BYTES * sum(lengths)
-    whole = whole and sorted(present) == list(range(len(lengths)))
-    shards, first, missing = [], 0, 0
-    for index in sorted({*present, *range(len(lengths))}):
-        declared = lengths[index] if index < len(lengths) else 0
-        count = 0 if index not in present else declared if whole else _count(*present[index])
-        if count:
-            shards.append(_Shard(present[index][0], first, count, present[index][1]))
-        first += max(count, declared)  # so that an episode keeps its key when more shards arrive
-        missing += max(declared - count, 0)
-    return shards, missing
-
-
-def _count(path: str, is_parquet: bool) -> int:
-    """Damage counts as one more episode, so that it is reported or skipped like any other."""
-    try:
-        if is_parquet:
-            return Table.at(File.at(path)).rows
-        return sum(count_records(File.at(path)))
-    except StreamtrainError:
-        return 1
