@@ -83,6 +83,6 @@ def warn_of_still_columns(scaled: Statistics) -> None:
         )
     if faint:
         warn(
-            f"nearly constant (spread below {STILL_SPREAD:g}), and scaled up, "
-            f"noise included: {listing(faint)}"
+            f"nearly constant (spread below {STILL_SPREAD:g}), "
+            f"and scaled up, noise included: {listing(faint)}"
         )

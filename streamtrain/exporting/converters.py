@@ -99,7 +99,6 @@ def _converting(target: str) -> Iterator[None]:
 
 def _lacking(target: str, operations: set[str]) -> StreamtrainError:
     return StreamtrainError(
-        f"{target} has no built-in operator for TensorFlow's {listing(sorted(operations))}, as the "
-        "model uses "
-        "it. Replace the layer that does so, or choose another --format."
+        f"{target} has no built-in operator for TensorFlow's {listing(sorted(operations))}, "
+        "as the model uses it. Replace the layer that does so, or choose another --format."
     )

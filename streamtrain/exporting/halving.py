@@ -48,16 +48,10 @@ def _halve(model: Any, graph: Any, index: int) -> Any:
         return None
     half, buffer, widen = copy.copy(kernel), schema.BufferT(), schema.OperatorT()
     buffer.data = values.astype(np.float16).view(np.uint8)
-    half.type, half.buffer, half.name = (
-        schema.TensorType.FLOAT16,
-        len(model.buffers),
-        kernel.name + b"_float16",
-    )
-    widen.opcodeIndex, widen.inputs, widen.outputs = (
-        len(model.operatorCodes) - 1,
-        [len(graph.tensors)],
-        [index],
-    )
+    half.name = kernel.name + b"_float16"
+    half.type, half.buffer = schema.TensorType.FLOAT16, len(model.buffers)
+    widen.opcodeIndex = len(model.operatorCodes) - 1
+    widen.inputs, widen.outputs = [len(graph.tensors)], [index]
     kernel.buffer = 0  # which means none
     model.buffers.append(buffer)
     graph.tensors.append(half)

@@ -9,22 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 _MISSING = {
-    "",
-    "nan",
-    "-nan",
-    "na",
-    "n/a",
-    "#n/a",
-    "#na",
-    "#nv",
-    "<na>",
-    "null",
-    "none",
-    "-",
-    "--",
-    "?",
-    "\\n",
-}
+    "", "nan", "-nan", "na", "n/a", "#n/a", "#na", "#nv", "<na>", "null", "none", "-", "--", "?", "\\n",
+}  # fmt: skip
 _TRUTHS = {
     **dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero", "vero"), 1.0),
     **dict.fromkeys(("false", "no", "falsch", "faux", "falso"), 0.0),

@@ -90,7 +90,7 @@ class EpisodeFilesLoader(FileLoader):
             if len({match[0] for name in stored if (match := _EPISODE_GROUP.match(name))}) > 1:
                 raise StreamtrainError(
                     f"{path} seems to hold many episodes, in a layout that no built-in format reads. "
-                    f"Subclass EpisodeLoader to cut it. If it is one episode, use --format episodes."
+                    "Subclass EpisodeLoader to cut it. If it is one episode, use --format episodes."
                 )
         if len(survey.ending(*CSV_SUFFIXES)) > len(paths):  # these may be statistics beside CSV episodes
             numbered = any(_NUMBERED.search(path.name) for path in paths)

@@ -172,9 +172,8 @@ class FlatLoader(ShardsLoader):
                 raise StreamtrainError(f"{doubt}: {_LIMIT_ADVICE}. If it is one episode, N is {rows}.")
             warn(f"{doubt}, so its {rows} rows are taken as one. If they are several, {_LIMIT_ADVICE}.")
         elif not complete and cutting.named(stored, cutting.TERMINAL_FLAGS):
-            self._notes[f"Timeouts are not flagged. If episodes could run out of time, {_LIMIT_ADVICE}."] = (
-                None
-            )
+            note = f"Timeouts are not flagged. If episodes could run out of time, {_LIMIT_ADVICE}."
+            self._notes[note] = None
         ends = cutting.ends_after(flags)
         if len(ends) > 1 and not flags[-1]:
             self._notes["The rows after the last flag are kept as a truncated episode."] = None

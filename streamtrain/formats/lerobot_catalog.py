@@ -230,9 +230,8 @@ class Catalog:
         if "{episode_index" in template:  # hand-made datasets mix the names of the two generations
             values["chunk_index"] = chunk
         for name in ("chunk_index", "file_index"):
-            if (
-                stated := self.place(number, f"videos/{camera}/{name}" if camera else f"data/{name}")
-            ) is not None:
+            stated = self.place(number, f"videos/{camera}/{name}" if camera else f"data/{name}")
+            if stated is not None:
                 values[name] = int(stated)
 
         def value(match: re.Match[str]) -> str:

@@ -79,9 +79,7 @@ class ZipStore:
         beside = prefix[: prefix.rfind("/", 0, -1) + 1] + "videos/"  # where a recording keeps its cameras
         self.videos = sum(name.startswith(beside) and suffix(name) == ".mp4" for name in members)
         keys = sorted(name.removeprefix(prefix) for name in members if name.startswith(prefix))
-        self._nodes = [
-            node for node, _, leaf in (key.rpartition("/") for key in keys) if leaf in HEADERS
-        ]  # fmt: skip
+        self._nodes = [node for node, _, leaf in (key.rpartition("/") for key in keys) if leaf in HEADERS]
         self._keys = np.array([key.encode() for key in keys])
         infos = (members[prefix + key] for key in keys)
         places = ((i.header_offset, i.compress_size, i.file_size, i.CRC, i.compress_type) for i in infos)

@@ -23,9 +23,7 @@ class OutputPort:
     probabilities: bool = False  # the model ends in a softmax or sigmoid, rather than in logits
     chunk: int = 0  # steps that the model predicts at once; 0 for one step and no such axis
     execute: int = 1  # steps between two chunks
-    ensemble: float | None = (
-        None  # overlapping chunks are averaged, the i-th oldest with weight exp(-this * i)
-    )
+    ensemble: float | None = None  # overlapping chunks are averaged, the i-th oldest weighing exp(-this * i)
     relative: str | None = None  # the input, or part of one, that the model's values are counted from
     bounds: tuple[tuple[float, ...], ...] = ()  # the lowest and the highest action, flattened
 
