@@ -27,6 +27,10 @@ class EpisodeError(StreamtrainError):
         return type(self), (self.key, self.reason), self.__dict__
 
 
+class LostWorkerError(StreamtrainError):
+    """Another machine of the run has died or cannot be reached, which is no fault of the input."""
+
+
 class StreamtrainWarning(UserWarning):
     """The work goes on, but perhaps not as the user meant."""
 

@@ -40,20 +40,43 @@ def memory_over_time(process, measure):
                 samples.append(sum(map(measure, [root, *root.children(recursive=True)])))
 
 
+def _unshared(kind):
+    """The start of a command that runs in a namespace of its own. None if that is not permitted."""
+    prefix = ["unshare", kind, *(["--map-root-user"] if os.getuid() else [])]
+    return prefix if _works(prefix) else None
+
+
+def _works(prefix):
+    try:
+        return subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
+    except FileNotFoundError:
+        return False
+
+
 def with_small_disk(folder, size, command):
     """The command with a tmpfs over `folder`, in a mount namespace of its own. None if not permitted."""
     script = f'mount -t tmpfs -o size={size} none "$0" && exec "$@"'
-    prefix = [
-        "unshare",
-        "--mount",
-        *(["--map-root-user"] if os.getuid() else []),
-        "sh",
-        "-c",
-        script,
-        str(folder),
-    ]
-    try:
-        permitted = subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
-    except FileNotFoundError:
-        return None
-    return [*prefix, *map(str, command)] if permitted else None
+    prefix = [*(_unshared("--mount") or ["false"]), "sh", "-c", script, str(folder)]
+    return [*prefix, *map(str, command)] if _works(prefix) else None
+
+
+_BRING_UP_LOOPBACK = """
+import fcntl, socket, struct, sys
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", IFF_UP))
+print("up", flush=True)
+sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def private_network():
+    """Yields the start of commands that share a network with nothing but loopback; None if not permitted."""
+    if (prefix := _unshared("--net")) is None:
+        yield None
+        return
+    command = [*prefix, sys.executable, "-c", _BRING_UP_LOOPBACK]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        user = ["--user", "--preserve-credentials"] if os.getuid() else []
+        entering = ["nsenter", "--target", str(holder.pid), "--net", *user]
+        yield entering if holder.stdout.readline() and _works(entering) else None

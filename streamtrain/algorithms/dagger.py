@@ -36,7 +36,7 @@ class Dagger(Rounds):
 
     def pieces(self) -> Callable[[int], list[Piece]]:
         traces, count = (
-            self.replay.traces(self.settings.window or 0, self.lead, final=False),
+            self.replay.traces(self.settings.window or 0, self.settings.lead, final=False),
             self.settings.batch_size or 1,
         )
         return lambda index: traces.draw(count, self.rng(self.progress.epochs, index))

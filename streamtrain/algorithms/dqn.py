@@ -14,9 +14,7 @@ from streamtrain.data.reader import Reader
 from streamtrain.envs.conduct import ACTION, EXECUTED, Conduct
 from streamtrain.envs.simulator import Outcome
 from streamtrain.models.binding import predict
-from streamtrain.models.padding import ignoring_padding
 from streamtrain.models.storage import copy_model
-from streamtrain.stream.batch import Batch
 from streamtrain.stream.sampler import Piece
 from streamtrain.training.building import Built
 from streamtrain.training.step import REAL, TARGET, Objective, Term
@@ -41,9 +39,8 @@ class DoubleQ(Objective):
 
     def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
         """A step counts if it terminates, or if the row after it is there, as it is at a truncation."""
-        with ignoring_padding(self.trained, batch[REAL]):
-            values = predict(self._model, self._signature, batch, training)[ACTION]
-            lagging = predict(self.target, self._signature, batch, False)[ACTION]
+        values = predict(self._model, self._signature, batch, training)[ACTION]
+        lagging = predict(self.target, self._signature, batch, False)[ACTION]
         places = tf.where(batch[TARGET] & (batch["terminated"] | _next(batch[REAL])))
 
         def at(tensor: Any) -> Any:
@@ -108,8 +105,10 @@ class Dqn(Rounds):
 
     def pieces(self) -> Callable[[int], list[Piece]]:
         window, count = self.settings.window or 0, self.settings.batch_size or 1
-        newest = self.replay.traces(window, self.lead, final=True, since=self.progress.episodes_before)
-        every, share = self.replay.traces(window, self.lead, final=True), count // _NEWEST_SHARE
+        newest = self.replay.traces(
+            window, self.settings.lead, final=True, since=self.progress.episodes_before
+        )
+        every, share = self.replay.traces(window, self.settings.lead, final=True), count // _NEWEST_SHARE
 
         def batch(index: int) -> list[Piece]:
             rng, fresh = self.rng(self.progress.epochs, index), max(share, int(index == 0))
@@ -117,7 +116,7 @@ class Dqn(Rounds):
 
         return batch
 
-    def note(self, batch: Batch) -> None:
+    def note_update(self) -> None:
         if self.progress.update - self.kept["copied_at"] >= self.kept["target_period"]:
             self.objective.refresh_target()
             self.kept["copied_at"] = self.progress.update

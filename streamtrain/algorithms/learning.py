@@ -12,7 +12,7 @@ from typing import Any
 
 from streamtrain import user_code
 from streamtrain.algorithms.demos import checked_demos
-from streamtrain.algorithms.options import DAGGER, DQN, PPO, Algorithm
+from streamtrain.algorithms.options import DAGGER, DQN, LIMITS, PPO, Algorithm
 from streamtrain.algorithms.schedule import RoundProgress
 from streamtrain.algorithms.settling import known_inputs, settle
 from streamtrain.algorithms.setup import Setup
@@ -25,10 +25,9 @@ from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.display import Display, aligned, labelled
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.options import Options, flag
-from streamtrain.stream.pool import Pool
-from streamtrain.stream.pressure import Relief
-from streamtrain.stream.watch import RamWatch
+from streamtrain.stream.pressure import watched_pool
 from streamtrain.training import resuming
+from streamtrain.training.crew import hide_gpus_if_asked
 from streamtrain.training.rolling_out import check_rollouts
 from streamtrain.training.sources import open_source
 
@@ -85,8 +84,10 @@ def learn(
     helper = None if isinstance(given.get(algorithm.helper, ""), str) else given.pop(algorithm.helper)
     own_envs = take_own_envs(given)
     resuming.check_resume_flags(resume, allow_changes, run_dir)
-    resumed = resuming.run_to_resume(run_dir if resume else None, given.get("mirror"), algorithm.name)
+    resuming.restore_from_mirror(run_dir if resume else None, given.get("mirror"))
+    resumed = resuming.run_to_resume(run_dir if resume else None, algorithm.name)
     settings, options = settle(algorithm, given, resumed, model is not None)
+    hide_gpus_if_asked(settings)
     deadline = time.monotonic() + (settings.max_time or math.inf)
     makers = env_makers(own_envs, settings)
     check_rollouts(settings, bool(makers) or not resumed, resumed.record["envs"] if resumed else ())
@@ -100,14 +101,15 @@ def learn(
     with ExitStack() as stack:
         if resumed:
             stack.enter_context(run.locked())
-        resuming.check_folders(run, resume, settings)
+            run.record = RunFolder.open(run.path).record
+        resuming.check_folders(run, settings)
         start = resuming.resume_point(run) if resumed else None
-        pool = stack.enter_context(Pool(settings.workers, settings.load_timeout))
-        relief = Relief(stack.enter_context(RamWatch(settings.memory_limit)), pool)
+        pool, relief = stack.enter_context(
+            watched_pool(settings.workers, settings.load_timeout, settings.memory_limit)
+        )
         grounds = [
             stack.enter_context(Ground(maker, settings, pool.check, expert=helper)) for maker in makers
         ]
-        stack.enter_context(pool.checking(relief.check))
         first = Conduct(labels=True, expert_share=1.0) if algorithm.is_taught else Conduct()
         own_model = model is not None or bool(settings.model)
         world = explore(grounds[0], settings, known_inputs(settings, resumed), first, own_model)
@@ -137,10 +139,8 @@ def learn(
         fitting = Fitting(
             kind(setup, built, start, callbacks), built, pool, relief, run, display, start, grounds
         )
-        display.say(labelled(fitting.describe()))
         if not resumed:
-            stack.enter_context(run.locked())
-            run.check_unused()
+            stack.enter_context(run.claimed())
         fitting.run(callbacks, deadline)
     return run.path
 
@@ -158,9 +158,8 @@ def _is_finished(setup: Setup, start: Checkpoint, allow_changes: bool) -> bool:
     same = run.record["dataset"]["fingerprint"] == (setup.demos and setup.demos.fingerprint)
     now = {name: value for name, value in setup.config.items() if name != helper}
     before = now | run.record["algorithm"]["config"]
-    resuming.check_changes(
-        run, before, now, setup.world.fields, [] if same else ["the demonstrations differ"], allow_changes
-    )
+    in_the_data = [] if same else ["the demonstrations differ"]
+    resuming.check_changes(run, before, now, setup.world.fields, in_the_data, allow_changes, LIMITS)
     progress = RoundProgress.of(start, setup.options)
     return resuming.is_finished(run, progress, setup.settings)
 

@@ -12,6 +12,7 @@ from streamtrain.runs.options import Options, option
 from streamtrain.runs.settings import CHECKPOINTS, ENVIRONMENTS, TRIALS, in_group
 
 USUAL_STEPS = 100_000
+LIMITS = ("episodes", "streak")  # options that only say when to end, so that a resume may change them
 NETWORK = ("inputs", "memory", "units", "layers", "dense", "history", "ids", "id_size", "image_size")
 HELPS = {
     "steps": f"act for this many, and finish the episodes (default: {USUAL_STEPS:,})",
@@ -34,6 +35,7 @@ _SHARED = (
     *("model", "encoder", "finetune", "init_from", "steps", "max_time", "patience", "patience_on", "seed"),
     *("batch_size", "window", "burn_in", "optimizer", "learning_rate", "schedule", "warmup"),
     *("weight_decay", "clip_norm", "define", "workers", "memory_limit", "buffer", "load_timeout"),
+    "cpu_only",
 )
 _DEMOS = ("episodes_dir", "format", "format_options", "loader", "on_error")
 _SMALL = {"units": 64, "dense": (64,), "id_size": 32, "rollout_episodes": 10}

@@ -21,10 +21,9 @@ from streamtrain.envs.writer import episode_file
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.binding import predict
 from streamtrain.models.layers import output_scalings
-from streamtrain.models.padding import ignoring_padding
 from streamtrain.stream.sampler import Piece, Sampler
 from streamtrain.training.building import Built
-from streamtrain.training.step import REAL, TARGET, EpisodePass, Objective, Term
+from streamtrain.training.step import TARGET, EpisodePass, Objective, Term
 
 ADVANTAGE, VALUE_TARGET, LOG_PROBABILITY = "advantage", "value_target", "logprob"
 
@@ -90,9 +89,8 @@ class ClippedObjective(Objective):
 
         The policy runs as it acted, with no dropout: else the ratio would be off before any update.
         """
-        with ignoring_padding(self.trained, batch[REAL]):
-            raw = tf.cast(predict(self._built.model, self._built.signature, batch, False)[ACTION], tf.float32)
-            value = self._critic(batch)
+        raw = tf.cast(predict(self._built.model, self._built.signature, batch, False)[ACTION], tf.float32)
+        value = self._critic(batch)
         if self._log_spread is None:
             legal = tf.math.is_finite(raw)
             logs = tf.where(legal, tf.nn.log_softmax(tf.where(legal, raw, -1e9)), 0.0)
@@ -155,5 +153,5 @@ class Ppo(Rounds):
             seed=int(self.rng(self.progress.epochs).integers(2**32)),
             window=self.settings.window or max(lengths.values()),
             lengths=list(lengths.values()),
-            lead=self.lead,
+            lead=self.settings.lead,
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from streamtrain.algorithms.callback import Callback
 from streamtrain.algorithms.replay import Replay
@@ -27,6 +28,7 @@ from streamtrain.stream.feed import Feed, usual_buffer_bytes
 from streamtrain.stream.sampler import Listed, Piece
 from streamtrain.training.building import Built
 from streamtrain.training.course import Course
+from streamtrain.training.crew import Crew
 from streamtrain.training.monitor import Monitor
 from streamtrain.training.state import ArrayLists
 from streamtrain.training.step import MeasureStep
@@ -46,10 +48,9 @@ class Rounds(Course):
     def __init__(
         self, setup: Setup, built: Built, start: Checkpoint | None, callbacks: Sequence[Any]
     ) -> None:
-        super().__init__(settings := setup.settings)
+        super().__init__(settings := setup.settings, Crew(), tf.distribute.get_strategy())
         self.setup = setup
         self.command = setup.algorithm.name
-        self.lead = settings.burn_in + (settings.history or 1) - 1
         self.replay = Replay(setup.run / REPLAY, setup.demos)
         self.progress = RoundProgress.of(start, setup.options)
         named = setup.run.record.get("milestones", {})  # some are named after their checkpoint was saved
@@ -114,9 +115,6 @@ class Rounds(Course):
                     self._feed.batches(progress.position - 1, progress.per_epoch - 1)
                 ):
                     yield batch
-
-    def note(self, batch: Batch) -> None:
-        """Steps are counted as they are taken, not as they are trained on."""
 
     def results(self) -> dict[str, float]:
         return dict(self.logs)

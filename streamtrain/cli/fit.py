@@ -20,8 +20,4 @@ def run(arguments: argparse.Namespace) -> None:
     fixed = [name for name in ("inputs", "outputs") if name in from_file and not getattr(arguments, name)]
     if arguments.format_options and fixed:
         warn(f"the config file sets the {' and '.join(fixed)}, so --format-options does not choose them")
-    trainer = Trainer(**run_keywords(arguments, from_file, Settings.names()))
-    run_dir = trainer.fit()
-    print(f"results: {run_dir / 'report.html'}")
-    if trainer.twin is not None:
-        print(f"the twin matches the trained model. Load it with streamtrain.load_policy({str(run_dir)!r})")
+    Trainer(**run_keywords(arguments, from_file, Settings.names())).fit()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from streamtrain import __version__
-from streamtrain.errors import StreamtrainError, StreamtrainWarning, unknown
+from streamtrain.errors import LostWorkerError, StreamtrainError, StreamtrainWarning, unknown
 
 COMMANDS = {
     "demo": "record CartPole demos, train on them, and let the twin play",
@@ -26,7 +26,7 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0: done. 2: bad usage or bad input. 128 + N: signal N. Anything else raises, and Python gives 1."""
+    """0: done. 2: bad usage or bad input. 128 + N: signal N. 1: anything else, most of which raises."""
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _dispatch(arguments)
     except StreamtrainError as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2
+        return 1 if isinstance(error, LostWorkerError) else 2
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 128 + signal.SIGINT

@@ -27,6 +27,4 @@ class Command:
 
     def run(self, arguments: argparse.Namespace) -> None:
         from_file = read_config(arguments.config) if arguments.config else {}
-        run_dir = learn(self.algorithm, **run_keywords(arguments, from_file, self.algorithm.names))
-        print(f"results: {run_dir / 'report.html'}")
-        print(f"the twin matches the trained model. Load it with streamtrain.load_policy({str(run_dir)!r})")
+        learn(self.algorithm, **run_keywords(arguments, from_file, self.algorithm.names))

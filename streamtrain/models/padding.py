@@ -40,8 +40,8 @@ def mask_for(tensor: Any, folded: bool = False) -> Any:
 
 
 @contextmanager
-def ignoring_padding(model: keras.Model, mask: Any) -> Iterator[None]:
-    """Mask batch normalisation, activity penalties, and recurrent layers that start from the padded end."""
+def ignoring_padding(model: keras.Layer) -> Iterator[None]:
+    """Give `real_steps` to batch normalisation, activity penalties, and layers that start from the end."""
     layers = [
         layer
         for layer in all_layers(model)
@@ -54,7 +54,7 @@ def ignoring_padding(model: keras.Model, mask: Any) -> Iterator[None]:
     for layer, penalty in penalties:
         vars(layer)["activity_regularizer"] = partial(_penalize_real_steps, penalty)
     try:
-        with real_steps(mask), intercepting(layers, _call_with_mask):
+        with intercepting(layers, _call_with_mask):
             yield
     finally:
         for layer, penalty in penalties:

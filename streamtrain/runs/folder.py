@@ -109,6 +109,13 @@ class RunFolder:
         finally:
             os.close(descriptor)
 
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """As `locked`, for a new run. Another may have begun here since the place was checked."""
+        with self.locked():
+            self.check_unused()
+            yield
+
     def update(self, **entries: Any) -> None:
         self.record = {"format_version": FORMAT_VERSION, **self.record, **entries}
         publish_text(self / "run.json", json.dumps(self.record, indent=2) + "\n")

@@ -218,6 +218,14 @@ class Settings(Options):
     workers: int | None = option(
         None, _RESOURCES, "N", "loader or simulator processes (default: by cores)", least=0
     )
+    distribute: str = option(
+        "auto",
+        _RESOURCES,
+        None,
+        "over all GPUs and the machines of TF_CONFIG; over the tasks of srun; or not at all",
+        choices=("auto", "slurm", "none"),
+    )
+    cpu_only: bool = option(False, _RESOURCES, None, "leave the GPUs alone")
     memory_limit: int | None = option(
         None,
         _RESOURCES,
@@ -270,6 +278,11 @@ class Settings(Options):
                 raise StreamtrainError(f"{flag(name)} needs {flag(needed)}")
         if self.chunk and (self.execute or 0) > self.chunk:
             raise StreamtrainError(f"cannot --execute {self.execute} steps of a --chunk of {self.chunk}")
+
+    @property
+    def lead(self) -> int:
+        """Steps before a window: the burn-in, and the real history of its first frames."""
+        return self.burn_in + (self.history or 1) - 1
 
 
 def in_group(group: str) -> list[str]:

@@ -53,6 +53,12 @@ class Batch(Mapping[str, np.ndarray]):
         return f"Batch({fields})"
 
 
+def blank_batch(spec: Spec) -> Batch:
+    """One step of zeros with no loss, for a machine that has no row of a batch but must join its update."""
+    memory = aligned_copy(np.zeros(batch_bytes(spec, 1, 1), np.uint8))
+    return Batch(carve(memory, spec, 1, 1), [Piece("", 0, 1, lead=1)], [1])
+
+
 def batch_bytes(spec: Spec, rows: int, steps: int) -> int:
     return max(_ALIGNMENT, sum(_aligned(rows * steps * field.step_bytes) for field in spec.values()))
 

@@ -68,14 +68,13 @@ class Feed:
         self._lent: set[int] = set()
         self._largest = 0  # bytes of a batch, as far as is known
         if sampler.longest:
-            rows = min(sampler.batch_size, sampler.pieces_per_epoch)
-            self._largest = batch_bytes(reader.spec, rows, sampler.longest)
+            self._largest = batch_bytes(reader.spec, sampler.most_rows, sampler.longest)
         augment_seed = sampler.seed if augment and reader.is_random else None
         steps = (sampler.longest or 0) if sampler.window else None
         self._job = pool.job(Filler(reader, self._slots, steps, augment_seed, cache))
 
     def batches(self, start: int, stop: int) -> Generator[tuple[int, Batch | None], None, None]:
-        """Batches `start` to `stop` with their indices; None for one whose episodes were all skipped."""
+        """Batches `start` to `stop` with their indices; None for one that has no usable row."""
         pending: deque[_Pending] = deque()
         following = start
         try:
@@ -99,7 +98,7 @@ class Feed:
             self._slots[number].empty()
 
     def _depth(self) -> int:
-        largest = self._largest or batch_bytes(self._reader.spec, self.sampler.batch_size, _GUESSED_STEPS)
+        largest = self._largest or batch_bytes(self._reader.spec, self.sampler.most_rows, _GUESSED_STEPS)
         most = self._most_ahead if largest < _LARGE_BYTES else self._pool.workers + 1
         return 1 if self.shedding else max(1, min(most, self._buffer_bytes // largest - 1))
 

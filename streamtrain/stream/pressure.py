@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.stream.cache import Cache
@@ -72,13 +74,24 @@ class Relief:
             warn(f"memory is short: {cause}. Cache and prefetch are given up until that passes.")
         if not self._shedding or self._critical == 1:
             gc.collect()
-            trim_heap()
+            _trim_heap()
         self._set_shedding(True)
         for feed in self._feeds:
             feed.release()
 
 
-def trim_heap() -> None:
+@contextmanager
+def watched_pool(
+    workers: int | None, load_timeout: float | None, budget: int | None
+) -> Iterator[tuple[Pool, Relief]]:
+    """A pool whose every wait also acts on the memory that is in use."""
+    with Pool(workers, load_timeout) as pool, RamWatch(budget) as watch:
+        relief = Relief(watch, pool)
+        with pool.checking(relief.check):
+            yield pool, relief
+
+
+def _trim_heap() -> None:
     """Have glibc return freed memory, which it would otherwise keep."""
     if is_tuned() and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)

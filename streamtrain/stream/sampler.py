@@ -38,6 +38,7 @@ class Sampler:
         by_length: batch whole episodes of similar length; needs `lengths`.
         shares: a pass keeps its size, but the sources share its steps by weight.
             Each source goes through all of its pieces before it repeats one.
+        rank, ranks: give only every `ranks`-th row of a batch, from `rank` on. That may be none.
     """
 
     def __init__(
@@ -54,6 +55,8 @@ class Sampler:
         lead: int = 0,
         by_length: bool = False,
         shares: Sequence[Share] = (),
+        rank: int = 0,
+        ranks: int = 1,
     ) -> None:
         self._by_length = by_length and not window  # windows are alike already
         self.keys = keys
@@ -65,6 +68,7 @@ class Sampler:
         self._shuffle = shuffle
         self._lead = lead
         self._shares = shares
+        self._rank, self._ranks = rank, ranks
         self._lengths = np.asarray([] if lengths is None else lengths, np.int64)
         counts = np.ones(len(keys), np.int64)
         if window:
@@ -85,6 +89,11 @@ class Sampler:
     @property
     def batches_per_epoch(self) -> int:
         return -(-self.pieces_per_epoch // self.batch_size)
+
+    @property
+    def most_rows(self) -> int:
+        """That `batch` gives."""
+        return -(-min(self.batch_size, self.pieces_per_epoch or self.batch_size) // self._ranks)
 
     @property
     def longest(self) -> int | None:
@@ -108,7 +117,9 @@ class Sampler:
     def batch(self, index: int) -> list[Piece]:
         """The rows of a batch; `index` runs on through the epochs."""
         epoch, place = divmod(index, self.batches_per_epoch)
-        numbers = self._epoch_order(epoch)[place * self.batch_size :][: self.batch_size]
+        numbers = self._epoch_order(epoch)[place * self.batch_size :][
+            self._rank : self.batch_size : self._ranks
+        ]
         if not self.window:
             return [Piece(self.keys[number]) for number in numbers.tolist()]
         episodes, starts, stops = self._windows(numbers)

@@ -12,6 +12,7 @@ from streamtrain.stream.watch import RamWatch
 from streamtrain.units import format_bytes
 
 if TYPE_CHECKING:
+    from streamtrain.training.crew import Crew
     from streamtrain.training.plan import Plan
 
 _CAMERA_BYTES = 128  # of the default encoder's activations and gradients, per pixel
@@ -46,7 +47,7 @@ class Shares(NamedTuple):
     cache: int  # and for a cache in memory
 
 
-def share_out(plan: "Plan", watch: RamWatch, workers: int, default_network: bool) -> Shares:
+def share_out(plan: "Plan", watch: RamWatch, workers: int, default_network: bool, crew: "Crew") -> Shares:
     """Divide what the program and one update leave of the budget. Refuses a batch that cannot fit at all.
 
     The activations of a user's own model are unknown, so only the RAM watch guards against those.
@@ -56,11 +57,9 @@ def share_out(plan: "Plan", watch: RamWatch, workers: int, default_network: bool
         pair for split in plan.splits for pair in zip(split.survey.lengths, split.survey.keys, strict=True)
     )
     samplers = [
-        split.sampler(settings, shuffle=split is plan.train) for split in plan.splits if split.survey.keys
+        split.sampler(settings, split is plan.train, crew) for split in plan.splits if split.survey.keys
     ]
-    steps = max(
-        min(sampler.batch_size, sampler.pieces_per_epoch) * (sampler.longest or 0) for sampler in samplers
-    )
+    steps = max(sampler.most_rows * (sampler.longest or 0) for sampler in samplers)
     batch = steps * reader.step_bytes
     needed = 2 * batch + (steps * working_bytes(reader, settings) if default_network else 0)
     used = watch.look().used + _COMPILATION_BYTES

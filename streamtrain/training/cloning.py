@@ -12,9 +12,8 @@ from streamtrain.formats.blend import SOURCE_FIELD
 from streamtrain.models.binding import predict
 from streamtrain.models.heads import Head, heads_of, step_means
 from streamtrain.models.layers import fold, unfold
-from streamtrain.models.padding import ignoring_padding
 from streamtrain.runtime.signature import Signature
-from streamtrain.training.step import REAL, TARGET, Objective, Term
+from streamtrain.training.step import TARGET, Objective, Term
 
 
 class Cloning(Objective):
@@ -52,8 +51,7 @@ class Cloning(Objective):
         return {name: means[name] for name in self._reported if name in means}
 
     def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
-        with ignoring_padding(self._model, batch[REAL]):
-            outputs = predict(self._model, self._signature, batch, training)
+        outputs = predict(self._model, self._signature, batch, training)
         terms, predictions = {}, {}
         for name, head in self._heads.items():
             # Steps are picked out rather than weighted by zero, since zero times NaN is NaN.

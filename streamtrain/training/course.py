@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from streamtrain.data.fields import Spec
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings
 from streamtrain.runtime.policy import Policy
 from streamtrain.stream.batch import Batch
-from streamtrain.stream.feed import Feed
+from streamtrain.training.crew import Crew
 from streamtrain.training.monitor import Monitor
 from streamtrain.training.progress import Progress
 from streamtrain.training.state import ArrayLists
@@ -36,12 +38,14 @@ class Course(ABC):
     chunk = 0
     row_every: int | None = None
     columns: Sequence[str] = ()
-    held_out: Feed | None = None
+    validates = False
     epochs: int | None = None
     policy: Policy | None = None  # if it acts, for rollouts to use too
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, crew: Crew, strategy: tf.distribute.Strategy) -> None:
         self.settings = settings
+        self.crew = crew
+        self.strategy = strategy
         self.is_savable = True
         self.milestones: list[str] = []
 
@@ -65,9 +69,12 @@ class Course(ABC):
     def batches(self, monitor: Monitor) -> Iterator[Batch | None]:
         """From `progress.position` on. None is a place with no update."""
 
-    @abstractmethod
-    def note(self, batch: Batch) -> None:
-        """After each update."""
+    def note_update(self) -> None:  # noqa: B027  (not every course has something to do)
+        """One has been made on the latest batch."""
+
+    def validate(self, measure: MeasureStep) -> dict[str, float]:
+        """The loss and the metrics on what is held out, if it `validates`."""
+        return {}
 
     def results(self) -> dict[str, float]:
         """Of the epoch that is closing, beside its losses."""
@@ -85,7 +92,7 @@ class Course(ABC):
     def capture(self) -> tuple[dict[str, Any], ArrayLists]:
         """Its part of a checkpoint, besides `progress`."""
 
-    def captured(self) -> None:  # noqa: B027  (most courses have nothing to do)
+    def captured(self) -> None:  # noqa: B027
         """That checkpoint is on the disk."""
 
     def stopped(self, run: RunFolder) -> None:  # noqa: B027

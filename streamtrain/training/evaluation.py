@@ -22,6 +22,7 @@ _PLOTTED_COLUMNS = 8
 class Evaluation:
     episodes: dict[str, dict[str, float]]  # by key: steps, loss, and each head's loss and metric
     total: dict[str, float]  # over all steps, so that a long episode counts for more
+    sums: np.ndarray  # behind that total, as `Objective.means` takes them
     traces: plots.Traces
 
     def write(self, folder: Path, split: str) -> None:
@@ -49,19 +50,19 @@ def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluatio
             if trace and (key in pieces or len(pieces) < _PLOTTED_EPISODES):
                 for name, predicted in predictions.items():
                     labels = batch[label_key(name)][row]
-                    labels = (
-                        labels[:, 0] if reach_key(name) in batch else labels
-                    )  # of a chunk, the first step
+                    if reach_key(name) in batch:  # of a chunk, the first step
+                        labels = labels[:, 0]
                     pair = np.stack([predicted[row].numpy(), labels]).astype(np.float64)
                     pair[1, ~batch[valid_key(name)][row]] = np.nan
                     pair = pair.reshape(2, len(targets), -1)[:, targets, :_PLOTTED_COLUMNS]
                     pieces.setdefault(key, {}).setdefault(name, []).append(pair)
     if not totals:
         return None
-    means = measure.objective.means
+    means, whole = measure.objective.means, np.sum(list(totals.values()), axis=0)
     return Evaluation(
         {key: {"steps": steps[key], **means(totals[key])} for key in totals},
-        {"steps": sum(steps.values()), **means(np.sum(list(totals.values()), axis=0))},
+        {"steps": sum(steps.values()), **means(whole)},
+        whole,
         {key: {name: _joined(parts) for name, parts in outputs.items()} for key, outputs in pieces.items()},
     )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from streamtrain.models.storage import save_model
 from streamtrain.models.twin import Twin
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.config import config_text
-from streamtrain.runs.display import Display
+from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.files import publish_text, publishing
 from streamtrain.runs.folder import RunFolder, versions
 from streamtrain.runs.report import write_report
@@ -51,7 +52,7 @@ class Fitting:
         self._start = start
         self._loop = Loop(course, built.model, run, relief.watch, display, start, trials)
 
-    def describe(self) -> dict[str, str]:
+    def _summary(self) -> dict[str, str]:
         return {
             "model": self._built.describe(self._course.settings),
             **self._course.describe(),
@@ -59,6 +60,7 @@ class Fitting:
         }
 
     def run(self, callbacks: Sequence[keras.callbacks.Callback], deadline: float) -> Twin | None:
+        self._display.say(labelled(self._summary()))
         signals = Signals()
         try:
             with signals.held(), self._pool.checking(signals.check):
@@ -118,15 +120,20 @@ class Fitting:
         run.update()  # last: a run that calls itself finished has all of its files
         self._loop.keeper.mirror.update()
         self._display.say(account if over else f"{account}\nstopped by --max-time. {self._how_to_resume()}")
+        self._display.say(f"results: {run / 'report.html'}")
+        if twin is not None:
+            self._display.say(
+                f"the twin matches the trained model. Load it with streamtrain.load_policy({str(run.path)!r})"
+            )
         return twin
 
     def _how_to_resume(self) -> str:
-        return f"Go on with: streamtrain {self._course.command} --resume --run-dir {self._run.path}"
+        folder = shlex.quote(str(self._run.path))
+        return f"Go on with: streamtrain {self._course.command} --resume --run-dir {folder}"
 
     def _record_stop(self, status: str, error: BaseException) -> None:
-        with contextlib.suppress(
-            StreamtrainError
-        ):  # the disk may be what failed, and the first error says so
+        # The disk may be what failed, and the first error says so.
+        with contextlib.suppress(StreamtrainError):
             self._course.stopped(self._run)
             self._run.update(
                 status=status, error=str(error) or type(error).__name__, peak_ram=self._relief.watch.peak

@@ -31,7 +31,7 @@ class Journal:
     """
 
     def __init__(self, run: RunFolder, course: Course, rows: int) -> None:
-        names, held_out, tried_at = course.objective.reported, course.held_out, course.progress.tried_at
+        names, held_out, tried_at = course.objective.reported, course.validates, course.progress.tried_at
         columns = ["update", "epoch", "episodes", "steps", *course.columns, *names]
         columns += ["gradient_norm", "learning_rate"]
         earlier = read_csv(run / "history.csv")[:rows]

@@ -1,44 +1,25 @@
-"""Saves everything that the next update depends on, and restores it."""
+"""Saves everything that the next update depends on."""
 
 import time
 from dataclasses import asdict
-
-import keras
-import numpy as np
 
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.mirror import Mirror
 from streamtrain.training import state
-from streamtrain.training.averaging import Average
 from streamtrain.training.course import Course
 from streamtrain.training.journal import Journal
+from streamtrain.training.learner import Learner
 
 
 class Keeper:
-    def __init__(
-        self,
-        course: Course,
-        model: keras.Model,
-        optimizer: keras.Optimizer,
-        average: Average,
-        run: RunFolder,
-        start: Checkpoint | None,
-    ) -> None:
+    def __init__(self, course: Course, learner: Learner, run: RunFolder) -> None:
         self.mirror = Mirror(run, course.settings.mirror)
         self._course = course
+        self._learner = learner
         self._run = run
         self._checkpoints = Checkpoints(run)
-        self._variables = state.training_variables(model, optimizer)
-        if beside := course.objective.own_variables:
-            self._variables["objective"] = list(beside)
-        if average.variables:
-            self._variables["average"] = average.variables
-        places = {id(weight): place for place, weight in enumerate(model.weights)}
-        self._averaged = np.array([places[id(weight)] for weight in model.trainable_weights])
         self._saved_at = time.monotonic()
-        if start is not None:
-            self._restore(start, optimizer)
 
     def is_due(self) -> bool:
         course, settings = self._course, self._course.settings
@@ -55,8 +36,7 @@ class Keeper:
         course, progress = self._course, self._course.progress
         self.note_milestones()
         values, arrays = callbacks.capture()
-        arrays |= {owner: [part.numpy() for part in parts] for owner, parts in self._variables.items()}
-        arrays |= {"averaged": [self._averaged]} if "average" in arrays else {}
+        arrays |= self._learner.capture()
         own_values, own_arrays = course.capture()
         plain = {
             "progress": asdict(progress),
@@ -73,10 +53,3 @@ class Keeper:
         course.captured()
         self.mirror.update()
         self._saved_at = time.monotonic()
-
-    def _restore(self, start: Checkpoint, optimizer: keras.Optimizer) -> None:
-        for owner, variables in self._variables.items():
-            state.assign(variables, start.arrays[owner], f"the checkpoint at update {start.update}")
-        asked = self._course.settings.learning_rate
-        if start.state["learning_rate"] != asked:  # else a callback's value stands
-            optimizer.learning_rate = asked

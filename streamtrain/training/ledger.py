@@ -14,6 +14,7 @@ from streamtrain.training.plan import Plan
 from streamtrain.training.progress import Progress
 
 EPISODE_COLUMNS = ("episode", "split", "steps", "digest", "steps_trained", "skipped")
+Entry = tuple[list[int], list[int], int]  # the episode and the steps of each row, and the episodes begun
 
 
 class Ledger:
@@ -24,11 +25,16 @@ class Ledger:
         self._places = {key: place for place, key in enumerate(plan.train.survey.keys)}
         self.trained = np.zeros(len(self._places), np.int64)
 
-    def add(self, batch: Batch, progress: Progress) -> None:
+    def entry(self, batch: Batch) -> Entry:
         steps = batch.loss_mask.sum(axis=1)
-        np.add.at(self.trained, [self._places[key] for key in batch.episode_keys], steps)
-        progress.steps += int(steps.sum())
-        progress.episodes += int((batch.starts + batch.mask.sum(axis=1) == steps).sum())
+        begun = int((batch.starts + batch.mask.sum(axis=1) == steps).sum())
+        return [self._places[key] for key in batch.episode_keys], steps.tolist(), begun
+
+    def add(self, entry: Entry, progress: Progress) -> None:
+        places, steps, begun = entry
+        np.add.at(self.trained, places, steps)
+        progress.steps += sum(steps)
+        progress.episodes += begun
 
     def reconcile(self, progress: Progress) -> str:
         """Check that every episode came as often as the passes over the data say, and say so."""
@@ -49,15 +55,11 @@ class Ledger:
             key for key, place in self._places.items() if not right[place] and key not in train.faults.skipped
         ]
         if wrong:
-            return (
-                "NOT trained on as asked, so they changed during the run: "
-                f"{listing(wrong)} (see episodes.csv)"
-            )
+            return f"NOT trained on as asked, so they changed in mid-run: {listing(wrong)} (see episodes.csv)"
         skipped = len({key for split in self._plan.splits for key in split.faults.skipped})
         return (
             f"trained on {np.count_nonzero(self.trained)} of {len(lengths)} episodes: "
-            f"{self.trained.sum():,} steps in "
-            f"{epochs} full "
+            f"{self.trained.sum():,} steps in {epochs} full "
             f"{'pass(es)' if settings.epoch_updates else 'epoch(s)'}"
             f"{' and part of another' if partial else ''}, {verdict}"
             + (f"; {skipped} skipped (see episodes.csv)" if skipped else "")

@@ -18,14 +18,13 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.stream.batch import Batch
 from streamtrain.stream.watch import RamWatch
 from streamtrain.training import journal, state
-from streamtrain.training.averaging import Average
 from streamtrain.training.course import Course
-from streamtrain.training.evaluation import evaluate
+from streamtrain.training.following import LOAD, UPDATE, VALIDATE
 from streamtrain.training.keeper import Keeper
+from streamtrain.training.learner import Learner
 from streamtrain.training.monitor import Monitor
-from streamtrain.training.optimization import make_optimizer, rate_factor
+from streamtrain.training.optimization import rate_factor
 from streamtrain.training.signals import SignalledError
-from streamtrain.training.step import MeasureStep, TrainStep
 from streamtrain.training.trials import Trials
 
 
@@ -42,25 +41,14 @@ class Loop:
     ) -> None:
         self._trials = trials
         self._course = course
-        self._settings = settings = course.settings
+        self._settings = course.settings
         self._model = model
-        self._objective = objective = course.objective
-        trained = model if objective.trained is None else objective.trained
-        self._optimizer = make_optimizer(settings, trained)
-        self._average = Average(model, settings.ema)
-        self.keeper = Keeper(course, model, self._optimizer, self._average, run, start)
+        self._objective = course.objective
+        self._crew = course.crew
+        self._learner = learner = Learner(course, model, start)
+        self._optimizer, self._average, self.measure = learner.optimizer, learner.average, learner.measure
+        self.keeper = Keeper(course, learner, run)
         self.progress = course.progress
-        self.measure = MeasureStep(model, objective, course.spec)
-        self._step = TrainStep(
-            trained,
-            self._optimizer,
-            objective,
-            course.spec,
-            settings.clip_norm,
-            settings.precision,
-            course.chunk,
-            self._average,
-        )
         self._run = run
         self._start = start
         self._monitor = Monitor(watch, run.record.get("seconds", {}) if start else {})
@@ -135,6 +123,7 @@ class Loop:
     def _advance(self, batches: Iterator[Batch | None]) -> None:
         progress = self.progress
         with self._saving_if_stopped():
+            self._crew.chiefs([LOAD])
             batch = next(batches)
         place = progress.place
         if place == 0:
@@ -157,8 +146,11 @@ class Loop:
             progress.skipping = False
             return
         factor = rate_factor(self._settings, progress.update, progress.done(self._settings))
-        with self._monitor.spending("updates"):
-            result = self._step(batch, factor)
+        if self._crew.size > 1:
+            with self._saving_if_stopped():
+                self._crew.chiefs([UPDATE, float(self._optimizer.learning_rate), factor])
+        with self._monitor.spending("updates"), self._crew.watching():
+            result = self._learner.step(batch, factor)
         if not (math.isfinite(result.loss) and math.isfinite(result.gradient_norm)):
             raise StreamtrainError(
                 f"the loss is not finite at update {progress.update + 1} (loss {result.loss:g}, gradient "
@@ -170,7 +162,7 @@ class Loop:
         progress.rate_factor = factor
         progress.row_sums = journal.added(progress.row_sums, result)
         progress.epoch_sums = journal.added(progress.epoch_sums, result)
-        self._course.note(batch)
+        self._course.note_update()
         self._loss = result.loss
         if self._callbacks.callbacks:
             self._callbacks.on_train_batch_end(place, self._objective.means(result.totals))
@@ -234,14 +226,12 @@ class Loop:
             self._callbacks.on_epoch_end(progress.epochs, logs)
 
     def _validate(self) -> dict[str, float]:
-        if self._course.held_out is None:
+        if not self._course.validates:
             return {}
         self._callbacks.on_test_begin()
         with self._monitor.spending("validation"), self._average.applied():
-            evaluation = evaluate(self.measure, self._course.held_out)
-        results = (
-            {name: value for name, value in evaluation.total.items() if name != "steps"} if evaluation else {}
-        )
+            self._crew.chiefs([VALIDATE])
+            results = self._course.validate(self.measure)
         self._callbacks.on_test_end(results)
         return {f"val_{name}": value for name, value in results.items()}
 

@@ -6,25 +6,28 @@ from operator import itemgetter
 from typing import Any
 
 import keras
+import numpy as np
 
 from streamtrain.data.fields import fields_record
-from streamtrain.errors import warn
+from streamtrain.errors import EpisodeError, warn
 from streamtrain.formats.embeddings import ENCODER
 from streamtrain.models.interception import all_layers
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.files import publishing
 from streamtrain.runs.folder import RunFolder
-from streamtrain.stream.batch import Batch
+from streamtrain.stream.batch import Batch, blank_batch
 from streamtrain.stream.cache import Cache, make_cache
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.pressure import Relief
+from streamtrain.training import devices
 from streamtrain.training.budget import share_out
 from streamtrain.training.building import Built
 from streamtrain.training.cloning import Cloning
 from streamtrain.training.course import Course
-from streamtrain.training.evaluation import evaluate_fully
-from streamtrain.training.ledger import Ledger
+from streamtrain.training.crew import Crew
+from streamtrain.training.evaluation import evaluate, evaluate_fully
+from streamtrain.training.ledger import Entry, Ledger
 from streamtrain.training.monitor import Monitor
 from streamtrain.training.plan import Plan, Split
 from streamtrain.training.progress import Progress
@@ -42,17 +45,20 @@ class Passes(Course):
     row_every = 100
 
     def __init__(
-        self, plan: Plan, built: Built, pool: Pool, relief: Relief, start: Checkpoint | None
+        self, plan: Plan, built: Built, pool: Pool, relief: Relief, start: Checkpoint | None, crew: Crew
     ) -> None:
-        super().__init__(settings := plan.settings)
+        super().__init__(settings := plan.settings, crew, devices.strategy_of(crew, settings))
         _warn_of_untrained_memory(built.model, plan)
         self._plan = plan
         self._pool = pool
         self._relief = relief
-        self._shares = share_out(plan, relief.watch, pool.workers, built.is_default)
+        self._shares = share_out(plan, relief.watch, pool.workers, built.is_default, crew)
         self._feed = self._feed_of(plan.train, training=True)
         self._ledger = Ledger(plan)
-        self.held_out = self._feed_of(plan.held_out, training=False) if plan.held_out.survey.keys else None
+        self._entries: list[Entry] = []  # of the latest batch
+        self._told = {split.name: set(split.faults.skipped) for split in plan.splits}
+        self.validates = bool(plan.held_out.survey.keys)
+        self._held_out = self._feed_of(plan.held_out, training=False) if self.validates else None
         self.objective = Cloning(built.model, built.signature, settings.loss_weights, plan.sources)
         self.spec = plan.train.reader.spec
         self.chunk = plan.recurrent_chunk()
@@ -75,6 +81,7 @@ class Passes(Course):
             f"batches of {settings.batch_size} {rows}; "
             f"{settings.optimizer} {settings.learning_rate:g} {settings.schedule}; "
             f"{self._pool.workers} loader(s)",
+            "devices": devices.describe(self.strategy, self.crew),
             "RAM": f"budget {format_bytes(self._relief.watch.budget)}{cached}",
         }
 
@@ -103,10 +110,18 @@ class Passes(Course):
 
     def batches(self, monitor: Monitor) -> Iterator[Batch | None]:
         last = self.settings.epochs * self.progress.per_epoch if self.settings.epochs else _ENDLESS
-        return monitor.timing(map(itemgetter(1), self._feed.batches(self.progress.position, last)))
+        own = map(itemgetter(1), self._feed.batches(self.progress.position, last))
+        return monitor.timing(map(self._with_the_others, own))
 
-    def note(self, batch: Batch) -> None:
-        self._ledger.add(batch, self.progress)
+    def note_update(self) -> None:
+        for entry in self._entries:
+            self._ledger.add(entry, self.progress)
+
+    def validate(self, measure: MeasureStep) -> dict[str, float]:
+        assert self._held_out is not None
+        own = evaluate(measure, self._held_out)
+        parts = self._gathered(own and own.sums.tolist(), self._plan.held_out)
+        return self.objective.means(np.sum(parts, axis=0)) if parts else {}
 
     def position(self) -> str:
         counters = self.progress.counters()
@@ -122,10 +137,29 @@ class Passes(Course):
     def finish(self, run: RunFolder, measure: MeasureStep) -> str:
         self._feed.release()
         account = self._ledger.reconcile(self.progress)
-        evaluation = evaluate_fully(measure, self.held_out or self._feed_of(self._plan.train, training=False))
-        evaluation.write(run.path, "val" if self.held_out else "train")
+        split = self._plan.held_out if self.validates else self._plan.train
+        feed = self._held_out or self._feed_of(split, training=False)
+        feed.sampler = split.sampler(self.settings, shuffle=False)  # every row, since only the chief finishes
+        evaluate_fully(measure, feed).write(run.path, split.name)
         self._ledger.write(run)
         return account
+
+    def _with_the_others(self, batch: Batch | None) -> Batch | None:
+        """There is an update if any worker has a row."""
+        self._entries = self._gathered(batch and self._ledger.entry(batch), self._plan.train)
+        return blank_batch(self.spec) if batch is None and self._entries else batch
+
+    def _gathered(self, value: Any, split: Split) -> list[Any]:
+        """The values of the workers that have one. All learn of the episodes that any has had to skip."""
+        if self.crew.size == 1:
+            return [value] if value else []
+        told = self._told[split.name]
+        news = {key: reason for key, reason in split.faults.skipped.items() if key not in told}
+        everyone = self.crew.meet([value, news])
+        for key, reason in (pair for _, theirs in everyone for pair in theirs.items()):
+            told.add(key)
+            split.faults.report(EpisodeError(key, reason))
+        return [theirs for theirs, _ in everyone if theirs]
 
     def _restore(self, start: Checkpoint) -> None:
         fresh, self.progress = self.progress, Progress(**start.state["progress"])
@@ -137,7 +171,7 @@ class Passes(Course):
             split.faults.skipped.update(start.state["skipped"][split.name])
 
     def _feed_of(self, split: Split, training: bool) -> Feed:
-        sampler = split.sampler(self.settings, shuffle=training)
+        sampler = split.sampler(self.settings, training, self.crew)
         share = _TRAINING_SHARE if training else 1 - _TRAINING_SHARE
         buffer = int(self._shares.buffer * share)
         feed = Feed(self._pool, split.reader, sampler, split.faults, buffer, training, self._cache_of(split))

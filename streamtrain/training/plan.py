@@ -28,6 +28,7 @@ from streamtrain.stream.sampler import Sampler, Share, check_windows
 from streamtrain.stream.survey import Survey, survey, visit
 from streamtrain.training.budget import working_bytes
 from streamtrain.training.choice import Fields
+from streamtrain.training.crew import Crew
 from streamtrain.training.sources import format_of
 from streamtrain.training.splitting import Episodes
 
@@ -48,8 +49,8 @@ class Split:
     asked: list[str]  # the keys, with those that proved unusable
     survey: Survey
 
-    def sampler(self, settings: Settings, shuffle: bool) -> Sampler:
-        """Unshuffled, as for evaluation, it gives each step once."""
+    def sampler(self, settings: Settings, shuffle: bool, crew: Crew | None = None) -> Sampler:
+        """Unshuffled, as for evaluation, it gives each step once. With a crew, this worker's rows."""
         assert settings.batch_size is not None
         sizes = Counter(map(source_of, self.survey.keys)) if shuffle and len(settings.mix) > 1 else {}
         return Sampler(
@@ -62,9 +63,9 @@ class Split:
             by_length=settings.by_length,
             stride=settings.stride if shuffle else None,
             pad=settings.pad or not shuffle,
-            lead=settings.burn_in
-            + (settings.history or 1)
-            - 1,  # a window's first frames get their real history
+            lead=settings.lead,
+            rank=crew.rank if crew else 0,
+            ranks=crew.size if crew else 1,
             shares=[Share(count, settings.mix[label]) for label, count in sizes.items()],
         )
 
@@ -115,11 +116,11 @@ class Plan:
         survey, settings = self.train.survey, self.settings
         order: list[object] = [settings.batch_size, settings.window, settings.seed, settings.by_length]
         order += [settings.stride, settings.pad, settings.mix, settings.epoch_updates]
-        return _digest([survey.keys, survey.lengths, *order])
+        return digest([survey.keys, survey.lengths, *order])
 
     def dataset_record(self) -> dict[str, Any]:
         contents = [(split.survey.keys, split.survey.digests) for split in self.splits]
-        record: dict[str, Any] = {"fingerprint": _digest(contents)}
+        record: dict[str, Any] = {"fingerprint": digest(contents)}
         for split in self.splits:
             record[split.name] = {"episodes": len(split.survey.keys), "steps": sum(split.survey.lengths)}
         return record
@@ -228,7 +229,7 @@ def _first_steps(reader: ExampleReader, key: str) -> dict[str, np.ndarray]:
     return {name: columns[name].read(0, steps) for name in reader.inputs}
 
 
-def _digest(values: object) -> str:
+def digest(values: object) -> str:
     return hashlib.blake2b(json.dumps(values).encode(), digest_size=16).hexdigest()
 
 

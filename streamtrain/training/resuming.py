@@ -1,7 +1,7 @@
 """What a run inherits from an earlier one, and how the two differ. Free of TensorFlow."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,15 +17,16 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.mirror import Mirror
 from streamtrain.runs.options import flag
 from streamtrain.runs.settings import Settings
+from streamtrain.training.crew import PLACEMENT
 from streamtrain.training.plan import Plan
 from streamtrain.training.progress import Progress
 from streamtrain.training.splitting import Episodes
 
 # These say how long, where and with what a run goes on; what the data holds is compared by digest.
 _FREE = {
-    *("episodes", "streak"),
     *("epochs", "updates", "steps", "max_time", "init_from", "on_error", "max_skipped"),
     *("episodes_dir", "format", "loader", "model", "twin"),
+    *PLACEMENT,
     *("workers", "memory_limit", "load_timeout", "buffer", "cache", "cache_dir"),
     *("checkpoint_every", "checkpoint_interval", "keep_checkpoints", "mirror"),
     *("patience", "execute", "ensemble", "videos", "frame_skip", "rollout_every", "rollout_at"),
@@ -42,30 +43,41 @@ def check_resume_flags(resume: bool, allow_changes: bool, run_dir: object) -> No
         raise StreamtrainError("--resume needs --run-dir" if resume else "--allow-changes needs --resume")
 
 
-def run_to_resume(path: str | os.PathLike[str] | None, mirror: str | None, command: str) -> RunFolder | None:
-    """The run at `path`, brought back from its mirror if need be. None if there is none yet."""
-    if path is None:
-        return None
-    run = RunFolder(path)
-    Mirror(run, mirror or (RunFolder.open(path).settings.mirror if run.has_run else None)).restore()
-    if not run.has_run:
+def restore_from_mirror(path: str | os.PathLike[str] | None, mirror: str | None) -> None:
+    """Bring back the run at `path`, if it is lost or behind."""
+    if path is not None:
+        run = RunFolder(path)
+        Mirror(run, mirror or (RunFolder.open(path).settings.mirror if run.has_run else None)).restore()
+
+
+def run_to_resume(path: str | os.PathLike[str] | None, command: str) -> RunFolder | None:
+    """None if there is no run at `path` yet."""
+    if path is None or not RunFolder(path).has_run:
         return None
     if (run := RunFolder.open(path)).command != command:
         raise StreamtrainError(
-            f"{run.path} is a run of `streamtrain {run.command}`, which alone can resume it. To start "
-            "from its "
-            f"weights, give another --run-dir and --init-from {run.path}"
+            f"{run.path} is a run of `streamtrain {run.command}`, which alone can resume it. "
+            f"To start from its weights, give another --run-dir and --init-from {run.path}"
         )
     return run
 
 
-def check_folders(run: RunFolder, resume: bool, settings: Settings) -> None:
-    """Also reads the record of a run that is resumed."""
-    if resume and run.has_run:
-        run.record = RunFolder.open(run.path).record
-    else:
+def check_folders(run: RunFolder, settings: Settings) -> None:
+    """A run whose record has not been read is a new one."""
+    if not run.record:
         run.check_unused()
     Mirror(run, settings.mirror).check()
+
+
+def common_ground(plan: Plan, start: Checkpoint | None) -> dict[str, Any]:
+    """What all workers of a run must agree on, by what to call it."""
+    settings = plan.settings.to_values()
+    lengths = ("epochs", "updates", "steps")
+    return {
+        "the update that it resumes at": start and start.update,
+        **{flag(name): value for name, value in settings.items() if name not in _FREE or name in lengths},
+        "the fingerprint of its episodes": plan.dataset_record()["fingerprint"],
+    }
 
 
 def starting_point(reference: str) -> tuple[RunFolder, str]:
@@ -96,9 +108,8 @@ def resume_point(run: RunFolder) -> Checkpoint | None:
         return Checkpoints(run).load()
     if made := run.record["counters"]["update"]:
         raise StreamtrainError(
-            f"{run.path} is {run.record['status']}, at update {made}, "
-            "but its checkpoints are gone, so it cannot "
-            "train on. Choose another --run-dir."
+            f"{run.path} is {run.record['status']}, at update {made}, but its checkpoints are gone, "
+            "so it cannot train on. Choose another --run-dir."
         )
     return None
 
@@ -143,6 +154,7 @@ def check_changes(
     spec: Spec,
     in_the_data: Sequence[str],
     allow_changes: bool,
+    free: Collection[str] = (),
 ) -> None:
     """Refuse to go on with other settings or other data, unless that is what the user wants."""
     changed = {
@@ -166,7 +178,7 @@ def check_changes(
             f"the network of {run.path} cannot change in mid-run: {'; '.join(fixed)}. Start a new run; "
             "--init-from takes over the weights if they still fit."
         )
-    differences = [text for name, text in changed.items() if name not in _FREE] + [*in_the_data]
+    differences = [text for name, text in changed.items() if name not in {*_FREE, *free}] + [*in_the_data]
     report = "".join(f"\n  {text}" for text in differences)
     if differences and not allow_changes:
         raise StreamtrainError(
@@ -185,13 +197,9 @@ def is_finished(run: RunFolder, last: Progress, settings: Settings) -> bool:
 def _shown(value: Any) -> str:
     if isinstance(value, Mapping):
         value = [f"{name}={item}" for name, item in value.items()]
-    return (
-        "unset"
-        if value in (None, [])
-        else " ".join(map(str, value))
-        if isinstance(value, list)
-        else str(value)
-    )
+    if value in (None, []):
+        return "unset"
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _data_differences(run: RunFolder, plan: Plan) -> list[str]:

@@ -12,6 +12,18 @@ def exception_for(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
+def signal_behind(error: BaseException) -> int | None:
+    if isinstance(error, SignalledError):
+        return error.number
+    if (
+        isinstance(error, SystemExit)
+        and isinstance(error.code, int)
+        and error.code - 128 in signal.valid_signals()
+    ):
+        return error.code - 128
+    return signal.SIGINT if isinstance(error, KeyboardInterrupt) else None
+
+
 class Signals:
     """`received` is the number of the signal that is being held back, if any."""
 

@@ -1,7 +1,7 @@
 """The one compiled update, and its counterpart that only measures."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,8 +12,10 @@ import tensorflow as tf
 from streamtrain.data.fields import Spec
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.acceleration import accelerated
+from streamtrain.models.padding import ignoring_padding, real_steps
 from streamtrain.stream.batch import Batch
 from streamtrain.training.averaging import Average
+from streamtrain.training.devices import drawing_apart, pool_statistics
 
 REAL, TARGET = "(real steps)", "(target steps)"  # bool [B, T] beside the fields of a batch
 
@@ -98,7 +100,10 @@ def _naming_episodes(batch: Batch) -> Iterator[None]:
 
 
 class TrainStep:
-    """Each term is divided by its count over all replicas, so neither padding nor sharding changes it."""
+    """Each term is divided by its count over all devices, so neither padding nor sharing out changes it.
+
+    It runs under the strategy in whose scope it is made. Each machine gives it its own rows of the batch.
+    """
 
     def __init__(
         self,
@@ -118,6 +123,9 @@ class TrainStep:
         self._clip_norm = clip_norm
         self._accelerated = partial(accelerated, model, precision, chunk)
         self._strategy = tf.distribute.get_strategy()
+        self._is_spread = self._strategy.num_replicas_in_sync > 1
+        # Clipping needs the gradients summed already. Keras would send them round a second time.
+        vars(optimizer)["_all_reduce_sum_gradients"] = list
         self.compiled = _compiled(self._update, spec, tf.TensorSpec((), tf.float32))
 
     def __call__(self, batch: Batch, rate_factor: float = 1.0) -> Update:
@@ -126,34 +134,41 @@ class TrainStep:
         return Update(packed[2:].reshape(2, -1), *packed[:2].tolist())
 
     def _update(self, batch: dict[str, Any], rate_factor: Any) -> Any:
+        strategy, model = self._strategy, self._model
         # The schedule scales the optimiser's rate for this update alone, so callbacks may still set it.
         rate = self._optimizer.learning_rate
         base = tf.identity(rate.value)
         rate.assign(base * rate_factor)
-        results = self._strategy.run(self._replica_update, (batch,))
+        # Devices are traced in threads that take turns, so the layers are changed once, for all of them.
+        with (
+            self._accelerated(),
+            ignoring_padding(model),
+            drawing_apart(model) if self._is_spread else nullcontext(),
+        ):
+            results = strategy.run(self._replica_update, (_dealt(strategy, batch),))
         rate.assign(base)
         if self._average is not None:
             self._average.update(self._optimizer.iterations)
-        return self._strategy.experimental_local_results(results)[0]
+        return strategy.experimental_local_results(results)[0]
 
     def _replica_update(self, batch: dict[str, Any]) -> Any:
         replica = tf.distribute.get_replica_context()
-        replicas = replica.num_replicas_in_sync
         weights, variables = self._objective.weights, self._model.trainable_variables
-        with tf.GradientTape() as tape, self._accelerated():
-            terms, _ = self._objective(batch, training=True)
+        with tf.GradientTape() as tape:
+            with real_steps(batch[REAL]):
+                terms, _ = self._objective(batch, training=True)
+            penalties = [tf.cast(tf.reduce_sum(penalty), tf.float64) for penalty in self._model.losses]
             sums = [tf.reduce_sum(tf.cast(terms[name].values, tf.float64)) for name in weights]
-            counts = replica.all_reduce(
-                "sum", tf.cast([tf.size(terms[name].values) for name in weights], tf.float64)
-            )
+            rows = tf.math.count_nonzero(tf.reduce_any(batch[TARGET], axis=1), dtype=tf.int32)
+            own = tf.cast([*(tf.size(terms[name].values) for name in weights), rows], tf.float64)
+            counts = replica.all_reduce("sum", own)
+            share = own[-1] / tf.maximum(counts[-1], 1)  # Keras takes a penalty as a mean over the rows
             parts = [
                 weight * sums[index] / tf.maximum(counts[index], 1)
                 for index, weight in enumerate(weights.values())
                 if weight
             ]
-            loss = tf.add_n(
-                parts + [tf.cast(tf.reduce_sum(extra), tf.float64) / replicas for extra in self._model.losses]
-            )
+            loss = tf.add_n(parts + [penalty * share for penalty in penalties])
         found = tape.gradient(loss, variables)
         variables = [
             variable for variable, gradient in zip(variables, found, strict=True) if gradient is not None
@@ -163,17 +178,42 @@ class TrainStep:
         )
         norm = tf.linalg.global_norm(gradients)
         scale = self._clip_norm / tf.maximum(norm, self._clip_norm) if self._clip_norm else 1.0
-        # Keras sums over the replicas once more.
-        self._optimizer.apply([gradient * (scale / replicas) for gradient in gradients], variables)
-        loss, sums = replica.all_reduce("sum", [loss, tf.stack(sums)])
-        return tf.concat([[loss, tf.cast(norm, tf.float64)], sums, counts], axis=0)
+        self._optimizer.apply([gradient * scale for gradient in gradients], variables)
+        if self._is_spread:
+            pool_statistics(self._model, share)
+        totals = replica.all_reduce("sum", tf.stack([loss, *sums]))
+        return tf.concat([[totals[0], tf.cast(norm, tf.float64)], totals[1:], counts[:-1]], axis=0)
+
+
+def _dealt(strategy: tf.distribute.Strategy, batch: dict[str, Any]) -> Any:
+    """A machine's rows, shared among its devices. One that gets none works on the first, with no target."""
+    if strategy.num_replicas_in_sync == 1 or (count := len(strategy.extended.worker_devices)) == 1:
+        return batch
+    rows = tf.shape(batch[REAL])[0]
+
+    def part(context: Any) -> dict[str, Any]:
+        place = context.replica_id_in_sync_group % count
+        first, stop = (-(-rows * end // count) for end in (place, place + 1))
+        is_spare = first == stop
+        first, stop = tf.where(is_spare, 0, first), tf.where(is_spare, 1, stop)
+        own = {name: tensor[first:stop] for name, tensor in batch.items()}
+        return own | {TARGET: own[TARGET] & ~is_spare}
+
+    return strategy.experimental_distribute_values_from_function(part)
+
+
+def _measuring(model: keras.Layer, function: Callable[..., Any], spec: Spec) -> Any:
+    def run(batch: dict[str, Any]) -> Any:
+        with accelerated(model, "float32", chunk=0), ignoring_padding(model), real_steps(batch[REAL]):
+            return function(batch)
+
+    return _compiled(run, spec)
 
 
 class MeasureStep:
     def __init__(self, model: keras.Model, objective: Objective, spec: Spec) -> None:
         self.objective = objective
-        self._model = model
-        self._compiled = _compiled(self._measure, spec)
+        self._compiled = _measuring(model, self._measure, spec)
 
     def __call__(self, batch: Batch) -> tuple[np.ndarray, dict[str, Any]]:
         """Sums and counts for each row, `[B, 2, terms]`, and the predictions."""
@@ -182,8 +222,7 @@ class MeasureStep:
         return totals.numpy(), predictions
 
     def _measure(self, batch: dict[str, Any]) -> Any:
-        with accelerated(self._model, "float32", chunk=0):
-            terms, predictions = self.objective(batch, training=False)
+        terms, predictions = self.objective(batch, training=False)
         totals = []
         for name in self.objective.weights:
             values = tf.cast(terms[name].values, tf.float64)
@@ -196,12 +235,8 @@ class EpisodePass:
     """Runs a function of a batch, which gives `[B, T]` tensors, over whole episodes that are in memory."""
 
     def __init__(self, model: keras.Layer, function: Callable[..., Any], spec: Spec) -> None:
-        def run(batch: dict[str, Any]) -> Any:
-            with accelerated(model, "float32", chunk=0):
-                return function(batch)
-
         self._spec = spec
-        self._compiled = _compiled(run, spec)
+        self._compiled = _measuring(model, function, spec)
 
     def __call__(self, episodes: Sequence[Mapping[str, np.ndarray]]) -> Iterator[list[np.ndarray]]:
         """For each episode, as many rows as its longest field has. Shorter fields are padded with zeros."""

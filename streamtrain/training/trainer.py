@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +15,33 @@ from streamtrain.envs.making import env_makers, take_own_envs
 from streamtrain.envs.rollout import Ground
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.blend import definitions_for, source_labels
+from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings, overridden, quickened
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.pressure import Relief
-from streamtrain.stream.watch import RamWatch
+from streamtrain.stream.pressure import watched_pool
 from streamtrain.training.choice import check_named_fields, choose_fields, warn_of_leaks
-from streamtrain.training.plan import describe, make_plan
+from streamtrain.training.crew import PLACEMENT, assemble
+from streamtrain.training.plan import Plan, describe, digest, make_plan
 from streamtrain.training.progress import Progress
 from streamtrain.training.resuming import (
     check_folders,
     check_resume_flags,
     check_unchanged,
+    common_ground,
     inherited_network,
     initial_weights,
     is_finished,
     keep_sides,
+    restore_from_mirror,
     resume_point,
     run_to_resume,
     skipped_in_training,
 )
 from streamtrain.training.rolling_out import check_rollouts
+from streamtrain.training.signals import SignalledError
 from streamtrain.training.sources import (
     DERIVED_TWIN,
     NO_TWIN,
@@ -70,10 +74,11 @@ class Trainer:
         quiet: print nothing but warnings.
         settings: any flag of `streamtrain fit`, spelled with underscores, such as `batch_size=8`.
             `env` may also be a function that makes an environment, or a dict of ids and functions by name.
+            `distribute` may also be a `MirroredStrategy` or a `MultiWorkerMirroredStrategy`.
 
     Attributes:
         model: after `fit`, the trained model; None if a resumed run had nothing left to do.
-        twin: after `fit`, its twin.
+        twin: after `fit`, its twin. In a cluster, only the chief has either.
     """
 
     def __init__(
@@ -102,23 +107,27 @@ class Trainer:
         if isinstance(twin, str) or twin is False:
             settings["twin"] = twin or NO_TWIN
         check_resume_flags(resume, allow_changes, run_dir)
+        Settings.check_names(settings)
         self._resume, self._allow_changes = resume, allow_changes
-        self._settings = self._settle(settings, run_dir)
-        if dataset is None and resume and run_dir and RunFolder(run_dir).has_run:
-            check_loader_given(RunFolder.open(run_dir).record, self._settings)
-        self._dataset = open_source(self._settings, dataset)
-        held_out = None if validation is None else self._opened_validation(validation)
-        self._envs = env_makers(own_envs, self._settings)
-        name = source_name(self._settings) or type(self._dataset.loader).__name__
-        self._run = RunFolder.named_after(name) if run_dir is None else RunFolder(run_dir)
-        self._check_folders()
-        check_rollouts(self._settings, bool(self._envs), self._run.record.get("envs", ()))
-        self._episodes = choose_episodes(self._dataset, held_out, self._settings)
         self._callbacks = list(callbacks)
-        self._display = Display(quiet)
         self.model: Any = None
         self.twin: Any = None
-        self._choose_model(model, twin)
+        self._crew = crew = assemble(settings)
+        self._display = Display(quiet or not crew.is_chief)
+        with crew.together():
+            self._settings = self._settle(settings, run_dir)
+            if dataset is None and resume and run_dir and RunFolder(run_dir).has_run:
+                check_loader_given(RunFolder.open(run_dir).record, self._settings)
+            self._dataset = open_source(self._settings, dataset)
+            held_out = None if validation is None else self._opened_validation(validation)
+            self._envs = env_makers(own_envs, self._settings)
+            name = source_name(self._settings) or type(self._dataset.loader).__name__
+            usual = crew.chiefs(str(RunFolder.named_after(name).path))
+            self._run = RunFolder(usual if run_dir is None else run_dir)
+            self._check_folders()
+            check_rollouts(self._settings, bool(self._envs), self._run.record.get("envs", ()))
+            self._episodes = choose_episodes(self._dataset, held_out, self._settings)
+            self._choose_model(model, twin)
 
     @property
     def run_dir(self) -> Path:
@@ -135,58 +144,67 @@ class Trainer:
 
         On SIGINT or SIGTERM a checkpoint is saved, and then `KeyboardInterrupt` or `SystemExit` is raised.
         """
-        settings, run = self._settings, self._run
+        settings, run, crew = self._settings, self._run, self._crew
         deadline = time.monotonic() + (settings.max_time or math.inf)
-        with ExitStack() as stack:
-            if resuming := self._resume and run.has_run:
+        with crew.together(), ExitStack() as stack:
+            resuming = self._resume and run.has_run
+            if resuming and crew.is_chief:
                 stack.enter_context(run.locked())
             self._check_folders()
             start = resume_point(run) if resuming else None
             initial = initial_weights(settings.init_from) if settings.init_from and not start else None
-            pool = stack.enter_context(Pool(settings.workers, settings.load_timeout))
-            relief = Relief(stack.enter_context(RamWatch(settings.memory_limit)), pool)
-            episodes = keep_sides(self._episodes, self._dataset, run, settings) if start else self._episodes
-            with pool.checking(relief.check):
-                plan = make_plan(
-                    pool,
-                    self._dataset.spec,
-                    episodes,
-                    self._fields,
-                    settings,
-                    self._display,
-                    skipped_in_training(run, start),
-                )
-            if start:
-                check_unchanged(run, plan, self._allow_changes)
-                if is_finished(run, Progress(**start.state["progress"]), plan.settings):
-                    self._display.say(
-                        f"{run.path} is already finished, at update {start.update}: nothing to do. "
-                        + (
-                            "It is a --quick trial."
-                            if settings.quick
-                            else "Raise --epochs or --updates to train on."
-                        )
-                    )
-                    return run.path
-            self._display.say(labelled(describe(plan, self._dataset, episodes, self._fields)))
-
+            pool, relief = stack.enter_context(
+                watched_pool(settings.workers, settings.load_timeout, settings.memory_limit)
+            )
+            if (plan := self._plan(pool, start)) is None:
+                return run.path
             import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
-            from streamtrain.training.building import build
+            from streamtrain.training import devices
+            from streamtrain.training.building import build, outline
             from streamtrain.training.fitting import Fitting
+            from streamtrain.training.following import follow
             from streamtrain.training.passes import Passes
 
+            devices.refuse_a_scope()
             built = build(plan, self._model_source, self._twin_source, run if start else None, initial)
+            shapes = [weight.shape for weight in built.model.weights]
+            crew.check_alike({"the digest of its network": digest([outline(built.model), shapes])})
+            course = Passes(plan, built, pool, relief, start, crew)
+            stack.enter_context(devices.mirrored(built.model, course.strategy))
+            if not crew.is_chief:
+                follow(course, built.model, start, pool, relief.watch)
+                return run.path
             self.model = built.model
             grounds = [stack.enter_context(Ground(maker, plan.settings, pool.check)) for maker in self._envs]
-            course = Passes(plan, built, pool, relief, start)
             fitting = Fitting(course, built, pool, relief, run, self._display, start, grounds)
-            self._display.say(labelled(fitting.describe()))
             if not resuming:
-                stack.enter_context(run.locked())
-                run.check_unused()
-            with pool.checking(relief.check):
-                self.twin = fitting.run(self._callbacks, deadline)
+                stack.enter_context(run.claimed())
+            self.twin = fitting.run(self._callbacks, deadline)
+            with suppress(
+                StreamtrainError, SignalledError
+            ):  # the run is whole, whatever has befallen the others
+                crew.chiefs(None)
         return run.path
+
+    def _plan(self, pool: Pool, start: Checkpoint | None) -> Plan | None:
+        """Check the episodes, and say what is made of them. None if the run has nothing left to do."""
+        settings, run, display = self._settings, self._run, self._display
+        episodes = keep_sides(self._episodes, self._dataset, run, settings) if start else self._episodes
+        known = skipped_in_training(run, start)
+        plan = make_plan(pool, self._dataset.spec, episodes, self._fields, settings, display, known)
+        self._crew.check_alike(common_ground(plan, start))
+        if start:
+            check_unchanged(run, plan, self._allow_changes)
+            if is_finished(run, Progress(**start.state["progress"]), plan.settings):
+                advice = (
+                    "It is a --quick trial." if settings.quick else "Raise --epochs or --updates to train on."
+                )
+                display.say(
+                    f"{run.path} is already finished, at update {start.update}: nothing to do. {advice}"
+                )
+                return None
+        display.say(labelled(describe(plan, self._dataset, episodes, self._fields)))
+        return plan
 
     def _settle(self, given: dict[str, Any], run_dir: str | os.PathLike[str] | None) -> Settings:
         """The given settings, over those of the run that is resumed or that supplies the first weights."""
@@ -194,9 +212,14 @@ class Trainer:
         settings = Settings.from_values(
             {name: given.get(name) for name in ("mirror", "init_from", "episodes_dir")}
         )
-        base = {}
-        if resumed := run_to_resume(run_dir if self._resume else None, settings.mirror, "fit"):
-            base = resumed.record["settings"]
+        base, resumable = {}, run_dir if self._resume else None
+        if self._crew.is_chief:
+            restore_from_mirror(resumable, settings.mirror)
+        self._crew.meet()
+        if resumed := run_to_resume(resumable, "fit"):
+            base = {
+                name: value for name, value in resumed.record["settings"].items() if name not in PLACEMENT
+            }
         elif settings.init_from:
             base = inherited_network(settings.init_from)
             base["define"] = definitions_for(labelled_paths(settings), base["define"])
@@ -211,7 +234,10 @@ class Trainer:
         return held_out
 
     def _check_folders(self) -> None:
-        check_folders(self._run, self._resume, self._settings)
+        if self._resume and self._run.has_run:
+            self._run.record = RunFolder.open(self._run.path).record
+        if self._crew.is_chief:
+            check_folders(self._run, self._settings)
 
     def _choose_model(self, model: Any, twin: Any) -> None:
         settings = self._settings

@@ -1,0 +1,52 @@
+"""The model in training: its optimiser, its average, and the steps that change and measure it."""
+
+import keras
+import numpy as np
+
+from streamtrain.runs.checkpoints import Checkpoint
+from streamtrain.training import state
+from streamtrain.training.averaging import Average
+from streamtrain.training.course import Course
+from streamtrain.training.optimization import make_optimizer
+from streamtrain.training.step import MeasureStep, TrainStep
+
+
+class Learner:
+    """Every worker of a run has one, and they stay alike."""
+
+    def __init__(self, course: Course, model: keras.Model, start: Checkpoint | None) -> None:
+        settings, objective = course.settings, course.objective
+        trained = model if objective.trained is None else objective.trained
+        self.model = model
+        self.average = Average(model, settings.ema)
+        self.measure = MeasureStep(model, objective, course.spec)
+        with course.strategy.scope():
+            self.optimizer = make_optimizer(settings, trained)
+            self.step = TrainStep(
+                trained,
+                self.optimizer,
+                objective,
+                course.spec,
+                settings.clip_norm,
+                settings.precision,
+                course.chunk,
+                self.average,
+            )
+        self._variables = state.training_variables(model, self.optimizer)
+        for owner, variables in (("objective", objective.own_variables), ("average", self.average.variables)):
+            self._variables |= {owner: list(variables)} if variables else {}
+        if start is not None:
+            self._restore(start, settings.learning_rate)
+
+    def capture(self) -> state.ArrayLists:
+        arrays = {owner: [part.numpy() for part in parts] for owner, parts in self._variables.items()}
+        if "average" in arrays:
+            places = {id(weight): place for place, weight in enumerate(self.model.weights)}
+            arrays["averaged"] = [np.array([places[id(weight)] for weight in self.model.trainable_weights])]
+        return arrays
+
+    def _restore(self, start: Checkpoint, asked_rate: float) -> None:
+        for owner, variables in self._variables.items():
+            state.assign(variables, start.arrays[owner], f"the checkpoint at update {start.update}")
+        if start.state["learning_rate"] != asked_rate:  # else a callback's value stands
+            self.optimizer.learning_rate = asked_rate

@@ -1,0 +1,262 @@
+"""Real devices and worker processes. Their port has no authentication, so they get their own network."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+import streamtrain as st
+from streamtrain.cli.main import main
+from streamtrain.runs.checkpoints import Checkpoints
+from streamtrain.runs.files import read_csv
+from streamtrain.runs.folder import RunFolder
+from streamtrain.stream.sampler import Sampler
+from tests.episodes import random_episodes, run_script, write_npz
+from tests.processes import is_gone, private_network, wait_until
+
+# Nine to train on, so an epoch ends in a batch of one row, of which only the first device gets anything.
+EPISODES = random_episodes([2, 40, 3, 25, 4, 9, 31, 5, 17, 6, 12, 3])
+SETTINGS = {"memory": "gru", "units": 8, "dense": 8, "batch_size": 4, "val_fraction": 0.25, "ema": 0.9}
+SETTINGS |= {"outputs": ["action", "next=observation@1"], "optimizer": "sgd", "learning_rate": 0.05}
+
+MINE = """
+import os, pathlib, streamtrain as st
+from streamtrain.formats import EpisodeFilesLoader
+
+class Noting(EpisodeFilesLoader):
+    def augment(self, episode, rng):
+        with open(f"loaded-{os.environ['RANK']}", "a") as file:
+            print(len(episode["action"]), file=file)
+        if pathlib.Path(f"fail-{os.environ['RANK']}").exists():
+            raise OSError("the disk has gone")
+        return episode
+"""
+
+
+class Launcher:
+    def __init__(self, folder, prefix, stack):
+        self.folder, self._prefix, self._stack = folder, prefix, stack
+
+    def start(self, variables, *command):
+        process = subprocess.Popen(
+            [*self._prefix, sys.executable, *map(str, command)],
+            cwd=self.folder,
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+        return process
+
+    def fit(self, count, *flags, each=lambda rank: ()):
+        addresses = [f"localhost:{2222 + rank}" for rank in range(count)]
+        configs = (
+            {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": rank}}
+            for rank in range(count)
+        )
+        command = ["-m", "streamtrain", "fit", "--config", "settings.json", "--run-dir", "run", *flags]
+        return [
+            self.start({"TF_CONFIG": json.dumps(config), "RANK": str(rank)}, *command, *each(rank))
+            for rank, config in enumerate(configs)
+        ]
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    write_npz(tmp_path / "data", EPISODES)
+    (tmp_path / "mine.py").write_text(MINE)
+    own = {"episodes_dir": "data", "loader": "mine.py:Noting", "workers": 0}
+    (tmp_path / "settings.json").write_text(json.dumps(SETTINGS | own))
+    with private_network() as prefix, contextlib.ExitStack() as stack:
+        if prefix is None and not os.environ.get("STREAMTRAIN_OPEN_PORTS"):
+            pytest.skip("network namespaces are not permitted, and STREAMTRAIN_OPEN_PORTS is not set")
+        yield Launcher(tmp_path, prefix or [], stack)
+
+
+def ended(processes, statuses, seconds=240):
+    outputs = [process.communicate(timeout=seconds) for process in processes]
+    assert [process.returncode for process in processes] == statuses, outputs
+    assert not any("Traceback (most" in errors and "the disk" not in errors for _, errors in outputs), outputs
+    return outputs
+
+
+def assert_same_training(run, alone):
+    ours, theirs = (Checkpoints(RunFolder.open(folder)).load() for folder in (run, alone))
+    assert ours.update == theirs.update
+    for owner in ("weights", "optimizer", "average", "ledger"):
+        for found, expected in zip(ours.arrays[owner], theirs.arrays[owner], strict=True):
+            np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
+    for table in ("history.csv", "evaluation.csv"):
+        for found, expected in zip(read_csv(run / table), read_csv(alone / table), strict=True):
+            numbers = [name for name in expected if name not in ("episode", "split")]
+            assert [float(found[name]) for name in numbers] == pytest.approx(
+                [float(expected[name]) for name in numbers], abs=1e-4
+            )
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_the_shares_of_a_batch_make_up_the_whole(window):
+    keys, lengths = list("abcdefg"), [1, 9, 2, 30, 4, 4, 7]
+    whole = Sampler(keys, 5, window=window, lengths=lengths)
+    shares = [Sampler(keys, 5, window=window, lengths=lengths, rank=rank, ranks=3) for rank in range(3)]
+    assert {(share.batches_per_epoch, share.most_rows) for share in shares} == {(whole.batches_per_epoch, 2)}
+    for index in range(3 * whole.batches_per_epoch):
+        assert sorted(piece for share in shares for piece in share.batch(index)) == sorted(whole.batch(index))
+
+
+TWO_DEVICES = """
+import json, sys, numpy as np, streamtrain as st, streamtrain.models, keras, tensorflow as tf
+
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+settings = json.loads(sys.stdin.read())
+st.Trainer("data", run_dir="run", epochs=3, workers=0, cpu_only=True, **settings).fit()
+
+class Noting(keras.Layer):
+    def call(self, inputs, training=False):
+        if training:
+            tf.numpy_function(lambda values: masks.append(values[0, 0] > 0), [inputs], [])
+        return inputs
+
+def built():
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input((None, 3), name="observation")
+    hidden = keras.layers.Dense(4, kernel_regularizer="l2", activity_regularizer="l2")(inputs)
+    seen = Noting()(keras.layers.Dropout(0.5)(keras.layers.Dense(64, "sigmoid")(inputs)))
+    spare = keras.layers.BatchNormalization(momentum=0.5, name="norm")(inputs)
+    return keras.Model(inputs, {"action": keras.layers.Dense(2)(hidden), "seen": seen, "spare": spare})
+
+weights = []
+for distribute in ("none", "auto"):
+    model, masks = built(), []
+    st.Trainer(
+        "data", model, run_dir=distribute, distribute=distribute, twin=False, quiet=True, workers=0,
+        updates=1, window=2, pad=False, batch_size=3, optimizer="sgd", learning_rate=0.1,
+    ).fit()
+    weights.append([it.numpy() for it in (*model.trainable_weights, model.get_layer("norm").moving_mean)])
+for alone, shared in zip(*weights):
+    np.testing.assert_allclose(alone, shared, rtol=0, atol=1e-6)
+assert len(masks) == 2 and (masks[0] != masks[1]).any(), "each device must have its own dropout"
+assert not any(isinstance(it.value, tf.distribute.DistributedValues) for it in model.variables)
+"""
+
+
+def test_two_devices_train_as_one_does(tmp_path, fit):
+    data = write_npz(tmp_path / "data", EPISODES)
+    result = run_script(tmp_path, TWO_DEVICES, input=json.dumps(SETTINGS))
+    assert result.returncode == 0, result.stderr
+    assert "2 CPUs, which share each batch" in result.stdout
+    assert_same_training(tmp_path / "run", fit(data, epochs=3, **SETTINGS).run_dir)
+
+
+WITH_CALLBACK = """
+import json, pathlib, streamtrain as st, streamtrain.models, keras
+from mine import Noting
+halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+trainer = st.Trainer(
+    Noting("data"), callbacks=[halving], distribute="slurm", epochs=3, workers=0, **json.loads(sys.argv[1])
+)
+print(trainer.fit(), (trainer.run_dir / "report.html").exists(), trainer.twin is not None)
+"""
+
+
+def test_two_tasks_of_slurm_each_load_their_share_and_train_as_one_does(launcher, fit):
+    import keras
+
+    job = {"SLURM_JOB_ID": "77", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost"}
+    job |= {"SLURM_STEP_TASKS_PER_NODE": "2"}
+    script = ["-c", f"import sys\n{WITH_CALLBACK}", json.dumps(SETTINGS)]
+    tasks = [launcher.start(job | {"SLURM_PROCID": rank, "RANK": rank}, *script) for rank in "01"]
+    (chiefs, _), (others, _) = ended(tasks, [0, 0])
+    (run,) = (launcher.folder / "runs").iterdir()
+    assert "2 CPUs on 2 workers" in chiefs and "as asked" in chiefs
+    assert chiefs.endswith(f"runs/{run.name} True True\n") and others == f"runs/{run.name} True False\n"
+    loaded = [(launcher.folder / f"loaded-{rank}").read_text().split() for rank in "01"]
+    assert list(map(len, loaded)) == [3 * 5, 3 * 4]
+    halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+    assert_same_training(
+        run, fit(launcher.folder / "data", epochs=3, callbacks=[halving], **SETTINGS).run_dir
+    )
+
+
+def checkpoints(launcher):
+    return Checkpoints(RunFolder(launcher.folder / "run")).updates()
+
+
+@pytest.mark.long
+def test_a_run_outlives_deaths_and_signals_on_any_number_of_workers(launcher, fit):
+    def start(count):
+        before = max(checkpoints(launcher), default=0)
+        flags = ["--resume", "--updates", 10**6, "--checkpoint-every", 2, "--learning-rate", 0.01]
+        workers = launcher.fit(count, *flags, "--workers", 1)
+        wait_until(lambda: max(checkpoints(launcher), default=0) > before + 2, 240)
+        return workers, [child for it in workers for child in psutil.Process(it.pid).children()]
+
+    for count, victim, number in ((2, 1, signal.SIGKILL), (3, 0, signal.SIGKILL), (2, 1, signal.SIGSTOP)):
+        workers, loaders = start(count)
+        (lost := workers.pop(victim)).send_signal(number)
+        for _, errors in ended(workers, [1] * len(workers), seconds=90):
+            assert "another worker has ended or cannot be reached" in errors and "--resume" in errors
+        lost.kill()
+        wait_until(lambda loaders=loaders: all(map(is_gone, loaders)))
+    workers, _ = start(2)
+    workers[1].terminate()
+    (output, _), _ = ended(workers, [143, 143])
+    update = checkpoints(launcher)[-1]
+    assert f"checkpoint is at update {update}" in output
+    ended(launcher.fit(1, "--resume", "--updates", update + 3, "--learning-rate", 0.01), [0])
+    alone = fit(launcher.folder / "data", updates=update + 3, **SETTINGS | {"learning_rate": 0.01})
+    assert_same_training(launcher.folder / "run", alone.run_dir)
+
+
+def test_one_workers_bad_episode_stops_all_with_its_cause_and_a_checkpoint(launcher):
+    workers = launcher.fit(2, "--updates", 10**6)
+    wait_until(lambda: checkpoints(launcher), 240)
+    (launcher.folder / "fail-1").touch()
+    (_, chiefs), (_, others) = ended(workers, [2, 2])
+    assert "worker 1 (localhost:2223) has stopped: episode 'episode_" in chiefs
+    assert "the disk has gone" in chiefs and "the disk has gone" in others
+    record = RunFolder.open(launcher.folder / "run").record
+    assert (record["status"], record["counters"]["update"]) == ("failed", checkpoints(launcher)[-1])
+
+
+def test_workers_that_disagree_are_refused_before_anything_is_written(launcher):
+    workers = launcher.fit(2, each=lambda rank: ["--seed", rank])
+    for _, errors in ended(workers, [2, 2]):
+        assert "worker 1 differs from the chief in --seed: 1, not 0" in errors
+    assert not (launcher.folder / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("{worker", "Expecting property name"),
+        ({"cluster": {"worker": ["a:1", "b:1"]}}, "it lacks 'task'"),
+        ({"cluster": {"worker": ["a:1", "b:1"]}, "task": {"type": "worker", "index": 2}}, "has no worker 2"),
+        ({"cluster": {"worker": ["a:1"], "ps": ["b:1"]}, "task": {"type": "ps", "index": 0}}, "not ps"),
+        ({"cluster": {"worker": ["a", "b"]}, "task": {"type": "worker", "index": 0}}, "HOST:PORT"),
+        ({"cluster": {"worker": ["a:1", "a:1"]}, "task": {"type": "worker", "index": 0}}, "same address"),
+    ],
+)
+def test_a_wrong_tf_config_is_refused_unless_it_is_to_be_ignored(
+    config, cause, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("TF_CONFIG", config if isinstance(config, str) else json.dumps(config))
+    data = write_npz(tmp_path / "data", EPISODES)
+    assert main(["fit", "--episodes-dir", str(data)]) == 2
+    assert cause in capsys.readouterr().err
+    assert st.Trainer(data, run_dir=tmp_path / "run", distribute="none").run_dir == tmp_path / "run"
+
+
+def test_slurm_is_refused_outside_a_job_step(tmp_path, monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    with pytest.raises(st.StreamtrainError, match=r"srun.*SLURM_JOB_ID"):
+        st.Trainer(tmp_path, distribute="slurm")
