@@ -17,6 +17,7 @@ import tensorflow as tf
 from streamtrain.errors import LostWorkerError, StreamtrainError, listing, warn
 from streamtrain.training.crew import Crew
 from streamtrain.training.signals import SignalledError, exception_for, signal_behind
+from streamtrain.training.step import cause_of
 
 Result = TypeVar("Result")
 
@@ -37,9 +38,9 @@ def slurm_config() -> dict[str, Any]:
     """What TF_CONFIG would say of this task of a Slurm job step."""
     try:
         port = _SLURM_PORTS[int(os.environ["SLURM_JOB_ID"]) % len(_SLURM_PORTS)]
-        # GPUs are left as Slurm has assigned them.
+        # It gives each task on a node a port and a GPU of its own. Slurm has done the latter already.
         resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
-            port_base=port, gpus_per_node=0, gpus_per_task=0, auto_set_gpu=False
+            port_base=port, gpus_per_node=_SLURM_PORTS.step, gpus_per_task=1, auto_set_gpu=False
         )
         jobs = resolver.cluster_spec().as_dict()
     except (KeyError, RuntimeError, ValueError) as error:
@@ -80,7 +81,7 @@ def _joined(config: str) -> tf.distribute.Strategy:
                 "program, and give it as `distribute`."
             ) from None
         except tf.errors.OpError as error:
-            raise LostWorkerError(f"cannot join the cluster: {_cause(error)}") from None
+            raise LostWorkerError(f"cannot join the cluster: {cause_of(error)}") from None
     raise LostWorkerError(
         f"not all of these workers have started within {_JOIN_SECONDS // 60} minutes, or they cannot reach "
         f"each other: {listing(_addresses(jobs))}"
@@ -170,7 +171,7 @@ class Cluster(Crew):
             raise LostWorkerError(
                 f"another worker has ended or cannot be reached, so {self._name(self.rank)} stops too; that "
                 "one's output may say why. Start all again with --resume, on any number of workers. "
-                f"TensorFlow says: {_cause(error)}"
+                f"TensorFlow says: {cause_of(error)}"
             ) from None
 
     def _take_leave(self, error: BaseException) -> None:
@@ -204,7 +205,3 @@ class Cluster(Crew):
             heard = [part + row.tobytes() for part, row in zip(heard, frames.numpy(), strict=True)]
         by_rank = dict(map(json.loads, heard))
         return [by_rank[rank] for rank in range(self.size)]
-
-
-def _cause(error: tf.errors.OpError) -> str:
-    return error.message

@@ -38,6 +38,10 @@ class Learner:
         if start is not None:
             self._restore(start, settings.learning_rate)
 
+    @property
+    def learning_rate(self) -> float:
+        return float(self.optimizer.learning_rate.numpy())
+
     def capture(self) -> state.ArrayLists:
         arrays = {owner: [part.numpy() for part in parts] for owner, parts in self._variables.items()}
         if "average" in arrays:

@@ -148,7 +148,7 @@ class Loop:
         factor = rate_factor(self._settings, progress.update, progress.done(self._settings))
         if self._crew.size > 1:
             with self._saving_if_stopped():
-                self._crew.chiefs([UPDATE, float(self._optimizer.learning_rate), factor])
+                self._crew.chiefs([UPDATE, self._learner.learning_rate, factor])
         with self._monitor.spending("updates"), self._crew.watching():
             result = self._learner.step(batch, factor)
         if not (math.isfinite(result.loss) and math.isfinite(result.gradient_norm)):
@@ -168,7 +168,7 @@ class Loop:
             self._callbacks.on_train_batch_end(place, self._objective.means(result.totals))
 
     def _means(self, sums: list[float]) -> dict[str, float]:
-        rate = float(self._optimizer.learning_rate) * self.progress.rate_factor
+        rate = self._learner.learning_rate * self.progress.rate_factor
         return {**journal.means(self._objective, sums), "learning_rate": rate}
 
     def _write_row(self, results: dict[str, float]) -> None:

@@ -1,5 +1,6 @@
 """The one compiled update, and its counterpart that only measures."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -85,13 +86,18 @@ def _compiled(function: Callable[..., Any], spec: Spec, *extra: tf.TensorSpec) -
     return tf.function(by_name, input_signature=[list(specs.values()), *extra], autograph=False)
 
 
+def cause_of(error: tf.errors.OpError) -> str:
+    """TensorFlow buries its one useful line under the stack at which the operation was made."""
+    lines = re.split(r"\t \[\[|\nThe error could be|\nAdditional GRPC", error.message)[0].strip().splitlines()
+    return lines[-1] if lines else type(error).__name__
+
+
 @contextmanager
 def _naming_episodes(batch: Batch) -> Iterator[None]:
-    """TensorFlow buries its one useful line under the stack at which the operation was made."""
     try:
         yield
     except (tf.errors.InvalidArgumentError, tf.errors.ResourceExhaustedError) as error:
-        cause = error.message.partition("\t [[")[0].strip().rpartition("\n")[2]
+        cause = cause_of(error)
         if isinstance(error, tf.errors.ResourceExhaustedError):
             cause += ". Lower --batch-size or --window."
         raise StreamtrainError(

@@ -167,7 +167,7 @@ class Trainer:
 
             devices.refuse_a_scope()
             built = build(plan, self._model_source, self._twin_source, run if start else None, initial)
-            shapes = [weight.shape for weight in built.model.weights]
+            shapes = [list(weight.shape) for weight in built.model.weights]
             crew.check_alike({"the digest of its network": digest([outline(built.model), shapes])})
             course = Passes(plan, built, pool, relief, start, crew)
             stack.enter_context(devices.mirrored(built.model, course.strategy))
