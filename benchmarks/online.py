@@ -7,6 +7,7 @@ Results are those of the final policy, acting greedily, on seeds that training d
 
 import argparse
 import json
+import math
 import multiprocessing
 import statistics
 import sys
@@ -50,7 +51,7 @@ class Bench:
         )[figure]
 
     def clone(self, env: Any, demos: dict[str, Any], **settings: Any) -> Path:
-        st.collect(env, self.folder / "demos", expert=cartpole.expert, seed=1000 * self.seed, **demos)
+        st.collect(env, self.folder / "demos", seed=1000 * self.seed, **{"expert": cartpole.expert} | demos)
         shape = {"units": 64, "dense": 64, "val_fraction": 0, "seed": self.seed, "quiet": True}
         return st.Trainer(self.folder / "demos", run_dir=self.folder / "clone", **shape | settings).fit()
 
@@ -85,15 +86,21 @@ def dagger(bench: Bench) -> Figures:
     }
 
 
-def from_a_clone(bench: Bench) -> Figures:
-    env = "CartPole-v1"
-    clone = bench.clone(env, {"episodes": 3, "horizon": 10, "noise": 0.5}, memory="none", updates=20)
-    figures = {"return, cloned": bench.measure(clone, env)}
-    for name, start in (("from the clone", clone), ("from scratch", None)):
-        finish = race.Finish()
-        bench.learn(st.ppo, env, name, init_from=start, callbacks=[race.stopping_at(finish)])
-        figures[f"steps to 475, {name}"] = finish.figures["steps"]
-    return figures
+def from_a_clone(
+    env: Any, demos: dict[str, Any], cloning: dict[str, Any], goal: tuple[float, int], steps: int
+) -> Callable[[Bench], Figures]:
+    def study(bench: Bench) -> Figures:
+        clone = bench.clone(env, demos, memory="none", **cloning)
+        figures = {"return, cloned": bench.measure(clone, env)}
+        for name, start in (("from the clone", clone), ("from scratch", None)):
+            finish = race.Finish(*goal)
+            bench.learn(st.ppo, env, name, init_from=start, steps=steps, callbacks=[race.stopping_at(finish)])
+            figures[f"steps to {goal[0]}, {name}"] = (
+                finish.figures["steps"] if finish.is_reached else math.inf
+            )
+        return figures
+
+    return study
 
 
 def cue(bench: Bench) -> Figures:
@@ -121,7 +128,16 @@ STUDIES: dict[str, Callable[[Bench], Figures]] = {
     "taxi": ppo_return(tasks.strict_taxi, steps=150_000),
     "speed": speed,
     "dagger": dagger,
-    "from-a-clone": from_a_clone,
+    "cartpole-from-a-clone": from_a_clone(
+        "CartPole-v1", {"episodes": 5, "horizon": 200, "noise": 0.3}, {"updates": 10}, (475, 10), 100_000
+    ),
+    "taxi-from-a-clone": from_a_clone(
+        tasks.strict_taxi,
+        {"episodes": 30, "expert": tasks.taxi_expert},
+        {"updates": 100, "ids": "observation", "id_size": 32},
+        (0, 50),
+        150_000,
+    ),
     "cue": cue,
     "guide": guided,
 }

@@ -71,7 +71,11 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        metadata = importlib.import_module("importlib.metadata")  # too slow for every loader to import
+        # By name only where pip will find that installed, and so will not ask an index for it.
+        is_installed = any(metadata.distributions(name="streamtrain"))
+        project = "streamtrain" if is_installed else os.path.dirname(os.path.dirname(__file__))
         raise StreamtrainError(
             f"{purpose} needs {module.partition('.')[0]}, which could not be imported ({error}). "
-            f'In your streamtrain checkout, run: pip install ".[{extra}]"'
+            f'Run: pip install "{project}[{extra}]"'
         ) from error

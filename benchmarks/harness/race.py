@@ -10,20 +10,26 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-ENV, THRESHOLD, LATEST, MOST_STEPS = "CartPole-v1", 475, 10, 200_000
+ENV, MOST_STEPS = "CartPole-v1", 200_000
 
 
 class Finish:
-    def __init__(self) -> None:
+    """Reached when the `latest` episodes average `threshold`."""
+
+    def __init__(self, threshold: float = 475, latest: int = 10) -> None:
         self._began = time.perf_counter()
-        self._returns: deque[float] = deque(maxlen=LATEST)
+        self._threshold = threshold
+        self._returns: deque[float] = deque(maxlen=latest)
         self.figures: dict[str, float] = {}
         self.is_reached = False
 
     def note(self, total: float, steps: int) -> bool:
         if not self.is_reached:
             self._returns.append(total)
-            self.is_reached = len(self._returns) == LATEST and statistics.mean(self._returns) >= THRESHOLD
+            self.is_reached = (
+                len(self._returns) == self._returns.maxlen
+                and statistics.mean(self._returns) >= self._threshold
+            )
             self.figures = {
                 "seconds": time.perf_counter() - self._began,
                 "steps": steps,

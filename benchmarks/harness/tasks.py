@@ -1,5 +1,6 @@
 """Small environments, each of which needs one thing of an algorithm."""
 
+from collections import deque
 from typing import Any
 
 import gymnasium
@@ -72,3 +73,17 @@ class Strict(gymnasium.Wrapper):
 
 def strict_taxi() -> Any:
     return Strict(gymnasium.make(max(name for name in gymnasium.registry if name.startswith("Taxi-"))))
+
+
+def taxi_expert(state: int, env: gymnasium.Env) -> int:
+    """The first move of a shortest way to a delivery."""
+    moves, seen = env.unwrapped.P, {state}
+    frontier: deque[tuple[int, int | None]] = deque([(state, None)])
+    while True:
+        place, first = frontier.popleft()
+        for action, [(_, following, _, delivered)] in moves[place].items():
+            if delivered:
+                return action if first is None else first
+            if following not in seen:
+                seen.add(following)
+                frontier.append((following, action if first is None else first))

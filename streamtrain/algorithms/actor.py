@@ -10,7 +10,7 @@ from streamtrain.algorithms.world import World
 from streamtrain.data.defaults import MASK
 from streamtrain.envs.conduct import ACTION
 from streamtrain.errors import StreamtrainError
-from streamtrain.models.binding import call_model, keyed, traced
+from streamtrain.models.binding import call_model, keyed, raw_inputs, traced
 from streamtrain.models.densities import Density
 from streamtrain.models.interception import all_layers
 from streamtrain.models.layers import Denormalize, Legal
@@ -68,7 +68,7 @@ def _new(world: World, settings: Settings, source: ModelSource | None) -> tuple[
 
 def _cloned(settings: Settings) -> tuple[keras.Model, Signature]:
     run, which = starting_point(str(settings.init_from))
-    model = stored_model(run, which, **code_of(settings.model))
+    model = stored_model(run, Checkpoints(run).load(which), **code_of(settings.model))
     signature = Signature.from_json(run.record["signature"])
     for layer in all_layers(model):
         if isinstance(layer, Denormalize | Density):
@@ -103,10 +103,7 @@ def _confined(model: keras.Model, signature: Signature, world: World) -> tuple[k
     if has_mask or (allowed.all() and not world.masked):
         return model, signature
     ports = (*signature.inputs, *[InputPort(MASK, allowed.shape, "bool", optional=True)] * world.masked)
-    inputs = {
-        it.name: keras.Input((None, *it.shape), dtype=it.dtype, name=f"raw_{number}")
-        for number, it in enumerate(ports)
-    }
+    inputs = raw_inputs(ports)
     logits = keyed(call_model(model, signature.inputs, inputs, None))[port.key]
     legal = Legal(allowed, name="legal")([logits, *([inputs[MASK]] if world.masked else [])])
     whole = keras.Model(list(inputs.values()), {ACTION: legal}, name="with_legal_actions")

@@ -12,7 +12,7 @@ from streamtrain.envs.making import env_makers, take_own_envs
 from streamtrain.envs.rollout import Ground, NoPolicy
 from streamtrain.envs.simulator import Outcome, Trial
 from streamtrain.envs.success import NO_MEASURE
-from streamtrain.envs.writer import EpisodeWriter
+from streamtrain.envs.writer import EpisodeWriter, episode_files
 from streamtrain.errors import StreamtrainError
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
@@ -93,7 +93,7 @@ def collect(
     if checkpoint is not None and not stored:
         raise StreamtrainError("--checkpoint needs the path of a run as --policy")
     writer = EpisodeWriter(out)
-    if not writer.next_number:
+    if not (earlier := episode_files(writer.folder)):
         RunFolder(out).check_unused("--out")
     expert = expert_from(expert, "--expert")
     acting = (
@@ -104,10 +104,10 @@ def collect(
     assert isinstance(acting, Policy)
     tally = _Tally(options)
     with Ground(makers[0], chosen, expert=expert) as ground, Display(quiet, stderr=True).bar(1.0) as show:
-        seeds = itertools.count(max(options.seed, writer.next_number))
+        seeds = itertools.count(max(options.seed, max(earlier, default=-1) + 1))
         for outcome in _outcomes(ground, acting, conduct, seeds, chosen.parallel, tally):
             if tally.takes(outcome, ground.succeeded(outcome)):
-                writer.write(outcome.episode or {}, outcome.seed)
+                writer.write(outcome.episode or {}, number=outcome.seed)
             show(tally.done, lambda: f"collected {tally.episodes} episodes, {tally.steps:,} steps")
             if tally.done >= 1:
                 break

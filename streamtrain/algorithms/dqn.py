@@ -17,7 +17,7 @@ from streamtrain.models.binding import predict
 from streamtrain.models.storage import copy_model
 from streamtrain.stream.sampler import Piece
 from streamtrain.training.building import Built
-from streamtrain.training.step import REAL, TARGET, Objective, Term
+from streamtrain.training.objective import REAL, TARGET, Objective, Term
 
 _RECENT = 20  # unaided episodes, by which the guide's chance is set
 _NEWEST_SHARE = 4  # one trace in so many is from the latest round

@@ -112,9 +112,8 @@ class Algorithm:
     helper: str = ""  # the option that names an expert
     is_taught: bool = False  # it needs that expert, who also steers the first episodes
     learned: tuple[str, ...] = (ACTION,)  # what demonstrations must have besides the inputs
-    check: Callable[[World, Any, bool], None] | None = (
-        None  # of the world and the options, with or without it
-    )
+    # Of the world and the options, given whether there is a helper.
+    check: Callable[[World, Any, bool], None] | None = None
 
     @property
     def names(self) -> list[str]:

@@ -23,7 +23,8 @@ from streamtrain.models.binding import predict
 from streamtrain.models.layers import output_scalings
 from streamtrain.stream.sampler import Piece, Sampler
 from streamtrain.training.building import Built
-from streamtrain.training.step import TARGET, EpisodePass, Objective, Term
+from streamtrain.training.objective import TARGET, Objective, Term
+from streamtrain.training.step import EpisodePass
 
 ADVANTAGE, VALUE_TARGET, LOG_PROBABILITY = "advantage", "value_target", "logprob"
 

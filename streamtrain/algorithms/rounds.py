@@ -220,7 +220,7 @@ class Rounds(Course):
             numbers = range(first := progress.episodes + len(played), first + count)
             trials = [Trial(self._first_seed + number, conduct=self.conduct(number)) for number in numbers]
             played += setup.ground.collect(self.policy, trials)
-            steps = sum(outcome.length for outcome in played)
+            steps += sum(outcome.length for outcome in played[-count:])
             length = steps / len(played)
             if len(played) >= _MOST_BROKEN and not any(outcome.episode for outcome in played[-_MOST_BROKEN:]):
                 cause = played[-1].error or played[-1].crash

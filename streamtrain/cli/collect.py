@@ -5,8 +5,13 @@ import json
 import shlex
 
 from streamtrain.algorithms.collecting import NAMES, SETTINGS, CollectOptions, collect
-from streamtrain.cli.flags import Parser, add_settings, given_settings, results_alone_on_stdout
-from streamtrain.runs.checkpoints import CHOICES
+from streamtrain.cli.flags import (
+    Parser,
+    add_checkpoint_flag,
+    add_settings,
+    given_settings,
+    results_alone_on_stdout,
+)
 
 
 def add_flags(parser: Parser) -> None:
@@ -16,7 +21,7 @@ def add_flags(parser: Parser) -> None:
         "--expert", metavar="FILE.py:NAME", help="a function from an observation to an action"
     )
     parser.add_argument("--policy", metavar="RUN", help="a run folder, or an export")
-    parser.add_argument("--checkpoint", metavar=CHOICES, help="default: the run as it ended")
+    add_checkpoint_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     add_settings(parser, kind=CollectOptions)
     add_settings(parser, SETTINGS)

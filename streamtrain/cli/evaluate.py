@@ -4,8 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings, given_settings
-from streamtrain.runs.checkpoints import CHOICES
+from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_checkpoint_flag, add_settings, given_settings
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
 from streamtrain.training.assessment import assess
@@ -25,9 +24,11 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--out", metavar="DIR", help="for the table and the plot (default: under RUN/evaluations)"
     )
-    parser.add_argument("--checkpoint", metavar=CHOICES, help="default: the run as it ended")
+    add_checkpoint_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    add_settings(parser, [*SOURCE_SETTINGS, "model", "on_error", "batch_size", "window", "workers"])
+    add_settings(
+        parser, [*SOURCE_SETTINGS, "model", "on_error", "batch_size", "window", "workers", "load_timeout"]
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -5,9 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from streamtrain.cli.flags import Parser, add_settings, given_settings, results_alone_on_stdout
+from streamtrain.cli.flags import (
+    Parser,
+    add_checkpoint_flag,
+    add_settings,
+    given_settings,
+    results_alone_on_stdout,
+)
 from streamtrain.exporting.publication import FORMATS, QUANTIZATIONS, SETTINGS, export
-from streamtrain.runs.checkpoints import CHOICES
 from streamtrain.runs.display import aligned, labelled
 from streamtrain.units import format_bytes
 
@@ -17,7 +22,7 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_argument("--format", dest="target", metavar="|".join(FORMATS), required=True)
     parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
-    parser.add_argument("--checkpoint", metavar=CHOICES, help="default: the run as it ended")
+    add_checkpoint_flag(parser)
     parser.add_argument("--quantize", metavar="|".join(QUANTIZATIONS), help="smaller weights, for litert")
     parser.add_argument("--json", action="store_true", help="print policy.json")
     add_settings(parser, SETTINGS)

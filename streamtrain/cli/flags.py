@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 from streamtrain.errors import StreamtrainError, unknown
+from streamtrain.runs.checkpoints import CHOICES
 from streamtrain.runs.options import Options, flag, takes_several
 from streamtrain.runs.settings import Settings, overridden
 
@@ -85,6 +86,10 @@ def add_run_flags(parser: Parser) -> None:
     parser.add_argument(
         "--allow-changes", action="store_true", help="resume although data or settings differ"
     )
+
+
+def add_checkpoint_flag(parser: Parser) -> None:
+    parser.add_argument("--checkpoint", metavar=CHOICES, help="or a milestone (default: the run as it ended)")
 
 
 def run_keywords(

@@ -6,9 +6,13 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from streamtrain import __version__
 from streamtrain.errors import LostWorkerError, StreamtrainError, StreamtrainWarning, unknown
+
+if TYPE_CHECKING:
+    from streamtrain.cli.flags import Parser
 
 COMMANDS = {
     "demo": "record CartPole demos, train on them, and let the twin play",
@@ -47,10 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help"):
         commands = "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items())
-        usage = (
-            f"usage: streamtrain COMMAND [flags]\n\n{commands}\n\n`streamtrain COMMAND "
-            "--help` lists the flags."
-        )
+        hint = "`streamtrain COMMAND --help` lists the flags."
+        usage = f"usage: streamtrain COMMAND [flags]\n\n{commands}\n\n{hint}"
         print(usage, file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 2
     name = arguments[0]
@@ -60,12 +62,16 @@ def _dispatch(arguments: Sequence[str]) -> int:
     if name not in COMMANDS:
         raise StreamtrainError(unknown("command", name, COMMANDS))
 
+    return import_module(f"streamtrain.cli.{name}").run(parser_of(name).parse(arguments[1:])) or 0
+
+
+def parser_of(name: str) -> "Parser":
     from streamtrain.cli.flags import Parser
 
     command = import_module(f"streamtrain.cli.{name}")
     parser = Parser(prog=f"streamtrain {name}", description=command.__doc__)
     command.add_flags(parser)
-    return command.run(parser.parse(arguments[1:])) or 0
+    return parser
 
 
 def _show_warnings_plainly() -> None:

@@ -6,9 +6,14 @@ import json
 import os
 from pathlib import Path
 
-from streamtrain.cli.flags import Parser, add_settings, given_settings, results_alone_on_stdout
+from streamtrain.cli.flags import (
+    Parser,
+    add_checkpoint_flag,
+    add_settings,
+    given_settings,
+    results_alone_on_stdout,
+)
 from streamtrain.envs.results import in_words
-from streamtrain.runs.checkpoints import CHOICES
 from streamtrain.runs.files import publish_text
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.report import write_report
@@ -33,7 +38,7 @@ def add_flags(parser: Parser) -> None:
         default=USUAL_SEED,
         help="of the first episode (default: %(default)s)",
     )
-    parser.add_argument("--checkpoint", metavar=CHOICES, help="default: the run as it ended")
+    add_checkpoint_flag(parser)
     parser.add_argument(
         "--out", metavar="DIR", help="for the results and videos (default: under RUN/rollouts)"
     )

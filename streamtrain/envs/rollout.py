@@ -25,9 +25,9 @@ from streamtrain.errors import EpisodeError, StreamtrainError
 from streamtrain.runs.settings import Settings
 from streamtrain.runtime.policy import Arrays, Policy, State, draw_noise, noise_generator
 from streamtrain.runtime.signature import InputPort, Signature
-from streamtrain.stream.pool import Job, Pool, default_workers
+from streamtrain.stream.pool import Duty, Job, Pool, default_workers
 
-_MOST_CRASHES = 2  # in one episode, before it is blamed rather than bad luck
+_DUTY = Duty("simulator", "running", most_crashes=2)
 
 
 @dataclass
@@ -45,10 +45,10 @@ class NoPolicy(Policy):
     def __init__(self, inputs: Sequence[InputPort] = ()) -> None:
         super().__init__(Signature(tuple(inputs), ()))
 
-    def initial_state(self, count: int) -> State:
+    def _initial_state(self, count: int) -> State:
         return []
 
-    def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+    def _step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
         return {}, state
 
 
@@ -84,7 +84,7 @@ class Ground:
         # A pool of one for each process, since an episode has to stay where its environment is.
         self._stack = contextlib.ExitStack()
         self._pools = [
-            self._stack.enter_context(Pool(min(1, workers), settings.load_timeout, _MOST_CRASHES))
+            self._stack.enter_context(Pool(min(1, workers), settings.load_timeout, _DUTY))
             for _ in range(max(1, workers))
         ]
         for pool in self._pools:
@@ -144,10 +144,10 @@ class Ground:
     def _play(self, policy: Policy, trials: Sequence[Trial]) -> Iterator[Outcome]:
         """Each episode as it ends."""
         self._jobs = self._jobs or [pool.job(self._simulator) for pool in self._pools]
-        count = min(self._seats, len(trials), policy.most_episodes or len(trials))
+        count = min(self._seats, len(trials), policy._most_episodes or len(trials))
         blank = {port.name: np.zeros((1, *port.shape), port.dtype) for port in policy.signature.inputs}
         blank |= {port.name: np.zeros((1, *port.shape), np.float32) for port in policy.signature.noise}
-        waiting, state = deque(trials), policy.initial_state(count)
+        waiting, state = deque(trials), policy._initial_state(count)
         seats: dict[int, _Seat] = {}
         while waiting or seats:
             for number in range(count):
@@ -167,7 +167,7 @@ class Ground:
             if seats:
                 beginning = [number in seats and not seats[number].steps for number in range(count)]
                 state = _afresh(policy, state, beginning)
-                outputs, state = policy.step(
+                outputs, state = policy._step(
                     {name: np.concatenate([row[name] for row in rows]) for name in blank}, state
                 )
                 for number, seat in seats.items():
@@ -224,9 +224,7 @@ def _replayed(pool: Pool, job: Job, number: int, seat: _Seat) -> Reply:
 
 def _crashed(seat: _Seat, error: EpisodeError) -> Reply:
     so_far = seat.reply.outcome if seat.reply else Outcome(seat.trial.seed)
-    return Reply(
-        replace(so_far, crash=error.reason.replace("loader", "simulator").replace("loading", "running")), None
-    )
+    return Reply(replace(so_far, crash=error.reason), None)
 
 
 def _afresh(policy: Policy, state: State, beginning: Sequence[bool]) -> State:
@@ -234,5 +232,5 @@ def _afresh(policy: Policy, state: State, beginning: Sequence[bool]) -> State:
         return state
     return [
         np.where(np.reshape(beginning, [-1, *[1] * (len(part.shape) - 1)]), first, part)
-        for first, part in zip(policy.initial_state(len(beginning)), state, strict=True)
+        for first, part in zip(policy._initial_state(len(beginning)), state, strict=True)
     ]

@@ -140,9 +140,8 @@ class Simulator:
             return f"cannot make {self.maker.name}:\n\n{own_traceback(error)}"
         return (
             f"{self.maker.name} failed after {outcome.length} step(s) of the episode with seed "
-            f"{outcome.seed}:\n\n"
-            f"{own_traceback(error)}\n\nTo count such episodes as failures and go on, add "
-            f"--env-errors {type(error).__name__}"
+            f"{outcome.seed}:\n\n{own_traceback(error)}\n\n"
+            f"To count such episodes as failures and go on, add --env-errors {type(error).__name__}"
         )
 
     def _env(self, seat: int, render_mode: str | None) -> Any:

@@ -46,8 +46,7 @@ def parse_rules(texts: Sequence[str]) -> list[Rule]:
         except ValueError:
             raise StreamtrainError(
                 f"--success: cannot read {text!r}. Write [NAME=]KEY, or [NAME=]KEY>=NUMBER, where KEY "
-                "is in the "
-                "environment's info, or is return, reward, length, terminated or truncated."
+                "is in the environment's info, or is return, reward, length, terminated or truncated."
             ) from None
     if len({rule.name for rule in rules}) < len(rules):
         raise StreamtrainError("--success: two rules have the same name")

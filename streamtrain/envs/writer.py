@@ -1,10 +1,9 @@
 """Adds episodes to a folder, one file each."""
 
-import fcntl
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.alignment import apply_plan, plan_rows
 from streamtrain.formats.disk import File
 from streamtrain.formats.npz import read_members
-from streamtrain.runs.files import writing
+from streamtrain.runs.files import locking, writing
 from streamtrain.runtime.policy import Arrays
 
 _NAME = re.compile(r"episode_(\d+)\.npz")
@@ -52,10 +51,6 @@ class EpisodeWriter:
         self._spec = _spec(read_members(File.at(earlier[self._next - 1]))) if earlier else None
         self._recording: Recording | None = None
 
-    @property
-    def next_number(self) -> int:
-        return self._next
-
     def begin(self, observation: Any, info: Mapping[str, Any] | None = None) -> None:
         """Takes what `env.reset()` gives. An episode that has not ended is dropped."""
         self._recording = Recording(_observed(observation, info))
@@ -86,7 +81,7 @@ class EpisodeWriter:
         self._recording = None
         return path
 
-    def write(self, episode: Mapping[str, Any], number: int = 0) -> Path:
+    def write(self, episode: Mapping[str, Any], *, number: int = 0) -> Path:
         """A whole episode: arrays by field, time first. Observations may have one more row than actions.
 
         Args:
@@ -95,7 +90,9 @@ class EpisodeWriter:
         arrays = {name: _array(name, value) for name, value in flattened(episode)}
         spec = _spec({name: ArrayColumn(array) for name, array in arrays.items()})
         self._check(spec)
-        with self._alone():
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        with locking(self.folder, wait=True):
             self._next = max(self._next, number)
             while (path := self.folder / episode_file(self._next)).exists():
                 self._next += 1
@@ -112,18 +109,6 @@ class EpisodeWriter:
         ]
         if differences:
             raise StreamtrainError(f"the episode is unlike those in {self.folder}: {listing(differences, 5)}")
-
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            with suppress(OSError):  # some cluster file systems have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
 
 
 def _observed(observation: Any, info: Mapping[str, Any] | None) -> Arrays:

@@ -28,7 +28,7 @@ def step_graph(twin: Twin, lower: Lower | None) -> StepGraph:
     """With no `lower`, it is for TensorFlow itself to run."""
     signature, given = twin.signature, step_specs(twin.signature, 1)
     own = _own_state(twin, given)
-    state = [tf.TensorSpec(part.shape, part.dtype) for part in twin.memory]
+    state = [tf.TensorSpec(part.shape, part.dtype) for part in twin._memory]
     state += [tf.TensorSpec((1, *part.shape), part.dtype) for part in own]
     chosen: list[str] = []  # the outputs whose action is not simply their raw value
 
@@ -66,20 +66,20 @@ class _Watching(keras.StatelessScope):
 
 def _own_state(twin: Twin, given: dict[str, Any]) -> list[keras.Variable]:
     """The variables that a user's own twin changes in a step."""
-    if not twin.keeps_state:
+    if not twin._keeps_state:
         return []
     twin.reset_state()
     with _Watching() as scope:
-        twin.step({name: tf.zeros(spec.shape, spec.dtype) for name, spec in given.items()}, None)
+        twin._step({name: tf.zeros(spec.shape, spec.dtype) for name, spec in given.items()}, None)
     return list(scope.changed.values())
 
 
 def _step(
     twin: Twin, given: dict[str, Any], state: Sequence[Any], own: list[keras.Variable], paired: bool
 ) -> Step:
-    usual, kept = state[: len(twin.memory)], state[len(twin.memory) :]
+    usual, kept = state[: len(twin._memory)], state[len(twin._memory) :]
     if not own:
-        return twin.step(given, usual, paired)
+        return twin._step(given, usual, paired)
     with tf.init_scope():
         firsts = [variable.numpy() for variable in own]
     values = [
@@ -87,7 +87,7 @@ def _step(
         for part, first in zip(kept, firsts, strict=True)
     ]
     with keras.StatelessScope(list(zip(own, values, strict=True))) as scope:
-        step = twin.step(given, usual, paired)
+        step = twin._step(given, usual, paired)
     return step._replace(state=[*step.state, *(scope.get_current_value(variable)[None] for variable in own)])
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import h5py
 import keras
 
-from streamtrain.models.binding import call_model, declared_inputs
+from streamtrain.models.binding import call_model, declared_inputs, raw_inputs
 from streamtrain.runtime.signature import Signature
 
 
@@ -18,10 +18,7 @@ def declaring_inputs(model: keras.Model, signature: Signature) -> keras.Model:
     """The layout does not say how to build a subclassed model, so such a one becomes a layer of another."""
     if declared_inputs(model):
         return model
-    inputs = {
-        port.name: keras.Input((None, *port.shape), dtype=port.dtype, name=f"raw_{number}")
-        for number, port in enumerate(signature.inputs)
-    }
+    inputs = raw_inputs(signature.inputs)
     return keras.Model(list(inputs.values()), call_model(model, signature.inputs, inputs, False))
 
 

@@ -55,7 +55,7 @@ def export(
     _check_choices(format, quantize)
     Settings.check_names(settings, SETTINGS)
     folder = run_with_twin(run)
-    update = Checkpoints(folder).update_of(checkpoint)
+    chosen = Checkpoints(folder).chosen(checkpoint)
     target = RunFolder(out)
     target.check_unused("--out")
     if isinstance(dataset, str | os.PathLike | list | tuple):
@@ -76,11 +76,11 @@ def export(
         "custom_objects": code["custom_objects"] | dict(custom_objects or {}),
         "safe_mode": safe_mode and code["safe_mode"],
     }
-    model, signature = deployed(folder, stored_model(folder, update, **code))
+    model, signature = deployed(folder, stored_model(folder, chosen, **code))
     check = Check(model, signature, real_sequences(folder, signature, dataset, given))
-    twin = stored_twin(folder, update, **code)
+    twin = stored_twin(folder, chosen, **code)
     Display(quiet, stderr=True).say(f"converting to {format}, and checking the result")
-    origin = _origin(folder, checkpoint, update)
+    origin = _origin(folder, checkpoint, chosen.update if chosen else None)
     with publishing_folder(target.path, last=DESCRIPTION) as draft:
 
         def described(entries: dict[str, Any], weights: str = "float32") -> dict[str, Any]:

@@ -41,10 +41,10 @@ def open_dataset(
         format: a value of `--format`, such as `lerobot`. Default: detected from the files.
         options: passed to the format's loader, such as `camera="wrist"` for RLBench.
     """
-    return Dataset(open_loader(path, format, **options), fields)
+    return Dataset(open_loader(path, format=format, **options), fields)
 
 
-def open_loader(path: PathLike, format: str | None = None, **options: Any) -> FileLoader:
+def open_loader(path: PathLike, *, format: str | None = None, **options: Any) -> FileLoader:
     """The loader for `path`. The arguments are those of `open_dataset`."""
     path = existing(path)
     return loader_class(_detected(Survey.of(path)) if format is None else format)(path, **options)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.formats.embeddings import Camera
-from streamtrain.models.binding import call_model
+from streamtrain.models.binding import call_model, raw_inputs
 from streamtrain.models.layers import PerStep, Picture
 from streamtrain.models.pretrained import Pretrained
 from streamtrain.models.storage import load_model, save_model
@@ -56,11 +56,14 @@ def attached(
     model: keras.Model, signature: Signature, cameras: Mapping[str, Camera], encoder_file: Path
 ) -> tuple[keras.Model, Signature]:
     encoder = _stored_encoder(encoder_file)
-    ports, inputs, fields = [], [], {}
-    for number, port in enumerate(signature.inputs):
-        camera = cameras.get(port.name.removeprefix(GOAL_PREFIX))
-        ports.append(port if camera is None else InputPort(port.name, camera.shape, "uint8"))
-        inputs.append(keras.Input((None, *ports[-1].shape), dtype=ports[-1].dtype, name=f"raw_{number}"))
-        fields[port.name] = inputs[-1] if camera is None else _features(inputs[-1], camera, encoder)
-    whole = keras.Model(inputs, call_model(model, signature.inputs, fields, False), name="with_encoder")
-    return whole, replace(signature, inputs=tuple(ports))
+    behind = {port.name: cameras.get(port.name.removeprefix(GOAL_PREFIX)) for port in signature.inputs}
+    ports = tuple(
+        InputPort(port.name, camera.shape, "uint8") if (camera := behind[port.name]) else port
+        for port in signature.inputs
+    )
+    inputs = raw_inputs(ports)
+    fields = inputs | {
+        name: _features(inputs[name], camera, encoder) for name, camera in behind.items() if camera
+    }
+    outputs = call_model(model, signature.inputs, fields, False)
+    return keras.Model(list(inputs.values()), outputs, name="with_encoder"), replace(signature, inputs=ports)

@@ -62,6 +62,14 @@ def call_model(
     return model(keras.tree.pack_sequence_as(model.input, tensors), training=training)
 
 
+def raw_inputs(ports: Sequence[InputPort]) -> dict[str, Any]:
+    """A `keras.Input` for each field, to wrap a model in another."""
+    return {
+        port.name: keras.Input((None, *port.shape), dtype=port.dtype, name=f"raw_{number}")
+        for number, port in enumerate(ports)
+    }
+
+
 def build_for(model: keras.Model, inputs: Sequence[InputPort]) -> None:
     """Make the weights of a model that has none yet, for any B and T. A graph cannot make them."""
     if model.built:
@@ -113,8 +121,7 @@ def bind(model: keras.Model, task: Task, spellings: Mapping[str, str] | None = N
         if label.output.head in SAMPLING_HEADS and name not in densities(model):
             raise StreamtrainError(
                 f"output {label.output} needs a head that learns a distribution. Build the model in a "
-                "function "
-                "of a Blueprint, and end it in blueprint.heads() or blueprint.model()."
+                "function of a Blueprint, and end it in blueprint.heads() or blueprint.model()."
             )
         ports.append(_output_port(label, names[found], result[names[found]]))
     if unused := [name for name, key in names.items() if key not in {port.key for port in ports}]:

@@ -106,8 +106,7 @@ class Blueprint:
         if moments and not (moments.whole and high - low < _MOST_IDS and moments.magnitude.max() < 2**24):
             raise StreamtrainError(
                 f"--ids needs small whole numbers, but {name} holds "
-                f"{'whole' if moments.whole else 'fractional'} "
-                f"values from {low:g} to {high:g}"
+                f"{'whole' if moments.whole else 'fractional'} values from {low:g} to {high:g}"
             )
         layer = Ids(int(low), int(high), self.settings.id_size, name=self.layer_name(f"{name}_ids"))
         return layer(self._input(name, field, "float32"))

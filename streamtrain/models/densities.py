@@ -97,9 +97,8 @@ class Mixture(Density):
         means, _, logits = self._parts(raw)
         below = np.triu(np.ones((self.components, self.components), np.float32), 1)
         reached = tf.cast(tf.matmul(tf.nn.softmax(logits), below) <= noise, tf.float32)
-        chosen = reached - tf.pad(
-            reached[:, 1:], [[0, 0], [0, 1]]
-        )  # the last share that starts below the noise
+        # The last share that starts below the noise.
+        chosen = reached - tf.pad(reached[:, 1:], [[0, 0], [0, 1]])
         return tf.reduce_sum(means * chosen[..., None], axis=1)
 
     def get_config(self) -> dict[str, Any]:

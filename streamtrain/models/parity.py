@@ -104,13 +104,13 @@ def check(model: keras.Model, signature: Signature, twin: "Twin", sequences: Seq
                 continue
             if found.what == "action":
                 raise StreamtrainError(f"the twin does not act as the model does: {found}")
-            if twin.keeps_state:
+            if twin._keeps_state:
                 raise StreamtrainError(f"your twin does not match the model: {found}")
             raise CannotStepError(_first_to_differ(twin.model, signature, sequence), str(found))
 
 
 def player_of(twin: "Twin") -> Callable[[Arrays], Played]:
-    advance = tf.function(lambda inputs: twin.advance(inputs)[:2], autograph=False)
+    advance = tf.function(lambda inputs: twin._advance(inputs)[:2], autograph=False)
 
     def play(sequence: Arrays) -> Played:
         given = sequence | draw_noise(twin.signature, np.random.default_rng(0), _length(sequence))

@@ -17,9 +17,8 @@ _REMEMBERING = (keras.layers.RNN, keras.layers.Bidirectional, FrameHistory)
 class CannotStepError(StreamtrainError):
     def __init__(self, layer: keras.Operation, why: str) -> None:
         super().__init__(
-            f"layer {layer.name!r} ({type(layer).__name__}) cannot run one step at a "
-            f"time: {why}. Replace it, "
-            "bring your own twin (--twin file.py:function), or train without one (--twin none)."
+            f"layer {layer.name!r} ({type(layer).__name__}) cannot run one step at a time: {why}. "
+            "Replace it, bring your own twin (--twin file.py:function), or train without one (--twin none)."
         )
 
 

@@ -53,13 +53,13 @@ class Twin(keras.Model):
         build_for(model, signature.inputs)
         self.model = model
         self.signature = signature
-        self.keeps_state = keeps_state
+        self._keeps_state = keeps_state
         blank = {
             name: tf.zeros((1, *spec.shape[1:]), spec.dtype) for name, spec in step_specs(signature).items()
         }
-        self.step(blank, None)  # Keras builds a subclassed layer by calling it, which would count twice
-        state = self.step(blank, None).state
-        self.memory = [
+        self._step(blank, None)  # Keras builds a subclassed layer by calling it, which would count twice
+        state = self._step(blank, None).state
+        self._memory = [
             self.add_weight(
                 shape=part.shape,
                 dtype=part.dtype.name,
@@ -72,7 +72,7 @@ class Twin(keras.Model):
         self.built = True
         self.reset_state()
 
-    def step(self, given: Mapping[str, Any], state: Sequence[Any] | None, paired: bool = True) -> Step:
+    def _step(self, given: Mapping[str, Any], state: Sequence[Any] | None, paired: bool = True) -> Step:
         """The pure form of `call`, for any number of episodes: `[B, ...]` in and out, with no time axis.
 
         Args:
@@ -82,7 +82,7 @@ class Twin(keras.Model):
         plans_from = len(state or ()) - plan_parts(self.signature)
         stepper = Stepper(state and state[:plans_from], tf.shape(next(iter(fields.values())))[0])
         with (
-            nullcontext() if self.keeps_state else stepper.over(self.model),
+            nullcontext() if self._keeps_state else stepper.over(self.model),
             in_pairs(self.model) if paired else nullcontext(),
         ):
             outputs = predict(self.model, self.signature, fields, training=False)
@@ -90,7 +90,7 @@ class Twin(keras.Model):
         actions, plans = act(self.model, self.signature, raw, given, state and state[plans_from:])
         return Step(raw, actions, [*stepper.state, *plans])
 
-    def advance(self, inputs: Mapping[str, Any]) -> Step:
+    def _advance(self, inputs: Mapping[str, Any]) -> Step:
         """One step of the episode that the twin itself remembers."""
         usual = {
             port.name: tf.ones(port.shape, port.dtype) for port in self.signature.inputs if port.optional
@@ -100,8 +100,8 @@ class Twin(keras.Model):
         for port in self.signature.noise:
             shape, draw = (1, *port.shape), getattr(tf.random, port.distribution)
             given[port.name] = tf.reshape(inputs[port.name], shape) if port.name in inputs else draw(shape)
-        step = self.step(given, [part.value for part in self.memory])
-        for variable, value in zip(self.memory, step.state, strict=True):
+        step = self._step(given, [part.value for part in self._memory])
+        for variable, value in zip(self._memory, step.state, strict=True):
             variable.assign(value)
         return step
 
@@ -110,7 +110,7 @@ class Twin(keras.Model):
             inputs = dict(
                 zip((port.name for port in self.signature.inputs), keras.tree.flatten(inputs), strict=True)
             )
-        step = self.advance(inputs)
+        step = self._advance(inputs)
         return {
             port.name: (step.raw if port.head in DISCRETE_HEADS else step.actions)[port.name][:, None]
             for port in self.signature.outputs
@@ -118,9 +118,9 @@ class Twin(keras.Model):
 
     def reset_state(self) -> None:
         """Begin a new episode."""
-        for variable in self.memory:
+        for variable in self._memory:
             variable.assign(tf.zeros(variable.shape, variable.dtype))
-        for layer in all_layers(self.model) if self.keeps_state else ():
+        for layer in all_layers(self.model) if self._keeps_state else ():
             if hasattr(layer, "reset_state"):
                 layer.reset_state()
 
@@ -134,7 +134,7 @@ class Twin(keras.Model):
             "name": self.name,
             "model": keras.saving.serialize_keras_object(self.model),
             "signature": self.signature.to_json(),
-            "keeps_state": self.keeps_state,
+            "keeps_state": self._keeps_state,
         }
 
     @classmethod
@@ -159,34 +159,34 @@ class TwinPolicy(Policy):
     """
 
     def __init__(self, twin: Twin, raw: bool = False) -> None:
-        self.twin = twin
+        self._twin = twin
         self._names = [
             port.name + suffix for suffix in ("", RAW_SUFFIX)[: 1 + raw] for port in twin.signature.outputs
         ]
-        count = 1 if twin.keeps_state else None
+        count = 1 if twin._keeps_state else None
         self._given = step_specs(twin.signature, count)
 
         def serve(*tensors: Any) -> tuple[list[Any], list[Any]]:
-            step = twin.step(dict(zip(self._given, tensors, strict=False)), tensors[len(self._given) :])
+            step = twin._step(dict(zip(self._given, tensors, strict=False)), tensors[len(self._given) :])
             return [*step.actions.values(), *(step.raw.values() if raw else ())], step.state
 
-        state = [tf.TensorSpec((count, *part.shape[1:]), part.dtype) for part in twin.memory]
+        state = [tf.TensorSpec((count, *part.shape[1:]), part.dtype) for part in twin._memory]
         self._act = tf.function(serve, autograph=False).get_concrete_function(*self._given.values(), *state)
         super().__init__(twin.signature)
-        self.warm_up()
+        self._warm_up()
 
     @property
-    def most_episodes(self) -> int | None:
-        return 1 if self.twin.keeps_state else None
+    def _most_episodes(self) -> int | None:
+        return 1 if self._twin._keeps_state else None
 
-    def initial_state(self, count: int) -> State:
-        if self.twin.keeps_state:
+    def _initial_state(self, count: int) -> State:
+        if self._twin._keeps_state:
             if count != 1:
                 raise StreamtrainError("a twin of your own keeps one state, so it runs one episode at a time")
-            self.twin.reset_state()
-        return [tf.zeros((count, *part.shape[1:]), part.dtype) for part in self.twin.memory]
+            self._twin.reset_state()
+        return [tf.zeros((count, *part.shape[1:]), part.dtype) for part in self._twin._memory]
 
-    def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+    def _step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
         actions, state = self._act(*map(tf.convert_to_tensor, [*map(observations.get, self._given), *state]))
         return {name: rows.numpy() for name, rows in zip(self._names, actions, strict=True)}, state
 

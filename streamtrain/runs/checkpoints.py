@@ -72,14 +72,16 @@ class Checkpoints:
             )
         return self._read(int(which))
 
-    def update_of(self, which: str | int | None) -> int | None:
+    def chosen(self, which: str | int | None) -> Checkpoint | None:
         """With no choice: None for the run as it ended, or its last checkpoint if it has not."""
         if which is None and self._run.has_ended:
             return None
-        update = self.load("last" if which is None else which).update
+        found = self.load("last" if which is None else which)
         if which is None:
-            warn(f"the run {self._run.path} has not finished, so its checkpoint at update {update} is used")
-        return update
+            warn(
+                f"the run {self._run.path} has not finished: its checkpoint at update {found.update} is used"
+            )
+        return found
 
     def prune(self, newest: int, keep: Collection[int]) -> None:
         for update in self.updates()[:-newest]:

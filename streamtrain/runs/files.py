@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
 import csv
+import fcntl
 import io
 import os
 import shutil
@@ -52,8 +53,10 @@ def publishing_folder(path: Path, last: str) -> Iterator[Path]:
     draft = (path if path.is_dir() else path.parent) / f"{_DRAFT_PREFIX}{os.getpid()}-{path.name}"
     with writing(path):
         try:
+            _remove_abandoned(path)
             draft.mkdir(parents=True)
-            yield draft
+            with locking(draft, wait=True):
+                yield draft
             for entry in (*draft.rglob("*"), draft):
                 flush(entry)
             if draft.parent == path:
@@ -67,6 +70,35 @@ def publishing_folder(path: Path, last: str) -> Iterator[Path]:
             for place in made:
                 with suppress(OSError):  # it holds the published folder
                     place.rmdir()
+
+
+@contextmanager
+def locking(path: Path, wait: bool) -> Iterator[bool]:
+    """Hold a file or a folder against other processes. Yields False if one has it and this is not to `wait`.
+
+    The lock ends with its holder, however that ends.
+    """
+    with writing(path):
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        is_free = True
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:  # any other means that the file system has no locks, as on some clusters
+            is_free = not isinstance(error, BlockingIOError)
+        yield is_free
+    finally:
+        os.close(descriptor)
+
+
+def _remove_abandoned(path: Path) -> None:
+    """The drafts of the folder `path` whose writers were killed."""
+    for place in filter(Path.is_dir, (path, path.parent)):
+        for draft in place.glob(f"{_DRAFT_PREFIX}*"):
+            if draft.is_dir() and draft.name.split("-", 2)[-1] == path.name:
+                with locking(draft, wait=False) as is_free:
+                    if is_free:
+                        shutil.rmtree(draft, ignore_errors=True)
 
 
 def remove_drafts(folder: Path) -> None:

@@ -1,6 +1,5 @@
 """The run folder, and its run.json."""
 
-import fcntl
 import itertools
 import json
 import os
@@ -15,7 +14,7 @@ from typing import Any
 
 from streamtrain import __version__
 from streamtrain.errors import StreamtrainError
-from streamtrain.runs.files import publish_text, remove_drafts, writing
+from streamtrain.runs.files import locking, publish_text, remove_drafts, writing
 from streamtrain.runs.settings import Settings
 
 FORMAT_VERSION = 1
@@ -53,9 +52,8 @@ class RunFolder:
             raise StreamtrainError(f"{run / 'run.json'} is damaged: {error!r}") from None
         if version > FORMAT_VERSION:
             raise StreamtrainError(
-                f"{run.path} has format version {version}, "
-                f"and this streamtrain reads up to {FORMAT_VERSION}. "
-                "Upgrade streamtrain."
+                f"{run.path} has format version {version}, and this streamtrain reads up to "
+                f"{FORMAT_VERSION}. Upgrade streamtrain."
             )
         return run
 
@@ -93,21 +91,14 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Make the folder and hold it against other processes. The lock ends with its holder, however."""
+        """Make the folder and hold it against other processes."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StreamtrainError(f"another process is using the run folder {self.path}") from None
-            except OSError:
-                pass  # some cluster file systems have no locks
+        with locking(self / ".lock", wait=False) as is_free:
+            if not is_free:
+                raise StreamtrainError(f"another process is using the run folder {self.path}")
             remove_drafts(self.path)
             yield
-        finally:
-            os.close(descriptor)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

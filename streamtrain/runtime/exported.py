@@ -40,7 +40,7 @@ def load_policy(
     if description["format"] == "h5":  # the files name streamtrain's own layers
         if raw:
             raise StreamtrainError("an h5 export has no raw=True: its twin.h5 gives logits itself")
-        return _module("streamtrain", "streamtrain").load_policy(folder, seed=seed)
+        return _module("streamtrain", None).load_policy(folder, seed=seed)
     _check_files(folder, description)
     policy = ExportedPolicy(folder, description, int(threads), raw)
     policy.reset(seed)
@@ -111,18 +111,18 @@ class ExportedPolicy(Policy):
             threads,
         )
         super().__init__(_signature(description))
-        self.warm_up()
+        self._warm_up()
 
     @property
-    def most_episodes(self) -> int:
+    def _most_episodes(self) -> int:
         return 1
 
-    def initial_state(self, count: int) -> State:
+    def _initial_state(self, count: int) -> State:
         if count != 1:
             raise StreamtrainError("an exported policy runs one episode at a time")
         return [np.zeros((1, *entry["shape"]), entry["dtype"]) for entry in self._state_entries]
 
-    def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+    def _step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
         results = self._invoke([*map(observations.__getitem__, self._given), *state])
         return dict(zip(self._wanted, results, strict=False)), list(results[len(self._wanted) :])
 
@@ -145,13 +145,12 @@ def _signature(description: dict[str, Any]) -> Signature:
     return Signature(tuple(inputs), tuple(outputs))
 
 
-def _module(name: str, package: str) -> Any:
+def _module(name: str, package: str | None) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise StreamtrainError(
-            f"this export needs {package} ({error}). Run: pip install {package}"
-        ) from error
+        remedy = f"Run: pip install {package}" if package else "Install it as it was for training."
+        raise StreamtrainError(f"this export needs {package or name} ({error}). {remedy}") from error
 
 
 def _litert(file: Path, inputs: list[str], outputs: list[str], threads: int) -> Invoke:

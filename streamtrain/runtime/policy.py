@@ -16,7 +16,10 @@ RAW_SUFFIX = " (raw)"  # of an output, for what the network computed before the 
 
 
 class Policy(ABC):
-    """Call `reset()` at the start of each episode, then `policy(observation)` once a step."""
+    """Call `reset()` at the start of each episode, then `policy(observation)` once a step.
+
+    The members with an underscore are for streamtrain's own rollouts, which step several episodes at once.
+    """
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
@@ -24,23 +27,23 @@ class Policy(ABC):
         self.reset()
 
     @property
-    def most_episodes(self) -> int | None:
-        """That `step` can take at once. None for any number."""
+    def _most_episodes(self) -> int | None:
+        """That `_step` can take at once. None for any number."""
         return None
 
     @abstractmethod
-    def initial_state(self, count: int) -> State:
+    def _initial_state(self, count: int) -> State:
         """The state of `count` episodes that are about to begin."""
 
     @abstractmethod
-    def step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+    def _step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
         """Advance several episodes at once. Every array has one row per episode, and noise is among them."""
 
     def reset(self, seed: int | None = None) -> None:
         """Forget the episode so far. With a seed, what sampling heads draw from here on can be repeated."""
         if seed is not None:
             self._rng = noise_generator(seed)
-        self._state = self.initial_state(1)
+        self._state = self._initial_state(1)
 
     def __call__(self, observation: Mapping[str, Any]) -> Arrays:
         """Raw values for one step, with no batch or time axis, to outputs in the data's own units.
@@ -52,10 +55,10 @@ class Policy(ABC):
         arrays = checked(self.signature, observation)
         if self.signature.noise:
             arrays |= draw_noise(self.signature, self._rng)
-        outputs, self._state = self.step(arrays, self._state)
+        outputs, self._state = self._step(arrays, self._state)
         return {name: rows[0] for name, rows in outputs.items()}
 
-    def warm_up(self) -> None:
+    def _warm_up(self) -> None:
         """Take a step and forget it, so that the first real one is as fast as any."""
         self({port.name: np.zeros(port.shape, port.dtype) for port in self.signature.inputs})
         self.reset()

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from multiprocessing.reduction import send_handle
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from streamtrain.errors import EpisodeError, StreamtrainError, warn
 from streamtrain.stream import shipping
@@ -35,6 +35,18 @@ def default_workers() -> int:
     return max(min(cores, 2), min(cores // 2, 16))
 
 
+class Duty(NamedTuple):
+    """What a pool's processes are for.
+
+    Attributes:
+        most_crashes: on one episode, before the episode is blamed.
+    """
+
+    noun: str = "loader"
+    doing: str = "loading"
+    most_crashes: int = 5
+
+
 class Job:
     """A function of one argument, sent to each process once. They drop it when this object dies."""
 
@@ -52,16 +64,17 @@ class Pool:
     Args:
         load_timeout: seconds after which a process that is still on one episode is killed, and the
             episode is blamed. Without it a slow load is reported and waited for.
-        most_crashes: on one episode, before the episode is blamed.
     """
 
-    def __init__(self, workers: int | None, load_timeout: float | None = None, most_crashes: int = 5) -> None:
+    def __init__(
+        self, workers: int | None, load_timeout: float | None = None, duty: Duty | None = None
+    ) -> None:
         self.workers = workers = default_workers() if workers is None else workers
         self._checks: list[Callable[[], None]] = []
         self._entries: _Entries = queue.SimpleQueue()
         self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
         self._keepers = [
-            _Keeper(self._entries, self._jobs, load_timeout, most_crashes) for _ in range(workers)
+            _Keeper(self._entries, self._jobs, load_timeout, duty or Duty()) for _ in range(workers)
         ]
         self._finalizer = weakref.finalize(self, _stop, self._keepers, self._entries)
 
@@ -134,7 +147,7 @@ class _Keeper(threading.Thread):
         entries: _Entries,
         jobs: "weakref.WeakValueDictionary[int, Job]",
         load_timeout: float | None,
-        most_crashes: int,
+        duty: Duty,
     ) -> None:
         super().__init__(name="streamtrain-loader", daemon=True)
         self.process: LoaderProcess | None = None
@@ -143,7 +156,7 @@ class _Keeper(threading.Thread):
         self._entries = entries
         self._jobs = jobs
         self._load_timeout = load_timeout
-        self._most_crashes = most_crashes
+        self._duty = duty
         self.start()
 
     def run(self) -> None:
@@ -205,12 +218,13 @@ class _Keeper(threading.Thread):
                 process.end()
                 self.process = None
                 raise EpisodeError(
-                    key, f"it was still loading after {self._load_timeout:g} s (--load-timeout)"
+                    key, f"it was still {self._duty.doing} after {self._load_timeout:g} s (--load-timeout)"
                 )
             if seconds > SLOW_SECONDS and key != reported:
                 reported = key
                 warn(
-                    f"episode {key!r} has been loading for {seconds:.0f} s in process {process.pid}. "
+                    f"episode {key!r} has been {self._duty.doing} for {seconds:.0f} s in process "
+                    f"{process.pid}. "
                     "Still waiting; --load-timeout sets a limit."
                 )
 
@@ -222,11 +236,13 @@ class _Keeper(threading.Thread):
             return
         self.deaths += 1
         crashes[key] += 1
-        if key is not None and crashes[key] == self._most_crashes:
+        if key is not None and crashes[key] == self._duty.most_crashes:
             hint = "; the system may be out of memory" if cause == "SIGKILL" else ""
-            raise EpisodeError(key, f"it ended its loader process {self._most_crashes} times ({cause}{hint})")
+            raise EpisodeError(
+                key, f"it ended its {self._duty.noun} process {self._duty.most_crashes} times ({cause}{hint})"
+            )
         if crashes[None] == _MOST_IDLE_CRASHES:
-            raise StreamtrainError(f"loader processes keep ending before they read anything ({cause})")
+            raise StreamtrainError(f"{self._duty.noun} processes keep ending before they begin ({cause})")
 
 
 def _stop(keepers: list[_Keeper], entries: _Entries) -> None:

@@ -45,8 +45,7 @@ def assess(
     display: Display,
 ) -> Assessment:
     """Without a `split`: the held-out episodes if the dataset holds them unchanged, else all of it."""
-    if checkpoint is not None:
-        Checkpoints(run).load(checkpoint)  # a wrong name is refused before TensorFlow is imported
+    weights = Checkpoints(run).chosen(checkpoint)  # a wrong name is refused before TensorFlow is imported
     spec = {
         name: FieldSpec(tuple(field["shape"]), np.dtype(field["dtype"]))
         for name, field in run.record["fields"].items()
@@ -72,7 +71,7 @@ def assess(
         from streamtrain.training.step import MeasureStep
         from streamtrain.training.stored import stored_model
 
-        model = stored_model(run, checkpoint, **code_of(settings.model))
+        model = stored_model(run, weights, **code_of(settings.model))
         signature = Signature.from_json(run.record["signature"])
         objective = Cloning(model, signature, settings.loss_weights, source_labels(dataset.loader))
         feed = Feed(

@@ -7,9 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-_WARM_UP = (
-    10  # the decay after n updates is at most (1 + n) / (this + n), so the random start is soon forgotten
-)
+# The decay after n updates is at most (1 + n) / (this + n), so the random start is soon forgotten.
+_WARM_UP = 10
 
 
 class Average:

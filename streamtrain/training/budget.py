@@ -82,9 +82,8 @@ def share_out(plan: "Plan", watch: RamWatch, workers: int, default_network: bool
     whole = held * max(1, workers)
     if needed + whole > room:
         raise StreamtrainError(
-            f"episode {key!r} takes {format_bytes(held)} in each "
-            "loader, whatever --window "
-            f"and --batch-size are, and {budget} has {format_bytes(room - needed)} left. Lower --workers, "
+            f"episode {key!r} takes {format_bytes(held)} in each loader, whatever --window and --batch-size "
+            f"are, and {budget} has {format_bytes(room - needed)} left. Lower --workers, "
             "raise --memory-limit, or list the episode in parts."
         )
     spare = int(min(room, capacity().available) - needed - whole)

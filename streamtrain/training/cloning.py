@@ -13,7 +13,7 @@ from streamtrain.models.binding import predict
 from streamtrain.models.heads import Head, heads_of, step_means
 from streamtrain.models.layers import fold, unfold
 from streamtrain.runtime.signature import Signature
-from streamtrain.training.step import TARGET, Objective, Term
+from streamtrain.training.objective import TARGET, Objective, Term
 
 
 class Cloning(Objective):

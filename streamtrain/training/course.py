@@ -13,9 +13,10 @@ from streamtrain.runtime.policy import Policy
 from streamtrain.stream.batch import Batch
 from streamtrain.training.crew import Crew
 from streamtrain.training.monitor import Monitor
+from streamtrain.training.objective import Objective
 from streamtrain.training.progress import Progress
 from streamtrain.training.state import ArrayLists
-from streamtrain.training.step import MeasureStep, Objective
+from streamtrain.training.step import MeasureStep
 
 
 class Course(ABC):

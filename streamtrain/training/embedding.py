@@ -26,6 +26,7 @@ from streamtrain.stream.feed import Feed, usual_buffer_bytes
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.survey import visit
+from streamtrain.training.sources import labelled_paths
 
 _FRAMES_AT_ONCE = 32
 
@@ -36,6 +37,11 @@ def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> 
         raise StreamtrainError("say which encoder to run, with --encoder PRESET or --encoder FILE.keras")
     defaults = dataset.loader.default_fields(dataset.spec)
     cameras = _cameras(dataset.spec, settings, defaults.inputs)
+    for source in map(Path, labelled_paths(settings).values()):
+        if out.resolve().is_relative_to(source.resolve()):
+            raise StreamtrainError(
+                f"--out must lie outside {source}, or its files would pass for episodes there"
+            )
     earlier = read_record(out) if (out / RECORD).exists() else None
     if earlier is None and not (out / ENCODER).exists():
         RunFolder(out).check_unused("--out")

@@ -9,7 +9,8 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.training.board import Board
 from streamtrain.training.course import Course
 from streamtrain.training.monitor import USAGE_COLUMNS
-from streamtrain.training.step import Objective, Update
+from streamtrain.training.objective import Objective
+from streamtrain.training.step import Update
 
 
 def added(sums: list[float], update: Update) -> list[float]:

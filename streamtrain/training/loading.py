@@ -7,6 +7,7 @@ from typing import Any
 
 from streamtrain import user_code
 from streamtrain.errors import StreamtrainError
+from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import MODEL_SUFFIXES
 from streamtrain.runtime import exported
@@ -45,13 +46,14 @@ def load_policy(
             f"{file} is not a run folder, with a run.json, nor the folder of an export, with a policy.json"
         )
     run = None if is_twin else run_with_twin(path)
+    weights = Checkpoints(run).chosen(checkpoint) if run else None
 
     from streamtrain.models.storage import load_model
     from streamtrain.models.twin import Twin, TwinPolicy
     from streamtrain.training.stored import stored_twin
 
     twin = (
-        stored_twin(run, checkpoint, custom_objects, safe_mode)
+        stored_twin(run, weights, custom_objects, safe_mode)
         if run
         else load_model(file, custom_objects, safe_mode)
     )

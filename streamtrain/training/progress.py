@@ -72,14 +72,9 @@ class Progress:
 
     def done(self, settings: Settings) -> float:
         """The share of what was asked for."""
-        made = (
-            self.update
-            if settings.updates
-            else self.steps
-            if settings.steps
-            else self.position / self.per_epoch
-        )
-        return made / self.asked(settings)
+        if settings.updates or settings.steps:
+            return (self.update if settings.updates else self.steps) / self.asked(settings)
+        return self.position / self.per_epoch / self.asked(settings)
 
     def is_over(self, settings: Settings) -> bool:
         return self.done(settings) >= 1 or self.ended_at == self.asked(settings)

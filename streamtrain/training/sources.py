@@ -132,7 +132,7 @@ def _opened(source: Any, settings: Settings) -> Dataset:
         return _with_spec(source if isinstance(source, Dataset) else Dataset(source), settings)
     path = None if source is None else os.fspath(source)
     if path and not settings.loader:
-        return Dataset(open_loader(path, settings.format, **settings.format_options))
+        return Dataset(open_loader(path, format=settings.format, **settings.format_options))
     with user_code.reporting(f"--loader {settings.loader}"):
         dataset = Dataset(_own_loader(str(settings.loader), path, settings.format_options))
     return _with_spec(dataset, settings)

@@ -49,8 +49,7 @@ def choose_episodes(dataset: Dataset, validation: Dataset | None, settings: Sett
     ):
         raise StreamtrainError(
             f"{len(shared)} episode(s) are both trained on and held out ({episodes.how}): "
-            f"{listing(shared, 5)}. "
-            "Mend the splits, or draw new ones with --val-fraction."
+            f"{listing(shared, 5)}. Mend the splits, or draw new ones with --val-fraction."
         )
     return episodes
 

@@ -9,29 +9,27 @@ from streamtrain.formats.embeddings import cameras_in
 from streamtrain.models.attachment import attached
 from streamtrain.models.storage import load_model
 from streamtrain.models.twin import Twin, derive_twin
-from streamtrain.runs.checkpoints import Checkpoints
+from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.signature import Signature
 from streamtrain.training.state import load_weights
 
 
 def stored_model(
-    run: RunFolder, checkpoint: str | int | None, custom_objects: Mapping[str, Any] | None, safe_mode: bool
+    run: RunFolder, checkpoint: Checkpoint | None, custom_objects: Mapping[str, Any] | None, safe_mode: bool
 ) -> keras.Model:
-    checkpoints = Checkpoints(run)
-    if (update := checkpoints.update_of(checkpoint)) is None:
+    if checkpoint is None:
         return load_model(run / "model.keras", custom_objects, safe_mode)
-    found = checkpoints.load(update)
-    model = load_model(checkpoints.network, custom_objects, safe_mode)
-    load_weights(model, found.arrays, f"the checkpoint at update {found.update}")
+    model = load_model(Checkpoints(run).network, custom_objects, safe_mode)
+    load_weights(model, checkpoint.arrays, f"the checkpoint at update {checkpoint.update}")
     return model
 
 
 def stored_twin(
-    run: RunFolder, checkpoint: str | int | None, custom_objects: Mapping[str, Any] | None, safe_mode: bool
+    run: RunFolder, checkpoint: Checkpoint | None, custom_objects: Mapping[str, Any] | None, safe_mode: bool
 ) -> Twin:
     """The twin of a checkpoint is derived and checked now."""
-    if checkpoint is None and run.has_ended:
+    if checkpoint is None:
         return load_model(run / "twin.keras", custom_objects, safe_mode)
     model = stored_model(run, checkpoint, custom_objects, safe_mode)
     own_file = Checkpoints(run).own_twin

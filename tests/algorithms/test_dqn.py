@@ -13,7 +13,7 @@ from streamtrain.algorithms.dqn import DoubleQ
 from streamtrain.algorithms.replay import Traces
 from streamtrain.models.binding import own_signature
 from streamtrain.training.building import Built
-from streamtrain.training.step import REAL, TARGET
+from streamtrain.training.objective import REAL, TARGET
 from tests.algorithms.games import QUICK, Echo, history, score
 
 

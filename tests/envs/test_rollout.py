@@ -215,7 +215,7 @@ class Guess(Line):
 
 def test_the_policys_noise_knows_nothing_of_the_environments():
     class Coin(Homing):
-        def step(self, observations, state):
+        def _step(self, observations, state):
             return {"action": observations["action (noise)"] - 0.5}, state
 
     policy = Coin()
@@ -238,7 +238,7 @@ def test_an_environment_that_passes_over_its_seed_is_seeded_all_the_same():
             return super().reset()
 
     class Right(Homing):
-        def step(self, observations, state):
+        def _step(self, observations, state):
             return {"action": np.ones_like(state[0])}, state
 
     assert (

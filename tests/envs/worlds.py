@@ -77,10 +77,10 @@ class Homing(Policy):
         outputs = (OutputPort("action", (1,), "float32", "mse", "action"),)
         super().__init__(Signature(tuple(InputPort(each, (1,), "float32") for each in names), outputs))
 
-    def initial_state(self, count):
+    def _initial_state(self, count):
         return [np.zeros((count, 1))]
 
-    def step(self, observations, state):
+    def _step(self, observations, state):
         way = observations.get(f"goal/{self.name}", 0) - observations[self.name]
         return {"action": way * (state[0] < self.lazy)}, [state[0] + 1]
 

@@ -105,6 +105,6 @@ def test_a_twin_never_convolves_a_batch_of_one(monkeypatch):
     )
     (port,) = twin.signature.inputs
     for count in (1, 3):
-        (actions,) = twin.step({port.name: tf.zeros((count, 8, 8, 3))}, None).actions.values()
+        (actions,) = twin._step({port.name: tf.zeros((count, 8, 8, 3))}, None).actions.values()
         assert actions.shape == (count, 72)
     assert batches == [2, 3]

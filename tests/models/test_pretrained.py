@@ -46,7 +46,7 @@ def test_a_backbone_from_a_file_is_frozen_or_tuned_and_travels_with_the_run(fit,
     trainer = fit(episodes, encoder=backbone, finetune=finetune, updates=3, shift=1)
     backbone.unlink()
     policy = st.load_policy(trainer.run_dir)
-    (encoder,) = (layer for layer in all_layers(policy.twin) if isinstance(layer, Pretrained))
+    (encoder,) = (layer for layer in all_layers(policy._twin) if isinstance(layer, Pretrained))
     after = encoder.backbone.get_weights()
     assert np.array_equal(after[0], before[0]) != finetune
     np.testing.assert_equal(after[-2:], before[-2:])  # the batch statistics
