@@ -132,7 +132,7 @@ STUDIES: dict[str, Callable[[Bench], Figures]] = {
         "CartPole-v1", {"episodes": 5, "horizon": 200, "noise": 0.3}, {"updates": 10}, (475, 10), 100_000
     ),
     "taxi-from-a-clone": from_a_clone(
-        tasks.strict_taxi,
+        tasks.TAXI,
         {"episodes": 30, "expert": tasks.taxi_expert},
         {"updates": 100, "ids": "observation", "id_size": 32},
         (0, 50),

@@ -71,8 +71,11 @@ class Strict(gymnasium.Wrapper):
         return (*result, self.info)
 
 
+TAXI = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
+
+
 def strict_taxi() -> Any:
-    return Strict(gymnasium.make(max(name for name in gymnasium.registry if name.startswith("Taxi-"))))
+    return Strict(gymnasium.make(TAXI))
 
 
 def taxi_expert(state: int, env: gymnasium.Env) -> int:
