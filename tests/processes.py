@@ -29,6 +29,12 @@ def start_command(*arguments, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
+def own_pages(process):
+    """PSS would move with whatever else has TensorFlow's libraries mapped."""
+    usage = process.memory_info()
+    return usage.rss - getattr(usage, "shared", 0)
+
+
 def memory_over_time(process, measure):
     """Samples of `measure` summed over a process tree, taken from outside until it ends, and its output."""
     samples, root = [], psutil.Process(process.pid)

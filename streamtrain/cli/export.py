@@ -20,7 +20,9 @@ from streamtrain.units import format_bytes
 def add_flags(parser: Parser) -> None:
     parser.usage = f"%(prog)s RUN --format {'|'.join(FORMATS)} --out DIR [flags]"
     parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_argument("--format", dest="target", metavar="|".join(FORMATS), required=True)
+    parser.add_argument(
+        "--format", dest="target", metavar="|".join(FORMATS), required=True, help="of the export"
+    )
     parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
     add_checkpoint_flag(parser)
     parser.add_argument("--quantize", metavar="|".join(QUANTIZATIONS), help="smaller weights, for litert")

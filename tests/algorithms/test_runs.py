@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -146,3 +147,44 @@ def test_bad_input_is_refused_before_a_folder_is_made(tmp_path, monkeypatch, arg
     assert main([*arguments, "--workers", "0"]) == 2
     assert message in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
+
+
+class Lamps(gymnasium.Env):
+    """A camera shows which of two lamps is lit, and a dial one of three numbers. Each pays if it is named."""
+
+    observation_space = gymnasium.spaces.Dict(
+        camera=gymnasium.spaces.Box(0, 255, (16, 16, 3), np.uint8), dial=gymnasium.spaces.Discrete(3)
+    )
+    action_space = gymnasium.spaces.MultiDiscrete([2, 3])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.answer = self.np_random.integers([2, 3])
+        camera = np.zeros((16, 16, 3), np.uint8)
+        camera[..., self.answer[0]] = 255
+        self.shown = {"camera": camera, "dial": int(self.answer[1])}
+        return self.shown, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return self.shown, float((action == self.answer).sum()), True, False, {}
+
+
+def own_network(blueprint):
+    from keras import layers
+
+    colours = layers.TimeDistributed(layers.GlobalAveragePooling2D())(*blueprint.pictures.values())
+    return blueprint.model(layers.Concatenate()([colours, *blueprint.vectors.values()]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["ppo", "dagger"])
+def test_cameras_and_several_choices_are_learned_by_the_default_network_and_by_your_own(tmp_path, name):
+    settings = QUICK | {"memory": "none", "round_steps": 100, "steps": 600, "window": 1, "batch_size": 50}
+    settings |= {
+        "ppo": {"learning_rate": 0.003, "units": 16},
+        "dagger": {"expert": lambda _, env: env.answer, "model": own_network, "ids": "observation/dial"}
+        | {"learning_rate": 0.05, "round_updates": 20},
+    }[name]
+    run = getattr(st, name)(Lamps, run_dir=tmp_path / "run", **settings)
+    assert st.rollout(run, Lamps, episodes=30, workers=0)["mean_return"] == 2

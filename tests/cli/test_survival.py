@@ -15,7 +15,7 @@ from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
 from tests.episodes import random_episodes, run_command, write_npz
-from tests.processes import is_gone, memory_over_time, start_command, wait_until, with_small_disk
+from tests.processes import is_gone, memory_over_time, own_pages, start_command, wait_until, with_small_disk
 
 MIB = 1 << 20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="measures PSS")
@@ -230,10 +230,6 @@ def test_a_run_that_outgrows_its_budget_sheds_saves_and_stops(folder):
 
 @linux_only
 def test_memory_grows_neither_with_the_dataset_nor_with_the_run(folder):
-    def own_pages(process):  # PSS would move with whatever else has TensorFlow's libraries mapped
-        usage = process.memory_info()
-        return usage.rss - usage.shared
-
     def course(count, length, *more):
         """From the first held-out loss, by when all has been compiled, until just before the end."""
         run = folder / f"{count}-{length}"

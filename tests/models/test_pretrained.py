@@ -106,6 +106,7 @@ def test_embedding_goes_on_where_it_was_killed_and_redoes_what_has_changed(backb
     write_npz(data, episodes)
     assert embed(data, backbone, out) == 0
     assert "of 3 episode(s); 1 were done before" in capsys.readouterr().out
+    assert embed(data, backbone, data / "inside") == 2 and not (data / "inside").exists()
     assert embed(data, backbone, tmp_path / "whole") == 0
     for resumed, whole in zip(st.open_dataset(out), st.open_dataset(tmp_path / "whole"), strict=True):
         for name in whole:  # the two processes may use different kernels

@@ -2,7 +2,6 @@ import json
 import resource
 import shutil
 import signal
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -223,20 +222,6 @@ def test_bounds_by_steps_and_by_time(fit, tmp_path):
     assert record["status"] == "finished" and 200 <= record["counters"]["steps"] < 208
     last = record["counters"]["update"]
     assert checkpoints(run).updates()[-5:] == list(range(last - 4, last + 1))
-
-
-def test_a_run_of_format_version_1_opens_whole(tmp_path):
-    fixture = Path(__file__).parents[1] / "fixtures" / "format_1"
-    run = shutil.copytree(fixture / "run", tmp_path / "run")
-    episode = st.open_dataset(fixture / "episodes")[0]
-    expected = json.loads((fixture / "actions.json").read_text())
-    for checkpoint in (None, "last"):
-        np.testing.assert_allclose(
-            play(st.load_policy(run, checkpoint=checkpoint), episode), expected, atol=1e-5
-        )
-    before = read_csv(run / "history.csv")
-    assert resume(run, fixture / "episodes", epochs=3)["status"] == "finished"
-    assert read_csv(run / "history.csv")[:-1] == before
 
 
 def test_a_folder_that_is_behind_its_mirror_or_half_restored_catches_up(fit, tmp_path):

@@ -1,0 +1,27 @@
+import subprocess
+import sys
+
+import pytest
+
+from streamtrain.runs.files import publishing_folder
+
+KILLED = """
+import os, pathlib, sys
+from streamtrain.runs.files import publishing_folder
+with publishing_folder(pathlib.Path(sys.argv[1]), "last") as draft:
+    (draft / "half").touch()
+    os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_draft_of_a_killed_writer_goes_and_that_of_a_live_one_stays(tmp_path, exists):
+    out = tmp_path / "my-policy"
+    if exists:
+        out.mkdir()
+    with publishing_folder(out, "last") as live:
+        for _ in range(2):
+            assert subprocess.run([sys.executable, "-c", KILLED, out]).returncode == -9
+        assert live.exists() and len(list(tmp_path.rglob("half"))) == 1
+        (live / "last").touch()
+    assert (out / "last").exists()
