@@ -1,0 +1,51 @@
+"""The README's picture: a run of `pusht.py --out DIR` on the first three test seeds, whatever comes of them.
+
+python benchmarks/pusht_picture.py DIR/flow-0 docs/pusht.png
+"""
+
+import argparse
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from pusht import make_env
+
+import streamtrain as st
+from streamtrain.training.rolling_out import USUAL_SEED
+
+EPISODES, FRAMES = 3, 8
+
+
+def best_part(policy: Any, seed: int) -> tuple[list[np.ndarray], float]:
+    """The frames up to the best reward, and that reward."""
+    env = make_env()
+    observation, _ = env.reset(seed=seed)
+    policy.reset(seed)
+    frames, rewards, over = [env.render()[::4, ::4].copy()], [], False
+    while not over:
+        observation, reward, terminated, truncated, _ = env.step(policy({"features": observation})["action"])
+        frames.append(env.render()[::4, ::4].copy())
+        rewards.append(reward)
+        over = terminated or truncated
+    return frames[: int(np.argmax(rewards)) + 2], max(rewards)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("run")
+    parser.add_argument("picture")
+    arguments = parser.parse_args()
+    policy = st.load_policy(arguments.run)
+    figure = Figure((1.2 * FRAMES, 1.35 * EPISODES), dpi=100, layout="constrained")
+    for seed, panels in enumerate(figure.subplots(EPISODES, FRAMES), USUAL_SEED):
+        frames, score = best_part(policy, seed)
+        for axes, step in zip(panels, np.linspace(0, len(frames) - 1, FRAMES).astype(int), strict=True):
+            axes.imshow(frames[step])
+            axes.set_axis_off()
+            axes.set_title(f"step {step}", fontsize=8, color="#555", pad=2)
+        axes.set_title(f"score {score:.2f}", fontsize=8, fontweight="bold", pad=2)
+    figure.savefig(arguments.picture)
+
+
+if __name__ == "__main__":
+    main()
