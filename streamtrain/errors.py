@@ -50,10 +50,20 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     """A message for a name that does not exist, with the nearest ones that do."""
     valid = list(valid)
     inside = [other for other in valid if name and name.lower() in other.lower()]
-    near = list(dict.fromkeys(difflib.get_close_matches(name, valid) + inside))[:3]
-    if near:
+    initials = [
+        other for other in valid if _initials(other) == name.lstrip("-") and len(_initials(other)) > 1
+    ]
+    bare = {other.lstrip("-"): other for other in valid}  # or all flags would be alike in their dashes
+    close = [bare[other] for other in difflib.get_close_matches(name.lstrip("-"), bare)]
+    if "," in name and all(part.strip() in valid for part in name.split(",")):
+        return f"unknown {kind} {name!r}. Separate them with spaces, not commas."
+    if near := list(dict.fromkeys(initials or close + inside))[:3]:
         return f"unknown {kind} {name!r}. Did you mean {' or '.join(near)}?"
     return f"unknown {kind} {name!r}. Choose from: {listing(valid, 30) or '(none)'}"
+
+
+def _initials(name: str) -> str:
+    return "".join(word[:1] for word in name.replace("-", "_").split("_"))
 
 
 def own_traceback(error: BaseException) -> str:

@@ -15,7 +15,7 @@ import cloudpickle
 
 from streamtrain.errors import StreamtrainError, own_traceback, unknown
 
-_IMPORTS_TENSORFLOW = re.compile(rb"^(import|from) +(tensorflow|keras)\b", re.MULTILINE)
+_IMPORTS_TENSORFLOW = re.compile(rb"^(import\b.*\s|from\s+)(tensorflow|keras)\b", re.MULTILINE)
 
 
 def resolved(reference: str, flag: str) -> str:

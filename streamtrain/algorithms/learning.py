@@ -121,8 +121,10 @@ def learn(
         demos = None if dataset is None else checked_demos(dataset, spec, pool, skip, display)
         setup = Setup(algorithm, settings, options, world, demos, helper, run, grounds[0], pool, relief)
         if start and _is_finished(setup, start, allow_changes):
+            made = run.record["counters"]
             display.say(
-                f"{run.path} is already finished: nothing to do. Raise the limit that ended it to train on."
+                f"{run.path} is already finished, after {made['steps']:,} steps in {made['episodes']:,} "
+                "episodes: nothing to do. To train on, raise the limit that ended it above that."
             )
             return run.path
         display.say(labelled(_summary(setup)))

@@ -36,6 +36,7 @@ from streamtrain.units import format_bytes
 
 _SEEDS = 2**21, 2**30  # where the first episode's lies: above those of rollouts
 _LINES = 20  # on the screen, in a run
+_SHOWN = {"return": "exploring: return {:.4g}", "success": "success {:.0%}", "agreement": "agreement {:.0%}"}
 _MOST_BROKEN = 100  # episodes in a row
 
 
@@ -51,6 +52,10 @@ class Rounds(Course):
         super().__init__(settings := setup.settings, Crew(), tf.distribute.get_strategy())
         self.setup = setup
         self.command = setup.algorithm.name
+        own_helper = setup.has_helper and not getattr(setup.options, setup.algorithm.helper)
+        self.has_python_data = own_helper or bool(
+            setup.demos and not (settings.episodes_dir or settings.loader)
+        )
         self.replay = Replay(setup.run / REPLAY, setup.demos)
         self.progress = RoundProgress.of(start, setup.options)
         named = setup.run.record.get("milestones", {})  # some are named after their checkpoint was saved
@@ -123,12 +128,8 @@ class Rounds(Course):
         return self.progress.has_crossed(_LINES, self.settings)
 
     def position(self) -> str:
-        shown = [
-            f"{name} {self.logs[name]:.4g}"
-            for name in ("return", "success", "agreement")
-            if name in self.logs
-        ]
-        return "  ".join([f"steps {self.progress.steps:,}", f"episodes {self.progress.episodes:,}", *shown])
+        shown = [form.format(self.logs[name]) for name, form in _SHOWN.items() if name in self.logs]
+        return "  ".join([f"steps {self.progress.steps:,}", *shown])
 
     def describe(self) -> dict[str, str]:
         settings, setup = self.settings, self.setup

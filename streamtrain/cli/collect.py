@@ -12,6 +12,7 @@ from streamtrain.cli.flags import (
     given_settings,
     results_alone_on_stdout,
 )
+from streamtrain.errors import warn
 
 
 def add_flags(parser: Parser) -> None:
@@ -37,6 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
         return
     success = "" if result["success_rate"] is None else f", success {result['success_rate']:.0%}"
     broken = f", {result['errors']} ended by simulator errors" if result["errors"] else ""
+    if not (arguments.expert or arguments.policy):
+        warn("the actions are random, since there is neither an --expert nor a --policy")
     print(
         f"wrote {result['episodes']} episodes ({result['steps']:,} steps) of {result['played']} played: "
         f"return {result['mean_return']:.4g}{success}{broken}\n"

@@ -33,7 +33,12 @@ class Parser(argparse.ArgumentParser):
             name = word.partition("=")[0]
             if name.startswith("--") and name != "--" and name not in self._option_string_actions:
                 raise StreamtrainError(unknown("flag", name, self._option_string_actions))
-        return self.parse_args(arguments)
+        parsed, rest = self.parse_known_args(arguments)
+        if rest and getattr(parsed, "episodes_dir", True) is None:
+            raise StreamtrainError(f"unexpected {rest[0]!r}. Did you mean --episodes-dir {rest[0]}?")
+        if rest:
+            self.error(f"unrecognized arguments: {' '.join(rest)}")
+        return parsed
 
 
 def add_settings(

@@ -19,13 +19,13 @@ COMMANDS = {
     "inspect": "show what a dataset holds, and list its problems",
     "fit": "train a policy on episode files",
     "evaluate": "measure a run's predictions against recorded labels",
-    "rollout": "let a policy act in a Gymnasium environment, and measure its success",
-    "export": "write a policy as LiteRT, ONNX, SavedModel or HDF5, checked in its runtime",
+    "rollout": "measure a policy's success in a Gymnasium environment",
+    "export": "write a checked policy as LiteRT, ONNX, SavedModel or HDF5",
     "embed": "run a frozen encoder over a dataset's pictures once",
-    "collect": "record episodes of an expert or a policy in a Gymnasium environment",
-    "dagger": "correct a policy with an expert's labels on the states that it reaches",
+    "collect": "record episodes of an expert or a policy",
+    "dagger": "correct a policy with an expert's labels on the states it reaches",
     "ppo": "improve a policy by its rewards, from scratch or from a cloned run",
-    "dqn": "learn discrete actions from a replay, with memory and an optional guide",
+    "dqn": "learn discrete actions from a replay, with an optional guide",
 }
 
 
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
-    if not arguments or arguments[0] in ("-h", "--help"):
+    if not arguments or arguments[0] in ("-h", "--help", "help"):
         commands = "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items())
         hint = "`streamtrain COMMAND --help` lists the flags."
         usage = f"usage: streamtrain COMMAND [flags]\n\n{commands}\n\n{hint}"

@@ -53,9 +53,8 @@ def add_flags(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     folder = RunFolder(arguments.run)
     own = folder.has_run and os.access(folder.path, os.W_OK)
-    places = (
-        folder / "rollouts" / f"{arguments.checkpoint or 'final'}-{number}" for number in itertools.count(1)
-    )
+    name = arguments.checkpoint or ("final" if own and RunFolder.open(folder.path).has_ended else "last")
+    places = (folder / "rollouts" / f"{name}-{number}" for number in itertools.count(1))
     out = next(place for place in places if not place.exists()) if own else None
     if arguments.out:
         out = Path(arguments.out).expanduser()

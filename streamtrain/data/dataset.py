@@ -1,6 +1,7 @@
 """A loader with a fixed choice of episodes and fields."""
 
 import copy
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,10 +30,9 @@ class Dataset:
 
     def __init__(self, loader: EpisodeLoader, fields: Iterable[str] | None = None) -> None:
         if not isinstance(loader, EpisodeLoader):
-            raise StreamtrainError(
-                f"Dataset needs an instance of an EpisodeLoader subclass, not {loader!r}. "
-                "For a path, use open_dataset."
-            )
+            hint = " For a path, use open_dataset." * isinstance(loader, str | os.PathLike)
+            hint += f" Call the class: {loader.__name__}(...)." if isinstance(loader, type) else ""
+            raise StreamtrainError(f"episodes come from an instance of EpisodeLoader, not {loader!r}.{hint}")
         self.loader = loader
         note_attributes(loader)
         self._keys = _listed(loader)

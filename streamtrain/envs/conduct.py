@@ -67,7 +67,14 @@ class Actor:
         if expert is not None and (conduct.labels or conduct.expert_share):
             with user_code.reporting("making the expert"):
                 self._expert = expert() if inspect.isclass(expert) else expert
-            self._wanted = {"env", "info"} & set(inspect.signature(self._expert).parameters)
+            signature = inspect.signature(self._expert)
+            self._wanted = {"env", "info"} & set(signature.parameters)
+            try:
+                signature.bind(None, **dict.fromkeys(self._wanted))
+            except TypeError:
+                raise StreamtrainError(
+                    f"an expert takes the observation, and may also take `env` and `info`, not {signature}"
+                ) from None
 
     def choose(self, outputs: Arrays, observation: Any, info: Mapping[str, Any]) -> Choice:
         conduct, mask = self._conduct, self._mask(info)
@@ -121,6 +128,10 @@ class Actor:
         if hasattr(space, "low") and space.dtype.kind == "f":
             moved = action + self._conduct.noise * half_range(space) * self._rng.standard_normal(space.shape)
             return np.clip(moved, space.low, space.high).astype(space.dtype)
+        if self._conduct.noise > 1:
+            raise StreamtrainError(
+                f"--noise is a chance for {space}, so at most 1, not {self._conduct.noise:g}"
+            )
         return _random(space, mask) if self._rng.random() < self._conduct.noise else action
 
 

@@ -22,6 +22,11 @@ _HEADING = f'''"""Runs the policy in this folder. It needs Python 3.10, NumPy an
 Written by streamtrain {__version__}.
 """
 '''
+_ENDING = """
+
+if __name__ == "__main__":  # a check to run on the robot
+    print(__doc__, load_policy(Path(__file__).parent), sep="\\n")
+"""
 
 
 def runner_source() -> str:
@@ -37,7 +42,7 @@ def runner_source() -> str:
                 borrowed |= dict.fromkeys(alias.name for alias in node.names)
     parts = [*(inspect.getsource(getattr(errors, name)) for name in borrowed), *bodies]
     body = "\n\n\n".join(part.strip() for part in parts)
-    return f"{_HEADING}\n{_merged(imports, body)}\n\n\n{body}\n"
+    return f"{_HEADING}\n{_merged(imports, body)}\n\n\n{body}\n{_ENDING}"
 
 
 def _imports(source: str) -> Iterator[ast.Import | ast.ImportFrom]:

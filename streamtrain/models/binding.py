@@ -162,9 +162,10 @@ def keyed(result: Any) -> dict[Any, Any]:
 
 def _check_open_axes(name: str, symbol: Any) -> None:
     if len(symbol.shape) < 2 or tuple(symbol.shape[:2]) != (None, None):
+        step = symbol.shape[1 if len(symbol.shape) == 2 else 2 :]
         raise StreamtrainError(
             f"the model's input {name!r} has shape {symbol.shape}, but batches are [B, T, ...] with any "
-            "B and T. Declare it as keras.Input((None, ...)), with no batch size."
+            f"B and T. Declare a time axis and no batch size, as keras.Input({(None, *step)})."
         )
 
 

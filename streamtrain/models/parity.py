@@ -127,7 +127,23 @@ def player_of(twin: "Twin") -> Callable[[Arrays], Played]:
 
 def raw_outputs(model: keras.Model, signature: Signature, sequence: Arrays) -> Arrays:
     fields = _tensors({port.name: sequence[port.name] for port in signature.inputs}, slice(None))
-    return {name: rows[0].numpy() for name, rows in predict(model, signature, fields, training=False).items()}
+    with _on_the_cpu(model):
+        outputs = predict(model, signature, fields, training=False)
+    return {name: rows[0].numpy() for name, rows in outputs.items()}
+
+
+@contextmanager
+def _on_the_cpu(model: keras.Model) -> Iterator[None]:
+    """A GPU may multiply in less than float32, and Keras calls cuDNN whatever the device is set to."""
+    asked = [(layer, layer.use_cudnn) for layer in all_layers(model) if hasattr(layer, "use_cudnn")]
+    for layer, _ in asked:
+        layer.use_cudnn = False
+    try:
+        with tf.device("CPU"):
+            yield
+    finally:
+        for layer, value in asked:
+            layer.use_cudnn = value
 
 
 def differences(
@@ -261,7 +277,7 @@ class _Recorder:
 
 def _first_to_differ(model: keras.Model, signature: Signature, sequence: Arrays) -> keras.Operation:
     whole = _Recorder(model)
-    with intercepting(whole.operations, whole):
+    with _on_the_cpu(model), intercepting(whole.operations, whole):
         predict(model, signature, _tensors(sequence, slice(None)), training=False)
     state, steps = None, []
     for t in range(_length(sequence)):

@@ -1,6 +1,7 @@
 """What the user sees during a run: a live bar on a terminal, plain lines anywhere else."""
 
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+_LABEL_WIDTH = 10
 _PLAIN_SECONDS = 30.0  # between status lines when there is no terminal
 
 
@@ -22,10 +24,21 @@ def aligned(rows: Iterable[Sequence[str]]) -> str:
 def labelled(rows: Mapping[str, str]) -> str:
     """Each text beside its label. A label without text is left out."""
     return "\n".join(
-        f"{'' if number else label:10}{line}".rstrip()
+        f"{'' if number else label:{_LABEL_WIDTH}}{line}".rstrip()
         for label, text in rows.items()
         for number, line in enumerate(text.splitlines())
     )
+
+
+def _wrapped(text: str, width: int) -> str:
+    """At words, and clear of the labels. A command on a line of its own stays whole, to be copied."""
+    lines = []
+    for line in text.splitlines():
+        is_command = line.startswith("  ") and line[2:3] != " "
+        indent = " " * (_LABEL_WIDTH if line[_LABEL_WIDTH - 2 : _LABEL_WIDTH] == "  " else 2)
+        wrapper = textwrap.TextWrapper(width, "", indent, break_long_words=False, break_on_hyphens=False)
+        lines.append(line if is_command else wrapper.fill(line))
+    return "\n".join(lines)
 
 
 class Display:
@@ -34,12 +47,14 @@ class Display:
         self._stderr = stderr
         self._console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self.live = self._console.is_terminal and not self._console.is_dumb_terminal and not quiet
+        if self.live:
+            self._console.width -= 3  # or the echo of Ctrl-C would wrap, and leave a stale bar behind
 
     def say(self, text: str) -> None:
         """A reader that has gone, such as a closed pipe or terminal, must not end a run."""
         try:
             if self.live:
-                self._console.print(text)
+                self._console.print(_wrapped(text, self._console.width))
             elif not self._quiet:
                 print(text, file=sys.stderr if self._stderr else sys.stdout, flush=True)
         except OSError:

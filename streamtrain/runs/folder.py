@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from streamtrain import __version__
-from streamtrain.errors import StreamtrainError
+from streamtrain.errors import StreamtrainError, listing
 from streamtrain.runs.files import locking, publish_text, remove_drafts, writing
 from streamtrain.runs.settings import Settings
 
@@ -43,8 +43,7 @@ class RunFolder:
     def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
         run = cls(path)
         if not run.has_run:
-            why = "it has no run.json" if run.path.exists() else "it does not exist"
-            raise StreamtrainError(f"{run.path} is not a run folder: {why}")
+            raise StreamtrainError(f"{run.path} is not a run folder: {_what_else(run.path)}")
         try:
             run.record = json.loads((run / "run.json").read_bytes())
             version = int(run.record["format_version"])
@@ -110,6 +109,15 @@ class RunFolder:
     def update(self, **entries: Any) -> None:
         self.record = {"format_version": FORMAT_VERSION, **self.record, **entries}
         publish_text(self / "run.json", json.dumps(self.record, indent=2) + "\n")
+
+
+def _what_else(path: Path) -> str:
+    if not path.exists():
+        return "it does not exist"
+    if (path / "policy.json").exists():
+        return "it is an export. Give the run that it was made from."
+    inside = sorted(file.parent for file in path.glob("*/run.json"))
+    return "it has no run.json" + (f". These are: {listing(inside, 5)}" if inside else "")
 
 
 def versions() -> dict[str, str]:

@@ -82,6 +82,8 @@ def _check_files(folder: Path, description: dict[str, Any]) -> None:
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
+    if not folder.is_dir():
+        raise StreamtrainError(f"there is no folder {folder}. Give the one that holds {DESCRIPTION}.")
     try:
         yield
     except OSError as error:

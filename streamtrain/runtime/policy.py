@@ -92,8 +92,8 @@ def draw_noise(signature: Signature, rng: np.random.Generator, count: int = 1) -
 def checked(signature: Signature, observation: Mapping[str, Any]) -> Arrays:
     """One observation as a batch of one, in the dtypes that the policy was trained on."""
     if not isinstance(observation, Mapping):
-        names = listing(port.name for port in signature.inputs)
-        raise StreamtrainError(f"a policy takes a dict with {names}, not {type(observation).__name__}")
+        entries = listing(f"{port.name!r}: ..." for port in signature.inputs)
+        raise StreamtrainError(f"a policy takes a dict, {{{entries}}}, not {type(observation).__name__}")
     arrays = {}
     for port in signature.inputs:
         if port.name not in observation:
@@ -104,9 +104,9 @@ def checked(signature: Signature, observation: Mapping[str, Any]) -> Arrays:
             arrays[port.name] = np.ones((1, *port.shape), port.dtype)
         else:
             missing = listing(
-                it.name for it in signature.inputs if it.name not in observation and not it.optional
+                repr(it.name) for it in signature.inputs if it.name not in observation and not it.optional
             )
-            raise StreamtrainError(f"the observation lacks {missing}. It has: {listing(observation)}")
+            raise StreamtrainError(f"the dict lacks {missing}. Its keys: {listing(map(repr, observation))}")
     return arrays
 
 

@@ -54,9 +54,11 @@ class Batch(Mapping[str, np.ndarray]):
 
 
 def blank_batch(spec: Spec) -> Batch:
-    """One step of zeros with no loss, for a machine that has no row of a batch but must join its update."""
-    memory = aligned_copy(np.zeros(batch_bytes(spec, 1, 1), np.uint8))
-    return Batch(carve(memory, spec, 1, 1), [Piece("", 0, 1, lead=1)], [1])
+    """One step with no loss, for a machine that has no row of a batch but must join its update."""
+    arrays = carve(aligned_copy(np.zeros(batch_bytes(spec, 1, 1), np.uint8)), spec, 1, 1)
+    for array in arrays.values():
+        array.fill(1)  # a Masking layer would take zeros for an empty sequence, which cuDNN refuses
+    return Batch(arrays, [Piece("", 0, 1, lead=1)], [1])
 
 
 def batch_bytes(spec: Spec, rows: int, steps: int) -> int:

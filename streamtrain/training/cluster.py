@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from streamtrain.errors import LostWorkerError, StreamtrainError, listing, warn
 from streamtrain.training.crew import Crew
+from streamtrain.training.devices import gpu_count
 from streamtrain.training.signals import SignalledError, exception_for, signal_behind
 from streamtrain.training.step import cause_of
 
@@ -36,19 +37,23 @@ _BROKEN = (
 
 def slurm_config() -> dict[str, Any]:
     """What TF_CONFIG would say of this task of a Slurm job step."""
+    # Not through SlurmClusterResolver, which sorts the hosts as text, and so puts node10 before node9.
+    from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver as slurm
+
     try:
-        port = _SLURM_PORTS[int(os.environ["SLURM_JOB_ID"]) % len(_SLURM_PORTS)]
-        # It gives each task on a node a port and a GPU of its own. Slurm has done the latter already.
-        resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
-            port_base=port, gpus_per_node=_SLURM_PORTS.step, gpus_per_task=1, auto_set_gpu=False
-        )
-        jobs = resolver.cluster_spec().as_dict()
-    except (KeyError, RuntimeError, ValueError) as error:
-        raise StreamtrainError(
-            "--distribute slurm is for a command that srun starts, but Slurm's variables do not say "
-            f"so: {error}"
-        ) from None
-    return {"cluster": jobs, "task": {"type": resolver.task_type, "index": resolver.task_id}}
+        first = _SLURM_PORTS[int(os.environ["SLURM_JOB_ID"]) % len(_SLURM_PORTS)]
+        hosts = slurm.expand_hostlist(os.environ["SLURM_STEP_NODELIST"])
+        counts = slurm.expand_tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])
+        addresses = [
+            f"{host}:{first + task}"
+            for host, count in zip(hosts, counts, strict=True)
+            for task in range(count)
+        ]
+        index = int(os.environ["SLURM_PROCID"])
+    except (KeyError, ValueError) as error:
+        cause = f"{error} is not set" if isinstance(error, KeyError) else error
+        raise StreamtrainError(f"--distribute slurm is for a command that srun starts, but {cause}") from None
+    return {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
 
 
 def join(config: dict[str, Any]) -> tf.distribute.Strategy:
@@ -65,7 +70,7 @@ def _joined(config: str) -> tf.distribute.Strategy:
         tf.train.ClusterSpec(jobs),
         task_type=task["type"],
         task_id=task["index"],
-        num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
+        num_accelerators={"GPU": gpu_count()},
     )
     joining = _in_background(lambda: tf.distribute.MultiWorkerMirroredStrategy(resolver))
     for patience in (_REMINDER_SECONDS, _JOIN_SECONDS - _REMINDER_SECONDS):

@@ -1,6 +1,6 @@
 """The devices that an update runs on, and a copy of the model on each."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -47,9 +47,13 @@ def refuse_a_scope() -> None:
         )
 
 
+def gpu_count() -> int:
+    return len(tf.config.get_visible_devices("GPU"))
+
+
 def describe(strategy: tf.distribute.Strategy, crew: Crew) -> str:
     """Nothing for a lone CPU."""
-    count, has_gpus = strategy.num_replicas_in_sync, bool(tf.config.get_visible_devices("GPU"))
+    count, has_gpus = strategy.num_replicas_in_sync, bool(gpu_count())
     if count == 1:
         return "1 GPU" * has_gpus
     machines = f" on {crew.size} workers" * (crew.size > 1)
@@ -63,21 +67,23 @@ def mirrored(model: keras.Model, strategy: tf.distribute.Strategy) -> Iterator[N
     Keras would have the model built in the strategy's scope. This way any model will do, and all that is
     derived from it is ordinary.
     """
-    if strategy.num_replicas_in_sync == 1:
+    if strategy is tf.distribute.get_strategy():  # which is no strategy
         yield
         return
-    variables = model.variables
     with strategy.scope():
-        _make_anew(variables)
+        _renew_variables(model)
     try:
         yield
     finally:
-        _make_anew(variables)
+        _renew_variables(model)
 
 
-def _make_anew(variables: Iterable[keras.Variable]) -> None:
-    for variable in variables:
+def _renew_variables(model: keras.Model) -> None:
+    for variable in model.variables:
         variable._initialize(variable.numpy())
+    for part in all_layers(model):
+        if isinstance(part, keras.Model):  # what it has traced would go on reading the old ones
+            part.predict_function = part.test_function = part.train_function = None
 
 
 @contextmanager

@@ -50,6 +50,7 @@ class Fitting:
         self._run = run
         self._display = display
         self._start = start
+        self._has_callbacks = False
         self._loop = Loop(course, built.model, run, relief.watch, display, start, trials)
 
     def _summary(self) -> dict[str, str]:
@@ -61,7 +62,7 @@ class Fitting:
 
     def run(self, callbacks: Sequence[keras.callbacks.Callback], deadline: float) -> Twin | None:
         self._display.say(labelled(self._summary()))
-        signals = Signals()
+        self._has_callbacks, signals = bool(callbacks), Signals()
         try:
             with signals.held(), self._pool.checking(signals.check):
                 self._begin()
@@ -123,13 +124,19 @@ class Fitting:
         self._display.say(f"results: {run / 'report.html'}")
         if twin is not None:
             self._display.say(
-                f"the twin matches the trained model. Load it with streamtrain.load_policy({str(run.path)!r})"
+                "the twin matches the trained model. Load it, or export it for a robot:\n"
+                f"  streamtrain.load_policy({str(run.path)!r})\n"
+                f"  streamtrain export {shlex.quote(str(run.path))} --format litert --out DIR"
             )
         return twin
 
     def _how_to_resume(self) -> str:
-        folder = shlex.quote(str(self._run.path))
-        return f"Go on with: streamtrain {self._course.command} --resume --run-dir {folder}"
+        course, folder = self._course, str(self._run.path)
+        settings = course.settings
+        own_model = not (self._built.is_default or settings.model)
+        if self._has_callbacks or own_model or course.has_python_data or (self._envs and not settings.env):
+            return f"To go on, run your program again with\n  run_dir={folder!r}, resume=True"
+        return f"Go on with:\n  streamtrain {course.command} --resume --run-dir {shlex.quote(folder)}"
 
     def _record_stop(self, status: str, error: BaseException) -> None:
         # The disk may be what failed, and the first error says so.
@@ -139,9 +146,7 @@ class Fitting:
                 status=status, error=str(error) or type(error).__name__, peak_ram=self._relief.watch.peak
             )
         if updates := Checkpoints(self._run).updates():
-            self._display.say(
-                f"{status}; the last checkpoint is at update {updates[-1]}. {self._how_to_resume()}"
-            )
+            self._display.say(f"the last checkpoint is at update {updates[-1]}. {self._how_to_resume()}")
 
 
 def _publish_model(model: keras.Model, path: Path) -> None:

@@ -20,6 +20,7 @@ def follow(course: Course, model: keras.Model, start: Checkpoint | None, pool: P
     with signals.held(), pool.checking(signals.check):
         while order := course.crew.chiefs():
             if order[0] == LOAD:
+                pool.check()  # which a worker with no rows to load would never come to
                 batch = None  # so that its slot can be filled again
                 batch = next(batches)
             elif order[0] == UPDATE:

@@ -20,6 +20,7 @@ class Learner:
         self.model = model
         self.average = Average(model, settings.ema)
         self.measure = MeasureStep(model, objective, course.spec)
+        course.crew.meet()  # making a variable waits for the chief's value, and would not hear of a failure
         with course.strategy.scope():
             self.optimizer = make_optimizer(settings, trained)
             self.step = TrainStep(

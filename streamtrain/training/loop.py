@@ -147,8 +147,7 @@ class Loop:
             return
         factor = rate_factor(self._settings, progress.update, progress.done(self._settings))
         if self._crew.size > 1:
-            with self._saving_if_stopped():
-                self._crew.chiefs([UPDATE, self._learner.learning_rate, factor])
+            self._crew.chiefs([UPDATE, self._learner.learning_rate, factor])
         with self._monitor.spending("updates"), self._crew.watching():
             result = self._learner.step(batch, factor)
         if not (math.isfinite(result.loss) and math.isfinite(result.gradient_norm)):
@@ -236,7 +235,7 @@ class Loop:
         return {f"val_{name}": value for name, value in results.items()}
 
     def _position(self) -> str:
-        return f"{self._course.position()}  loss {self._loss:.4g}"
+        return self._course.position() + ("" if math.isnan(self._loss) else f"  loss {self._loss:.4g}")
 
     def _status(self, result: str = "") -> str:
         return (

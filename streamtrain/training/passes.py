@@ -49,6 +49,7 @@ class Passes(Course):
     ) -> None:
         super().__init__(settings := plan.settings, crew, devices.strategy_of(crew, settings))
         _warn_of_untrained_memory(built.model, plan)
+        self.has_python_data = not (settings.episodes_dir or settings.loader)
         self._plan = plan
         self._pool = pool
         self._relief = relief

@@ -162,7 +162,8 @@ def check_loader_given(record: dict[str, Any], settings: Settings) -> None:
     if record["own_loader"] and not settings.loader:
         name = record["own_loader"]
         raise StreamtrainError(
-            f"the run read its episodes through {name}. Name that class: --loader FILE.py:{name}"
+            f"the run read its episodes through {name}. Name that class, as --loader FILE.py:{name}, "
+            "with --episodes-dir PATH if it takes a path."
         )
 
 

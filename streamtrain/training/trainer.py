@@ -116,7 +116,8 @@ class Trainer:
         self._display = Display(quiet or not crew.is_chief)
         with crew.together():
             self._settings = self._settle(settings, run_dir)
-            if dataset is None and resume and run_dir and RunFolder(run_dir).has_run:
+            could_start = self._settings.episodes_dir or self._settings.loader
+            if dataset is None and resume and run_dir and (RunFolder(run_dir).has_run or not could_start):
                 check_loader_given(RunFolder.open(run_dir).record, self._settings)
             self._dataset = open_source(self._settings, dataset)
             held_out = None if validation is None else self._opened_validation(validation)
@@ -128,6 +129,7 @@ class Trainer:
             check_rollouts(self._settings, bool(self._envs), self._run.record.get("envs", ()))
             self._episodes = choose_episodes(self._dataset, held_out, self._settings)
             self._choose_model(model, twin)
+            crew.meet()  # or the others would check every episode before they heard of a refusal
 
     @property
     def run_dir(self) -> Path:
@@ -167,9 +169,11 @@ class Trainer:
 
             devices.refuse_a_scope()
             built = build(plan, self._model_source, self._twin_source, run if start else None, initial)
-            shapes = [list(weight.shape) for weight in built.model.weights]
-            crew.check_alike({"the digest of its network": digest([outline(built.model), shapes])})
             course = Passes(plan, built, pool, relief, start, crew)
+            network = digest([outline(built.model), [list(weight.shape) for weight in built.model.weights]])
+            crew.check_alike(
+                {"the digest of its network": network, "its number of GPUs": devices.gpu_count()}
+            )
             stack.enter_context(devices.mirrored(built.model, course.strategy))
             if not crew.is_chief:
                 follow(course, built.model, start, pool, relief.watch)

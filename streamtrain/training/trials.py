@@ -53,7 +53,7 @@ class Trials:
         seeds = range(settings.rollout_seed, settings.rollout_seed + settings.rollout_episodes)
         for ground in self._grounds:
             result = ground.measure(self._policy, seeds, self._run / "rollouts" / f"update-{progress.update}")
-            self._display.say(f"update {progress.update}  {in_words(result)}")
+            self._display.say(f"test at update {progress.update}: {in_words(result)}")
             rows.append({"update": progress.update, **table_row(result)})
         if rows[0]["success_rate"] is None and settings.patience and settings.patience_on == "success":
             raise StreamtrainError(

@@ -79,6 +79,7 @@ def test_ctrl_c_saves_model_and_replay_and_the_command_goes_on(tmp_path, capsys)
     process.send_signal(signal.SIGINT)
     said = process.communicate()[0]
     assert process.returncode == 130 and f"streamtrain dqn --resume --run-dir {run}" in said, said
+    assert "loss nan" not in said
     counters = json.loads((run / "run.json").read_text())["counters"]
     kept = {path: path.read_bytes() for path in (run / "replay").iterdir()}
     assert len(kept) == counters["episodes"] and counters["update"] > 0

@@ -24,6 +24,7 @@ def test_the_demo_balances_the_pole_and_so_do_its_exports_without_tensorflow(tmp
     python, loop = bare_python(tmp_path / "venv"), Path(__file__).parents[2] / "examples" / "control_loop.py"
     for kind in ("litert", "onnx"):
         st.export(tmp_path / "run", kind, tmp_path / kind)
+        assert "Policy(observation: float32[2] -> action" in python(tmp_path / kind / "runner.py").stdout
         result = python(loop, tmp_path / kind, "--episodes", 10, "--rate", 100_000)
         assert result.returncode == 0, result.stderr
         assert [int(line.split()[0]) for line in result.stdout.splitlines()] == expected

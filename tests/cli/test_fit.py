@@ -51,7 +51,7 @@ def test_a_run_repeats_from_its_saved_settings_and_shows_a_bar_on_a_terminal(tra
         "--workers",
         "0",
     ]
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
     with subprocess.Popen(command, cwd=tmp_path, stdout=theirs, stderr=theirs, env=environment) as process:
         os.close(theirs)
         screen = b""
@@ -60,6 +60,9 @@ def test_a_run_repeats_from_its_saved_settings_and_shows_a_bar_on_a_terminal(tra
                 screen += text
     assert process.returncode == 0
     assert "━".encode() in screen and b"data wait" in screen
+    assert b"\n          " in screen.partition(b"training  ")[2].partition(b"RAM")[0], (
+        "wrapped clear of its label"
+    )
     (again,) = (tmp_path / "runs").iterdir()
     assert (again / "history.csv").read_text() == (folder / "run" / "history.csv").read_text()
 
@@ -116,6 +119,11 @@ finally:
         ("fit --episodes-dir data --run-dir data", "not empty"),
         ("fit --episodes-dir nan", "'episode_1.npz': field 'observation' holds NaN at step 2"),
         ("fit --episodes-dir short", "'episode_1.npz': field 'observation' has 2 rows"),
+        ("fit --episodes-dir data --lr 0.1", "Did you mean --learning-rate?"),
+        ("fit --episodes-dir data --inputs observation,action", "spaces, not commas"),
+        ("fit data", "Did you mean --episodes-dir data?"),
+        ("fit --resume --run-dir gone", "gone is not a run folder: it does not exist"),
+        ("collect --env CartPole-v1 --out x --episodes 1 --noise 30 --workers 0", "at most 1, not 30"),
         ("evaluate data", "not a run folder"),
         ("fitt", "Did you mean fit"),
     ],

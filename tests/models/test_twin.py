@@ -5,7 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 import streamtrain as st
-from streamtrain.models import FrameHistory
+from streamtrain.models import FrameHistory, parity
 from streamtrain.models.storage import save_model
 from streamtrain.models.twin import TwinPolicy
 
@@ -137,7 +137,7 @@ def test_frame_history_repeats_the_first_frame():
 @pytest.mark.parametrize(
     ("observation", "message"),
     [
-        ({"z": np.zeros(3)}, "lacks x"),
+        ({"z": np.zeros(3)}, "lacks 'x'"),
         ({"x": np.zeros((1, 3))}, r"shape \(1, 3\)"),
         ({"x": [0, np.nan, 0]}, "NaN"),
         (np.zeros(3), "takes a dict"),
@@ -152,3 +152,13 @@ def test_a_refused_observation_leaves_the_state_untouched(observation, message):
     with pytest.raises(st.StreamtrainError, match=message):
         policy(observation)
     np.testing.assert_array_equal(policy(good)["y"], expected[1])
+
+
+def test_the_check_never_asks_for_cudnn_whose_products_may_have_fewer_digits():
+    inputs = keras.Input((None, 3), name="observation")
+    memory = keras.layers.LSTM(2, return_sequences=True)
+    model = keras.Model(inputs, memory(inputs))
+    signature = st.stateful_twin(model).signature
+    memory.use_cudnn = True  # which raises where there is no cuDNN
+    parity.raw_outputs(model, signature, {"observation": np.ones((4, 3), np.float32)})
+    assert memory.use_cudnn is True

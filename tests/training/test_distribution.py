@@ -135,15 +135,17 @@ def built():
     return keras.Model(inputs, {"action": keras.layers.Dense(2)(hidden), "seen": seen, "spare": spare})
 
 weights = []
-for distribute in ("none", "auto"):
-    model, masks = built(), []
+for distribute in ("none", tf.distribute.MirroredStrategy(["CPU:0"]), "auto"):
+    model, masks, probe = built(), [], np.ones((1, 1, 3), np.float32)
+    model.predict(probe, verbose=0)
     st.Trainer(
-        "data", model, run_dir=distribute, distribute=distribute, twin=False, quiet=True, workers=0,
+        "data", model, run_dir=f"own{len(weights)}", distribute=distribute, twin=False, quiet=True, workers=0,
         updates=1, window=2, pad=False, batch_size=3, optimizer="sgd", learning_rate=0.1,
     ).fit()
     weights.append([it.numpy() for it in (*model.trainable_weights, model.get_layer("norm").moving_mean)])
-for alone, shared in zip(*weights):
-    np.testing.assert_allclose(alone, shared, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(model.predict(probe, verbose=0)["action"], model(probe)["action"], 1e-6)
+for alone, *others in zip(*weights):
+    np.testing.assert_allclose([alone, alone], others, rtol=0, atol=1e-6)
 assert len(masks) == 2 and (masks[0] != masks[1]).any(), "each device must have its own dropout"
 assert not any(isinstance(it.value, tf.distribute.DistributedValues) for it in model.variables)
 """
@@ -260,3 +262,25 @@ def test_slurm_is_refused_outside_a_job_step(tmp_path, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     with pytest.raises(st.StreamtrainError, match=r"srun.*SLURM_JOB_ID"):
         st.Trainer(tmp_path, distribute="slurm")
+
+
+def test_slurms_tasks_keep_slurms_order(monkeypatch):
+    from streamtrain.training.cluster import slurm_config
+
+    job = {"JOB_ID": "1", "STEP_NODELIST": "node[9-10]", "STEP_TASKS_PER_NODE": "2,1", "PROCID": "2"}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert slurm_config() == {
+        "cluster": {"worker": ["node9:20016", "node9:20017", "node10:20016"]},
+        "task": {"type": "worker", "index": 2},
+    }
+
+
+@pytest.mark.long
+def test_a_worker_that_never_has_a_row_still_heeds_a_signal(launcher):
+    workers = launcher.fit(2, "--updates", 10**6, "--batch-size", 1)
+    wait_until(lambda: checkpoints(launcher), 240)
+    workers[1].send_signal(signal.SIGINT)
+    (output, _), _ = ended(workers, [130, 130], seconds=90)
+    assert f"checkpoint is at update {checkpoints(launcher)[-1]}" in output
+    assert not (launcher.folder / "loaded-1").exists()

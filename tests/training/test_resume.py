@@ -267,3 +267,8 @@ def test_an_episode_that_a_loader_cannot_hold_is_refused_by_name(fit):
     episodes = [EPISODES[0] | {"unused": np.empty((4, 1 << 31), np.uint8)}, *EPISODES[1:]]
     with pytest.raises(st.StreamtrainError, match=r"episode 'e0' takes 8\.0 GiB in each loader"):
         fit(episodes, inputs=["observation"], window=2, memory_limit="8GiB")
+
+
+def test_a_run_of_python_objects_is_not_told_to_resume_by_command(fit, capsys):
+    run = fit(EPISODES, memory="none", epochs=10**6, max_time=1e-3).run_dir
+    assert f"run your program again with\n  run_dir={str(run)!r}, resume=True" in capsys.readouterr().out
