@@ -7,8 +7,12 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+
 from streamtrain.cli.flags import Parser, add_settings, given_settings
 from streamtrain.runs.settings import Settings
+
+pytestmark = pytest.mark.long
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -71,6 +75,13 @@ def test_the_tuner_ends_with_flags_that_fit_accepts(tmp_path):
     assert settings.window == 4 and settings.workers and settings.batch_size and settings.buffer
     assert "The bottleneck is" in done.stdout
     assert json.loads((tmp_path / "tuning.json").read_text())["time"]["loader"]["format"] > 0
+
+
+def test_the_scaling_benchmark_times_each_number_of_loaders(tmp_path):
+    flags = ["--workloads", "raw", "--workers", "1", "2", "--repeats", "1", "--seconds", "0.05"]
+    run("scaling.py", tmp_path, *flags)
+    rates = json.loads((tmp_path / "scaling.json").read_text())["steps_per_second"]["raw, streamtrain"]
+    assert list(rates) == ["1", "2"] and all(rate > 0 for (rate,) in rates.values())
 
 
 def test_the_training_studies_write_their_results(tmp_path):

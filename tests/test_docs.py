@@ -30,7 +30,7 @@ PLACEHOLDERS = {
 SMALL = {"units": 4, "dense": 4, "workers": 0}
 ACTING = "--steps 60 --rollout-episodes 1 --rollout-at 0 --workers 0 --horizon 20"
 SHORTENED = {
-    "fit": "--quick --workers 0",
+    "fit": "--quick --workers 0 --videos 0",
     "rollout": "--episodes 2 --workers 0",
     "collect": "--episodes 3 --workers 0",
     "dagger": f"{ACTING} --round-updates 2",

@@ -11,6 +11,8 @@ import streamtrain as st
 from tests.episodes import run_command
 from tests.formats.writers import write_aloha
 
+pytestmark = pytest.mark.long
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

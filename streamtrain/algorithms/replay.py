@@ -9,12 +9,11 @@ import numpy as np
 from streamtrain.algorithms.demos import Demos
 from streamtrain.data.columns import ArrayColumn, Column, Rows
 from streamtrain.data.loader import Episode, EpisodeLoader
-from streamtrain.envs.recording import save_episode
 from streamtrain.envs.writer import episode_file, episode_files
 from streamtrain.errors import warn
 from streamtrain.formats.disk import COLUMN_BYTES, File, known
 from streamtrain.formats.npz import read_members
-from streamtrain.runs.files import flush, writing
+from streamtrain.runs.files import flush, publish_arrays, writing
 from streamtrain.stream.sampler import Piece
 
 _DEMO = "demonstration "
@@ -67,7 +66,7 @@ class Replay:
         self._evicted: list[int] = []
 
     def add(self, number: int, episode: Mapping[str, np.ndarray], steps: int) -> None:
-        save_episode(self._path(number), episode, durable=False)
+        publish_arrays(self._path(number), episode, durable=False)
         self.lengths[number] = steps
         self.steps += steps
 

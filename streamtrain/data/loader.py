@@ -70,7 +70,9 @@ def is_built_in(loader: EpisodeLoader) -> bool:
 
 def has_built_in_load(loader: EpisodeLoader) -> bool:
     """Only such a `load` is known to be deterministic, and to note the files that it reads."""
-    return all(getattr(leaf.load, "__module__", "").startswith("streamtrain.") for leaf in leaves(loader))
+    return all(
+        str(getattr(leaf.load, "__module__", "")).startswith("streamtrain.") for leaf in leaves(loader)
+    )
 
 
 def overrides(loader: EpisodeLoader, method: str) -> bool:

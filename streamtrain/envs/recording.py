@@ -1,14 +1,12 @@
-"""An episode from an environment, as arrays and as a file that `fit` reads."""
+"""An episode from an environment, as the arrays that `fit` reads."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from streamtrain.data.defaults import MASK
 from streamtrain.errors import StreamtrainError, listing
-from streamtrain.runs.files import publishing
 from streamtrain.runtime.policy import Arrays
 
 
@@ -45,8 +43,3 @@ class Recording:
             for rows in (self._observed, self._steps)
             for name in (rows[0] if rows else ())
         }
-
-
-def save_episode(path: Path, episode: Mapping[str, Any], durable: bool = True) -> None:
-    with publishing(path, durable) as draft:
-        np.savez(draft, **episode)

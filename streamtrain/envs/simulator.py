@@ -18,10 +18,11 @@ from streamtrain.data.seeding import GlobalGenerators
 from streamtrain.envs.conduct import ACTION, EXECUTED, GUIDED, Actor, Conduct, Expert
 from streamtrain.envs.making import EnvMaker
 from streamtrain.envs.mapping import OBSERVATION, DivergedError, Observer, flat, to_action
-from streamtrain.envs.recording import Recording, save_episode
+from streamtrain.envs.recording import Recording
 from streamtrain.envs.success import Judge, parse_rules
 from streamtrain.envs.video import Film
 from streamtrain.errors import StreamtrainError, own_traceback
+from streamtrain.runs.files import publish_arrays
 from streamtrain.runs.settings import Settings
 from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import Signature
@@ -223,7 +224,7 @@ class _Episode:
             self._film.close()
         if self._recording and not self.outcome.error:
             if self._trial.file:
-                save_episode(self._trial.file, self._recording.arrays())
+                publish_arrays(self._trial.file, self._recording.arrays())
             else:
                 self.outcome.episode = self._recording.arrays()
 

@@ -14,12 +14,12 @@ from streamtrain.data.defaults import MASK
 from streamtrain.data.episode import columns_of, flattened, spec_of
 from streamtrain.data.fields import Spec
 from streamtrain.envs.mapping import OBSERVATION, flat
-from streamtrain.envs.recording import Recording, save_episode
+from streamtrain.envs.recording import Recording
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.alignment import apply_plan, plan_rows
 from streamtrain.formats.disk import File
 from streamtrain.formats.npz import read_members
-from streamtrain.runs.files import locking, writing
+from streamtrain.runs.files import locking, publish_arrays, writing
 from streamtrain.runtime.policy import Arrays
 
 _NAME = re.compile(r"episode_(\d+)\.npz")
@@ -96,7 +96,7 @@ class EpisodeWriter:
             self._next = max(self._next, number)
             while (path := self.folder / episode_file(self._next)).exists():
                 self._next += 1
-            save_episode(path, arrays)
+            publish_arrays(path, arrays)
         self._spec, self._next = self._spec or spec, self._next + 1
         return path
 

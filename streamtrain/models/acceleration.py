@@ -75,7 +75,7 @@ def _recurrent(
 
 def _dense(layer: keras.Layer, call: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
     """One large product, where Keras would make one per episode and sum their gradients."""
-    if len(inputs.shape) != 3 or not layer.activation.__module__.startswith("keras."):
+    if len(inputs.shape) != 3 or not str(layer.activation.__module__).startswith("keras."):
         return call(inputs, *args, **kwargs)
     return unfold(call(fold(inputs), *args, **kwargs), inputs)
 

@@ -43,7 +43,9 @@ def copy_model(model: keras.Model, trial: Callable[[keras.Model], object] = lamb
     layers = all_layers(model)
     parts = [part for layer in layers for part in (layer, *vars(layer).values()) if callable(part)]
     named = [part if inspect.isfunction(part) else type(part) for part in parts]
-    own = {part.__name__: part for part in named if not part.__module__.startswith(("keras.", "builtins"))}
+    own = {
+        part.__name__: part for part in named if not str(part.__module__).startswith(("keras.", "builtins"))
+    }
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.keras")
         try:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.runs.files import publishing, writing
+from streamtrain.runs.files import publish_arrays, writing
 from streamtrain.runs.folder import RunFolder
 
 _BEST = {"best": "loss", **{f"best-{reason}": reason for reason in ("loss", "success", "return")}}
@@ -46,8 +46,8 @@ class Checkpoints:
             **checkpoint.state,
             "array_counts": {owner: len(arrays) for owner, arrays in checkpoint.arrays.items()},
         }
-        with publishing(self.folder / _name(checkpoint.update)) as draft:
-            np.savez(draft, state=np.frombuffer(json.dumps(state).encode(), np.uint8), **members)
+        text = np.frombuffer(json.dumps(state).encode(), np.uint8)
+        publish_arrays(self.folder / _name(checkpoint.update), {"state": text, **members})
 
     def load(self, which: str | int = "last") -> Checkpoint:
         """`last`, an update, a milestone, `best-success`, `best-return`, or `best-loss` (also `best`)."""

@@ -5,10 +5,13 @@ import fcntl
 import io
 import os
 import shutil
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from streamtrain.errors import StreamtrainError
 
@@ -121,6 +124,14 @@ def flush(path: Path) -> None:
 def publish_text(path: Path, text: str) -> None:
     with publishing(path) as draft:
         draft.write_text(text, "utf-8", "surrogateescape", newline="")
+
+
+def publish_arrays(path: Path, arrays: Mapping[str, Any], durable: bool = True) -> None:
+    """As an npz. `np.savez` refuses a field called `file`, and in NumPy 2.0 leaves a failed file open."""
+    with publishing(path, durable) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
 
 
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], header: bool = True) -> str:

@@ -18,7 +18,7 @@ from streamtrain.data.summary import blocks
 from streamtrain.errors import EpisodeError, StreamtrainError, listing
 from streamtrain.formats.embeddings import ENCODER, FORMAT_VERSION, RECORD, Camera, cameras_in, read_record
 from streamtrain.runs.display import Display
-from streamtrain.runs.files import publish_text, publishing
+from streamtrain.runs.files import publish_arrays, publish_text, publishing
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.settings import Settings
 from streamtrain.stream.faults import Faults
@@ -81,8 +81,7 @@ def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> 
             feed = Feed(pool, reader, sampler, faults, usual_buffer_bytes(), augment=False)
             for key, episode in _encoded(feed, cameras, out / ENCODER) if due else ():
                 if key not in faults.skipped:
-                    with publishing(out / files[key]) as draft:
-                        np.savez(draft, **episode)
+                    publish_arrays(out / files[key], episode)
                 advance()
             done = {key: file for key, file in files.items() if key not in faults.skipped}
             splits = {

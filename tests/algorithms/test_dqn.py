@@ -134,6 +134,7 @@ def test_the_replay_is_bounded_and_demonstrations_teach_by_themselves(tmp_path):
     assert score(run, Echo) == 6
 
 
+@pytest.mark.long
 def test_the_workflow_example_covers_its_graph(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["workflow_graph.py", str(run := tmp_path / "run")])
     runpy.run_path(Path(__file__).parents[2] / "examples" / "workflow_graph.py", run_name="__main__")

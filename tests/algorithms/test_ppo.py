@@ -55,6 +55,7 @@ def test_masked_actions_are_never_taken_and_the_best_legal_one_is_learned(tmp_pa
             assert {3: "a key"}[policy({"observation": shown})["action"]]
 
 
+@pytest.mark.long
 def test_continuous_actions_are_learned_with_memory_and_stay_in_bounds(tmp_path):
     run = st.ppo(Aim, run_dir=tmp_path / "run", steps=5000, memory="gru", **FAST | {"batch_size": 32})
     assert history(run)[0]["return"] < -4 and score(run, Aim) > -1.5

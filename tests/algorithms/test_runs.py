@@ -43,6 +43,7 @@ class Failing(Callback):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.long
 def test_a_run_that_fails_and_is_resumed_with_other_workers_ends_the_same(tmp_path, name):
     learn, settings = getattr(st, name), SMALL | CASES[name]
     whole = learn(run_dir=tmp_path / "whole", **settings)
@@ -58,6 +59,7 @@ def test_a_run_that_fails_and_is_resumed_with_other_workers_ends_the_same(tmp_pa
         learn(run_dir=parts, resume=True, **settings | {"round_steps": 31})
 
 
+@pytest.mark.long
 def test_ctrl_c_saves_model_and_replay_and_the_command_goes_on(tmp_path, capsys):
     run, config = tmp_path / "run", tmp_path / "dqn.yaml"
     config.write_text("env: CartPole-v1\nlearn-after: 0\nunits: 8\nmemory: none\nrollout_episodes: 2\n")
@@ -183,7 +185,7 @@ def own_network(blueprint):
 def test_cameras_and_several_choices_are_learned_by_the_default_network_and_by_your_own(tmp_path, name):
     settings = QUICK | {"memory": "none", "round_steps": 100, "steps": 600, "window": 1, "batch_size": 50}
     settings |= {
-        "ppo": {"learning_rate": 0.003, "units": 16},
+        "ppo": {"steps": 1500, "units": 16},
         "dagger": {"expert": lambda _, env: env.answer, "model": own_network, "ids": "observation/dial"}
         | {"learning_rate": 0.05, "round_updates": 20},
     }[name]

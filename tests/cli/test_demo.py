@@ -1,10 +1,14 @@
 import json
 from pathlib import Path
 
+import pytest
+
 import streamtrain as st
 from streamtrain.envs.cartpole import make_env
 from tests.episodes import run_command
 from tests.exporting.robot import bare_python
+
+pytestmark = pytest.mark.long
 
 
 def success_rate(run, *flags):

@@ -182,6 +182,7 @@ def test_named_splits_are_used_and_must_not_overlap(fit, tmp_path):
 @pytest.mark.parametrize(
     "name", ["robomimic_lift_lowdim", "robomimic_lift_image", "rlbench_layout_current", "aloha_act_sim_raw"]
 )
+@pytest.mark.long
 def test_samples_train_with_no_other_flag(samples, tmp_path, name):
     result = run_command("fit", "--episodes-dir", samples / name, cwd=tmp_path)
     assert result.returncode == 0, result.stderr

@@ -31,6 +31,7 @@ def test_inspect_does_not_end_on_good_news_if_fit_would_stop(samples, capsys):
 
 
 @every_sample
+@pytest.mark.long
 def test_fit_trains_or_names_the_flag_that_it_needs(samples, entry, tmp_path, capsys):
     command = ["fit", "--episodes-dir", str(samples / entry["name"]), "--updates", "1", "--workers", "1"]
     if entry["name"] in WITHOUT_ACTION:

@@ -17,6 +17,7 @@ from streamtrain.runs.folder import RunFolder
 from tests.episodes import random_episodes, run_command, write_npz
 from tests.processes import is_gone, memory_over_time, own_pages, start_command, wait_until, with_small_disk
 
+pytestmark = pytest.mark.long
 MIB = 1 << 20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="measures PSS")
 
@@ -99,14 +100,14 @@ def test_a_short_chaos_run_ends_like_a_calm_one():
 
 
 KILLED_WHILE_SAVING = """
-import os, sys, numpy as np
+import os, sys
 from streamtrain.cli.main import main
-def savez(path, **arrays):
-    whole(path, **arrays)
+from streamtrain.runs import files
+def flush(path):
     if path.name.endswith("18.npz"):
         os.truncate(path, 1000)
         os.kill(os.getpid(), 9)
-whole, np.savez = np.savez, savez
+files.flush = flush
 main(sys.argv[1:])
 """
 

@@ -33,6 +33,7 @@ def with_labels(episodes):
     return episodes
 
 
+@pytest.mark.long
 def test_every_head_with_chunks_and_history(fit, tmp_path):
     episodes = with_labels(random_episodes([30, 25, 20]))
     heads = [f"{head}=action:{head}" for head in ("mse", "l1", "mixture", "flow")]
@@ -51,6 +52,7 @@ def test_every_head_with_chunks_and_history(fit, tmp_path):
     ]
 
 
+@pytest.mark.long
 def test_cameras_of_every_kind_and_every_dtype(fit, tmp_path):
     rng = np.random.default_rng(0)
     kinds = (
@@ -149,6 +151,7 @@ def tangled():
     return keras.Model(x, {"action": layers.Dense(2)(layers.Concatenate()(parts))})
 
 
+@pytest.mark.long
 def test_a_model_of_your_own(fit, tmp_path):
     episodes = random_episodes([12, 9, 7])
     assert_alike(fit(episodes, tangled), episodes, tmp_path, (*ON_ROBOTS, "h5"))

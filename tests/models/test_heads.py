@@ -136,6 +136,7 @@ def test_the_average_of_the_weights_is_what_is_deployed(fit):
     assert float(total[3]) == pytest.approx(trainer.history[-1]["val_loss"], rel=1e-5)
 
 
+@pytest.mark.long
 def test_a_run_with_noise_goals_mixing_and_an_average_resumes_exactly(fit, tmp_path):
     def train(name, updates, **more):
         sources = {"a": InMemory(random_episodes([15] * 4)), "b": InMemory(random_episodes([9] * 3, seed=1))}

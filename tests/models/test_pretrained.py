@@ -92,10 +92,11 @@ def test_embedding_goes_on_where_it_was_killed_and_redoes_what_has_changed(backb
     killed = run_script(
         tmp_path,
         f"""
-        import os, numpy as np
+        import os
         from streamtrain.cli.main import main
-        save, count = np.savez, iter(range(9))
-        np.savez = lambda *a, **k: (save(*a, **k), next(count) == 2 and os.kill(os.getpid(), 9))
+        from streamtrain.runs import files
+        count = iter(range(9))
+        files.flush = lambda path: path.suffix == ".npz" and next(count) == 2 and os.kill(os.getpid(), 9)
         main("embed --episodes-dir {data} --encoder {backbone} --out {out} --image-size 32".split())
         """,
     )

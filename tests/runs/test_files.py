@@ -1,8 +1,10 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import streamtrain as st
 from streamtrain.runs.files import publishing_folder
 
 KILLED = """
@@ -25,3 +27,9 @@ def test_the_draft_of_a_killed_writer_goes_and_that_of_a_live_one_stays(tmp_path
         assert live.exists() and len(list(tmp_path.rglob("half"))) == 1
         (live / "last").touch()
     assert (out / "last").exists()
+
+
+def test_a_field_may_have_any_name(tmp_path):
+    episode = {"file": np.arange(3.0), "allow_pickle": np.ones(3), "action": np.zeros((3, 2))}
+    st.EpisodeWriter(tmp_path).write(episode)
+    np.testing.assert_equal(st.open_dataset(tmp_path)[0], episode)

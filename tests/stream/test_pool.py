@@ -93,6 +93,7 @@ class Slow(Counting):
         return super().load(key)
 
 
+@pytest.mark.long
 def test_a_slow_load_is_reported_and_waited_for():
     with pytest.warns(UserWarning, match="'e3' has been loading") as caught:
         assert len(collect(st.Dataset(Slow([2] * 5)), batch_size=1, workers=4)) == 5

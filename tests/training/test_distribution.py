@@ -219,6 +219,7 @@ def test_a_run_outlives_deaths_and_signals_on_any_number_of_workers(launcher, fi
     assert_same_training(launcher.folder / "run", alone.run_dir)
 
 
+@pytest.mark.long
 def test_one_workers_bad_episode_stops_all_with_its_cause_and_a_checkpoint(launcher):
     workers = launcher.fit(2, "--updates", 10**6)
     wait_until(lambda: checkpoints(launcher), 240)
