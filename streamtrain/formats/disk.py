@@ -9,7 +9,7 @@ import os
 import stat
 import struct
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,7 +50,8 @@ class File(NamedTuple):
     def read_into(self, out: np.ndarray, offset: int) -> None:
         """Fill the C-contiguous `out` with the bytes from `offset` on."""
         descriptor = _descriptors.get(self) or _descriptors.put(self, _Descriptor(self))
-        done = os.preadv(descriptor.number, [out], offset)  # type: ignore[list-item]
+        buffers: list[Any] = [out]  # NumPy's types call an array a buffer only from Python 3.12 on
+        done = os.preadv(descriptor.number, buffers, offset)
         while done < out.nbytes:  # one call moves 2 GiB at most, and less on some network file systems
             count = os.preadv(descriptor.number, [out.reshape(-1).view(np.uint8)[done:].data], offset + done)
             if not count:

@@ -247,7 +247,7 @@ class _Decoder:
         in_order = len({shown - decoded for shown, decoded in first}) == 1
         if not in_order and np.ptp(np.diff(ticks)) > 1:
             return None
-        return ticks - ticks[0] + min(shown for shown, _ in first), is_key
+        return ticks - ticks[0] + min(shown for shown, _ in first), np.asarray(is_key)
 
     def _from_packets(self) -> tuple[np.ndarray, np.ndarray]:
         rows = (

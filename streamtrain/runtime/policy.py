@@ -141,7 +141,7 @@ def _checked_value(port: InputPort, given: Any) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         converted = value.astype(port.dtype)
     if converted.dtype.kind == "f":
-        intact = np.isfinite(converted).all()
+        intact = bool(np.isfinite(converted).all())
     else:
         unit_range = (
             port.dtype == "uint8" and value.ndim > 1 and value.dtype.kind == "f" and 0 < value.max() <= 1
