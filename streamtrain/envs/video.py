@@ -23,8 +23,9 @@ class Film:
         self._data = io.BytesIO()
         self._container = require_codec().open(self._data, "w", format="mp4")
         self._stream = self._container.add_stream("h264", Fraction(rate).limit_denominator(100))
-        self._stream.pix_fmt = "yuv420p"
-        self._stream.thread_count = 1
+        self._codec = self._stream.codec_context
+        self._codec.pix_fmt = "yuv420p"
+        self._codec.thread_count = 1
         self._begun = False
 
     def add(self, frame: Any) -> None:
@@ -32,7 +33,7 @@ class Film:
             raise StreamtrainError("cannot film this environment: its render() gives no uint8 picture")
         even = np.pad(frame[..., :3], [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
         if not self._begun:
-            self._stream.height, self._stream.width = even.shape[:2]
+            self._codec.height, self._codec.width = even.shape[:2]
             self._begun = True
         self._container.mux(self._stream.encode(require_codec().VideoFrame.from_ndarray(even, "rgb24")))
 

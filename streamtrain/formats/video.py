@@ -166,7 +166,9 @@ class _Decoder:
         self.forget_position()
 
     def _open(self, av: Any, options: dict[str, str]) -> Any:
-        self.container = av.open(self.file.path, container_options=options, metadata_errors="ignore")
+        # Before PyAV 19, a title that is not UTF-8 makes the whole file an error.
+        lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+        self.container = av.open(self.file.path, container_options=options, **lenient)
         if not self.container.streams.video:
             raise ValueError("it has no video stream")
         self.stream = self.container.streams.video[0]

@@ -8,6 +8,7 @@ from tests.algorithms.games import QUICK, Aim, Echo, aim_expert, history, score
 from tests.processes import memory_over_time, own_pages, start_command
 
 
+@pytest.mark.long
 def test_the_pole_is_balanced_without_its_velocities(tmp_path):
     settings = {
         "steps": 6000,

@@ -65,6 +65,7 @@ def test_traces_give_every_step_alike_with_its_burn_in_and_the_row_after():
 
 
 @pytest.mark.parametrize(("memory", "least", "most"), [("gru", 1, 1), ("none", 0.3, 0.7)])
+@pytest.mark.long
 def test_a_cue_is_remembered_only_with_memory(tmp_path, memory, least, most):
     def env():
         return Cue(delay=3)

@@ -61,6 +61,7 @@ def test_several_environments_and_an_id_registered_only_here():
     }
 
 
+@pytest.mark.long
 def test_a_sampling_policy_gives_the_same_results_for_any_number_of_workers(fit):
     policy = st.load_policy(fit(demos(), outputs="action:flow", flow_units=8, chunk=3, execute=2).run_dir)
     results = [
@@ -161,6 +162,7 @@ def test_live_rendering_shows_one_episode_at_a_time(tmp_path):
     assert (tmp_path / "shown").read_text().split() == ["0"] * 8 + ["1"] * 8
 
 
+@pytest.mark.long
 def test_the_command_prints_json_alone(fit, tmp_path):
     rng = np.random.default_rng(0)
     states = rng.normal(size=(8, 200, 4)).astype(np.float32) * [0.5, 0.5, 0.05, 0.5]

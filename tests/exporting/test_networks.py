@@ -86,6 +86,7 @@ def test_cameras_of_every_kind_and_every_dtype(fit, tmp_path):
     assert_alike(fit(episodes, inputs=inputs, ids=["cells"], **shape), episodes, tmp_path)
 
 
+@pytest.mark.long
 def test_fields_that_float32_would_blur_keep_their_digits(fit, tmp_path):
     rng = np.random.default_rng(0)
     episodes = [
@@ -108,6 +109,7 @@ def test_fields_that_float32_would_blur_keep_their_digits(fit, tmp_path):
     assert_alike(trainer, episodes, tmp_path)
 
 
+@pytest.mark.long
 def test_an_encoder_is_attached_to_a_policy_trained_on_embeddings(fit, tmp_path):
     from streamtrain.cli.main import main
     from tests.episodes import write_npz

@@ -102,3 +102,10 @@ def test_damage_gives_frames_or_a_named_error(tmp_path):
             column_of(path, len(timeline(File.at(path)))).read()
         except StreamtrainError as error:
             assert path.name in str(error)
+
+
+def test_metadata_that_is_not_utf8_does_not_hide_the_frames(tmp_path):
+    path = write_video(tmp_path / "a.mp4", range(5))
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"\xff\xfevf"))
+    assert list(numbers_in(column_of(path, 5).read())) == list(range(5))

@@ -40,7 +40,8 @@ def _encode(path, frames, fps, codec, pix_fmt, side, ticks, muxing, options):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", container_options=muxing or {}) as container:
         stream = container.add_stream(codec, rate=fps, options=QUIET.get(codec, {}) | options)
-        stream.width, stream.height, stream.pix_fmt = side, side, pix_fmt
+        context = stream.codec_context
+        context.width, context.height, context.pix_fmt = side, side, pix_fmt
         for number, frame in enumerate(frames):
             frame.pts, frame.time_base = number if ticks is None else ticks[number], Fraction(1, fps)
             container.mux(stream.encode(frame))

@@ -28,6 +28,7 @@ def draws(fit, head):
 
 
 @pytest.mark.parametrize("head", ["mixture", "flow"])
+@pytest.mark.long
 def test_sampling_heads_recover_both_modes(fit, head):
     actions = draws(fit, head)
     assert np.mean(np.abs(actions - 10.5) < 1.5) == pytest.approx(0.25, abs=0.09)
@@ -40,6 +41,7 @@ def test_mse_gives_the_mean_of_the_modes(fit):
 
 
 @pytest.mark.parametrize("head", ["mixture", "flow"])
+@pytest.mark.long
 def test_sampling_can_be_seeded_and_survives_storage(fit, head):
     (episode,) = episodes = random_episodes([20])
     run = fit(episodes, outputs=f"action:{head}", chunk=4, execute=2, val_fraction=0, **SMALL_FLOW).run_dir
@@ -167,6 +169,7 @@ def test_callbacks_keep_the_weights_whose_loss_they_saw(fit):
     assert float(total[3]) == pytest.approx(min(row["val_loss"] for row in trainer.history), rel=1e-5)
 
 
+@pytest.mark.long
 def test_a_flow_that_starts_from_another_run_reaches_the_new_labels(fit):
     episodes = random_episodes([20, 20])
     first = fit(episodes, outputs="action:flow", flow_units=8, flow_blocks=1, flow_steps=1).run_dir

@@ -40,6 +40,7 @@ def two_cameras(count=4, length=40):
 
 
 @pytest.mark.parametrize("finetune", [False, True])
+@pytest.mark.long
 def test_a_backbone_from_a_file_is_frozen_or_tuned_and_travels_with_the_run(fit, backbone, finetune):
     before = keras.saving.load_model(backbone).get_weights()
     episodes = two_cameras(length=5)
@@ -86,6 +87,7 @@ def test_a_policy_trained_on_embeddings_takes_pictures(fit, backbone, tmp_path):
         np.testing.assert_allclose(play(policy, episodes[0]), expected, atol=1e-5)
 
 
+@pytest.mark.long
 def test_embedding_goes_on_where_it_was_killed_and_redoes_what_has_changed(backbone, tmp_path, capsys):
     episodes, out = two_cameras(), tmp_path / "embedded"
     data = write_npz(tmp_path / "demos", episodes)
@@ -129,6 +131,7 @@ def test_bad_encoders_are_refused_by_name(tmp_path):
         load_encoder(str(tmp_path / "absent.keras"), False)
 
 
+@pytest.mark.long
 def test_a_preset_brings_its_scaling_and_its_run_needs_no_keras_hub(fit, tmp_path):
     hub = pytest.importorskip("keras_hub", exc_type=ImportError)
     backbone = hub.models.ResNetBackbone(

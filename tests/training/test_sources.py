@@ -59,6 +59,7 @@ def test_a_source_augments_its_own_fields_before_they_are_defined():
             )
 
 
+@pytest.mark.long
 def test_sources_are_mixed_by_weight_with_a_loss_for_each(tmp_path):
     sim = write_npz(tmp_path / "sim", random_episodes([20] * 30))
     real = write_npz(tmp_path / "other", other_robot([20] * 5, bias=10))
@@ -140,6 +141,7 @@ def test_two_folders_of_one_name_need_labels(tmp_path):
         st.Trainer(paths)
 
 
+@pytest.mark.long
 def test_idle_starts_are_trimmed_from_training_and_from_the_statistics(fit):
     episodes = random_episodes([20] * 4)
     for episode in episodes:
@@ -177,6 +179,7 @@ def test_quick_mode_reads_only_a_few_episodes(fit):
     assert trainer.twin is not None
 
 
+@pytest.mark.long
 def test_a_mixed_run_goes_on_with_more_sources_or_with_one(fit, tmp_path):
     sim, more = (write_npz(tmp_path / name, random_episodes([5] * 4)) for name in ("sim.v1", "sim.v2"))
     real = write_npz(tmp_path / "real", other_robot([5] * 4))
