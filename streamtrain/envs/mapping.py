@@ -171,7 +171,7 @@ def to_action(outputs: Arrays, space: Any, chosen: str | None, name: str = "") -
         value = np.minimum(np.maximum(value, space.low), space.high)  # faster than clip
         return (value if space.dtype.kind == "f" else np.rint(value)).astype(space.dtype)
     if hasattr(space, "start") and not space.shape and _is_one_of(value, space):
-        return int(value)  # the usual case, in a tenth of the time that `contains` takes
+        return int(value)  # the usual case, without the cost of `contains`
     if hasattr(space, "start"):  # a head has classes from 0, even if the actions start later
         value = np.maximum(value, space.start)
     if (value != np.rint(value)).any() or not space.contains(value.astype(space.dtype)[()]):
