@@ -84,7 +84,7 @@ def growth(call: Call, rows: np.ndarray, steps: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--repeats", type=int, default=10, help="rounds")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each rival in each round")
     parser.add_argument("--steps", type=int, default=1_000_000, help="over which memory is watched")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
@@ -92,7 +92,7 @@ def main() -> None:
     rows = np.random.default_rng(1).normal(size=(1000, INPUTS)).astype(np.float32)
     with tempfile.TemporaryDirectory(prefix="streamtrain-") as folder:
         calls = rivals(trained(Path(folder)))
-        results = timed(calls, rows, arguments.rounds, arguments.seconds)
+        results = timed(calls, rows, arguments.repeats, arguments.seconds)
         grown = {name: growth(calls[name], rows, arguments.steps) for name in ("LiteRT", "ONNX Runtime")}
     for result in results.values():
         for rival in ("model.predict", "tf.function"):

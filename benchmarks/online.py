@@ -3,9 +3,9 @@
     python benchmarks/online.py [--only cartpole taxi] [--seeds N]
 
 Results are those of the final policy, acting greedily, on seeds that training did not use.
+It needs streamtrain[envs], and for `speed` also stable-baselines3.
 """
 
-import argparse
 import json
 import math
 import multiprocessing
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import race, tasks
-from harness.closed_loop import add_study_flags, need, run_main
+from harness.closed_loop import need, run_main, study_parser
 
 import streamtrain as st
 from streamtrain.envs import cartpole
@@ -65,7 +65,6 @@ def ppo_return(env: Any, **settings: Any) -> Callable[[Bench], Figures]:
 
 
 def speed(bench: Bench) -> Figures:
-    need("stable_baselines3", "stable-baselines3")
     figures = {}
     for name, runner in (("streamtrain", race.ours), ("Stable-Baselines3", race.theirs)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
@@ -150,11 +149,12 @@ def measured(name: str, bench: Bench) -> Figures:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = study_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=list(STUDIES), default=list(STUDIES))
-    parser.add_argument("--jobs", type=int, default=2, help="runs at once; the race always runs alone")
-    add_study_flags(parser)
+    parser.add_argument("--jobs", type=int, default=2, help="runs at once; `speed` always runs alone")
     arguments = parser.parse_args()
+    if "speed" in arguments.only:  # it runs last, and failing then would lose the other results
+        need("stable_baselines3", "stable-baselines3")
     changes = read_config(arguments.config) if arguments.config else {}
     results: dict[str, dict[str, list[float]]] = {name: {} for name in arguments.only}
     with tempfile.TemporaryDirectory(prefix="streamtrain-") as scratch:

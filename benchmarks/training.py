@@ -1,4 +1,4 @@
-"""How fast streamtrain trains, and how its stream scales.
+"""How fast streamtrain trains, and how its stream copes with longer and more episodes.
 
     python benchmarks/training.py [--only update fit] [--quick]
 
@@ -27,7 +27,7 @@ def main() -> None:
     add("--only", nargs="+", choices=list(STUDIES), default=list(STUDIES))
     add("--out", type=Path, default=Path("runs/benchmarks"), help="folder for the JSON")
     add("--data-dir", type=Path, default=workloads.USUAL_FOLDER, help="keeps the standard workloads")
-    add("--repeats", type=int, default=3)
+    add("--repeats", type=int, default=3, help="rounds, of which the median is shown")
     add("--seconds", type=float, default=1.0, help="timed in each trial")
     add("--epochs", type=int, default=2, help="of each whole fit; start-up weighs less with more")
     add("--image-size", type=int, default=64, help="the side to which the network shrinks frames")

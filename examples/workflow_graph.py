@@ -33,7 +33,7 @@ NEXT = {
 }
 NODES = list(NEXT)
 USUAL_WAY = ["start", "search", "product", "cart", "guest", "address", "card", "ordered"]
-WORTH_VISITING = len(NODES) - 1  # nothing leads on from "abandoned"
+WORTH_VISITING = len(NODES) - 1  # no win passes through "abandoned"
 
 
 class Workflow(gymnasium.Env):
@@ -114,13 +114,12 @@ def main() -> None:
         discount=0.9,
         target_period=20,
     )
-    why = (
-        "full coverage"
-        if coverage.coverage == 1
-        else "saturation"
-        if coverage.is_skilled
-        else "the last step"
-    )
+    if coverage.coverage == 1:
+        why = "full coverage"
+    elif coverage.is_skilled and coverage.stale >= coverage.patience:
+        why = "saturation"
+    else:
+        why = "the last step"
     print(f"stopped at {why}: {len(coverage.paths)} unaided paths, {coverage.coverage:.0%} of the nodes")
     policy, env = st.load_policy(run), Workflow()
     (observation, info), way, over = env.reset(), ["start"], False

@@ -1,1 +1,1 @@
-"""The parts of throughput.py and training.py."""
+"""The parts from which the scripts in benchmarks/ are made."""

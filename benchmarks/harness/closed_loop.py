@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import streamtrain as st
+from streamtrain.envs.writer import episode_files
 from streamtrain.runs.config import read_config
 from streamtrain.runs.display import aligned
 
@@ -23,13 +24,17 @@ Result = dict[str, Any]
 def parser_for(
     description: str | None, setups: Mapping[str, object], usual: list[str]
 ) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
+    parser = study_parser(description)
     parser.add_argument("--setups", nargs="+", choices=list(setups), default=usual)
-    add_study_flags(parser)
     return parser
 
 
-def add_study_flags(parser: argparse.ArgumentParser) -> None:
+def study_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # or `--seed 1`, as streamtrain spells it, would be taken for `--seeds 1`
+    )
     parser.add_argument("--seeds", type=int, default=3, metavar="N", help="training runs of each set-up")
     parser.add_argument("--episodes", type=int, default=100, metavar="N", help="rollouts of each run")
     parser.add_argument(
@@ -42,19 +47,23 @@ def add_study_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="settings to use in place of the recipe's")
     parser.add_argument("--out", type=Path, metavar="DIR", help="keep the runs there")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    return parser
 
 
 def need(module: str, packages: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise st.StreamtrainError(f"this benchmark needs its simulator: pip install {packages}")
+        raise st.StreamtrainError(f"this benchmark needs {module}. Run: pip install {packages}")
 
 
 def record_demos(
     folder: Path, env: Any, expert: Callable[[Any, Any], Any], count: int, noise: float = 0
 ) -> Path:
-    """Seeded from 0, and ended at success. A share `noise` of the steps is random; labels never are."""
+    """Seeded from 0, and ended at success. A share `noise` of the steps is random; labels never are.
+
+    Those that an earlier call left in the folder count, so that a second use of `--out` does not double them.
+    """
     writer = st.EpisodeWriter(folder)
-    for seed in range(count):
+    for seed in range(len(episode_files(folder)), count):
         rng = np.random.default_rng(seed)
         env.action_space.seed(seed)
         observation, _ = env.reset(seed=seed)

@@ -46,6 +46,8 @@ def door_key_expert(env: Any, observation: Any) -> int:
 class MemoryExpert:
     """Walks back until it has seen the cue, so that the policy can know what the expert knows."""
 
+    _knows = False
+
     def __call__(self, env: Any, observation: Any) -> int:
         world = env.unwrapped
         cue = 1, world.height // 2 - 1

@@ -39,9 +39,8 @@ def _task(workload: Workload) -> dict[str, Any]:
 
 def update(episodes: dict[str, np.ndarray], memory: str, seconds: float) -> float:
     settings = Settings(inputs=("observation",), outputs=("action", "grip"), memory=memory)
-    return time_updates(st.Dataset(_Rows(episodes)), settings, [len(episodes["action"])], seconds)[0][
-        "seconds"
-    ]
+    [timing] = time_updates(st.Dataset(_Rows(episodes)), settings, [len(episodes["action"])], seconds)
+    return timing["seconds"]
 
 
 def model_rate(workload: Workload, batch_size: int, window: int, seconds: float) -> float:
@@ -83,7 +82,7 @@ def data_wait(workload: Workload, image_size: int, seconds: float) -> float:
         dataset, settings = dataset.sample(8), {"batch_size": 8, "window": 16, "image_size": image_size}
     else:
         dataset = dataset.sample(min(len(dataset), 16 * workload.batch_size))
-    return time_waiting(dataset, settings | _task(workload), seconds)["data_wait"]
+    return time_waiting(dataset, settings | _task(workload), seconds)
 
 
 def stream_rate(workload: Workload, batch_size: int, window: int | None, seconds: float) -> dict[str, float]:

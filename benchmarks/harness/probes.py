@@ -120,7 +120,7 @@ def model_rates(settings: Settings, rows: float, sizes: list[int], seconds: floa
     return {size: timing["steps_per_second"] for size, timing in zip(sizes, timings, strict=True)}
 
 
-def fit(settings: Settings, episodes: int, seconds: float) -> dict[str, float]:
+def data_wait(settings: Settings, episodes: int, seconds: float) -> float:
     values = replace(
         settings, episodes_dir=(), define={}, loader=None, format=None, format_options={}
     ).to_values()

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.peers import queue_pool
 from harness.readers import PlainReader, epoch_order
-from harness.updates import median_seconds, parameters
+from harness.updates import median_seconds
 from harness.workloads import Workload
 from streamtrain.stream.platform import usable_cores
 
@@ -60,7 +60,7 @@ def fit_times(began: float, update_ends: list[float], model: Any) -> dict[str, f
         "seconds": time.perf_counter() - began,
         "seconds_per_update": float(np.median(np.diff(update_ends))),  # so that tracing does not count
         "updates": len(update_ends),
-        "parameters": parameters(model),
+        "parameters": sum(weight.numpy().size for weight in model.trainable_weights),
     }
 
 

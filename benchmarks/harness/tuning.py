@@ -89,7 +89,7 @@ class Tuner:
         stages = self._call("numpy", probes.stages, self.settings, self.data["fields"], self._seconds)
         two_batches = math.ceil(2 * self.settings.batch_size / self._rows)
         count = max(two_batches, int(rate * self._seconds / self.data["mean_length"]))
-        wait = self._call("tensorflow", probes.fit, self.settings, count, self._seconds)["data_wait"]
+        wait = self._call("tensorflow", probes.data_wait, self.settings, count, self._seconds)
         return {
             "loader": {name: seconds / sum(stages.values()) for name, seconds in stages.items()},
             "trainer": {"wait": wait, "train": 1 - wait},

@@ -73,26 +73,16 @@ def time_updates(
         with Pool(0) as pool:
             [(_, batch)] = Feed(pool, train.reader, sampler, train.faults, 1 << 30, False).batches(0, 1)
             taken = median_seconds(lambda batch=batch: step(batch), seconds)
-        results.append(
-            {
-                "seconds": taken,
-                "steps_per_second": int(batch.mask.sum()) / taken,
-                "parameters": parameters(built.model),
-            }
-        )
+        results.append({"seconds": taken, "steps_per_second": int(batch.mask.sum()) / taken})
     return results
-
-
-def parameters(model: Any) -> int:
-    return sum(weight.numpy().size for weight in model.trainable_weights)
 
 
 class _EnoughError(Exception):
     """Ends a run without its closing evaluation and report."""
 
 
-def time_waiting(dataset: st.Dataset, settings: dict[str, Any], seconds: float) -> dict[str, float]:
-    """Run `fit`, and time whole epochs after the first for at least `seconds`."""
+def time_waiting(dataset: st.Dataset, settings: dict[str, Any], seconds: float) -> float:
+    """The share of `fit` spent waiting for data, over whole epochs after the first for at least `seconds`."""
     import keras
 
     marks: list[tuple[float, float]] = []  # since the first update: seconds, and seconds spent waiting
@@ -114,4 +104,4 @@ def time_waiting(dataset: st.Dataset, settings: dict[str, Any], seconds: float) 
         fixed = {"epochs": 10**6, "val_fraction": 0, "twin": False, "quiet": True}
         st.Trainer(dataset, run_dir=run, callbacks=[Stopwatch()], **settings, **fixed).fit()
     elapsed, waited = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
-    return {"data_wait": max(0.0, waited / elapsed), "epoch_seconds": elapsed / (len(marks) - 1)}
+    return max(0.0, waited / elapsed)
