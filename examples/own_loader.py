@@ -11,6 +11,7 @@ or use the class from the command line:
 
 import json
 import tempfile
+from collections.abc import MutableMapping
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +30,10 @@ class JsonLines(st.EpisodeLoader):
         steps = [json.loads(line) for line in (self.folder / key).read_text().splitlines()]
         return {name: np.array([step[name] for step in steps], np.float32) for name in steps[0]}
 
-    def format(self, episode: dict) -> dict:
+    def format(self, episode: MutableMapping) -> dict:
         return {"observation": episode["goal"] - episode["hand"], "action": episode["command"]}
 
-    def augment(self, episode: dict, rng: np.random.Generator) -> dict:
+    def augment(self, episode: MutableMapping, rng: np.random.Generator) -> MutableMapping:
         episode["observation"] += rng.normal(0, 0.005, episode["observation"].shape)
         return episode
 
