@@ -1,5 +1,6 @@
 import itertools
 import os
+import random
 import signal
 from pathlib import Path
 
@@ -45,3 +46,17 @@ def usual_signals():
     """Under nohup or as a background job these are ignored, which the tests' own processes would inherit."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+@pytest.fixture(autouse=True)
+def restored_sigterm():
+    """`main` sets a handler of its own, and many tests call it in this process."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture(autouse=True)
+def seeded_weights():
+    """Keras seeds a new layer from `random`, so its weights would depend on the tests that ran before."""
+    random.seed(0)

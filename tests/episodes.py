@@ -70,9 +70,28 @@ def run_command(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
+_WITHOUT_TENSORFLOW = """
+import sys
+from streamtrain.cli.main import main
+try:
+    sys.exit(main({arguments!r}))
+finally:
+    assert "tensorflow" not in sys.modules and "keras" not in sys.modules
+"""
+
+
+def run_without_tensorflow(folder, arguments):
+    """A command that ends in a traceback if it has imported TensorFlow or Keras."""
+    return run_script(folder, _WITHOUT_TENSORFLOW.format(arguments=arguments))
+
+
 def play(policy, episode, output="action", reset=True):
     """The policy's output at each step of a recorded episode."""
     if reset:
         policy.reset()
     steps = len(next(iter(episode.values())))
     return np.stack([policy({name: rows[t] for name, rows in episode.items()})[output] for t in range(steps)])
+
+
+def defaults_of(dataset):
+    return dataset.loader.default_fields(dataset.spec)

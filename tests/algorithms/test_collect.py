@@ -1,8 +1,5 @@
 import json
 import signal
-import subprocess
-import sys
-import time
 
 import gymnasium
 import numpy as np
@@ -13,6 +10,8 @@ from streamtrain.cli.main import main
 from streamtrain.envs import cartpole
 from tests.algorithms.games import Aim, aim_expert, masked_echo
 from tests.envs.worlds import Homing, Line
+from tests.episodes import defaults_of
+from tests.processes import start_command, wait_until
 
 
 def stored(folder):
@@ -48,7 +47,7 @@ def test_a_dataset_is_the_same_for_any_worker_count_and_when_it_is_extended(tmp_
         )
     np.testing.assert_equal(stored(tmp_path / "parts"), stored(tmp_path / "whole"))
     dataset = st.open_dataset(tmp_path / "parts")
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert (sorted(defaults.inputs), defaults.outputs) == (
         ["observation/idle", "observation/target"],
         ("action",),
@@ -96,17 +95,18 @@ def test_an_expert_class_starts_afresh_in_each_episode(tmp_path):
             return [self.count / 10]
 
     st.collect(Line, tmp_path, expert=Counter, episodes=3, workers=0, parallel=2)
-    for episode in stored(tmp_path).values():
-        np.testing.assert_allclose(episode["action"][:, 0], np.arange(1, 9) / 10)
+    actions = [episode["action"][:, 0] for episode in stored(tmp_path).values()]
+    np.testing.assert_allclose(actions, [np.arange(1, 9) / 10] * 3)
 
 
 def test_a_kill_leaves_a_dataset_that_reads_and_extends(tmp_path, capsys):
     flags = ["collect", "--env", "CartPole-v1", "--out", str(tmp_path)]
-    process = subprocess.Popen([sys.executable, "-m", "streamtrain", *flags, "--episodes", "1000000"])
-    while len(list(tmp_path.glob("episode_*"))) < 20 and process.poll() is None:
-        time.sleep(0.02)
-    process.kill()
-    assert process.wait() == -signal.SIGKILL
+    with start_command(*flags, "--episodes", 1_000_000) as process:
+        try:
+            wait_until(lambda: len(list(tmp_path.glob("episode_*"))) >= 20 or process.poll() is not None)
+        finally:
+            process.kill()
+        assert process.wait() == -signal.SIGKILL, process.stderr.read()
     before = len(list(st.open_dataset(tmp_path)))
     assert main([*flags, "--episodes", "2", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["episodes"] == 2

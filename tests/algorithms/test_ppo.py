@@ -4,6 +4,7 @@ import pytest
 import streamtrain as st
 from streamtrain.algorithms import Callback
 from streamtrain.algorithms.ppo import advantages
+from streamtrain.runs.files import read_csv
 from tests.algorithms.games import QUICK, Aim, Endless, aim_expert, history, masked_echo, score
 
 FAST = QUICK | {"round_steps": 240, "passes": 4, "learning_rate": 0.01, "discount": 0.5}
@@ -52,7 +53,7 @@ def test_masked_actions_are_never_taken_and_the_best_legal_one_is_learned(tmp_pa
     for policy in (st.load_policy(run), st.load_policy(tmp_path / "litert")):
         for shown in range(3):
             assert policy({"observation": shown, "action_mask": [1, 1, 1, 0]})["action"] == shown
-            assert {3: "a key"}[policy({"observation": shown})["action"]]
+            assert policy({"observation": shown})["action"] in {3}  # a set, since it must be hashable too
 
 
 @pytest.mark.long
@@ -70,7 +71,7 @@ def test_it_starts_from_a_clone_or_not_at_all(tmp_path, fit):
     ).run_dir
     settings = {"workers": 0, "rollout_episodes": 40, "rollout_seed": 1_000_000, "steps": 100, "passes": 1}
     run = st.ppo(Aim, run_dir=tmp_path / "run", init_from=clone, **settings)
-    before = float((run / "rollouts.csv").read_text().splitlines()[1].split(",")[6])
+    before = float(read_csv(run / "rollouts.csv")[0]["mean_return"])
     assert before == pytest.approx(score(clone, Aim), abs=1e-4) and before > -1.5
     for env, changes, message in (
         (Aim, {"init_from": tmp_path / "absent"}, "not a run folder"),

@@ -2,9 +2,6 @@
 
 import json
 import signal
-import subprocess
-import sys
-import time
 
 import gymnasium
 import numpy as np
@@ -16,6 +13,7 @@ from streamtrain.cli.main import main
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
 from tests.algorithms.games import QUICK, Aim, Echo, aim_expert, history
+from tests.processes import start_command, wait_until
 
 SMALL = QUICK | {"memory": "none", "round_steps": 30, "steps": 300, "checkpoint_every": 7}
 CASES = {
@@ -63,23 +61,15 @@ def test_a_run_that_fails_and_is_resumed_with_other_workers_ends_the_same(tmp_pa
 def test_ctrl_c_saves_model_and_replay_and_the_command_goes_on(tmp_path, capsys):
     run, config = tmp_path / "run", tmp_path / "dqn.yaml"
     config.write_text("env: CartPole-v1\nlearn-after: 0\nunits: 8\nmemory: none\nrollout_episodes: 2\n")
-    command = [
-        sys.executable,
-        "-m",
-        "streamtrain",
-        "dqn",
-        "--config",
-        config,
-        "--run-dir",
-        run,
-        "--steps",
-        "10000000",
-    ]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    while len(list(run.glob("replay/episode_*"))) < 30 and process.poll() is None:
-        time.sleep(0.1)
-    process.send_signal(signal.SIGINT)
-    said = process.communicate()[0]
+    with start_command("dqn", "--config", config, "--run-dir", run, "--steps", 10**7) as process:
+        try:
+            wait_until(
+                lambda: len(list(run.glob("replay/episode_*"))) >= 30 or process.poll() is not None, 240
+            )
+            process.send_signal(signal.SIGINT)
+            said = "".join(process.communicate(timeout=240))
+        finally:
+            process.kill()
     assert process.returncode == 130 and f"streamtrain dqn --resume --run-dir {run}" in said, said
     assert "loss nan" not in said
     counters = json.loads((run / "run.json").read_text())["counters"]

@@ -10,7 +10,7 @@ import pytest
 
 import streamtrain as st
 from streamtrain.runs.files import read_csv
-from tests.episodes import play, random_episodes, run_command, run_script, write_npz
+from tests.episodes import play, random_episodes, run_command, run_without_tensorflow, write_npz
 from tests.formats.writers import write_rlbench, write_robomimic
 
 SMALL = ["--memory", "gru", "--units", 4, "--dense", 4, "--epochs", 2]
@@ -91,16 +91,6 @@ def test_evaluate_on_the_held_out_split_and_on_another_folder(trained, tmp_path)
     assert (tmp_path / "predictions.png").read_bytes().startswith(b"\x89PNG")
 
 
-WITHOUT_TENSORFLOW = """
-import sys
-from streamtrain.cli.main import main
-try:
-    sys.exit(main({arguments!r}))
-finally:
-    assert "tensorflow" not in sys.modules and "keras" not in sys.modules
-"""
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -135,7 +125,7 @@ def test_bad_input_is_one_message_with_no_tensorflow_and_no_run_folder(tmp_path,
     bad["observation"][2, 1] = np.nan
     write_npz(tmp_path / "nan", [good, bad])
     (tmp_path / "empty").mkdir()
-    result = run_script(tmp_path, WITHOUT_TENSORFLOW.format(arguments=arguments.split()))
+    result = run_without_tensorflow(tmp_path, arguments.split())
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
     assert line.startswith("error: ") and message in line
@@ -144,7 +134,7 @@ def test_bad_input_is_one_message_with_no_tensorflow_and_no_run_folder(tmp_path,
 
 @pytest.mark.parametrize("command", [[], ["fit"], ["evaluate"], ["inspect"], ["demo"]])
 def test_help_does_not_import_tensorflow(tmp_path, command):
-    result = run_script(tmp_path, WITHOUT_TENSORFLOW.format(arguments=[*command, "--help"]))
+    result = run_without_tensorflow(tmp_path, [*command, "--help"])
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.startswith("usage: streamtrain")
 

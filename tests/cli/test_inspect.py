@@ -6,14 +6,13 @@ from PIL import Image
 
 import streamtrain as st
 from streamtrain.runs.files import read_csv
-from tests.cli.test_fit import WITHOUT_TENSORFLOW
-from tests.episodes import random_episodes, run_command, run_script, write_npz
+from tests.episodes import random_episodes, run_command, run_without_tensorflow, write_npz
 from tests.formats.writers import write_aloha
 
 
 def inspect(folder, *flags):
     arguments = ["inspect", "--episodes-dir", str(folder), "--json", *map(str, flags)]
-    result = run_script(folder.parent, WITHOUT_TENSORFLOW.format(arguments=arguments))
+    result = run_without_tensorflow(folder.parent, arguments)
     assert "Traceback" not in result.stderr
     return result.returncode, json.loads(result.stdout)
 

@@ -1,7 +1,6 @@
 """Every sample through the commands. They run in this process, which imports TensorFlow only once."""
 
 import json
-import signal
 
 import pytest
 
@@ -9,13 +8,6 @@ from streamtrain.cli.main import main
 from tests.formats.manifest import every_sample
 
 WITHOUT_ACTION = {"zarr_zip_umi_jpegxl"}
-
-
-@pytest.fixture(autouse=True)
-def restore_signal_handler():
-    handler = signal.getsignal(signal.SIGTERM)
-    yield
-    signal.signal(signal.SIGTERM, handler)
 
 
 @every_sample

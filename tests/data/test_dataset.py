@@ -4,7 +4,6 @@ import pytest
 import streamtrain as st
 from streamtrain.data.columns import ArrayColumn, LazyEpisode
 from streamtrain.data.defaults import guess_defaults
-from streamtrain.data.examples import ExampleReader, label_key, valid_key
 from streamtrain.data.fields import FieldSpec, Output
 from tests.episodes import Counting, InMemory, collect
 
@@ -146,22 +145,6 @@ def test_output_specs(text, expected):
 def test_bad_output_specs(text, message):
     with pytest.raises(st.StreamtrainError, match=message):
         Output.parse(text, {"a": VECTOR})
-
-
-def test_a_shifted_label_is_the_next_row_and_the_last_step_has_none():
-    dataset = st.Dataset(Counting([4]))
-    output = Output.parse("next=observation[0]@1", dataset.spec)
-    columns = ExampleReader(dataset.loader, dataset.spec, ["observation"], [output]).open("e0")
-    assert columns[label_key("next")].read().tolist() == [[1], [2], [3], [0]]
-    assert columns[label_key("next")].read(1, 2).tolist() == [[2]]
-    assert columns[valid_key("next")].read().tolist() == [True, True, True, False]
-
-
-def test_a_flagged_row_carries_no_loss_and_its_action_is_no_label():
-    dataset = st.Dataset(InMemory([{"x": np.ones(4), "action": np.ones(4), "is_last": np.arange(4) == 3}]))
-    outputs = [Output.parse(text, dataset.spec) for text in ("action", "later=action@1", "x@1")]
-    columns = ExampleReader(dataset.loader, dataset.spec, ["x"], outputs, no_loss="is_last").open("e0")
-    assert [columns[valid_key(output.name)].read().sum() for output in outputs] == [3, 2, 3]
 
 
 def test_claimed_sizes_are_refused_before_anything_is_allocated(monkeypatch):

@@ -6,7 +6,8 @@ import pytest
 from keras import layers
 
 import streamtrain as st
-from tests.episodes import InMemory, play, random_episodes
+from streamtrain.cli.main import main
+from tests.episodes import InMemory, play, random_episodes, write_npz
 
 ON_ROBOTS = ("litert", "onnx")
 
@@ -111,9 +112,6 @@ def test_fields_that_float32_would_blur_keep_their_digits(fit, tmp_path):
 
 @pytest.mark.long
 def test_an_encoder_is_attached_to_a_policy_trained_on_embeddings(fit, tmp_path):
-    from streamtrain.cli.main import main
-    from tests.episodes import write_npz
-
     stack = [
         layers.Rescaling(1 / 255),
         layers.Conv2D(4, 3, 2, activation="gelu"),

@@ -1,24 +1,17 @@
 """Small LeRobot datasets. Step n of the whole dataset has the action (n, -n) and shows frame n."""
 
-import io
 import json
 from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
 
 from tests.formats.video_writers import frame_of, write_video
+from tests.formats.writers import encoded
 
 CAMERA = "observation.images.top"
 TASKS = ["pick it up", "pose ça là"]
-
-
-def png(frame):
-    buffer = io.BytesIO()
-    Image.fromarray(frame).save(buffer, "PNG")
-    return buffer.getvalue()
 
 
 def write_table(path, table, **options):
@@ -64,7 +57,7 @@ def _steps(number, steps, pictures):
         "task_index": np.full(len(steps), number % 2),
     }
     if pictures:
-        columns[CAMERA] = [{"bytes": png(frame_of(n)), "path": f"frame_{n}.png"} for n in steps]
+        columns[CAMERA] = [{"bytes": encoded(frame_of(n)), "path": f"frame_{n}.png"} for n in steps]
     return pa.table(columns)
 
 

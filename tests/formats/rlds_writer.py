@@ -1,11 +1,9 @@
 """Writes RLDS datasets as TFDS does, without TFDS."""
 
-import io
 import json
 import struct
 
 import numpy as np
-from PIL import Image
 
 from streamtrain.formats.tfrecord import masked_crc32c
 
@@ -57,12 +55,6 @@ def group(members):
 
 def sequence(feature):
     return {"sequence": {"feature": feature, "length": "-1"}}
-
-
-def picture(pixels, kind="PNG"):
-    stream = io.BytesIO()
-    Image.fromarray(pixels).save(stream, kind)
-    return stream.getvalue()
 
 
 def flags(length):

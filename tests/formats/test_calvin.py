@@ -3,6 +3,7 @@ import pytest
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
 from streamtrain.formats import open_dataset
+from tests.episodes import defaults_of
 from tests.formats import writers
 
 
@@ -15,7 +16,7 @@ def test_episodes_splits_and_defaults(tmp_path):
     assert list(open_dataset(tmp_path).splits) == list(splits)
     for first, episode in train.items():
         writers.assert_same(dataset[f"training/{first}"], episode)
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert (defaults.inputs, defaults.outputs) == (("rgb_static", "robot_obs"), ("rel_actions",))
     for name in ("ep_start_end_ids.npy", "episode_0000003.npz"):
         assert open_dataset(tmp_path / "task_D_D" / "training" / name).episode_keys == ["2", "10"]

@@ -11,6 +11,7 @@ from hypothesis import strategies as some
 import streamtrain as st
 from streamtrain.errors import StreamtrainWarning
 from streamtrain.formats.csv_episodes import CSVLoader
+from tests.episodes import defaults_of
 from tests.formats.faults import read_every_field
 
 CLEAN = "t,q0,q1,action\n0.0,0.5,-1.25,1\n0.1,1.234,2e-3,0\n0.2,1500.5,3,1\n"
@@ -144,7 +145,7 @@ def test_a_folder_streams_whatever_its_text_columns_hold(tmp_path):
 def test_defaults(tmp_path, header, inputs, outputs):
     (tmp_path / "e.csv").write_text(f"{header}\n0.5" + ",1" * header.count(","))
     dataset = st.open_dataset(tmp_path / "e.csv")
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert (defaults.inputs, defaults.outputs) == (inputs, outputs)
     assert outputs or "--outputs q@1" in defaults.notes[0]
 

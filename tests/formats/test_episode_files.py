@@ -4,6 +4,7 @@ import pytest
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
 from streamtrain.formats import EpisodeFilesLoader, open_dataset
+from tests.episodes import defaults_of
 from tests.formats import writers
 from tests.formats.writers import assert_same, plain_episode
 
@@ -20,10 +21,6 @@ def write(request, tmp_path):
 
     write.suffix = request.param
     return write
-
-
-def defaults_of(dataset):
-    return dataset.loader.default_fields(dataset.spec)
 
 
 def test_nested_files_come_in_numeric_order(tmp_path, write):

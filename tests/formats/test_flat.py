@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
 from streamtrain.formats import cutting, npz, open_dataset, records, spill
+from tests.episodes import defaults_of
 from tests.formats import writers
 from tests.formats.faults import read_every_field
 from tests.formats.writers import assert_same
@@ -38,11 +39,6 @@ def d4rl(rows, *terminals):
 
 def lengths_of(path, **options):
     return [len(episode["actions"]) for episode in open_dataset(path, **options)]
-
-
-def defaults_of(path):
-    dataset = open_dataset(path)
-    return dataset.loader.default_fields(dataset.spec)
 
 
 @seeded
@@ -99,7 +95,7 @@ def test_d4rl_extras_and_defaults(tmp_path):
     )
     assert lengths_of(tmp_path) == [2, 3, 2]
     assert_same(open_dataset(tmp_path)[1], {name: array[2:5] for name, array in steps.items()})
-    defaults = defaults_of(tmp_path)
+    defaults = defaults_of(open_dataset(tmp_path))
     assert (defaults.inputs, defaults.outputs) == (("observations",), ("actions",))
     assert "truncated" in defaults.notes[0]
     assert lengths_of(tmp_path, end_flags="timeouts") == [5, 2]
@@ -125,7 +121,7 @@ def test_ambiguous_ends_name_the_option(tmp_path):
     assert lengths_of(tmp_path / "long.hdf5", max_steps="1000") == [1000, 1000, 500]
     with pytest.warns(StreamtrainWarning, match="max_steps=N"):
         assert lengths_of(tmp_path / "short.hdf5") == [20]
-    assert "max_steps=N" in defaults_of(tmp_path / "some.hdf5").notes[0]
+    assert "max_steps=N" in defaults_of(open_dataset(tmp_path / "some.hdf5")).notes[0]
     assert lengths_of(tmp_path / "some.hdf5", max_steps=10) == [3, 10, 7]
 
 

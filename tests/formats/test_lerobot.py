@@ -14,22 +14,22 @@ from hypothesis import strategies as some
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
 from streamtrain.formats import lerobot_table, open_dataset, spill
+from tests.episodes import defaults_of
 from tests.formats.faults import read_every_field
 from tests.formats.lerobot_writers import (
     CAMERA,
     TASKS,
     edit_info,
     edit_table,
-    png,
     write_lerobot,
     write_table,
 )
 from tests.formats.video_writers import frame_of, numbers_in, write_depth, write_video
+from tests.formats.writers import LFS_POINTER, encoded
 
 STEPS = [[0, 1, 2, 3, 4], [5, 6, 7], [8, 9, 10, 11], [12, 13, 14, 15, 16, 17]]
 FIRST_DATA = "data/chunk-000/episode_000000.parquet"
 FIRST_VIDEO = f"videos/chunk-000/{CAMERA}/episode_000000.mp4"
-LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 both_layouts = pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 
 
@@ -45,7 +45,7 @@ def frames_of(dataset):
                                   "v30_pusht_video"])  # fmt: skip
 def test_sample(samples, name):
     dataset = open_dataset(samples / f"lerobot_{name}")
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert (defaults.inputs, defaults.outputs) == (("observation.state", "observation.image"), ("action",))
     assert open_dataset(dataset.loader.path, instructions=True)[0]["task"][0] == "push the T"
 
@@ -60,7 +60,7 @@ def test_every_generation(tmp_path, version, camera):
     assert steps_of(dataset) == frames_of(dataset) == STEPS
     assert [set(episode["task"]) for episode in dataset] == [{task} for task in TASKS] * 2
     assert numbers_in(dataset.loader.load("2").entries[CAMERA].read(1, 3)) == [9, 10]
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert (defaults.inputs, defaults.outputs) == (("observation.state", CAMERA), ("action",))
 
 
@@ -191,14 +191,14 @@ def test_nested_text_and_language_columns(tmp_path):
     dataset = open_dataset(tmp_path)
     assert dataset[0]["observation.grid"].tolist() == grid and dataset[0]["note"].tolist() == ["x", "yz"]
     assert [json.loads(text) for text in dataset[0]["language_events"]] == messages
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert not defaults.outputs and "--outputs observation.state@1" in defaults.notes[0]
 
 
 def test_pictures_that_are_named_but_not_embedded(tmp_path):
     folder = write_lerobot(tmp_path, camera="image", lengths=(1,)) / f"images/{CAMERA}/episode_000000"
     folder.mkdir(parents=True)
-    (folder / "f.png").write_bytes(png(frame_of(9)))
+    (folder / "f.png").write_bytes(encoded(frame_of(9)))
     kind = pa.struct({"bytes": pa.binary(), "path": pa.string()})
     edit_table(tmp_path / FIRST_DATA, **{CAMERA: pa.array([{"path": "/recorder/f.png"}], kind)})
     assert frames_of(open_dataset(tmp_path)) == [[9]]
@@ -216,7 +216,7 @@ def test_a_large_shared_row_group_is_decoded_once(tmp_path, monkeypatch, disk_is
         "episode_index": steps // 10,
         "action": pa.array([[n, n] for n in steps.tolist()]),
         "note": pa.array(map(str, steps)).dictionary_encode(),
-        CAMERA: [{"bytes": png(frame_of(n)), "path": ""} for n in steps],
+        CAMERA: [{"bytes": encoded(frame_of(n)), "path": ""} for n in steps],
     }
     write_table(tmp_path / "data/chunk-000/file-000.parquet", pa.table(columns))
     edit_info(tmp_path, features={CAMERA: {"dtype": "image"}})
@@ -236,7 +236,9 @@ def test_a_large_shared_row_group_is_decoded_once(tmp_path, monkeypatch, disk_is
     assert disk_is_full or passes.count(f"{CAMERA}/bytes") == 2  # a look at the first frame, then the spill
 
 
-@pytest.mark.parametrize(("content", "message"), [(LFS, "Git LFS pointer"), (b"PAR1\0\0", "truncated")])
+@pytest.mark.parametrize(
+    ("content", "message"), [(LFS_POINTER, "Git LFS pointer"), (b"PAR1\0\0", "truncated")]
+)
 def test_a_bad_file_spoils_only_its_episodes(tmp_path, content, message):
     (write_lerobot(tmp_path) / FIRST_DATA).write_bytes(content)
     dataset = open_dataset(tmp_path)

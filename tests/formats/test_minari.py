@@ -11,7 +11,8 @@ import pytest
 import streamtrain as st
 from streamtrain.data.fields import Output
 from streamtrain.errors import StreamtrainWarning
-from tests.formats.rlds_writer import picture
+from tests.episodes import defaults_of
+from tests.formats.writers import LFS_POINTER, encoded
 
 STORAGES = ["hdf5", "old hdf5", "arrow", "parquet"]
 DISCRETE = {"type": "Discrete", "start": 0, "n": 5}
@@ -104,8 +105,8 @@ def test_nested_spaces_pictures_text_and_infos(tmp_path, storage):
     noisy = np.random.default_rng(0).integers(0, 256, (4, 32, 32), np.uint8)
     observations = {
         "pair": (np.arange(4), np.eye(4)),
-        "alike": [picture(frame, "JPEG") for frame in plain],
-        "grey": [picture(frame // (row * 50 + 1), "JPEG") for row, frame in enumerate(noisy)],
+        "alike": [encoded(frame, "jpeg") for frame in plain],
+        "grey": [encoded(frame // (row * 50 + 1), "jpeg") for row, frame in enumerate(noisy)],
         "raw": plain,
         "ram": np.tile(np.array([255, 216, 255, 0], np.uint8), (4, 32)),  # starts as a JPEG does
         "mission": ["go", "gö on", "go", "stop"],
@@ -124,7 +125,7 @@ def test_nested_spaces_pictures_text_and_infos(tmp_path, storage):
     np.testing.assert_allclose(found["alike"], plain[:3], atol=3)
     np.testing.assert_array_equal(found["raw"], plain[:3])
     assert "infos/success" in found and "infos/sometimes" not in found
-    inputs = dataset.loader.default_fields(dataset.spec).inputs
+    inputs = defaults_of(dataset).inputs
     assert {name.removeprefix("observations/") for name in inputs} == {
         "pair/0",
         "pair/1",
@@ -151,7 +152,7 @@ def test_the_action_space_decides_the_head(tmp_path, storage, space, actions, he
     dataset = st.open_dataset(
         write_minari(tmp_path, storage, [episode(np.ones(4), actions=actions)], box(), space)
     )
-    (output,) = dataset.loader.default_fields(dataset.spec).outputs
+    (output,) = defaults_of(dataset).outputs
     assert Output.parse(output, dataset.spec).head == head
 
 
@@ -169,7 +170,7 @@ def test_bad_episode_files_are_named(tmp_path, storage):
     write_minari(tmp_path, storage, numbered(3), box(2, 3))
     cut, pointer, sound = (tmp_path / f"data/{number}/part-0.{storage}" for number in range(3))
     cut.write_bytes(cut.read_bytes()[:-20])
-    pointer.write_text("version https://git-lfs.github.com/spec/v1\n")
+    pointer.write_bytes(LFS_POINTER)
     for key, message in (("0", "truncated"), ("1", "a Git LFS pointer")):
         with pytest.raises(st.StreamtrainError, match=f"part-0.{storage} is {message}"):
             st.open_dataset(tmp_path)[key]

@@ -15,4 +15,4 @@ def test_windows_of_a_compressed_episode_do_not_inflate_it_again_and_again(tmp_p
     )
     for batch in st.EpisodeStream(st.open_dataset(tmp_path), 1, window=4, workers=0):
         np.testing.assert_array_equal(batch["observation"][0], frames[batch.starts[0] :][:4])
-    assert sum(inflated) < 4 * frames.nbytes
+    assert 0 < sum(inflated) < 4 * frames.nbytes

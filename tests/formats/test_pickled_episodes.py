@@ -5,6 +5,7 @@ import pytest
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
 from streamtrain.formats import open_dataset, records
+from tests.episodes import defaults_of
 from tests.formats import writers
 from tests.formats.faults import read_every_field
 from tests.formats.writers import assert_same, plain_episode, write_pickle
@@ -45,7 +46,7 @@ def test_cs285_and_decision_transformer(tmp_path, plural):
     dataset = open_dataset(tmp_path)
     assert len(dataset) == 2  # the list delimits episodes, whatever the flags say
     assert_same(dataset[1], episode)
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert (defaults.inputs, defaults.outputs) == ((f"observation{plural}",), (f"action{plural}",))
 
 
@@ -59,7 +60,7 @@ def test_one_episode_per_file_is_opened_from_a_few(tmp_path, monkeypatch):
     with pytest.warns(StreamtrainWarning, match=r"config\.pkl"):
         dataset = open_dataset(tmp_path)
     assert dataset.episode_keys == [f"ep_{number}.pkl" for number in range(12)]
-    assert len(calls) <= 7
+    assert 0 < len(calls) <= 7
     rows = {"observation": np.arange(6.0), "task": np.full(6, "push"), "success": np.ones(6, bool)}
     assert_same(dataset[10], plain_episode(6, 10) | rows)
 

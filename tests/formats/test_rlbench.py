@@ -6,15 +6,11 @@ import pytest
 
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats import RLBenchLoader, open_dataset
+from tests.episodes import defaults_of
 from tests.formats import writers
 from tests.formats.writers import rlbench_object, write_rlbench_pickle
 
 FIRST = "reach/variation0/episodes/episode0"
-
-
-def defaults_of(path, fields=None, **options):
-    dataset = open_dataset(path, fields, **options)
-    return dataset.loader.default_fields(dataset.spec)
 
 
 @pytest.mark.parametrize("grey_depth", [False, True])
@@ -45,7 +41,7 @@ def test_changing_an_episode_does_not_change_the_next_load(tmp_path):
 
 def test_defaults(tmp_path):
     writers.write_rlbench(tmp_path, {0: 2}, cameras=["left_shoulder", "wrist"])
-    defaults = defaults_of(tmp_path)
+    defaults = defaults_of(open_dataset(tmp_path))
     assert defaults.inputs == ("joint_positions", "gripper_open", "wrist_rgb", "wrist_depth")
     assert defaults.history == 4
     assert defaults.outputs == (
@@ -54,9 +50,9 @@ def test_defaults(tmp_path):
         "target_position=task_low_dim_state[0:3]",
         "gripper_position=gripper_pose[0:3]",
     )
-    chosen = defaults_of(tmp_path, camera="left_shoulder", predict="velocities")
+    chosen = defaults_of(open_dataset(tmp_path, camera="left_shoulder", predict="velocities"))
     assert (chosen.inputs[2], chosen.outputs[0]) == ("left_shoulder_rgb", "joint_velocities@1")
-    narrowed = defaults_of(tmp_path, ["left_shoulder_rgb", "gripper_pose"])
+    narrowed = defaults_of(open_dataset(tmp_path, ["left_shoulder_rgb", "gripper_pose"]))
     assert (narrowed.inputs, narrowed.outputs) == (("left_shoulder_rgb",), defaults.outputs[3:])
     with pytest.raises(StreamtrainError, match=r"unknown camera 'wirst'\. Did you mean wrist"):
         open_dataset(tmp_path, camera="wirst")
@@ -130,7 +126,7 @@ def test_bare_list_of_2019_gets_todays_names(tmp_path):
     }
     writers.assert_same(open_dataset(tmp_path)[0], expected)
     with pytest.raises(StreamtrainError, match="predict=positions"):
-        defaults_of(tmp_path, predict="commands")
+        defaults_of(open_dataset(tmp_path, predict="commands"))
 
 
 def test_bimanual_fork(tmp_path):
@@ -154,7 +150,7 @@ def test_bimanual_fork(tmp_path):
     episode = open_dataset(tmp_path)[0]
     assert episode["wrist_left_rgb"][:, 0, 0, 0].tolist() == [0, 1, 2]
     assert episode["misc/left_joint_position_action"][:, 0].tolist() == [0, 9, -2]
-    defaults = defaults_of(tmp_path, predict="commands")
+    defaults = defaults_of(open_dataset(tmp_path, predict="commands"))
     arms = [f"{arm}/{name}" for arm in ("left", "right") for name in ("joint_positions", "gripper_open")]
     assert defaults.inputs == (*arms, "wrist_left_rgb")
     assert defaults.outputs[:2] == ("misc/left_joint_position_action@1", "left/gripper_open@1:binary")
@@ -199,7 +195,7 @@ def test_peract_tasks_in_split_folders(tmp_path):
     dataset = open_dataset(tmp_path)
     assert dataset.loader.list_splits() == {"train": keys[:2], "val": keys[2:]}
     assert (dataset[1]["variation_number"].tolist(), dataset[1]["instruction"][0]) == ([1, 1], "task 1")
-    defaults = defaults_of(tmp_path)
+    defaults = defaults_of(open_dataset(tmp_path))
     assert defaults.inputs[2:] == ("wrist_rgb", "wrist_depth")
     assert not any("task_low_dim_state" in output for output in defaults.outputs)
 

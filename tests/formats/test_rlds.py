@@ -14,7 +14,9 @@ import streamtrain as st
 from streamtrain.errors import StreamtrainWarning
 from streamtrain.formats.disk import File
 from streamtrain.formats.tfrecord import Example, Kind, Record, Span, masked_crc32c
-from tests.formats.rlds_writer import example, flags, group, image, picture, sequence, tensor, write_rlds
+from tests.episodes import defaults_of
+from tests.formats.rlds_writer import example, flags, group, image, sequence, tensor, write_rlds
+from tests.formats.writers import LFS_POINTER, encoded
 
 STEPS = {"action": tensor("float32", 2), "observation": group({"state": tensor("float32", 3)})}
 
@@ -43,7 +45,7 @@ def test_keys_splits_and_defaults(folder, tmp_path):
         assert dataset.episode_keys == ["0", "1", "2", "3", "4", "val/0"]
     assert marks(cloudpickle.loads(cloudpickle.dumps(dataset))) == [0, 1, 2, 3, 4, 9]
     assert marks(dataset.splits["val"]) == [9]
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert (defaults.inputs, defaults.outputs, defaults.no_loss) == (
         ("observation/state",),
         ("action",),
@@ -79,7 +81,7 @@ def test_shards_are_counted_without_dataset_info(folder):
     [
         (lambda data: data[:-9], "truncated"),
         (lambda data: b"", "empty"),
-        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: LFS_POINTER, "Git LFS pointer"),
         (lambda data: zlib.compress(data), "not an uncompressed TFRecord"),
     ],
 )
@@ -137,12 +139,12 @@ def every_kind():
     flat = np.full((3, 8, 8, 3), 128, np.uint8)
     raw = [row.tobytes() for row in exact]
     kinds = {
-        "rgb": (image("uint8", -1, -1, 3), [picture(row[..., :3]) for row in rgba], rgba[..., :3]),
-        "rgba": (image("uint8", 4, 5, 4), [picture(row) for row in rgba], rgba),
-        "grey": (image("uint8", 4, 5, 1), [picture(row[..., 0]) for row in rgba], rgba[..., :1]),
-        "deep": (image("uint16", 4, 5, 1), [picture(row[..., 0]) for row in deep], deep),
-        "depth": (image("float32", 4, 5, 1), [picture(row.view(np.uint8)) for row in depth], depth),
-        "jpeg": (image("uint8", 8, 8, 3), [picture(row[..., 0], "JPEG") for row in flat], flat),
+        "rgb": (image("uint8", -1, -1, 3), [encoded(row[..., :3]) for row in rgba], rgba[..., :3]),
+        "rgba": (image("uint8", 4, 5, 4), [encoded(row) for row in rgba], rgba),
+        "grey": (image("uint8", 4, 5, 1), [encoded(row[..., 0]) for row in rgba], rgba[..., :1]),
+        "deep": (image("uint16", 4, 5, 1), [encoded(row[..., 0]) for row in deep], deep),
+        "depth": (image("float32", 4, 5, 1), [encoded(row.view(np.uint8)) for row in depth], depth),
+        "jpeg": (image("uint8", 8, 8, 3), [encoded(row[..., 0], "jpeg") for row in flat], flat),
         "zlib": (tensor("float64", -1, 2, encoding="zlib"), [*map(zlib.compress, raw)], exact),
         "bytes": (tensor("float64", 2, 2, encoding="bytes"), raw, exact),
         "rounded": (tensor("float64", 2, 2), exact, exact.astype(np.float32).astype(np.float64)),
@@ -169,13 +171,13 @@ def test_every_kind_of_feature(tmp_path):
 
 def test_a_window_reads_and_decodes_only_its_own_frames(tmp_path, monkeypatch):
     frames = np.random.default_rng(0).integers(0, 256, (20, 128, 128, 3), np.uint8)
-    stored = {**flags(20), "steps/image": [b"x" * 50_000] + [picture(frame) for frame in frames[1:]]}
+    stored = {**flags(20), "steps/image": [b"x" * 50_000] + [encoded(frame) for frame in frames[1:]]}
     write_rlds(tmp_path, {"image": image("uint8", 128, 128, 3)}, {"train": [[stored]]})
     sizes, read_into = [], File.read_into
     monkeypatch.setattr(File, "read_into", lambda *args: (sizes.append(args[1].nbytes), read_into(*args)))
     column = st.open_dataset(tmp_path).loader.load("0").entries["image"]
     assert (column.read(7, 9) == frames[7:9]).all()
-    assert sum(sizes) < frames.nbytes / 4
+    assert 0 < sum(sizes) < frames.nbytes / 4
     with pytest.raises(st.StreamtrainError, match="step 0 cannot be decoded"):
         column.read()
 
@@ -203,7 +205,7 @@ def test_defaults_and_episode_metadata(tmp_path):
     whole = {"episode_metadata": group({"has_image_1": tensor("bool"), "path": {"text": {}}})}
     dataset = st.open_dataset(write_rlds(tmp_path, declared, {"train": [[stored]]}, whole), metadata="true")
     assert dataset[0]["episode_metadata/path"].tolist() == ["a.npy"] * 2
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert defaults.inputs == ("observation/state",)
     assert defaults.outputs == ("action/gripper:mse", "action/mode")
 

@@ -5,13 +5,10 @@ import pytest
 from streamtrain.data.dataset import Dataset
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
 from streamtrain.formats import RobomimicLoader, hdf5, open_dataset
+from tests.episodes import defaults_of
 from tests.formats import writers
 
 ARM = ("obs/robot0_eef_pos", "obs/robot0_eef_quat", "obs/robot0_gripper_qpos")
-
-
-def inputs_of(dataset):
-    return dataset.loader.default_fields(dataset.spec).inputs
 
 
 def test_demos_and_splits(tmp_path):
@@ -62,16 +59,21 @@ def test_two_conversions_of_the_same_demos_are_refused(tmp_path):
 def test_default_inputs(tmp_path):
     path = tmp_path / "a.hdf5"
     writers.write_robomimic(path, images=True)
-    assert inputs_of(open_dataset(path)) == (*ARM, "obs/agentview_image")
-    assert inputs_of(open_dataset(path, [*ARM, "obs/object", "obs/robot0_joint_vel"])) == (*ARM, "obs/object")
-    assert inputs_of(open_dataset(path, ["states", "next_obs/object", "rewards", "actions"])) == ("states",)
+    assert defaults_of(open_dataset(path)).inputs == (*ARM, "obs/agentview_image")
+    assert defaults_of(open_dataset(path, [*ARM, "obs/object", "obs/robot0_joint_vel"])).inputs == (
+        *ARM,
+        "obs/object",
+    )
+    assert defaults_of(open_dataset(path, ["states", "next_obs/object", "rewards", "actions"])).inputs == (
+        "states",
+    )
 
     class Renamed(RobomimicLoader):
         def format(self, episode):
             return {"hand": episode[ARM[0]], "action": episode["actions"]}
 
     dataset = Dataset(Renamed(path))
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert (defaults.inputs, defaults.outputs) == (("hand",), ("action",))
 
 
@@ -91,7 +93,7 @@ def test_isaac_lab_and_mimicgen_extras(tmp_path):
     more = {"initial_state/arm/pos": np.ones((5, 2)), "obs/task": np.full(5, "go")}
     for _ in range(2):
         writers.assert_same(dataset[0], arrays | more)
-    assert inputs_of(dataset) == ("obs/eef_pos", "obs/object")
+    assert defaults_of(dataset).inputs == ("obs/eef_pos", "obs/object")
 
 
 def test_short_field_is_named(tmp_path):
@@ -128,8 +130,8 @@ def test_libero_is_upright_and_shifted(tmp_path, convention):
     dataset = open_dataset(tmp_path)
     writers.assert_same(dataset[0], expected | {"language_instruction": np.full(4, "open the drawer")})
     cameras = ("obs/agentview_rgb", "obs/eye_in_hand_rgb")
-    assert inputs_of(dataset) == (*cameras, "obs/joint_states", "obs/gripper_states")
-    assert "shift_actions=false" in dataset.loader.default_fields(dataset.spec).notes[-1]
+    assert defaults_of(dataset).inputs == (*cameras, "obs/joint_states", "obs/gripper_states")
+    assert "shift_actions=false" in defaults_of(dataset).notes[-1]
     writers.assert_same(open_dataset(tmp_path, stored, flip_frames="false", shift_actions="no")[0], stored)
 
 
@@ -137,7 +139,7 @@ def test_libero_fields_without_its_attributes_are_as_stored(tmp_path):
     stored = write_libero(tmp_path / "a.hdf5")
     dataset = open_dataset(tmp_path)
     writers.assert_same(dataset[0], stored)
-    assert "flip_frames=true" in dataset.loader.default_fields(dataset.spec).notes[0]
+    assert "flip_frames=true" in defaults_of(dataset).notes[0]
     flipped = open_dataset(tmp_path, flip_frames=True)[0]["obs/agentview_rgb"]
     np.testing.assert_array_equal(flipped, stored["obs/agentview_rgb"][:, ::-1])
 
@@ -149,7 +151,7 @@ def test_isaac_lab_success_and_one_observation_vector(tmp_path):
         file["data/demo_0"].attrs["success"] = False
     dataset = open_dataset(tmp_path)
     writers.assert_same(dataset[0], arrays | {"success": np.zeros(4, bool)})
-    assert inputs_of(dataset) == ("obs",)
+    assert defaults_of(dataset).inputs == ("obs",)
 
 
 def test_without_masks_the_files_name_the_splits(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from streamtrain.data.fields import Output
 from streamtrain.formats import open_dataset
+from tests.episodes import defaults_of
 from tests.formats.manifest import every_sample
 
 FORMAT_OF = {"npz": "episodes", "robosuite": "robomimic"}  # otherwise the first word of the sample's name
@@ -90,7 +91,7 @@ def check_frames(episodes, expected, tolerance):
 @every_sample
 def test_default_inputs_leak_nothing(samples, entry):
     dataset = open_dataset(samples / entry["path"])
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert defaults.inputs and set(defaults.inputs) <= set(dataset.spec)
     assert not [name for name in defaults.inputs if LEAKS.search(name)]
     outputs = [Output.parse(text, dataset.spec) for text in defaults.outputs]

@@ -6,6 +6,7 @@ from streamtrain.formats import video
 from streamtrain.formats.disk import File
 from streamtrain.formats.video import VideoColumn, timeline
 from tests.formats.video_writers import numbers_in, write_depth, write_video
+from tests.formats.writers import LFS_POINTER
 
 UNEVEN = np.cumsum(np.random.default_rng(0).integers(1, 4, 60)).tolist()
 B_FRAMES = {"g": "12", "bf": "3", "x264-params": "b-adapt=0:scenecut=0"}
@@ -81,7 +82,7 @@ def test_bad_files_are_named(tmp_path, muxing):
     whole = write_video(tmp_path / "whole.mp4", range(40), muxing=muxing).read_bytes()
     contents = {
         "truncated": whole[: len(whole) * 2 // 3],
-        "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
+        "Git LFS pointer": LFS_POINTER,
         "empty": b"",
         "cannot be read as a video": b"ffconcat version 1.0\nfile whole.mp4\n",
     }

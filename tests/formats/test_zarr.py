@@ -15,8 +15,10 @@ from hypothesis import strategies as some
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
 from streamtrain.formats import open_dataset, zarr_array
 from streamtrain.formats.zarr_store import FolderStore
+from tests.episodes import defaults_of
 from tests.formats.faults import read_every_field
 from tests.formats.video_writers import frame_of, numbers_in, write_video
+from tests.formats.writers import LFS_POINTER
 
 ENDS = [5, 8, 12]
 ACTION = np.arange(1, 25, dtype=np.float32).reshape(12, 2)
@@ -74,7 +76,7 @@ def joined(dataset, name="action"):
 )
 def test_sample(samples, name, inputs):
     dataset = open_dataset(samples / name)
-    assert dataset.loader.default_fields(dataset.spec).inputs == inputs
+    assert defaults_of(dataset).inputs == inputs
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -208,10 +210,9 @@ def test_a_header_is_not_trusted(tmp_path, entries, message):
 
 def test_bad_files_are_named(tmp_path):
     chunk = write_buffer(tmp_path) / "data/action/0.0"
-    pointer = b"version https://git-lfs.github.com/spec/v1\n"
     for content, message in (
         (chunk.read_bytes()[:-9], "truncated"),
-        (pointer, "a Git LFS pointer"),
+        (LFS_POINTER, "a Git LFS pointer"),
         (b"", "empty"),
     ):
         chunk.write_bytes(content)
@@ -255,13 +256,13 @@ def test_text_and_per_episode_values_are_never_inputs(tmp_path, text):
     dataset = open_dataset(write_buffer(tmp_path, words=words, score=[7, 8, 9], n_contacts=ACTION, gain=0.5))
     assert dataset[1]["score"].tolist() == [8] * 3 and dataset[1]["gain"].tolist() == [0.5] * 3
     assert joined(dataset, "words").tolist() == words.tolist()
-    assert dataset.loader.default_fields(dataset.spec).inputs == ("state",)
+    assert defaults_of(dataset).inputs == ("state",)
 
 
 def test_umi_names_the_flag_that_it_needs(tmp_path):
     shutil.rmtree(write_buffer(tmp_path, robot0_eef_pos=ACTION, robot0_demo_end_pose=ACTION) / "data/action")
     dataset = open_dataset(tmp_path)
-    defaults = dataset.loader.default_fields(dataset.spec)
+    defaults = defaults_of(dataset)
     assert (defaults.inputs, defaults.outputs) == (("robot0_eef_pos", "state"), ())
     assert defaults.notes[0].endswith("--outputs robot0_eef_pos@1")
 

@@ -60,7 +60,7 @@ def plain_episode(length=6, seed=0):
     }
 
 
-def encoded(frame, kind):
+def encoded(frame, kind="png"):
     stream = io.BytesIO()
     Image.fromarray(np.ascontiguousarray(frame)).save(stream, kind, quality=95)
     return stream.getvalue()
@@ -72,7 +72,7 @@ def padded_rows(frames):
     return np.stack([np.frombuffer(frame.ljust(width, b"\0"), np.uint8) for frame in frames])
 
 
-def write_aloha(path, length=5, seed=0, jpeg_order=None, mobile=False, cameras=("top",)):
+def write_aloha(path, length=5, seed=0, jpeg_order=None, mobile=False):
     """One episode with reddish frames. `jpeg_order` is None for raw frames, or `bgr` or `rgb`."""
     rng = np.random.default_rng(seed)
     names = ["action", "observations/qpos", "observations/qvel"]
@@ -81,16 +81,15 @@ def write_aloha(path, length=5, seed=0, jpeg_order=None, mobile=False, cameras=(
         episode["base_action"] = rng.normal(size=(length, 2)).astype(np.float32)
     write_hdf5(path, episode)
     with h5py.File(path, "a") as file:
-        for camera in cameras:
-            frames = np.empty((length, 24, 32, 3), np.uint8)
-            frames[...] = np.array([(220, 15 * step % 200, 30) for step in range(length)])[:, None, None]
-            stored = episode[f"observations/images/{camera}"] = frames
-            if jpeg_order:
-                step = -1 if jpeg_order == "bgr" else 1
-                stored = padded_rows([encoded(frame[..., ::step], "jpeg") for frame in frames])
-            file.create_dataset(f"observations/images/{camera}", data=stored, chunks=(1, *stored.shape[1:]))
+        frames = np.empty((length, 24, 32, 3), np.uint8)
+        frames[...] = np.array([(220, 15 * step % 200, 30) for step in range(length)])[:, None, None]
+        stored = episode["observations/images/top"] = frames
         if jpeg_order:
-            file["compress_len"] = np.zeros((len(cameras), length), np.float32)
+            step = -1 if jpeg_order == "bgr" else 1
+            stored = padded_rows([encoded(frame[..., ::step], "jpeg") for frame in frames])
+        file.create_dataset("observations/images/top", data=stored, chunks=(1, *stored.shape[1:]))
+        if jpeg_order:
+            file["compress_len"] = np.zeros((1, length), np.float32)
     return episode
 
 
@@ -151,7 +150,7 @@ def write_rlbench_pickle(path, value):
         write_pickle(path, value)
 
 
-def write_rlbench_episode(folder, length=5, seed=0, cameras=("front", "wrist"), grey_depth=False, size=16):
+def write_rlbench_episode(folder, length=5, seed=0, cameras=("front", "wrist"), grey_depth=False):
     folder = Path(folder)
     folder.mkdir(parents=True)
     rng = np.random.default_rng(seed)
@@ -170,7 +169,7 @@ def write_rlbench_episode(folder, length=5, seed=0, cameras=("front", "wrist"), 
     episode["misc/front_camera_near"] = np.full(length, 0.01)
     episode["misc/joint_position_action"] = np.ones((length, 8))
     episode["misc/joint_position_action"][0] = [*episode["joint_positions"][0], episode["gripper_open"][0]]
-    shape = (length, size, size + 2)
+    shape = (length, 16, 18)
     for camera in cameras:
         rgb = rng.integers(256, size=(*shape, 3), dtype=np.uint8)
         depth = rng.integers(256 if grey_depth else 2**24, size=shape)

@@ -4,6 +4,7 @@ import pytest
 
 import streamtrain as st
 from streamtrain.runs.checkpoints import Checkpoints
+from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
 from tests.episodes import InMemory, play, random_episodes
 
@@ -134,8 +135,8 @@ def test_the_average_of_the_weights_is_what_is_deployed(fit):
         play(st.load_policy(trainer.run_dir, checkpoint=which), episodes[0]) for which in (None, "last")
     )
     np.testing.assert_array_equal(final, last)
-    total = (trainer.run_dir / "evaluation.csv").read_text().splitlines()[-1].split(",")
-    assert float(total[3]) == pytest.approx(trainer.history[-1]["val_loss"], rel=1e-5)
+    total = read_csv(trainer.run_dir / "evaluation.csv")[-1]
+    assert float(total["loss"]) == pytest.approx(trainer.history[-1]["val_loss"], rel=1e-5)
 
 
 @pytest.mark.long
@@ -165,8 +166,8 @@ def test_a_run_with_noise_goals_mixing_and_an_average_resumes_exactly(fit, tmp_p
 def test_callbacks_keep_the_weights_whose_loss_they_saw(fit):
     stopping = keras.callbacks.EarlyStopping(restore_best_weights=True, patience=9)
     trainer = fit(random_episodes([10] * 5), ema=0.9, epochs=6, learning_rate=0.1, callbacks=[stopping])
-    total = (trainer.run_dir / "evaluation.csv").read_text().splitlines()[-1].split(",")
-    assert float(total[3]) == pytest.approx(min(row["val_loss"] for row in trainer.history), rel=1e-5)
+    total = read_csv(trainer.run_dir / "evaluation.csv")[-1]
+    assert float(total["loss"]) == pytest.approx(min(row["val_loss"] for row in trainer.history), rel=1e-5)
 
 
 @pytest.mark.long

@@ -137,21 +137,6 @@ def test_every_sample_format_names_the_files_it_reads(samples):
         assert stamps, folder.name
 
 
-def test_batching_by_length_pads_little_and_stays_mixed():
-    lengths = np.random.default_rng(0).integers(60, 181, 403)
-    keys = list(map(str, range(403)))
-    sampler = Sampler(keys, 16, lengths=lengths, by_length=True)
-    epochs = [
-        [[int(piece.key) for piece in sampler.batch(26 * epoch + k)] for k in range(26)] for epoch in (0, 1)
-    ]
-    for batches in epochs:
-        assert sorted(number for batch in batches for number in batch) == list(range(403))
-        assert lengths.sum() / sum(len(batch) * lengths[batch].max() for batch in batches) > 0.9
-        assert abs(np.corrcoef(range(26), [lengths[batch].mean() for batch in batches])[0, 1]) < 0.5
-    assert max(len(set(a) & set(b)) for a in epochs[0] for b in epochs[1]) < 13
-    assert Sampler(keys, 16, lengths=lengths, by_length=True).batch(30) == sampler.batch(30)
-
-
 def test_a_plain_file_that_is_rewritten_between_epochs_is_opened_anew(tmp_path):
     write_npz(tmp_path, [{"action": np.ones((3, 1))}])
     with st.EpisodeStream(st.open_dataset(tmp_path), epochs=3, workers=0) as stream:

@@ -12,6 +12,7 @@ import pytest
 
 import streamtrain as st
 from tests.episodes import Counting, InMemory, collect
+from tests.processes import wait_until
 
 
 @pytest.fixture(params=["tuned", "portable"])
@@ -41,7 +42,7 @@ def test_every_episode_comes_once_an_epoch_padded_with_zeros(platform):
 def test_order_follows_the_seed_alone():
     class Sleepy(Counting):
         def load(self, key):
-            time.sleep(random.SystemRandom().uniform(0, 0.05))
+            time.sleep(random.SystemRandom().uniform(0, 0.05))  # `random` itself would be seeded alike
             return super().load(key)
 
     dataset = st.Dataset(Sleepy(range(1, 13)))
@@ -118,12 +119,16 @@ def test_loading_ahead_is_bounded_in_bytes(tmp_path):
             (tmp_path / f"{key}-{os.getpid()}").touch()
             return super().load(key)
 
+    def furthest():
+        return max(int(path.name[1:].split("-")[0]) for path in tmp_path.iterdir())
+
     dataset = st.Dataset(Logged([{"x": np.zeros((1, 1000), np.uint8)}] * 30))
     with st.EpisodeStream(dataset, batch_size=1, workers=2, buffer_bytes=3500, shuffle=False) as stream:
         for _ in range(5):
             next(stream)
-        time.sleep(0.5)
-        assert max(int(path.name[1:].split("-")[0]) for path in tmp_path.iterdir()) == 5
+        wait_until(lambda: furthest() >= 5)
+        time.sleep(0.5)  # in which the loaders could run further, if nothing held them
+        assert furthest() == 5
 
 
 @pytest.mark.parametrize("workers", [0, 2])

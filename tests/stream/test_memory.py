@@ -1,7 +1,6 @@
 import os
 import sys
 
-import numpy as np
 import psutil
 import pytest
 
@@ -9,13 +8,13 @@ import streamtrain as st
 from streamtrain.data.reader import Reader
 from streamtrain.stream.faults import Faults
 from streamtrain.stream.feed import Feed
-from streamtrain.stream.memory import capacity, tree_bytes
+from streamtrain.stream.memory import capacity
 from streamtrain.stream.platform import usable_cores
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.pressure import Relief
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.watch import RamWatch
-from tests.episodes import Counting
+from tests.episodes import Counting, run_script
 
 GIB = 1 << 30
 
@@ -95,16 +94,27 @@ def test_pressure_sheds_prefetch_once_recovers_and_at_last_stops(tmp_path, versi
     assert seen == list(range(len(seen)))
 
 
+ONE_LARGE_BATCH = """
+import numpy as np, streamtrain as st
+from streamtrain.stream.memory import tree_bytes
+
+class Large(st.EpisodeLoader):
+    def list_episodes(self): return ["a"]
+    def load(self, key): return {"x": np.broadcast_to(np.uint8(1), (400, 1 << 20))}
+
+before = tree_bytes()
+with st.EpisodeStream(st.Dataset(Large()), workers=1) as stream:
+    batch = next(stream)
+    assert batch["x"].all()
+    print(tree_bytes() - before)
+"""
+
+
 @pytest.mark.skipif(
     sys.platform != "linux" or os.environ.get("STREAMTRAIN_PORTABLE") == "1", reason="needs PSS"
 )
-def test_shared_memory_is_counted_once():
-    class Large(Counting):
-        def load(self, key):
-            return {"x": np.broadcast_to(np.uint8(1), (400, 1 << 20))}
-
-    before = tree_bytes()
-    with st.EpisodeStream(st.Dataset(Large([1])), workers=1) as stream:
-        batch = next(stream)
-        assert batch["x"].all()
-        assert 380 << 20 < tree_bytes() - before < 500 << 20
+def test_shared_memory_is_counted_once(tmp_path):
+    """In a process of its own: this one's PSS moves whenever another maps or drops TensorFlow's libraries."""
+    done = run_script(tmp_path, ONE_LARGE_BATCH)
+    assert done.returncode == 0, done.stderr
+    assert 380 << 20 < int(done.stdout) < 500 << 20

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import subprocess
@@ -130,6 +131,15 @@ time.sleep(600)
 """
 
 
+def two_loaders_and_the_stuck_program(parent):
+    """The processes below CONSUMER once they are just these three, and otherwise None."""
+    below = psutil.Process(parent.pid).children(recursive=True)
+    with contextlib.suppress(psutil.Error):
+        if len(below) == 3 and ["sleep", "600"] in [process.cmdline() for process in below]:
+            return below
+    return None
+
+
 @pytest.mark.parametrize("portable", ["0", "1"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_outlives_the_parent(number, portable, tmp_path):
@@ -137,12 +147,12 @@ def test_nothing_outlives_the_parent(number, portable, tmp_path):
     with subprocess.Popen(
         [sys.executable, "-c", CONSUMER], stdout=subprocess.PIPE, env=environment
     ) as parent:
-        assert parent.stdout.readline() == b"ready\n"
-        time.sleep(1.5)
-        loaders = psutil.Process(parent.pid).children(recursive=True)
-        parent.send_signal(number)
-    assert len(loaders) == 3
-    wait_until(lambda: all(map(is_gone, loaders)), seconds=5)
+        try:
+            assert parent.stdout.readline() == b"ready\n"
+            loaders = wait_until(lambda: two_loaders_and_the_stuck_program(parent))
+        finally:
+            parent.send_signal(number)
+    wait_until(lambda: all(map(is_gone, loaders)))
     assert not list(tmp_path.iterdir())
 
 

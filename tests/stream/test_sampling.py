@@ -92,3 +92,18 @@ def test_weights_share_out_steps_however_long_the_episodes():
     sampler = Sampler("abcd", 4, lengths=list(lengths.values()), shares=[Share(2, 1), Share(2, 1)])
     steps = [lengths[piece.key] for index in range(1000) for piece in sampler.batch(index)]
     assert 200 * steps.count(200) / sum(steps) == pytest.approx(0.5, abs=0.01)
+
+
+def test_batching_by_length_pads_little_and_stays_mixed():
+    lengths = np.random.default_rng(0).integers(60, 181, 403)
+    keys = list(map(str, range(403)))
+    sampler = Sampler(keys, 16, lengths=lengths, by_length=True)
+    epochs = [
+        [[int(piece.key) for piece in sampler.batch(26 * epoch + k)] for k in range(26)] for epoch in (0, 1)
+    ]
+    for batches in epochs:
+        assert sorted(number for batch in batches for number in batch) == list(range(403))
+        assert lengths.sum() / sum(len(batch) * lengths[batch].max() for batch in batches) > 0.9
+        assert abs(np.corrcoef(range(26), [lengths[batch].mean() for batch in batches])[0, 1]) < 0.5
+    assert max(len(set(a) & set(b)) for a in epochs[0] for b in epochs[1]) < 13
+    assert Sampler(keys, 16, lengths=lengths, by_length=True).batch(30) == sampler.batch(30)

@@ -1,4 +1,3 @@
-import csv
 import json
 
 import numpy as np
@@ -6,11 +5,8 @@ import pytest
 
 import streamtrain as st
 from streamtrain.formats.blend import blended
+from streamtrain.runs.files import read_csv
 from tests.episodes import InMemory, collect, random_episodes, run_command, write_npz
-
-
-def rows_of(path):
-    return list(csv.DictReader(path.read_text().splitlines()))
 
 
 def other_robot(lengths, bias=0.0):
@@ -82,7 +78,7 @@ def test_sources_are_mixed_by_weight_with_a_loss_for_each(tmp_path):
         "fit", "--episodes-dir", sim, "--episodes-dir", f"real={real}", "--run-dir", run, *flags
     )
     assert done.returncode == 0, done.stderr
-    episodes = rows_of(run / "episodes.csv")
+    episodes = read_csv(run / "episodes.csv")
     assert {row["episode"].split("/")[0] for row in episodes if row["split"] == "val"} == {"sim", "real"}
     trained = {
         label: sum(int(row["steps_trained"]) for row in episodes if row["episode"].startswith(label))
@@ -90,7 +86,7 @@ def test_sources_are_mixed_by_weight_with_a_loss_for_each(tmp_path):
     }
     assert trained["sim"] / trained["real"] == pytest.approx(9, rel=0.02)
     assert "90% from sim, 10% from real" in done.stdout
-    last = {name: float(value) for name, value in rows_of(run / "history.csv")[-1].items()}
+    last = {name: float(value) for name, value in read_csv(run / "history.csv")[-1].items()}
     assert last["val_loss/real"] > 5 * last["val_loss/sim"]  # its labels contradict the majority's
     assert last["val_loss"] == pytest.approx((3 * last["val_loss/sim"] + last["val_loss/real"]) / 4, rel=1e-4)
     both = json.loads(run_command("evaluate", run, "--json").stdout)
@@ -113,7 +109,7 @@ def test_by_size_every_episode_comes_once_and_the_source_can_be_an_input(fit):
         memory="none",
         learning_rate=0.02,
     )
-    assert {row["steps_trained"] for row in rows_of(trainer.run_dir / "episodes.csv")} == {"3000"}
+    assert {row["steps_trained"] for row in read_csv(trainer.run_dir / "episodes.csv")} == {"3000"}
     policy = st.load_policy(trainer.run_dir)
     sim, real = (policy({"observation": np.zeros(3), "source_index": index})["action"] for index in (0, 1))
     np.testing.assert_allclose(real - sim, 10, atol=1.5)
@@ -150,7 +146,7 @@ def test_idle_starts_are_trimmed_from_training_and_from_the_statistics(fit):
             for name, rows in episode.items()
         }
     trainer = fit(episodes, trim_idle=True, window=8, val_fraction=0)
-    assert {(row["steps"], row["steps_trained"]) for row in rows_of(trainer.run_dir / "episodes.csv")} == {
+    assert {(row["steps"], row["steps_trained"]) for row in read_csv(trainer.run_dir / "episodes.csv")} == {
         ("20", "20")
     }
     moving = np.concatenate([episode["action"][30:] for episode in episodes])

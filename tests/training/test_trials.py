@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import signal
@@ -9,6 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import streamtrain as st
+from streamtrain.runs.files import read_csv
 from tests.envs.worlds import Line, demos
 from tests.episodes import InMemory
 
@@ -16,7 +16,7 @@ LEARNING = {"memory": "none", "units": 16, "dense": 16, "learning_rate": 0.02, "
 
 
 def rollouts(run):
-    return list(csv.DictReader((run / "rollouts.csv").read_text().splitlines()))
+    return read_csv(run / "rollouts.csv")
 
 
 def record(run):
@@ -61,7 +61,9 @@ def test_loss_and_success_peak_at_different_times_and_all_three_checkpoints_are_
         for which in ("best-success", "best", "last")
     }
     assert rates == {"best-success": 0.8, "best": 0, "last": 0}
-    assert st.load_policy(run, checkpoint="best-return")
+    assert best["return"] == {"update": 60, "value": -8}  # all are equal, so the last is kept
+    kept, last = (st.load_policy(run, checkpoint=which) for which in ("best-return", "last"))
+    assert kept({"observation": [3.0]})["action"] == last({"observation": [3.0]})["action"]
 
 
 def test_training_stops_early_when_success_no_longer_rises(fit):
@@ -98,7 +100,7 @@ def test_a_signal_during_rollouts_loses_and_doubles_nothing(fit, tmp_path):
         assert (parts / name).read_text() == (whole / name).read_text()
     assert record(parts)["best"] == record(whole)["best"]
     events = EventAccumulator(str(parts / "tensorboard")).Reload()
-    history = list(csv.DictReader((parts / "history.csv").read_text().splitlines()))
+    history = read_csv(parts / "history.csv")
     for tag, name, rows in (
         ("held out/loss", "val_loss", history),
         ("rollouts/line/mean_return", "mean_return", rollouts(parts)),
