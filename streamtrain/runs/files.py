@@ -60,13 +60,10 @@ def publishing_folder(path: Path, last: str) -> Iterator[Path]:
             draft.mkdir(parents=True)
             with locking(draft, wait=True):
                 yield draft
-            for entry in (*draft.rglob("*"), draft):
-                flush(entry)
-            if draft.parent == path:
-                for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == last):
-                    entry.replace(path / entry.name)
-            else:
-                draft.replace(path)
+                for entry in (*draft.rglob("*"), draft):
+                    flush(entry)
+                with locking(draft.parent, wait=True):
+                    _move_in(draft, path, last)
             flush(draft.parent)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -75,21 +72,32 @@ def publishing_folder(path: Path, last: str) -> Iterator[Path]:
                     place.rmdir()
 
 
-@contextmanager
-def locking(path: Path, wait: bool) -> Iterator[bool]:
-    """Hold a file or a folder against other processes. Yields False if one has it and this is not to `wait`.
+def _move_in(draft: Path, path: Path, last: str) -> None:
+    if (path / last).exists():
+        raise StreamtrainError(f"another process has written {path} meanwhile, and that is left as it is")
+    if draft.parent != path:
+        draft.replace(path)
+        return
+    for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == last):
+        entry.replace(path / entry.name)
 
-    The lock ends with its holder, however that ends.
+
+@contextmanager
+def locking(path: Path, wait: bool) -> Iterator[bool | None]:
+    """Hold a file or a folder against other processes, until the block or this process ends.
+
+    Yields True if it is held; False if another has it and this is not to `wait`; and None if the file system
+    has no locks, as on some clusters.
     """
     with writing(path):
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        is_free = True
+        is_held: bool | None = True
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError as error:  # any other means that the file system has no locks, as on some clusters
-            is_free = not isinstance(error, BlockingIOError)
-        yield is_free
+        except OSError as error:
+            is_held = False if isinstance(error, BlockingIOError) else None
+        yield is_held
     finally:
         os.close(descriptor)
 
@@ -99,8 +107,8 @@ def _remove_abandoned(path: Path) -> None:
     for place in filter(Path.is_dir, (path, path.parent)):
         for draft in place.glob(f"{_DRAFT_PREFIX}*"):
             if draft.is_dir() and draft.name.split("-", 2)[-1] == path.name:
-                with locking(draft, wait=False) as is_free:
-                    if is_free:
+                with locking(draft, wait=False) as is_held:
+                    if is_held:
                         shutil.rmtree(draft, ignore_errors=True)
 
 

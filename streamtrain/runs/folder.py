@@ -93,8 +93,8 @@ class RunFolder:
         """Make the folder and hold it against other processes."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-        with locking(self / ".lock", wait=False) as is_free:
-            if not is_free:
+        with locking(self / ".lock", wait=False) as is_held:
+            if is_held is False:
                 raise StreamtrainError(f"another process is using the run folder {self.path}")
             remove_drafts(self.path)
             yield
