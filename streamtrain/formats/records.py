@@ -126,7 +126,8 @@ def _columns(value: Any, name: str, path: str, store: Store) -> Iterator[tuple[s
         if array.dtype.kind not in "biufSU":
             if essential:
                 yield name, broken(f"{label} has steps that are missing or are not numbers")
-        elif essential or array.shape[:1] != (0,):  # CS285 stores an empty `image_obs` unless it renders
+        # CS285 stores an empty `image_obs` unless it renders; `imitation` an empty `indices` for one episode.
+        elif essential or name == "indices" or array.shape[:1] != (0,):
             yield name, store.keep(array)
 
 

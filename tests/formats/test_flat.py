@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
@@ -48,6 +48,7 @@ def lengths_of(path, **options):
     marking=st.sampled_from(["flags", "column flags", "starts", "indices", "ends", "numbers"]),
     tail=st.booleans(),
 )
+@example(lengths=[2], kind="pkl", marking="indices", tail=False)
 def test_cutting_gives_back_the_episodes_that_were_joined(tmp_path, lengths, kind, marking, tail):
     rng = np.random.default_rng(lengths)
     ends, rows, final = np.cumsum(lengths), sum(lengths), int(marking == "indices")
@@ -59,7 +60,7 @@ def test_cutting_gives_back_the_episodes_that_were_joined(tmp_path, lengths, kin
         "flags": flags,
         "column flags": {name: flag[:, None].astype("f4") for name, flag in flags.items()},
         "starts": {"episode_starts": marks(rows, 0, *ends), "episode_returns": np.ones(len(ends))},
-        "indices": {"indices": np.append(ends[:-1], ends[:0]), "terminal": np.ones(len(ends), bool)},
+        "indices": {"indices": ends[:-1], "terminal": np.ones(len(ends), bool)},
         "ends": {"episode_ends": ends},
         "numbers": {"episode_index": np.repeat(np.arange(len(ends)), lengths)},
     }[marking]
