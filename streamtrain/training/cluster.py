@@ -3,26 +3,21 @@
 import contextlib
 import json
 import os
-import socket
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from streamtrain.errors import LostWorkerError, StreamtrainError, listing, warn
+from streamtrain.errors import LostWorkerError, StreamtrainError
 from streamtrain.training.crew import Crew
 from streamtrain.training.devices import gpu_count
+from streamtrain.training.rendezvous import await_others, limited_handshake
 from streamtrain.training.signals import SignalledError, exception_for, signal_behind
 from streamtrain.training.step import cause_of
 
-Result = TypeVar("Result")
-
-_REMINDER_SECONDS, _JOIN_SECONDS = 30, 900
 _FAREWELL_SECONDS = 20.0  # that a worker which has failed waits for the others to hear why
 _FRAME_BYTES = 2048  # of one shape, so that every message is the same collective operation
 _COLLECTIVE_KEY = 1 << 20  # far from those that strategies count out
@@ -63,7 +58,7 @@ def join(config: dict[str, Any]) -> tf.distribute.Strategy:
 @cache  # a process can join only once
 def _joined(config: str) -> tf.distribute.Strategy:
     jobs, task = json.loads(config).values()
-    _check_port(jobs[task["type"]][task["index"]])
+    await_others(jobs[task["type"]][task["index"]], _addresses(jobs))
     # gRPC would try to reach the others through a web proxy, if one is set.
     os.environ.setdefault("no_grpc_proxy", ",".join(it.rpartition(":")[0] for it in _addresses(jobs)))
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
@@ -72,46 +67,17 @@ def _joined(config: str) -> tf.distribute.Strategy:
         task_id=task["index"],
         num_accelerators={"GPU": gpu_count()},
     )
-    joining = _in_background(lambda: tf.distribute.MultiWorkerMirroredStrategy(resolver))
-    for patience in (_REMINDER_SECONDS, _JOIN_SECONDS - _REMINDER_SECONDS):
-        try:
-            return joining.result(patience)
-        except TimeoutError:
-            if patience == _REMINDER_SECONDS:
-                warn(f"still waiting for all of these workers to start: {listing(_addresses(jobs))}")
-        except RuntimeError as error:
-            raise StreamtrainError(
-                f"cannot join the cluster, since TensorFlow is in use already ({error}). Give Trainer a "
-                "function that builds the model; or make a MultiWorkerMirroredStrategy at the start of the "
-                "program, and give it as `distribute`."
-            ) from None
-        except tf.errors.OpError as error:
-            raise LostWorkerError(f"cannot join the cluster: {cause_of(error)}") from None
-    raise LostWorkerError(
-        f"not all of these workers have started within {_JOIN_SECONDS // 60} minutes, or they cannot reach "
-        f"each other: {listing(_addresses(jobs))}"
-    )
-
-
-def _check_port(address: str) -> None:
     try:
-        socket.create_server(("", int(address.rpartition(":")[2]))).close()
-    except (OSError, OverflowError) as error:
-        raise StreamtrainError(f"this worker cannot listen on the port of {address}: {error}") from None
-
-
-def _in_background(work: Callable[[], Result]) -> "Future[Result]":
-    """So that the wait can be given up, or interrupted."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="streamtrain-cluster", daemon=True).start()
-    return future
+        with limited_handshake(_addresses(jobs)):
+            return tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    except RuntimeError as error:
+        raise StreamtrainError(
+            f"cannot join the cluster, since TensorFlow is in use already ({error}). Give Trainer a "
+            "function that builds the model; or make a MultiWorkerMirroredStrategy at the start of the "
+            "program, and give it as `distribute`."
+        ) from None
+    except tf.errors.OpError as error:
+        raise LostWorkerError(f"cannot join the cluster: {cause_of(error)}") from None
 
 
 def crew_under(strategy: Any) -> Crew:

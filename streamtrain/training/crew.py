@@ -107,7 +107,8 @@ def _tf_config() -> dict[str, Any] | None:
             raise ValueError("it has several chiefs")
         if not 0 <= index < len(jobs.get(job, ())):
             raise ValueError(f"its cluster has no {job} {index}")
-        if not all(address.rpartition(":")[2].isdecimal() for address in addresses):
+        ports = [address.rpartition(":")[2] for address in addresses]
+        if not all(port.isdecimal() and 0 < int(port) < 1 << 16 for port in ports):
             raise ValueError("each job must be a list of HOST:PORT")
         if len(set(addresses)) < len(addresses):
             raise ValueError("two tasks have the same address")

@@ -35,6 +35,8 @@ class Noting(EpisodeFilesLoader):
             print(len(episode["action"]), file=file)
         if pathlib.Path(f"fail-{os.environ['RANK']}").exists():
             raise OSError("the disk has gone")
+        if pathlib.Path("spoilt").exists() and len(episode["action"]) in (25, 31, 40):
+            raise OSError("the disk has a bad block")
         return episode
 """
 
@@ -56,11 +58,13 @@ class Launcher:
         self._stack.callback(process.kill)
         return process
 
-    def fit(self, count, *flags, each=lambda rank: ()):
+    def fit(self, count, *flags, each=lambda rank: (), has_chief=False):
         addresses = [f"localhost:{2222 + rank}" for rank in range(count)]
+        jobs = {"chief": addresses[:1], "worker": addresses[1:]} if has_chief else {"worker": addresses}
         configs = (
-            {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": rank}}
-            for rank in range(count)
+            {"cluster": jobs, "task": {"type": job, "index": index}}
+            for job in jobs
+            for index in range(len(jobs[job]))
         )
         command = ["-m", "streamtrain", "fit", "--config", "settings.json", "--run-dir", "run", *flags]
         return [
@@ -231,6 +235,79 @@ def test_one_workers_bad_episode_stops_all_with_its_cause_and_a_checkpoint(launc
     assert (record["status"], record["counters"]["update"]) == ("failed", checkpoints(launcher)[-1])
 
 
+WORLD = """
+import gymnasium, numpy as np
+
+class Still(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(-1, 1, (3,))
+    action_space = gymnasium.spaces.Box(-9, 9, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(3, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(3, np.float32), float(action.sum()), True, False, {}
+"""
+
+
+@pytest.mark.long
+def test_a_chief_task_rolls_out_and_all_skip_the_episodes_that_any_finds_bad(launcher):
+    (launcher.folder / "world.py").write_text(WORLD)
+    (launcher.folder / "spoilt").touch()
+    flags = ["--epochs", 3, "--on-error", "skip", "--env", "world.py:Still"]
+    flags += ["--rollout-every", 3, "--rollout-episodes", 2]
+    (chiefs, _), (others, _) = ended(launcher.fit(2, *flags, has_chief=True), [0, 0])
+    assert "2 CPUs on 2 workers" in chiefs and not others
+    run = (launcher.folder / "run").rename(launcher.folder / "together")
+    ended(launcher.fit(1, *flags), [0])
+    assert_same_training(run, launcher.folder / "run")
+    assert "2 skipped" in RunFolder.open(run).record["account"]  # the third is held out, so never augmented
+    ours, alone = (read_csv(folder / "rollouts.csv") for folder in (run, launcher.folder / "run"))
+    assert len(ours) > 1
+    assert [float(row["mean_return"]) for row in ours] == pytest.approx(
+        [float(row["mean_return"]) for row in alone], abs=1e-4
+    )
+
+
+IMPATIENT = """
+import socket, sys, streamtrain.models
+from streamtrain.cli.main import main
+from streamtrain.training import rendezvous
+rendezvous._REMINDER_SECONDS, rendezvous._LIMIT_SECONDS = 0, int(sys.argv[1])
+rendezvous._HANDSHAKE_SECONDS = 3
+strangers = [socket.create_server(("localhost", int(port))) for port in sys.argv[2:]]
+sys.exit(main(["fit", "--config", "settings.json", "--run-dir", "run"]))
+"""
+
+
+def first_of_three(launcher, *arguments):
+    jobs = {"worker": [f"localhost:{port}" for port in (2222, 2223, 2224)]}
+    config = json.dumps({"cluster": jobs, "task": {"type": "worker", "index": 0}})
+    return launcher.start({"TF_CONFIG": config}, "-c", IMPATIENT, *arguments)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("taken", "status", "message"),
+    [
+        ([2223], 1, "or cannot be reached from localhost:2222: localhost:2224\n"),
+        ([2223, 2224], -signal.SIGKILL, "a worker has ended, or another program has its port"),
+        ([2222], 2, "cannot listen on the port of localhost:2222"),
+    ],
+)
+def test_a_cluster_that_never_comes_together_ends_with_the_cause(launcher, taken, status, message):
+    ((_, errors),) = ended([first_of_three(launcher, 1, *taken)], [status], seconds=120)
+    assert message in errors and not (launcher.folder / "run").exists()
+
+
+@pytest.mark.long
+def test_a_worker_says_whom_it_waits_for_and_heeds_a_signal_meanwhile(launcher):
+    worker = first_of_three(launcher, 200, 2224)
+    assert "warning: still waiting for these workers to start: localhost:2223\n" in worker.stderr
+    worker.terminate()
+    ended([worker], [143], seconds=60)
+
+
 def test_workers_that_disagree_are_refused_before_anything_is_written(launcher):
     workers = launcher.fit(2, each=lambda rank: ["--seed", rank])
     for _, errors in ended(workers, [2, 2]):
@@ -246,6 +323,7 @@ def test_workers_that_disagree_are_refused_before_anything_is_written(launcher):
         ({"cluster": {"worker": ["a:1", "b:1"]}, "task": {"type": "worker", "index": 2}}, "has no worker 2"),
         ({"cluster": {"worker": ["a:1"], "ps": ["b:1"]}, "task": {"type": "ps", "index": 0}}, "not ps"),
         ({"cluster": {"worker": ["a", "b"]}, "task": {"type": "worker", "index": 0}}, "HOST:PORT"),
+        ({"cluster": {"worker": ["a:1", "b:70000"]}, "task": {"type": "worker", "index": 0}}, "HOST:PORT"),
         ({"cluster": {"worker": ["a:1", "a:1"]}, "task": {"type": "worker", "index": 0}}, "same address"),
     ],
 )

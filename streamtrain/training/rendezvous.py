@@ -1,0 +1,99 @@
+"""Waiting for the other workers to start.
+
+TensorFlow would wait for them itself, but it holds the interpreter's lock meanwhile, so that no message could
+be printed and no signal heeded.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from streamtrain.errors import LostWorkerError, StreamtrainError, listing, warn
+
+_REMINDER_SECONDS, _LIMIT_SECONDS = 30, 900
+_POLL_SECONDS, _CONNECT_SECONDS = 0.2, 2.0
+_HANDSHAKE_SECONDS = 120  # from when all have started
+_WATCHDOG = """
+import os, select, signal, sys
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    signal.signal(number, signal.SIG_IGN)
+parent, seconds, message = sys.argv[1:]
+if not select.select([0], [], [], float(seconds))[0]:
+    try:
+        print(message, file=sys.stderr, flush=True)
+    finally:
+        os.kill(int(parent), signal.SIGKILL)
+"""
+
+
+def await_others(own: str, addresses: Sequence[str]) -> None:
+    """Listen on the port of `own` until each other HOST:PORT has answered once.
+
+    A worker that is done first hands its port to TensorFlow, which answers in its place.
+    """
+    missing = [address for address in addresses if address != own]
+    began, has_reminded = time.monotonic(), False
+    with _listening(own):
+        while missing := [address for address in missing if not _answers(address)]:
+            waited = time.monotonic() - began
+            if waited > _LIMIT_SECONDS:
+                raise LostWorkerError(
+                    f"these workers have not started within {_LIMIT_SECONDS // 60} minutes, or cannot be "
+                    f"reached from {own}: {listing(missing)}"
+                )
+            if waited > _REMINDER_SECONDS and not has_reminded:
+                has_reminded = True
+                warn(f"still waiting for these workers to start: {listing(missing)}")
+            time.sleep(_POLL_SECONDS)
+
+
+@contextmanager
+def limited_handshake(addresses: Sequence[str]) -> Iterator[None]:
+    """Have another process kill this one if the block hangs, as TensorFlow does on a worker that has gone."""
+    message = (
+        f"error: cannot join the cluster of {listing(addresses)} within {_HANDSHAKE_SECONDS} s: "
+        "a worker has ended, or another program has its port. Start all again."
+    )
+    command = [
+        sys.executable,
+        "-I",
+        "-S",
+        "-c",
+        _WATCHDOG,
+        str(os.getpid()),
+        str(_HANDSHAKE_SECONDS),
+        message,
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE):  # it ends when that pipe is closed
+        yield
+
+
+def _listening(address: str) -> socket.socket:
+    """On every interface, as TensorFlow will. Nothing is accepted or read."""
+    both = socket.has_dualstack_ipv6()
+    try:
+        return socket.create_server(
+            ("", _parts(address)[1]),
+            family=socket.AF_INET6 if both else socket.AF_INET,
+            backlog=socket.SOMAXCONN,
+            dualstack_ipv6=both,
+        )
+    except OSError as error:
+        raise StreamtrainError(f"this worker cannot listen on the port of {address}: {error}") from None
+
+
+def _answers(address: str) -> bool:
+    try:
+        socket.create_connection(_parts(address), _CONNECT_SECONDS).close()
+    except OSError:  # also while its name is not known yet, as before its pod has started
+        return False
+    return True
+
+
+def _parts(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
