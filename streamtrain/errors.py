@@ -7,6 +7,7 @@ import traceback
 import warnings
 from collections.abc import Iterable
 from itertools import dropwhile
+from numbers import Integral
 from types import ModuleType
 from typing import Any
 
@@ -39,6 +40,11 @@ def warn(message: str) -> None:
     warnings.warn(message, StreamtrainWarning, stacklevel=2)
 
 
+def check_whole(name: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise StreamtrainError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
 def listing(names: Iterable[object], limit: int = 12) -> str:
     """`a, b, c and 5 more`."""
     texts = [str(name) for name in names]
@@ -49,14 +55,14 @@ def listing(names: Iterable[object], limit: int = 12) -> str:
 def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     """A message for a name that does not exist, with the nearest ones that do."""
     valid = list(valid)
+    if "," in name and all(part.strip() in valid for part in name.split(",")):
+        return f"unknown {kind} {name!r}. Separate them with spaces, not commas."
     inside = [other for other in valid if name and name.lower() in other.lower()]
     initials = [
         other for other in valid if _initials(other) == name.lstrip("-") and len(_initials(other)) > 1
     ]
     bare = {other.lstrip("-"): other for other in valid}  # or all flags would be alike in their dashes
     close = [bare[other] for other in difflib.get_close_matches(name.lstrip("-"), bare)]
-    if "," in name and all(part.strip() in valid for part in name.split(",")):
-        return f"unknown {kind} {name!r}. Separate them with spaces, not commas."
     if near := list(dict.fromkeys(initials or close + inside))[:3]:
         return f"unknown {kind} {name!r}. Did you mean {' or '.join(near)}?"
     return f"unknown {kind} {name!r}. Choose from: {listing(valid, 30) or '(none)'}"

@@ -83,6 +83,7 @@ def learn(
     given = {name: value for name, value in values.items() if value is not None}
     helper = None if isinstance(given.get(algorithm.helper, ""), str) else given.pop(algorithm.helper)
     own_envs = take_own_envs(given)
+    has_objects = bool(own_envs or callbacks) or any(it is not None for it in (model, dataset, helper))
     resuming.check_resume_flags(resume, allow_changes, run_dir)
     resuming.restore_from_mirror(run_dir if resume else None, given.get("mirror"))
     resumed = resuming.run_to_resume(run_dir if resume else None, algorithm.name)
@@ -101,8 +102,7 @@ def learn(
     with ExitStack() as stack:
         if resumed:
             stack.enter_context(run.locked())
-            run.record = RunFolder.open(run.path).record
-        resuming.check_folders(run, settings)
+        resuming.check_folders(run, settings, bool(resumed))
         start = resuming.resume_point(run) if resumed else None
         pool, relief = stack.enter_context(
             watched_pool(settings.workers, settings.load_timeout, settings.memory_limit)
@@ -138,9 +138,8 @@ def learn(
             model = user_code.load(settings.model, "--model")
         built = build_actor(world, settings, made_early(model, settings.seed), run if start else None)
         kind = getattr(import_module(f"streamtrain.algorithms.{algorithm.name}"), algorithm.name.capitalize())
-        fitting = Fitting(
-            kind(setup, built, start, callbacks), built, pool, relief, run, display, start, grounds
-        )
+        course = kind(setup, built, start, callbacks)
+        fitting = Fitting(course, built, pool, relief, run, display, start, grounds, has_objects)
         if not resumed:
             stack.enter_context(run.claimed())
         fitting.run(callbacks, deadline)

@@ -52,10 +52,6 @@ class Rounds(Course):
         super().__init__(settings := setup.settings, Crew(), tf.distribute.get_strategy())
         self.setup = setup
         self.command = setup.algorithm.name
-        own_helper = setup.has_helper and not getattr(setup.options, setup.algorithm.helper)
-        self.has_python_data = own_helper or bool(
-            setup.demos and not (settings.episodes_dir or settings.loader)
-        )
         self.replay = Replay(setup.run / REPLAY, setup.demos)
         self.progress = RoundProgress.of(start, setup.options)
         named = setup.run.record.get("milestones", {})  # some are named after their checkpoint was saved

@@ -13,9 +13,8 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.options import flag
 from streamtrain.runs.settings import Settings
 from streamtrain.runtime.signature import InputPort, Signature
-from streamtrain.training.crew import PLACEMENT
 from streamtrain.training.loading import model_source
-from streamtrain.training.resuming import starting_point
+from streamtrain.training.resuming import starting_point, without_placement
 from streamtrain.training.sources import anchored, labelled_paths
 
 
@@ -23,7 +22,7 @@ def settle(
     algorithm: Algorithm, given: Mapping[str, Any], resumed: RunFolder | None, own_model: bool
 ) -> tuple[Settings, RoundOptions]:
     if resumed:
-        base = resumed.record["algorithm"]["config"] | dict.fromkeys(PLACEMENT)
+        base = without_placement(resumed.record["algorithm"]["config"])
     else:
         base = _of_the_clone(given, own_model) if given.get("init_from") else {}
     values = {name: value for name, value in (base | dict(given)).items() if value is not None}

@@ -6,6 +6,7 @@ import shlex
 
 from streamtrain.algorithms.collecting import NAMES, SETTINGS, CollectOptions, collect
 from streamtrain.cli.flags import (
+    STORED_MODEL,
     Parser,
     add_checkpoint_flag,
     add_settings,
@@ -25,7 +26,7 @@ def add_flags(parser: Parser) -> None:
     add_checkpoint_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     add_settings(parser, kind=CollectOptions)
-    add_settings(parser, SETTINGS)
+    add_settings(parser, SETTINGS, helps=STORED_MODEL)
 
 
 def run(arguments: argparse.Namespace) -> None:

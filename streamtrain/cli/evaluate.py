@@ -4,7 +4,14 @@ import argparse
 import json
 from pathlib import Path
 
-from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_checkpoint_flag, add_settings, given_settings
+from streamtrain.cli.flags import (
+    SOURCE_SETTINGS,
+    STORED_MODEL,
+    Parser,
+    add_checkpoint_flag,
+    add_settings,
+    given_settings,
+)
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
 from streamtrain.training.assessment import assess
@@ -15,6 +22,7 @@ _SPLITS = {"val": "held-out episode(s)", "train": "training episode(s)", "all": 
 
 
 def add_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s RUN [flags]"
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_argument(
         "--split",
@@ -26,9 +34,8 @@ def add_flags(parser: Parser) -> None:
     )
     add_checkpoint_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    add_settings(
-        parser, [*SOURCE_SETTINGS, "model", "on_error", "batch_size", "window", "workers", "load_timeout"]
-    )
+    names = [*SOURCE_SETTINGS, "model", "on_error", "batch_size", "window", "workers", "load_timeout"]
+    add_settings(parser, names, helps=STORED_MODEL | {"batch_size": "episodes or windows at a time"})
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from streamtrain.cli.flags import (
+    STORED_MODEL,
     Parser,
     add_checkpoint_flag,
     add_settings,
@@ -27,7 +28,7 @@ def add_flags(parser: Parser) -> None:
     add_checkpoint_flag(parser)
     parser.add_argument("--quantize", metavar="|".join(QUANTIZATIONS), help="smaller weights, for litert")
     parser.add_argument("--json", action="store_true", help="print policy.json")
-    add_settings(parser, SETTINGS)
+    add_settings(parser, SETTINGS, helps=STORED_MODEL)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -68,7 +69,7 @@ def _in_words(description: dict[str, Any], out: Path) -> str:
             ),
             "define": "\n".join(f"{name}={text}" for name, text in description["origin"]["define"].items()),
             "checked": f"against the model, on {check['steps']} {kind} steps and {resets} reset(s)",
-            "error": aligned(errors),
+            "differs": aligned(errors),
             "run it": f"st.load_policy({str(out)!r}), or on the robot through {out / 'runner.py'}",
         }
     )

@@ -11,10 +11,12 @@ from typing import Any, NoReturn
 
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.runs.checkpoints import CHOICES
+from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.options import Options, flag, takes_several
 from streamtrain.runs.settings import Settings, overridden
 
 SOURCE_SETTINGS = ("episodes_dir", "format", "format_options", "loader", "define")
+STORED_MODEL = {"model": "where the run's own layers are, if that file has moved"}  # as `helps`
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,13 +34,26 @@ class Parser(argparse.ArgumentParser):
         for word in arguments:
             name = word.partition("=")[0]
             if name.startswith("--") and name != "--" and name not in self._option_string_actions:
-                raise StreamtrainError(unknown("flag", name, self._option_string_actions))
+                raise StreamtrainError(self._unknown(name))
         parsed, rest = self.parse_known_args(arguments)
+        if (
+            rest
+            and getattr(parsed, "run_dir", True) is None
+            and (vars(parsed).get("resume") or RunFolder(rest[0]).has_run)
+        ):
+            raise StreamtrainError(f"unexpected {rest[0]!r}. Did you mean --run-dir {rest[0]}?")
         if rest and getattr(parsed, "episodes_dir", True) is None:
             raise StreamtrainError(f"unexpected {rest[0]!r}. Did you mean --episodes-dir {rest[0]}?")
         if rest:
             self.error(f"unrecognized arguments: {' '.join(rest)}")
         return parsed
+
+    def _unknown(self, name: str) -> str:
+        if name == "--run-dir" and self.has_positionals:
+            return f"unknown flag '--run-dir'. Give the run first, as in `{self.prog} RUN`."
+        if name == "--out" and "--run-dir" in self._option_string_actions:
+            return "unknown flag '--out'. Did you mean --run-dir?"
+        return unknown("flag", name, self._option_string_actions)
 
 
 def add_settings(

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from streamtrain.cli.flags import (
+    STORED_MODEL,
     Parser,
     add_checkpoint_flag,
     add_settings,
@@ -47,7 +48,7 @@ def add_flags(parser: Parser) -> None:
     )
     parser.add_argument("--render", action="store_true", help="show the episodes as they run")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    add_settings(parser, SETTINGS)
+    add_settings(parser, SETTINGS, helps=STORED_MODEL)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from streamtrain.data.episode import Columns, Description, blame, describe_episode, open_episode
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import EpisodeLoader, note_attributes
-from streamtrain.errors import EpisodeError, StreamtrainError, listing, unknown, warn
+from streamtrain.errors import EpisodeError, StreamtrainError, check_whole, listing, unknown, warn
 
 _Describer = Callable[[str], Description]
 
@@ -124,8 +124,7 @@ class Dataset:
         return part
 
     def _cut(self, count: int, seed: int) -> tuple[Self, Self]:
-        if not isinstance(seed, int | np.integer) or seed < 0:
-            raise StreamtrainError(f"a seed is a whole number of at least 0, not {seed!r}")
+        check_whole("`seed`", seed, 0)
         order = np.random.default_rng(seed).permutation(len(self))
         first, second = ([self._keys[i] for i in np.sort(part)] for part in (order[:count], order[count:]))
         return self._with(first), self._with(second)

@@ -1,6 +1,5 @@
 """From an id, a reference or a function to something that makes an environment in any process."""
 
-import ast
 import contextlib
 import importlib
 import inspect
@@ -10,11 +9,11 @@ from typing import Any
 
 from streamtrain import user_code
 from streamtrain.errors import StreamtrainError, require
+from streamtrain.runs.options import literal
 from streamtrain.runs.settings import Settings
 
 # Packages that register their ids on import, by the start of those ids. A namespace is tried as it is.
 _REGISTRARS = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "Meta-World/": "metaworld", "ALE/": "ale_py"}
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 @dataclass(frozen=True)
@@ -82,22 +81,13 @@ def take_own_envs(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def env_makers(own: Mapping[str, Any], settings: Settings) -> list[EnvMaker]:
-    options = {name: _value(text) for name, text in settings.env_options.items()}
+    options = {name: literal(text) for name, text in settings.env_options.items()}
     named = dict(own) or {
         name.rpartition(":")[2] if is_reference(name) else name: name for name in settings.env
     }
     if not own and len(named) < len(settings.env):
         named = {name: name for name in settings.env}
     return [EnvMaker(name, _source(given), options, settings.horizon) for name, given in named.items()]
-
-
-def _value(given: Any) -> Any:
-    """From the command line: a number, a truth value or a list if it reads as one, else the text."""
-    if not isinstance(given, str):
-        return given
-    with contextlib.suppress(ValueError, SyntaxError):
-        return _WORDS[given.lower()] if given.lower() in _WORDS else ast.literal_eval(given)
-    return given
 
 
 def _source(given: Any) -> Any:

@@ -137,12 +137,14 @@ class Simulator:
         return Reply(outcome, episode.inputs)
 
     def _undeclared(self, error: Exception, outcome: Outcome, was_made: bool) -> str:
+        if type(error).__name__ == "DependencyNotInstalled":  # Gymnasium's, which says what to install
+            return f"{self.maker.name}: {error}"
         if not was_made:
             return f"cannot make {self.maker.name}:\n\n{own_traceback(error)}"
+        advice = f"\n\nTo count such episodes as failures and go on, add --env-errors {type(error).__name__}"
         return (
             f"{self.maker.name} failed after {outcome.length} step(s) of the episode with seed "
-            f"{outcome.seed}:\n\n{own_traceback(error)}\n\n"
-            f"To count such episodes as failures and go on, add --env-errors {type(error).__name__}"
+            f"{outcome.seed}:\n\n{own_traceback(error)}{'' if isinstance(error, ImportError) else advice}"
         )
 
     def _env(self, seat: int, render_mode: str | None) -> Any:

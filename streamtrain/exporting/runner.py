@@ -25,7 +25,7 @@ Written by streamtrain {__version__}.
 _ENDING = """
 
 if __name__ == "__main__":  # a check to run on the robot
-    print(__doc__, load_policy(Path(__file__).parent), sep="\\n")
+    print(load_policy(Path(__file__).parent))
 """
 
 

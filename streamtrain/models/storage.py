@@ -14,6 +14,8 @@ from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.interception import all_layers
 from streamtrain.models.layers import replace_time_distributed
 
+_MISSING = re.compile(r"Could not locate (class|function) '(.+?)'")
+
 
 def save_model(model: keras.Model, path: Path) -> None:
     """Without the optimiser that callbacks find on a model in training: checkpoints hold that."""
@@ -33,7 +35,8 @@ def load_model(
     try:
         model = keras.saving.load_model(path, dict(custom_objects or {}), compile=False, safe_mode=safe_mode)
     except Exception as error:
-        raise StreamtrainError(f"cannot load {path}: {_cause(error)}") from error
+        reason = None if _MISSING.search(str(error)) else error  # whose tracebacks would add nothing
+        raise StreamtrainError(f"cannot load {path}: {_cause(error)}") from reason
     replace_time_distributed(model)
     return model
 
@@ -41,11 +44,7 @@ def load_model(
 def copy_model(model: keras.Model, trial: Callable[[keras.Model], object] = lambda copy: None) -> keras.Model:
     """An independent copy, made through a file so that a model that cannot be saved fails here and now."""
     layers = all_layers(model)
-    parts = [part for layer in layers for part in (layer, *vars(layer).values()) if callable(part)]
-    named = [part if inspect.isfunction(part) else type(part) for part in parts]
-    own = {
-        part.__name__: part for part in named if not str(part.__module__).startswith(("keras.", "builtins"))
-    }
+    own = _custom_objects(model)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.keras")
         try:
@@ -66,10 +65,29 @@ def copy_model(model: keras.Model, trial: Callable[[keras.Model], object] = lamb
             ) from error
 
 
+def own_layers(model: keras.Model) -> list[str]:
+    """The names of the user's classes, which a program must have before it can load the model."""
+    return [
+        name
+        for name, part in _custom_objects(model).items()
+        if inspect.isclass(part)
+        and issubclass(part, keras.Layer)
+        and not part.__module__.startswith(("streamtrain.", "keras_hub."))
+    ]
+
+
+def _custom_objects(model: keras.Model) -> dict[str, Any]:
+    parts = [part for layer in all_layers(model) for part in (layer, *vars(layer).values()) if callable(part)]
+    named = [part if inspect.isfunction(part) else type(part) for part in parts]
+    return {
+        part.__name__: part for part in named if not str(part.__module__).startswith(("keras.", "builtins"))
+    }
+
+
 def _cause(error: BaseException) -> str:
     """Keras nests the cause in messages that repeat the model's whole configuration."""
     text = str(error)
-    if missing := re.search(r"Could not locate (class|function) '(.+?)'", text):
+    if missing := _MISSING.search(text):
         return (
             f"it uses the custom {missing[1]} {missing[2]}. Decorate that with "
             "@keras.saving.register_keras_serializable() and import it first, or pass it in custom_objects."

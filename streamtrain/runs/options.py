@@ -1,5 +1,6 @@
 """Dataclass fields that know how to read and check themselves, from Python values or from text."""
 
+import ast
 import contextlib
 import dataclasses
 import math
@@ -14,6 +15,7 @@ from typing import Any, Self
 from streamtrain.errors import StreamtrainError, unknown
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
 _EXPECTED = {
     int: "a whole number",
     float: "a number, such as 0.001 or 1e-3",
@@ -80,6 +82,15 @@ class Options:
         """Plain values, fit for JSON and YAML."""
         values = dataclasses.asdict(self)
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def literal(given: Any) -> Any:
+    """A keyword for a user's code: a number, a truth value or a list if it reads as one, else the text."""
+    if not isinstance(given, str):
+        return given
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        return _WORDS[given.lower()] if given.lower() in _WORDS else ast.literal_eval(given)
+    return given
 
 
 def takes_several(kind: Any) -> bool:

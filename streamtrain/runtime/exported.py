@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.errors import StreamtrainError
-from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State, check_whole
+from streamtrain.errors import StreamtrainError, check_whole
+from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
 DESCRIPTION = "policy.json"
@@ -34,7 +34,7 @@ def load_policy(
         threads: for LiteRT and ONNX Runtime. More than one pays only with cameras.
         raw: also give what the network computed before each choice, such as logits, as `NAME (raw)`.
     """
-    check_whole("threads", threads, 1)
+    check_whole("`threads`", threads, 1)
     folder = Path(folder).expanduser()
     description = read_description(folder)
     if description["format"] == "h5":  # the files name streamtrain's own layers

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.errors import StreamtrainError, listing
+from streamtrain.errors import StreamtrainError, check_whole, listing
 from streamtrain.runtime.signature import InputPort, Signature
 
 Arrays = dict[str, np.ndarray]
@@ -71,13 +71,8 @@ class Policy(ABC):
 
 def noise_generator(seed: int) -> np.random.Generator:
     """Not `default_rng(seed)`, which is what an environment with the same seed draws its secrets from."""
-    check_whole("seed", seed, 0)
+    check_whole("`seed`", seed, 0)
     return np.random.default_rng([seed, 1])
-
-
-def check_whole(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise StreamtrainError(f"`{name}` must be a whole number of at least {least}, not {value!r}")
 
 
 def draw_noise(signature: Signature, rng: np.random.Generator, count: int = 1) -> Arrays:

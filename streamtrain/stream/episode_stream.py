@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from numbers import Integral
 from typing import Self
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.reader import Reader
-from streamtrain.errors import StreamtrainError, unknown
+from streamtrain.errors import StreamtrainError, check_whole, unknown
 from streamtrain.stream.batch import Batch
 from streamtrain.stream.cache import make_cache
 from streamtrain.stream.faults import Faults
@@ -141,5 +140,5 @@ class EpisodeStream:
 def _check_counts(least: int, **counts: int | None) -> None:
     for name, count in counts.items():
         optional = name in ("window", "buffer_bytes", "workers", "cache_bytes", "stride")
-        if not (count is None and optional) and not (isinstance(count, Integral) and count >= least):
-            raise StreamtrainError(f"{name} must be a whole number of at least {least}, not {count!r}")
+        if count is not None or not optional:
+            check_whole(name, count, least)

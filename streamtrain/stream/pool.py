@@ -224,8 +224,7 @@ class _Keeper(threading.Thread):
                 reported = key
                 warn(
                     f"episode {key!r} has been {self._duty.doing} for {seconds:.0f} s in process "
-                    f"{process.pid}. "
-                    "Still waiting; --load-timeout sets a limit."
+                    f"{process.pid}. Still waiting; --load-timeout sets a limit."
                 )
 
     def _bury(self, process: LoaderProcess, crashes: Counter[str | None]) -> None:

@@ -36,7 +36,7 @@ class Relief:
     def add(self, feed: Feed) -> Feed:
         self._feeds.add(feed)
         feed.shedding = self._shedding
-        if feed.cache and feed.cache.in_memory:
+        if feed.cache and feed.cache.in_memory and feed.cache not in self._caches:
             self._caches.append(feed.cache)
             self.watch.unmapped.append(feed.cache.arena)
         return feed

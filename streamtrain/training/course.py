@@ -27,7 +27,6 @@ class Course(ABC):
         spec: of the batches.
         chunk: see `recur`.
         columns: of the history, for what `results` gives.
-        has_python_data: episodes or an expert were given as objects, so the command could not resume it.
         row_every: updates between rows of the history within a long epoch.
         is_savable: False while `batches` is halfway through a change.
         milestones: names for the next checkpoint, which is then due at once and kept for good.
@@ -41,7 +40,6 @@ class Course(ABC):
     row_every: int | None = None
     columns: Sequence[str] = ()
     validates = False
-    has_python_data = False
     epochs: int | None = None
     policy: Policy | None = None  # if it acts, for rollouts to use too
 

@@ -12,7 +12,7 @@ import keras
 from streamtrain.envs.rollout import Ground
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.diagram import draw_model
-from streamtrain.models.storage import save_model
+from streamtrain.models.storage import own_layers, save_model
 from streamtrain.models.twin import Twin
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.config import config_text
@@ -30,6 +30,12 @@ from streamtrain.training.trials import Trials
 
 
 class Fitting:
+    """The chief's part of a run.
+
+    Args:
+        has_objects: the caller gave Python objects that no setting names, so the command cannot resume it.
+    """
+
     def __init__(
         self,
         course: Course,
@@ -40,6 +46,7 @@ class Fitting:
         display: Display,
         start: Checkpoint | None,
         grounds: Sequence[Ground],
+        has_objects: bool,
     ) -> None:
         trials = Trials(grounds, built, course.settings, run, display, course.policy) if grounds else None
         self._envs = [ground.name for ground in grounds]
@@ -50,7 +57,7 @@ class Fitting:
         self._run = run
         self._display = display
         self._start = start
-        self._has_callbacks = False
+        self._has_objects = has_objects
         self._loop = Loop(course, built.model, run, relief.watch, display, start, trials)
 
     def _summary(self) -> dict[str, str]:
@@ -58,11 +65,23 @@ class Fitting:
             "model": self._built.describe(self._course.settings),
             **self._course.describe(),
             "run": f"{self._run.path}{f', resumed at update {self._start.update}' if self._start else ''}",
+            "note": self._changed_versions(),
         }
+
+    def _changed_versions(self) -> str:
+        before = self._run.record["versions"] if self._start else {}
+        changes = [
+            f"{name} {before[name]}, now {now}"
+            for name, now in versions().items()
+            if before.get(name, now) != now
+        ]
+        return (
+            f"the weights may differ from an unbroken run's: it had {'; '.join(changes)}" if changes else ""
+        )
 
     def run(self, callbacks: Sequence[keras.callbacks.Callback], deadline: float) -> Twin | None:
         self._display.say(labelled(self._summary()))
-        self._has_callbacks, signals = bool(callbacks), Signals()
+        signals = Signals()
         try:
             with signals.held(), self._pool.checking(signals.check):
                 self._begin()
@@ -123,20 +142,20 @@ class Fitting:
         self._display.say(account if over else f"{account}\nstopped by --max-time. {self._how_to_resume()}")
         self._display.say(f"results: {run / 'report.html'}")
         if twin is not None:
+            own = ", ".join(f"{name!r}: {name}" for name in own_layers(twin))
+            objects = f", custom_objects={{{own}}}" if own else ""
             self._display.say(
                 "the twin matches the trained model. Load it, or export it for a robot:\n"
-                f"  streamtrain.load_policy({str(run.path)!r})\n"
+                f"  streamtrain.load_policy({str(run.path)!r}{objects})\n"
                 f"  streamtrain export {shlex.quote(str(run.path))} --format litert --out DIR"
             )
         return twin
 
     def _how_to_resume(self) -> str:
-        course, folder = self._course, str(self._run.path)
-        settings = course.settings
-        own_model = not (self._built.is_default or settings.model)
-        if self._has_callbacks or own_model or course.has_python_data or (self._envs and not settings.env):
+        folder = str(self._run.path)
+        if self._has_objects:
             return f"To go on, run your program again with\n  run_dir={folder!r}, resume=True"
-        return f"Go on with:\n  streamtrain {course.command} --resume --run-dir {shlex.quote(folder)}"
+        return f"Go on with:\n  streamtrain {self._course.command} --resume --run-dir {shlex.quote(folder)}"
 
     def _record_stop(self, status: str, error: BaseException) -> None:
         # The disk may be what failed, and the first error says so.

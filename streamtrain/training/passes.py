@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -20,6 +21,7 @@ from streamtrain.stream.cache import Cache, make_cache
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.pressure import Relief
+from streamtrain.stream.sampler import Sampler
 from streamtrain.training import devices
 from streamtrain.training.budget import share_out
 from streamtrain.training.building import Built
@@ -49,17 +51,16 @@ class Passes(Course):
     ) -> None:
         super().__init__(settings := plan.settings, crew, devices.strategy_of(crew, settings))
         _warn_of_untrained_memory(built.model, plan)
-        self.has_python_data = not (settings.episodes_dir or settings.loader)
         self._plan = plan
         self._pool = pool
         self._relief = relief
         self._shares = share_out(plan, relief.watch, pool.workers, built.is_default, crew)
-        self._feed = self._feed_of(plan.train, training=True)
+        self._feed = self._own_share_of(plan.train, training=True)
         self._ledger = Ledger(plan)
         self._entries: list[Entry] = []  # of the latest batch
         self._told = {split.name: set(split.faults.skipped) for split in plan.splits}
         self.validates = bool(plan.held_out.survey.keys)
-        self._held_out = self._feed_of(plan.held_out, training=False) if self.validates else None
+        self._held_out = self._own_share_of(plan.held_out, training=False) if self.validates else None
         self.objective = Cloning(built.model, built.signature, settings.loss_weights, plan.sources)
         self.spec = plan.train.reader.spec
         self.chunk = plan.recurrent_chunk()
@@ -139,8 +140,11 @@ class Passes(Course):
         self._feed.release()
         account = self._ledger.reconcile(self.progress)
         split = self._plan.held_out if self.validates else self._plan.train
-        feed = self._held_out or self._feed_of(split, training=False)
-        feed.sampler = split.sampler(self.settings, shuffle=False)  # every row, since only the chief finishes
+        earlier = self._held_out or self._feed
+        earlier.release()
+        # The chief alone takes every row, in batches no larger than the share that its budget is for.
+        sampler = split.sampler(replace(self.settings, batch_size=earlier.sampler.most_rows), shuffle=False)
+        feed = self._feed_of(split, sampler, earlier.cache, training=False)
         evaluate_fully(measure, feed).write(run.path, split.name)
         self._ledger.write(run)
         return account
@@ -171,12 +175,16 @@ class Passes(Course):
         for split in self._plan.splits:
             split.faults.skipped.update(start.state["skipped"][split.name])
 
-    def _feed_of(self, split: Split, training: bool) -> Feed:
+    def _own_share_of(self, split: Split, training: bool) -> Feed:
         sampler = split.sampler(self.settings, training, self.crew)
+        return self._feed_of(split, sampler, self._cache_of(split), training)
+
+    def _feed_of(self, split: Split, sampler: Sampler, cache: Cache | None, training: bool) -> Feed:
         share = _TRAINING_SHARE if training else 1 - _TRAINING_SHARE
         buffer = int(self._shares.buffer * share)
-        feed = Feed(self._pool, split.reader, sampler, split.faults, buffer, training, self._cache_of(split))
-        return self._relief.add(feed)
+        return self._relief.add(
+            Feed(self._pool, split.reader, sampler, split.faults, buffer, training, cache)
+        )
 
     def _cache_of(self, split: Split) -> Cache | None:
         """Each split has a part of the room in proportion to its steps."""

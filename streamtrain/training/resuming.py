@@ -10,16 +10,17 @@ from streamtrain.data.dataset import Dataset
 from streamtrain.data.fields import Spec, fields_record
 from streamtrain.data.summary import Summary
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.formats.blend import source_labels, source_of
+from streamtrain.formats.blend import definitions_for, source_labels, source_of
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.mirror import Mirror
 from streamtrain.runs.options import flag
-from streamtrain.runs.settings import Settings
-from streamtrain.training.crew import PLACEMENT
+from streamtrain.runs.settings import Settings, overridden, quickened
+from streamtrain.training.crew import PLACEMENT, Crew
 from streamtrain.training.plan import Plan
 from streamtrain.training.progress import Progress
+from streamtrain.training.sources import anchored, labelled_paths
 from streamtrain.training.splitting import Episodes
 
 # These say how long, where and with what a run goes on; what the data holds is compared by digest.
@@ -62,11 +63,37 @@ def run_to_resume(path: str | os.PathLike[str] | None, command: str) -> RunFolde
     return run
 
 
-def check_folders(run: RunFolder, settings: Settings) -> None:
-    """A run whose record has not been read is a new one."""
-    if not run.record:
+def check_folders(run: RunFolder, settings: Settings, resume: bool, writes: bool = True) -> None:
+    """Read the record of a run that goes on. If this process `writes`, refuse places that it may not use."""
+    if resume and run.has_run:
+        run.record = RunFolder.open(run.path).record
+    elif writes:
         run.check_unused()
-    Mirror(run, settings.mirror).check()
+        run.record = {}
+    if writes:
+        Mirror(run, settings.mirror).check()
+
+
+def settled(given: Mapping[str, Any], resumable: str | os.PathLike[str] | None, crew: Crew) -> Settings:
+    """The given settings of `fit`, over those of the run that it resumes or takes its first weights from."""
+    given = {name: value for name, value in given.items() if value is not None}
+    settings = Settings.from_values(
+        {name: given.get(name) for name in ("mirror", "init_from", "episodes_dir")}
+    )
+    if crew.is_chief:
+        restore_from_mirror(resumable, settings.mirror)
+    crew.meet()
+    base = {}
+    if resumed := run_to_resume(resumable, "fit"):
+        base = without_placement(resumed.record["settings"])
+    elif settings.init_from:
+        base = _inherited_network(settings.init_from)
+        base["define"] = definitions_for(labelled_paths(settings), base["define"])
+    return anchored(quickened(Settings.from_values(overridden(base, given))))
+
+
+def without_placement(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in PLACEMENT}
 
 
 def common_ground(plan: Plan, start: Checkpoint | None) -> dict[str, Any]:
@@ -88,7 +115,7 @@ def starting_point(reference: str) -> tuple[RunFolder, str]:
     return RunFolder.open(path), which
 
 
-def inherited_network(reference: str) -> dict[str, Any]:
+def _inherited_network(reference: str) -> dict[str, Any]:
     """The settings that shape the network of the run whose weights a new one starts from."""
     settings = starting_point(reference)[0].settings.to_values()
     return {

@@ -3,13 +3,12 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from streamtrain.envs.making import env_makers, take_own_envs
 from streamtrain.envs.rollout import Ground
-from streamtrain.errors import StreamtrainError, listing
+from streamtrain.errors import StreamtrainError, check_whole, listing
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.options import flag
@@ -98,9 +97,8 @@ def settings_of_the_run(
 
 
 def _check(settings: Settings, episodes: int, seed: int, out: object, render: bool) -> None:
-    for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0)):
-        if not isinstance(value, Integral) or value < least:
-            raise StreamtrainError(f"--{name} must be a whole number of at least {least}, not {value!r}")
+    check_whole("--episodes", episodes, 1)
+    check_whole("--seed", seed, 0)
     if settings.videos and render:
         raise StreamtrainError(
             "give --videos or --render, not both: an environment renders in one way at a time"

@@ -16,6 +16,7 @@ from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.blend import blended, definitions_for
 from streamtrain.formats.detection import open_loader
 from streamtrain.runs.folder import REPLAY, RunFolder
+from streamtrain.runs.options import literal
 from streamtrain.runs.settings import MODEL_SUFFIXES, Settings, overridden
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.survey import find_spec
@@ -23,6 +24,7 @@ from streamtrain.stream.survey import find_spec
 NO_TWIN, DERIVED_TWIN = "none", "auto"
 
 _LABEL = re.compile(r"[\w.-]+")
+_TEXT_TYPE = re.compile(r"(^|'|\| |Optional\[|Union\[)str\b")  # and not list[str]
 
 
 def anchored(settings: Settings) -> Settings:
@@ -179,7 +181,14 @@ def _own_loader(reference: str, path: str | None, options: dict[str, str]) -> Ep
             f"--loader: cannot call {make.__name__}{inspect.signature(make)}: {error}. It is given "
             "--episodes-dir, if any, as its first argument, and --format-options as keywords."
         ) from None
-    loader = make(*arguments, **options)
+    texts = {name for name, parameter in inspect.signature(make).parameters.items() if _takes_text(parameter)}
+    loader = make(
+        *arguments, **{name: text if name in texts else literal(text) for name, text in options.items()}
+    )
     if not isinstance(loader, EpisodeLoader):
         raise StreamtrainError(f"--loader: {make.__name__} must be a subclass of streamtrain.EpisodeLoader")
     return loader
+
+
+def _takes_text(parameter: inspect.Parameter) -> bool:
+    return isinstance(parameter.default, str) or bool(_TEXT_TYPE.search(str(parameter.annotation)))

@@ -6,24 +6,24 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Never
 
 from streamtrain import user_code
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.envs.making import env_makers, take_own_envs
 from streamtrain.envs.rollout import Ground
-from streamtrain.errors import StreamtrainError
-from streamtrain.formats.blend import definitions_for, source_labels
+from streamtrain.errors import StreamtrainError, listing
+from streamtrain.formats.blend import source_labels
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.settings import Settings, overridden, quickened
+from streamtrain.runs.settings import Settings
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.pressure import watched_pool
+from streamtrain.stream.pressure import Relief, watched_pool
 from streamtrain.training.choice import check_named_fields, choose_fields, warn_of_leaks
-from streamtrain.training.crew import PLACEMENT, assemble
+from streamtrain.training.crew import assemble
 from streamtrain.training.plan import Plan, describe, digest, make_plan
 from streamtrain.training.progress import Progress
 from streamtrain.training.resuming import (
@@ -31,13 +31,11 @@ from streamtrain.training.resuming import (
     check_resume_flags,
     check_unchanged,
     common_ground,
-    inherited_network,
     initial_weights,
     is_finished,
     keep_sides,
-    restore_from_mirror,
     resume_point,
-    run_to_resume,
+    settled,
     skipped_in_training,
 )
 from streamtrain.training.rolling_out import check_rollouts
@@ -45,9 +43,7 @@ from streamtrain.training.signals import SignalledError
 from streamtrain.training.sources import (
     DERIVED_TWIN,
     NO_TWIN,
-    anchored,
     check_loader_given,
-    labelled_paths,
     open_source,
     source_name,
 )
@@ -68,8 +64,8 @@ class Trainer:
         validation: the episodes to hold out. Default: split from `dataset`.
         twin: False to do without one; or your own one-step model, or a function that builds it.
         callbacks: ordinary Keras callbacks.
-        resume: go on with the run in `run_dir`, with its settings, or start it if there is none. A
-            dataset, model or callbacks that were Python objects must be given again.
+        resume: go on with the run in `run_dir`, with its settings, or start it if there is none. What
+            was given as a Python object, and `validation`, must be given again.
         allow_changes: resume although the data or the settings differ.
         quiet: print nothing but warnings.
         settings: any flag of `streamtrain fit`, spelled with underscores, such as `batch_size=8`.
@@ -110,12 +106,14 @@ class Trainer:
         Settings.check_names(settings)
         self._resume, self._allow_changes = resume, allow_changes
         self._callbacks = list(callbacks)
+        objects = (dataset, model, validation, None if isinstance(twin, str | bool) else twin)
+        self._has_objects = bool(own_envs or self._callbacks) or any(it is not None for it in objects)
         self.model: Any = None
         self.twin: Any = None
         self._crew = crew = assemble(settings)
         self._display = Display(quiet or not crew.is_chief)
         with crew.together():
-            self._settings = self._settle(settings, run_dir)
+            self._settings = settled(settings, run_dir if resume else None, crew)
             could_start = self._settings.episodes_dir or self._settings.loader
             if dataset is None and resume and run_dir and (RunFolder(run_dir).has_run or not could_start):
                 check_loader_given(RunFolder.open(run_dir).record, self._settings)
@@ -125,7 +123,7 @@ class Trainer:
             name = source_name(self._settings) or type(self._dataset.loader).__name__
             usual = crew.chiefs(str(RunFolder.named_after(name).path))
             self._run = RunFolder(usual if run_dir is None else run_dir)
-            self._check_folders()
+            check_folders(self._run, self._settings, resume, writes=crew.is_chief)
             check_rollouts(self._settings, bool(self._envs), self._run.record.get("envs", ()))
             self._episodes = choose_episodes(self._dataset, held_out, self._settings)
             self._choose_model(model, twin)
@@ -141,54 +139,67 @@ class Trainer:
         rows = read_csv(self._run / "history.csv")
         return [{name: float(value) for name, value in row.items() if value} for row in rows]
 
-    def fit(self) -> Path:
+    def fit(self, **misplaced: Never) -> Path:
         """Train, and return the run folder. It is made only once data and model have passed their checks.
 
         On SIGINT or SIGTERM a checkpoint is saved, and then `KeyboardInterrupt` or `SystemExit` is raised.
         """
+        if misplaced:
+            raise StreamtrainError(f"fit() takes no settings. Give {listing(misplaced)} to Trainer(...).")
         settings, run, crew = self._settings, self._run, self._crew
         deadline = time.monotonic() + (settings.max_time or math.inf)
         with crew.together(), ExitStack() as stack:
             resuming = self._resume and run.has_run
             if resuming and crew.is_chief:
                 stack.enter_context(run.locked())
-            self._check_folders()
+            check_folders(run, settings, resuming, writes=crew.is_chief)
             start = resume_point(run) if resuming else None
             initial = initial_weights(settings.init_from) if settings.init_from and not start else None
             pool, relief = stack.enter_context(
                 watched_pool(settings.workers, settings.load_timeout, settings.memory_limit)
             )
-            if (plan := self._plan(pool, start)) is None:
-                return run.path
-            import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
-            from streamtrain.training import devices
-            from streamtrain.training.building import build, outline
-            from streamtrain.training.fitting import Fitting
-            from streamtrain.training.following import follow
-            from streamtrain.training.passes import Passes
+            if plan := self._plan(pool, start):
+                self._train(plan, start, initial, pool, relief, deadline)
+        return run.path
 
-            devices.refuse_a_scope()
-            built = build(plan, self._model_source, self._twin_source, run if start else None, initial)
-            course = Passes(plan, built, pool, relief, start, crew)
-            network = digest([outline(built.model), [list(weight.shape) for weight in built.model.weights]])
-            crew.check_alike(
-                {"the digest of its network": network, "its number of GPUs": devices.gpu_count()}
-            )
-            stack.enter_context(devices.mirrored(built.model, course.strategy))
+    def _train(
+        self,
+        plan: Plan,
+        start: Checkpoint | None,
+        initial: Checkpoint | None,
+        pool: Pool,
+        relief: Relief,
+        deadline: float,
+    ) -> None:
+        """Build the model, and take the chief's part or a follower's."""
+        import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
+        from streamtrain.training import devices
+        from streamtrain.training.building import build, outline
+        from streamtrain.training.fitting import Fitting
+        from streamtrain.training.following import follow
+        from streamtrain.training.passes import Passes
+
+        run, crew = self._run, self._crew
+        devices.refuse_a_scope()
+        built = build(plan, self._model_source, self._twin_source, run if start else None, initial)
+        course = Passes(plan, built, pool, relief, start, crew)
+        network = digest([outline(built.model), [list(weight.shape) for weight in built.model.weights]])
+        crew.check_alike({"the digest of its network": network, "its number of GPUs": devices.gpu_count()})
+        with devices.mirrored(built.model, course.strategy), ExitStack() as stack:
             if not crew.is_chief:
                 follow(course, built.model, start, pool, relief.watch)
-                return run.path
+                return
             self.model = built.model
             grounds = [stack.enter_context(Ground(maker, plan.settings, pool.check)) for maker in self._envs]
-            fitting = Fitting(course, built, pool, relief, run, self._display, start, grounds)
-            if not resuming:
+            fitting = Fitting(
+                course, built, pool, relief, run, self._display, start, grounds, self._has_objects
+            )
+            if not run.record:
                 stack.enter_context(run.claimed())
             self.twin = fitting.run(self._callbacks, deadline)
-            with suppress(
-                StreamtrainError, SignalledError
-            ):  # the run is whole, whatever has befallen the others
+            # The run is whole, whatever has befallen the others.
+            with suppress(StreamtrainError, SignalledError):
                 crew.chiefs(None)
-        return run.path
 
     def _plan(self, pool: Pool, start: Checkpoint | None) -> Plan | None:
         """Check the episodes, and say what is made of them. None if the run has nothing left to do."""
@@ -210,25 +221,6 @@ class Trainer:
         display.say(labelled(describe(plan, self._dataset, episodes, self._fields)))
         return plan
 
-    def _settle(self, given: dict[str, Any], run_dir: str | os.PathLike[str] | None) -> Settings:
-        """The given settings, over those of the run that is resumed or that supplies the first weights."""
-        given = {name: value for name, value in given.items() if value is not None}
-        settings = Settings.from_values(
-            {name: given.get(name) for name in ("mirror", "init_from", "episodes_dir")}
-        )
-        base, resumable = {}, run_dir if self._resume else None
-        if self._crew.is_chief:
-            restore_from_mirror(resumable, settings.mirror)
-        self._crew.meet()
-        if resumed := run_to_resume(resumable, "fit"):
-            base = {
-                name: value for name, value in resumed.record["settings"].items() if name not in PLACEMENT
-            }
-        elif settings.init_from:
-            base = inherited_network(settings.init_from)
-            base["define"] = definitions_for(labelled_paths(settings), base["define"])
-        return anchored(quickened(Settings.from_values(overridden(base, given))))
-
     def _opened_validation(self, validation: object) -> Dataset:
         held_out = open_source(self._settings, validation)
         if source_labels(held_out.loader) != (labels := source_labels(self._dataset.loader)):
@@ -236,12 +228,6 @@ class Trainer:
                 f"`validation` must have the sources of the training data, in order: {labels or 'one'}"
             )
         return held_out
-
-    def _check_folders(self) -> None:
-        if self._resume and self._run.has_run:
-            self._run.record = RunFolder.open(self._run.path).record
-        if self._crew.is_chief:
-            check_folders(self._run, self._settings)
 
     def _choose_model(self, model: Any, twin: Any) -> None:
         settings = self._settings

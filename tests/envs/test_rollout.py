@@ -272,3 +272,13 @@ def test_a_run_with_a_layer_of_its_own_can_be_rolled_out(fit, tmp_path):
         "def build(blueprint): return blueprint.model(Back()(blueprint.vectors['observation']))\n"
     )
     assert roll(fit(demos(), f"{tmp_path}/own.py:build").run_dir)["episodes"] == 10
+
+
+@pytest.mark.parametrize("kind", [gymnasium.error.DependencyNotInstalled, ModuleNotFoundError])
+def test_a_missing_package_is_not_offered_as_a_failed_episode(kind):
+    class Lacking(Line):
+        def step(self, action):
+            raise kind("no pygame")
+
+    with pytest.raises(st.StreamtrainError, match=r"no pygame$"):
+        roll(env=Lacking)

@@ -39,10 +39,12 @@ class Subclassed(keras.Model):
         return {"action": self.head(self.lstm(self.encoder(inputs["observation"])))}
 
 
-def test_a_subclassed_model_gets_a_twin(fit):
+def test_a_subclassed_model_gets_a_twin(fit, capsys):
     trainer = fit(EPISODES, Subclassed())
-    with pytest.raises(st.StreamtrainError, match=r"custom class Subclassed.*custom_objects"):
+    assert ", custom_objects={'Subclassed': Subclassed})\n" in capsys.readouterr().out
+    with pytest.raises(st.StreamtrainError, match=r"custom class Subclassed.*custom_objects") as refusal:
         st.load_policy(trainer.run_dir)
+    assert refusal.value.__cause__ is None
     policy = st.load_policy(trainer.run_dir, custom_objects={"Subclassed": Subclassed})
     expected = trainer.model({"observation": EPISODES[0]["observation"][None]})["action"][0]
     np.testing.assert_allclose(play(policy, EPISODES[0]), expected, atol=1e-5)

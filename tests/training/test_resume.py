@@ -269,6 +269,17 @@ def test_an_episode_that_a_loader_cannot_hold_is_refused_by_name(fit):
         fit(episodes, inputs=["observation"], window=2, memory_limit="8GiB")
 
 
-def test_a_run_of_python_objects_is_not_told_to_resume_by_command(fit, capsys):
-    run = fit(EPISODES, memory="none", epochs=10**6, max_time=1e-3).run_dir
+@pytest.mark.parametrize("given", ["dataset", "validation"])
+def test_a_run_of_python_objects_is_not_told_to_resume_by_command(given, fit, tmp_path, capsys):
+    data = EPISODES if given == "dataset" else write_npz(tmp_path / "data", EPISODES)
+    held_out = write_npz(tmp_path / "held-out", random_episodes([5], 9)) if given == "validation" else None
+    run = fit(data, validation=held_out, memory="none", epochs=10**6, max_time=1e-3).run_dir
     assert f"run your program again with\n  run_dir={str(run)!r}, resume=True" in capsys.readouterr().out
+
+
+def test_a_resume_under_other_libraries_names_them(fit, capsys):
+    run = RunFolder.open(fit(EPISODES, memory="none").run_dir)
+    run.update(versions=run.record["versions"] | {"keras": "3.0.0"})
+    assert "custom_objects" not in capsys.readouterr().out
+    resume(run.path, InMemory(EPISODES), epochs=2)
+    assert f"it had keras 3.0.0, now {keras.__version__}\n" in capsys.readouterr().out

@@ -6,6 +6,8 @@ import pytest
 import streamtrain as st
 from streamtrain.formats.blend import blended
 from streamtrain.runs.files import read_csv
+from streamtrain.runs.settings import Settings
+from streamtrain.training.sources import open_source
 from tests.episodes import InMemory, collect, random_episodes, run_command, write_npz
 
 
@@ -185,3 +187,23 @@ def test_a_mixed_run_goes_on_with_more_sources_or_with_one(fit, tmp_path):
         again = st.Trainer([sim, real, more], run_dir=run, resume=True, allow_changes=True, updates=12)
         again.fit()
     assert "loss/sim.v2" in again.history[-1]
+
+
+KEYWORDS = """
+from tests.episodes import Counting
+
+class Mine(Counting):
+    def __init__(self, lengths, gain=1.0, flip=True, camera="left", serial: str | None = None, **more):
+        super().__init__(lengths)
+        self.given = gain, flip, camera, serial, more
+"""
+
+
+def test_options_reach_an_own_loader_as_the_values_that_it_takes(tmp_path):
+    (tmp_path / "mine.py").write_text(KEYWORDS)
+    options = ["lengths=[2,3]", "gain=2.5", "flip=false", "camera=0", "serial=1.10", "arm=right"]
+    settings = Settings.from_values(
+        {"loader": f"{tmp_path}/mine.py:Mine", "format_options": options, "workers": 0}
+    )
+    dataset = open_source(settings)
+    assert len(dataset) == 2 and dataset.loader.given == (2.5, False, "0", "1.10", {"arm": "right"})

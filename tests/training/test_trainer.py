@@ -186,7 +186,7 @@ def test_a_non_finite_loss_names_the_episodes(fit, tmp_path):
         ({"inputs": ["reward"]}, "only after the action"),
     ],
 )
-def test_leaks_are_never_default_and_are_warned_of(tmp_path, settings, message):
+def test_leaks_that_are_asked_for_are_warned_of(tmp_path, settings, message):
     episodes = [
         episode | {"next_obs/x": np.ones(4), "reward": np.ones(4)} for episode in random_episodes([4, 4])
     ]
@@ -221,3 +221,13 @@ def test_the_gradient_is_clipped_and_its_norm_logged(fit):
     trainer = fit(random_episodes([9, 9]), model, optimizer="sgd", learning_rate=1, clip_norm=0.01)
     assert trainer.history[0]["gradient_norm"] > 1
     assert np.sqrt(sum((weight**2).sum() for weight in model.get_weights())) == pytest.approx(0.01, rel=1e-4)
+
+
+def test_fit_refuses_settings_and_a_second_call_before_it_does_anything(fit, capsys):
+    trainer = fit(random_episodes([4, 5]), memory="none")
+    model, _ = trainer.model, capsys.readouterr()
+    with pytest.raises(st.StreamtrainError, match=r"Give epochs to Trainer\("):
+        trainer.fit(epochs=3)
+    with pytest.raises(st.StreamtrainError, match="already holds a run"):
+        trainer.fit()
+    assert trainer.model is model and not capsys.readouterr().out
