@@ -5,9 +5,10 @@ import fcntl
 import io
 import os
 import shutil
+import uuid
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ def publishing_folder(path: Path, last: str) -> Iterator[Path]:
     """As `publishing`. A folder that exists stays, since it may be mounted, and `last` enters it last."""
     path = path.absolute()
     made = [place for place in path.parents if not place.exists()]
-    draft = (path if path.is_dir() else path.parent) / f"{_DRAFT_PREFIX}{os.getpid()}-{path.name}"
+    draft = (path if path.is_dir() else path.parent) / f"{_DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}"
     with writing(path):
         try:
             _remove_abandoned(path)
@@ -62,8 +63,7 @@ def publishing_folder(path: Path, last: str) -> Iterator[Path]:
                 yield draft
                 for entry in (*draft.rglob("*"), draft):
                     flush(entry)
-                with locking(draft.parent, wait=True):
-                    _move_in(draft, path, last)
+                _move_in(draft, path, last)
             flush(draft.parent)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -73,13 +73,15 @@ def publishing_folder(path: Path, last: str) -> Iterator[Path]:
 
 
 def _move_in(draft: Path, path: Path, last: str) -> None:
-    if (path / last).exists():
-        raise StreamtrainError(f"another process has written {path} meanwhile, and that is left as it is")
-    if draft.parent != path:
-        draft.replace(path)
-        return
-    for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == last):
-        entry.replace(path / entry.name)
+    is_inside = draft.parent == path
+    with locking(path, wait=True) if is_inside else nullcontext():  # one rename needs no lock
+        if (path / last).exists():
+            raise StreamtrainError(f"another process has written {path} meanwhile, and that is left as it is")
+        if is_inside:
+            for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == last):
+                entry.replace(path / entry.name)
+        else:
+            draft.replace(path)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from streamtrain.errors import LostWorkerError, StreamtrainError
 from streamtrain.training.crew import Crew
@@ -58,6 +59,13 @@ def join(config: dict[str, Any]) -> tf.distribute.Strategy:
 @cache  # a process can join only once
 def _joined(config: str) -> tf.distribute.Strategy:
     jobs, task = json.loads(config).values()
+    if context.context()._context_handle is not None:
+        raise StreamtrainError(
+            "cannot join the cluster, since TensorFlow is in use already. Give Trainer a function "
+            "that builds "
+            "the model; or make a MultiWorkerMirroredStrategy at the start of the program, and give it as "
+            "`distribute`."
+        )
     await_others(jobs[task["type"]][task["index"]], _addresses(jobs))
     # gRPC would try to reach the others through a web proxy, if one is set.
     os.environ.setdefault("no_grpc_proxy", ",".join(it.rpartition(":")[0] for it in _addresses(jobs)))
@@ -70,12 +78,6 @@ def _joined(config: str) -> tf.distribute.Strategy:
     try:
         with limited_handshake(_addresses(jobs)):
             return tf.distribute.MultiWorkerMirroredStrategy(resolver)
-    except RuntimeError as error:
-        raise StreamtrainError(
-            f"cannot join the cluster, since TensorFlow is in use already ({error}). Give Trainer a "
-            "function that builds the model; or make a MultiWorkerMirroredStrategy at the start of the "
-            "program, and give it as `distribute`."
-        ) from None
     except tf.errors.OpError as error:
         raise LostWorkerError(f"cannot join the cluster: {cause_of(error)}") from None
 

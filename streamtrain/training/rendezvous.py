@@ -4,6 +4,7 @@ TensorFlow would wait for them itself, but it holds the interpreter's lock meanw
 be printed and no signal heeded.
 """
 
+import faulthandler
 import os
 import socket
 import subprocess
@@ -17,17 +18,14 @@ from streamtrain.errors import LostWorkerError, StreamtrainError, listing, warn
 _REMINDER_SECONDS, _LIMIT_SECONDS = 30, 900
 _POLL_SECONDS, _CONNECT_SECONDS = 0.2, 2.0
 _HANDSHAKE_SECONDS = 120  # from when all have started
-_WATCHDOG = """
-import os, select, signal, sys
+_HERALD = """
+import select, signal, sys
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
     signal.signal(number, signal.SIG_IGN)
-parent, seconds, message = sys.argv[1:]
-if not select.select([0], [], [], float(seconds))[0]:
-    try:
-        print(message, file=sys.stderr, flush=True)
-    finally:
-        os.kill(int(parent), signal.SIGKILL)
+if not select.select([0], [], [], float(sys.argv[1]))[0]:
+    print(sys.argv[2], file=sys.stderr)
 """
+_HERALD_SECONDS = 3  # for it to start and to speak
 
 
 def await_others(own: str, addresses: Sequence[str]) -> None:
@@ -53,23 +51,22 @@ def await_others(own: str, addresses: Sequence[str]) -> None:
 
 @contextmanager
 def limited_handshake(addresses: Sequence[str]) -> Iterator[None]:
-    """Have another process kill this one if the block hangs, as TensorFlow does on a worker that has gone."""
+    """Exit with status 1 if the block hangs, as TensorFlow does on a worker that has gone.
+
+    `faulthandler` can end the process without the interpreter's lock, but cannot say why. Another process
+    does, unless its input is closed in time. A kill from there would not reach a container's first process.
+    """
     message = (
         f"error: cannot join the cluster of {listing(addresses)} within {_HANDSHAKE_SECONDS} s: "
         "a worker has ended, or another program has its port. Start all again."
     )
-    command = [
-        sys.executable,
-        "-I",
-        "-S",
-        "-c",
-        _WATCHDOG,
-        str(os.getpid()),
-        str(_HANDSHAKE_SECONDS),
-        message,
-    ]
-    with subprocess.Popen(command, stdin=subprocess.PIPE):  # it ends when that pipe is closed
-        yield
+    herald = [sys.executable, "-I", "-S", "-c", _HERALD, str(_HANDSHAKE_SECONDS), message]
+    with subprocess.Popen(herald, stdin=subprocess.PIPE), open(os.devnull, "w") as nowhere:
+        faulthandler.dump_traceback_later(_HANDSHAKE_SECONDS + _HERALD_SECONDS, file=nowhere, exit=True)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
 
 def _listening(address: str) -> socket.socket:

@@ -181,10 +181,14 @@ def _own_loader(reference: str, path: str | None, options: dict[str, str]) -> Ep
             f"--loader: cannot call {make.__name__}{inspect.signature(make)}: {error}. It is given "
             "--episodes-dir, if any, as its first argument, and --format-options as keywords."
         ) from None
-    texts = {name for name, parameter in inspect.signature(make).parameters.items() if _takes_text(parameter)}
-    loader = make(
-        *arguments, **{name: text if name in texts else literal(text) for name, text in options.items()}
-    )
+    # What goes into **options stays text: it may be bound for a built-in loader, which reads its own.
+    parameters = inspect.signature(make).parameters
+    values = {
+        name: literal(options[name])
+        for name in options.keys() & parameters
+        if not _takes_text(parameters[name])
+    }
+    loader = make(*arguments, **options | values)
     if not isinstance(loader, EpisodeLoader):
         raise StreamtrainError(f"--loader: {make.__name__} must be a subclass of streamtrain.EpisodeLoader")
     return loader

@@ -48,7 +48,7 @@ def _compiled(function: Callable[..., Any], spec: Spec, *extra: tf.TensorSpec) -
 def cause_of(error: tf.errors.OpError) -> str:
     """TensorFlow buries its one useful line under the stack at which the operation was made."""
     lines = re.split(r"\t \[\[|\nThe error could be|\nAdditional GRPC", error.message)[0].strip().splitlines()
-    return lines[-1] if lines else type(error).__name__
+    return re.sub(r"\{\{function_node .*?\}\} ", "", lines[-1]) if lines else type(error).__name__
 
 
 @contextmanager

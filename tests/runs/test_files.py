@@ -14,12 +14,6 @@ with publishing_folder(pathlib.Path(sys.argv[1]), "last") as draft:
     (draft / "half").touch()
     os.kill(os.getpid(), 9)
 """
-FINISHED = """
-import pathlib, sys
-from streamtrain.runs.files import publishing_folder
-with publishing_folder(pathlib.Path(sys.argv[1]), "last") as draft:
-    (draft / "last").write_text("theirs")
-"""
 NO_LOCKS = """
 import errno, fcntl
 def refuse(*arguments):
@@ -55,7 +49,8 @@ def test_of_two_writers_of_one_folder_the_first_to_end_keeps_it(tmp_path, exists
     refused = pytest.raises(st.StreamtrainError, match="another process has written")
     with refused, publishing_folder(out, "last") as draft:
         (draft / "last").write_text("ours")
-        subprocess.run([sys.executable, "-c", FINISHED, out], check=True)
+        with publishing_folder(out, "last") as other:  # of the same process id, as in two containers
+            (other / "last").write_text("theirs")
     assert [(path.name, path.read_text()) for path in tmp_path.rglob("*") if path != out] == [
         ("last", "theirs")
     ]

@@ -211,6 +211,7 @@ def test_a_run_outlives_deaths_and_signals_on_any_number_of_workers(launcher, fi
         (lost := workers.pop(victim)).send_signal(number)
         for _, errors in ended(workers, [1] * len(workers), seconds=90):
             assert "another worker has ended or cannot be reached" in errors and "--resume" in errors
+            assert "{{function_node" not in errors
         lost.kill()
         wait_until(lambda loaders=loaders: all(map(is_gone, loaders)))
     workers, _ = start(2)
@@ -291,7 +292,7 @@ def first_of_three(launcher, *arguments):
     ("taken", "status", "message"),
     [
         ([2223], 1, "or cannot be reached from localhost:2222: localhost:2224\n"),
-        ([2223, 2224], -signal.SIGKILL, "a worker has ended, or another program has its port"),
+        ([2223, 2224], 1, "a worker has ended, or another program has its port"),
         ([2222], 2, "cannot listen on the port of localhost:2222"),
     ],
 )
@@ -335,6 +336,20 @@ def test_a_wrong_tf_config_is_refused_unless_it_is_to_be_ignored(
     assert main(["fit", "--episodes-dir", str(data)]) == 2
     assert cause in capsys.readouterr().err
     assert st.Trainer(data, run_dir=tmp_path / "run", distribute="none").run_dir == tmp_path / "run"
+
+
+def test_a_program_that_has_used_tensorflow_is_refused_without_waiting_for_the_others(tmp_path, monkeypatch):
+    from streamtrain.training import cluster
+
+    cluster.tf.constant(0)
+    monkeypatch.delattr(cluster, "await_others")
+    config = {
+        "cluster": {"worker": ["localhost:2222", "localhost:2223"]},
+        "task": {"type": "worker", "index": 0},
+    }
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    with pytest.raises(st.StreamtrainError, match="TensorFlow is in use already"):
+        st.Trainer(tmp_path)
 
 
 def test_slurm_is_refused_outside_a_job_step(tmp_path, monkeypatch):

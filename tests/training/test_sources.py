@@ -201,9 +201,9 @@ class Mine(Counting):
 
 def test_options_reach_an_own_loader_as_the_values_that_it_takes(tmp_path):
     (tmp_path / "mine.py").write_text(KEYWORDS)
-    options = ["lengths=[2,3]", "gain=2.5", "flip=false", "camera=0", "serial=1.10", "arm=right"]
+    options = ["lengths=[2,3]", "gain=2.5", "flip=false", "camera=0", "serial=1.10", "end_flags=none"]
     settings = Settings.from_values(
         {"loader": f"{tmp_path}/mine.py:Mine", "format_options": options, "workers": 0}
     )
     dataset = open_source(settings)
-    assert len(dataset) == 2 and dataset.loader.given == (2.5, False, "0", "1.10", {"arm": "right"})
+    assert len(dataset) == 2 and dataset.loader.given == (2.5, False, "0", "1.10", {"end_flags": "none"})
