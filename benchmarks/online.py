@@ -23,9 +23,9 @@ from harness.closed_loop import need, run_main, study_parser
 
 import streamtrain as st
 from streamtrain.envs import cartpole
-from streamtrain.runs.config import read_config
 from streamtrain.runs.display import aligned
-from streamtrain.runs.files import read_csv
+from streamtrain.settings.config_file import read_config
+from streamtrain.storage.tables import read_csv
 
 Figures = dict[str, float]
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from pusht import make_env
 
 import streamtrain as st
-from streamtrain.training.rolling_out import USUAL_SEED
+from streamtrain.workflows.rollout import USUAL_SEED
 
 EPISODES, FRAMES = 3, 8
 

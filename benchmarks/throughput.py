@@ -77,8 +77,8 @@ def on_own_data(hosts: Hosts, arguments: argparse.Namespace) -> int:
     from harness.tuning import advice, tune
 
     from streamtrain.cli.flags import given_settings
-    from streamtrain.runs.settings import Settings
-    from streamtrain.training.sources import anchored
+    from streamtrain.planning.sources import anchored
+    from streamtrain.settings.definitions import Settings
 
     settings = anchored(Settings.from_values(given_settings(arguments)))
     result = tune(hosts, settings, arguments.seconds or (0.05 if arguments.quick else 2.0))

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from streamtrain.algorithms.collecting import collect
-    from streamtrain.algorithms.learning import dagger, dqn, ppo
+    from streamtrain.algorithms.train import dagger, dqn, ppo
     from streamtrain.data.dataset import Dataset
     from streamtrain.data.loader import EpisodeLoader
     from streamtrain.envs.writer import EpisodeWriter
     from streamtrain.errors import StreamtrainError
-    from streamtrain.exporting.publication import export
+    from streamtrain.exporting.export import export
     from streamtrain.formats.detection import open_dataset
     from streamtrain.models.network import build_network
-    from streamtrain.models.twin import stateful_twin
+    from streamtrain.models.twin.model import stateful_twin
     from streamtrain.stream.episode_stream import EpisodeStream
     from streamtrain.training.loading import load_policy
-    from streamtrain.training.rolling_out import rollout
     from streamtrain.training.trainer import Trainer
+    from streamtrain.workflows.collect import collect
+    from streamtrain.workflows.rollout import rollout
 
 # Names are resolved on first use, so that `import streamtrain` never imports TensorFlow.
 _HOMES = {
@@ -30,15 +30,15 @@ _HOMES = {
     "StreamtrainError": "errors",
     "Trainer": "training.trainer",
     "build_network": "models.network",
-    "collect": "algorithms.collecting",
-    "dagger": "algorithms.learning",
-    "dqn": "algorithms.learning",
-    "export": "exporting.publication",
+    "collect": "workflows.collect",
+    "dagger": "algorithms.train",
+    "dqn": "algorithms.train",
+    "export": "exporting.export",
     "load_policy": "training.loading",
     "open_dataset": "formats.detection",
-    "ppo": "algorithms.learning",
-    "rollout": "training.rolling_out",
-    "stateful_twin": "models.twin",
+    "ppo": "algorithms.train",
+    "rollout": "workflows.rollout",
+    "stateful_twin": "models.twin.model",
 }
 
 __all__ = [

@@ -19,7 +19,7 @@ GIVEN = {
     "ExportedPolicy": "streamtrain.runtime.exported",
     "Survey": "streamtrain.formats",
     "Twin": "streamtrain.models",
-    "TwinPolicy": "streamtrain.models.twin",
+    "TwinPolicy": "streamtrain.models.twin.model",
 }
 
 

@@ -13,7 +13,7 @@ import pytest
 import streamtrain as st
 from benchmarks.harness.closed_loop import record_demos, study_parser
 from streamtrain.cli.flags import Parser, add_settings, given_settings
-from streamtrain.runs.settings import Settings
+from streamtrain.settings.definitions import Settings
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 

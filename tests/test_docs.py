@@ -12,8 +12,8 @@ import yaml
 import streamtrain as st
 from streamtrain.cli.flags import given_settings
 from streamtrain.cli.main import main, parser_of
-from streamtrain.runs.config import read_config
-from streamtrain.runs.settings import Settings
+from streamtrain.settings.config_file import read_config
+from streamtrain.settings.definitions import Settings
 from tests.episodes import write_npz
 from tests.formats.writers import write_aloha, write_rlbench, write_robomimic
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import streamtrain as st
-from streamtrain.runs.files import read_csv
-from tests.algorithms.games import Aim, aim_expert, masked_echo
+from streamtrain.storage.tables import read_csv
+from tests.algorithms.toy_envs import Aim, aim_expert, masked_echo
 from tests.episodes import play, run_script
 
 FIXTURES = Path(__file__).parent / "fixtures"

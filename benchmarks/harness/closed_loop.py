@@ -15,8 +15,8 @@ import numpy as np
 
 import streamtrain as st
 from streamtrain.envs.writer import episode_files
-from streamtrain.runs.config import read_config
 from streamtrain.runs.display import aligned
+from streamtrain.settings.config_file import read_config
 
 Result = dict[str, Any]
 

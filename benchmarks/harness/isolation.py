@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 900
 _LIBRARIES = ("h5py", "PIL.Image", "av", "pyarrow.parquet", "streamtrain.formats.detection")
 _FRAMEWORKS = {
     "numpy": ("streamtrain.stream.episode_stream",),
-    "tensorflow": ("streamtrain.models", "streamtrain.training.fitting"),
+    "tensorflow": ("streamtrain.models", "streamtrain.training.session"),
     "torch": ("torch.utils.data",),
     "grain": ("grain",),
 }

@@ -14,7 +14,7 @@ from harness.contenders import ENDLESS
 from harness.rivals import fit_times
 from harness.updates import time_updates, time_waiting
 from harness.workloads import Workload
-from streamtrain.runs.settings import Settings
+from streamtrain.settings.definitions import Settings
 from streamtrain.stream.platform import usable_cores
 
 _EPISODES = 200  # as in a small real dataset: for a tiny one, `fit` does not compile its recurrent loop

@@ -17,9 +17,9 @@ from harness.contenders import ENDLESS
 from harness.readers import OurReader
 from harness.updates import planned, time_updates, time_waiting
 from streamtrain.data.loader import overrides
-from streamtrain.runs.settings import Settings
+from streamtrain.planning.sources import open_source
+from streamtrain.settings.definitions import Settings
 from streamtrain.stream.memory import tree_bytes
-from streamtrain.training.sources import open_source
 
 _DESCRIBED_EPISODES = 16
 _MEMORY_EVERY_SECONDS = 0.25

@@ -9,8 +9,8 @@ from typing import Any
 from harness import probes
 from harness.isolation import Hosts
 from harness.output import table
-from streamtrain.runs.options import flag
-from streamtrain.runs.settings import Settings
+from streamtrain.settings.definitions import Settings
+from streamtrain.settings.options import flag
 from streamtrain.stream.memory import capacity
 from streamtrain.stream.platform import usable_cores
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import streamtrain as st
 from streamtrain import user_code
+from streamtrain.planning.fields import choose_fields
+from streamtrain.planning.plan import Plan, make_plan
+from streamtrain.planning.splits import choose_episodes
 from streamtrain.runs.display import Display
-from streamtrain.runs.files import read_csv
-from streamtrain.runs.settings import Settings
+from streamtrain.settings.definitions import Settings
+from streamtrain.storage.tables import read_csv
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.pool import Pool
-from streamtrain.training.choice import choose_fields
-from streamtrain.training.plan import Plan, make_plan
-from streamtrain.training.splitting import choose_episodes
 
 
 def median_seconds(update: Callable[[], object], seconds: float) -> float:
@@ -49,8 +49,8 @@ def time_updates(
     dataset: st.Dataset, settings: Settings, batch_sizes: Sequence[int], seconds: float
 ) -> list[dict[str, float]]:
     """The train step of `fit`, repeated on one batch of each size."""
+    from streamtrain.training.behavior_cloning import Cloning
     from streamtrain.training.building import build
-    from streamtrain.training.cloning import Cloning
     from streamtrain.training.optimization import make_optimizer
     from streamtrain.training.step import TrainStep
 

@@ -6,20 +6,21 @@ from typing import Any
 import keras
 import numpy as np
 
-from streamtrain.algorithms.world import World
+from streamtrain.algorithms.env_description import World
 from streamtrain.data.defaults import MASK
-from streamtrain.envs.conduct import ACTION
+from streamtrain.envs.action_source import ACTION
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.binding import call_model, keyed, raw_inputs, traced
-from streamtrain.models.densities import Density
+from streamtrain.models.heads.densities import Density
 from streamtrain.models.interception import all_layers
-from streamtrain.models.layers import Denormalize, Legal
+from streamtrain.models.layers.core import Denormalize, Legal
 from streamtrain.models.network import build_network
-from streamtrain.models.storage import load_model
+from streamtrain.models.saving import load_model
+from streamtrain.planning.resume import starting_point
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.settings import Settings
 from streamtrain.runtime.signature import InputPort, Signature
+from streamtrain.settings.definitions import Settings
 from streamtrain.training.building import (
     Built,
     ModelSource,
@@ -28,8 +29,7 @@ from streamtrain.training.building import (
     make_model,
 )
 from streamtrain.training.loading import code_of
-from streamtrain.training.resuming import starting_point
-from streamtrain.training.stored import stored_model
+from streamtrain.training.saved_models import stored_model
 
 _FIRST_GAIN = 0.01  # of a new head, so that the policy starts with no preference
 

@@ -10,7 +10,7 @@ from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.runs.checkpoints import is_free_name
 
 if TYPE_CHECKING:
-    from streamtrain.algorithms.rounds import Rounds
+    from streamtrain.algorithms.online_job import Rounds
 
 
 class Callback(keras.callbacks.Callback):

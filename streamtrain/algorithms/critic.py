@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.algorithms.world import World
+from streamtrain.algorithms.env_description import World
 from streamtrain.data.fields import FieldSpec, Output
 from streamtrain.data.statistics import Moments
 from streamtrain.data.task import Label
 from streamtrain.models.binding import predict
-from streamtrain.models.heads import heads_of
-from streamtrain.models.layers import output_scalings
+from streamtrain.models.heads.base import heads_of
+from streamtrain.models.layers.core import output_scalings
 from streamtrain.models.network import build_network
-from streamtrain.runs.settings import Settings
+from streamtrain.settings.definitions import Settings
 from streamtrain.training.building import checked_signature, make_model
 
 _VALUE = "value"

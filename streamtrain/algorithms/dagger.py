@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 
-from streamtrain.algorithms.rounds import Rounds
+from streamtrain.algorithms.online_job import Rounds
 from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import Output
-from streamtrain.envs.conduct import ACTION, Conduct
+from streamtrain.envs.action_source import ACTION, Conduct
 from streamtrain.envs.simulator import Outcome
 from streamtrain.stream.sampler import Piece
+from streamtrain.training.behavior_cloning import Cloning
 from streamtrain.training.building import Built
-from streamtrain.training.cloning import Cloning
 
 
 class Dagger(Rounds):

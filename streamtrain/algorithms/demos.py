@@ -15,13 +15,13 @@ from streamtrain.data.episode import length_of, open_episode
 from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.loader import Episode, EpisodeLoader
 from streamtrain.data.reader import Reader
-from streamtrain.envs.conduct import ACTION, EXECUTED
+from streamtrain.envs.action_source import ACTION, EXECUTED
 from streamtrain.envs.mapping import namesake
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.runs.display import Display
-from streamtrain.stream.faults import Faults
+from streamtrain.stream.error_policy import Faults
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.survey import survey
+from streamtrain.stream.scan import survey
 
 _OTHER_NAMES = {"reward": ("rewards",), "terminated": ("terminations", "terminals", "is_terminal")}
 

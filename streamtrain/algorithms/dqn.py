@@ -9,12 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from streamtrain.algorithms.rounds import Networks, Rounds
+from streamtrain.algorithms.online_job import Networks, Rounds
 from streamtrain.data.reader import Reader
-from streamtrain.envs.conduct import ACTION, EXECUTED, Conduct
+from streamtrain.envs.action_source import ACTION, EXECUTED, Conduct
 from streamtrain.envs.simulator import Outcome
 from streamtrain.models.binding import predict
-from streamtrain.models.storage import copy_model
+from streamtrain.models.saving import copy_model
 from streamtrain.stream.sampler import Piece
 from streamtrain.training.building import Built
 from streamtrain.training.objective import REAL, TARGET, Objective, Term

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from streamtrain.algorithms.world import World
-from streamtrain.envs.conduct import ACTION, EXECUTED
+from streamtrain.algorithms.env_description import World
+from streamtrain.envs.action_source import ACTION, EXECUTED
 from streamtrain.envs.success import NO_MEASURE
 from streamtrain.errors import StreamtrainError
-from streamtrain.runs.options import Options, option
-from streamtrain.runs.settings import CHECKPOINTS, ENVIRONMENTS, TRIALS, in_group
+from streamtrain.settings.definitions import CHECKPOINTS, ENVIRONMENTS, TRIALS, in_group
+from streamtrain.settings.options import Options, option
 
 USUAL_STEPS = 100_000
 LIMITS = ("episodes", "streak")  # options that only say when to end, so that a resume may change them

@@ -11,16 +11,16 @@ import numpy as np
 import tensorflow as tf
 
 from streamtrain.algorithms.critic import Critic
+from streamtrain.algorithms.online_job import Networks, Rounds
 from streamtrain.algorithms.options import PpoOptions
-from streamtrain.algorithms.rounds import Networks, Rounds
 from streamtrain.data.fields import FieldSpec
 from streamtrain.data.reader import Reader
-from streamtrain.envs.conduct import ACTION, Conduct
+from streamtrain.envs.action_source import ACTION, Conduct
 from streamtrain.envs.simulator import Outcome
 from streamtrain.envs.writer import episode_file
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.binding import predict
-from streamtrain.models.layers import output_scalings
+from streamtrain.models.layers.core import output_scalings
 from streamtrain.stream.sampler import Piece, Sampler
 from streamtrain.training.building import Built
 from streamtrain.training.objective import TARGET, Objective, Term

@@ -11,9 +11,9 @@ from streamtrain.data.columns import ArrayColumn, Column, Rows
 from streamtrain.data.loader import Episode, EpisodeLoader
 from streamtrain.envs.writer import episode_file, episode_files
 from streamtrain.errors import warn
-from streamtrain.formats.disk import COLUMN_BYTES, File, known
-from streamtrain.formats.npz import read_members
-from streamtrain.runs.files import flush, publish_arrays, writing
+from streamtrain.formats.filetypes.npz import read_members
+from streamtrain.storage.atomic import flush, publish_arrays, writing
+from streamtrain.storage.files import COLUMN_BYTES, File, known
 from streamtrain.stream.sampler import Piece
 
 _DEMO = "demonstration "

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+from streamtrain.algorithms.defaults import config_of
 from streamtrain.algorithms.demos import Demos
+from streamtrain.algorithms.env_description import World
 from streamtrain.algorithms.options import Algorithm
-from streamtrain.algorithms.settling import config_of
-from streamtrain.algorithms.world import World
-from streamtrain.envs.conduct import Expert
-from streamtrain.envs.rollout import Ground
+from streamtrain.envs.action_source import Expert
+from streamtrain.envs.runner import Ground
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.settings import Settings
+from streamtrain.settings.definitions import Settings
+from streamtrain.stream.memory_guard import Relief
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.pressure import Relief
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import argparse
 import json
 import shlex
 
-from streamtrain.algorithms.collecting import NAMES, SETTINGS, CollectOptions, collect
 from streamtrain.cli.flags import (
     STORED_MODEL,
     Parser,
@@ -14,6 +13,7 @@ from streamtrain.cli.flags import (
     results_alone_on_stdout,
 )
 from streamtrain.errors import warn
+from streamtrain.workflows.collect import NAMES, SETTINGS, CollectOptions, collect
 
 
 def add_flags(parser: Parser) -> None:

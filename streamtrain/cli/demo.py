@@ -5,14 +5,14 @@ import json
 import shlex
 from typing import Any
 
-from streamtrain.algorithms.collecting import collect
 from streamtrain.cli.flags import Parser, add_settings, given_settings
 from streamtrain.envs import cartpole
-from streamtrain.runs.files import publish_text
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.settings import Settings
-from streamtrain.training.rolling_out import rollout
+from streamtrain.settings.definitions import Settings
+from streamtrain.storage.atomic import publish_text
 from streamtrain.training.trainer import Trainer
+from streamtrain.workflows.collect import collect
+from streamtrain.workflows.rollout import rollout
 
 # Clean demos never show a recovery, and their clones fall.
 _DEMOS: dict[str, Any] = {"episodes": 200, "horizon": 200, "noise": 0.3}

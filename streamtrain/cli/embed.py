@@ -5,10 +5,10 @@ import shlex
 from pathlib import Path
 
 from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings, given_settings
+from streamtrain.planning.sources import anchored, open_source
 from streamtrain.runs.display import Display
-from streamtrain.runs.settings import Settings
-from streamtrain.training.embedding import embed
-from streamtrain.training.sources import anchored, open_source
+from streamtrain.settings.definitions import Settings
+from streamtrain.workflows.embed import embed
 
 
 def add_flags(parser: Parser) -> None:

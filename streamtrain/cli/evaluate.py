@@ -12,10 +12,10 @@ from streamtrain.cli.flags import (
     add_settings,
     given_settings,
 )
+from streamtrain.planning.sources import reopened, source_name
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
-from streamtrain.training.assessment import assess
-from streamtrain.training.sources import reopened, source_name
+from streamtrain.workflows.evaluate import assess
 
 _SHOWN_EPISODES = 30
 _SPLITS = {"val": "held-out episode(s)", "train": "training episode(s)", "all": "episode(s)"}

@@ -13,7 +13,7 @@ from streamtrain.cli.flags import (
     given_settings,
     results_alone_on_stdout,
 )
-from streamtrain.exporting.publication import FORMATS, QUANTIZATIONS, SETTINGS, export
+from streamtrain.exporting.export import FORMATS, QUANTIZATIONS, SETTINGS, export
 from streamtrain.runs.display import aligned, labelled
 from streamtrain.units import format_bytes
 

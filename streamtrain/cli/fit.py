@@ -4,8 +4,8 @@ import argparse
 
 from streamtrain.cli.flags import Parser, add_run_flags, add_settings, run_keywords
 from streamtrain.errors import warn
-from streamtrain.runs.config import read_config
-from streamtrain.runs.settings import Settings
+from streamtrain.settings.config_file import read_config
+from streamtrain.settings.definitions import Settings
 from streamtrain.training.trainer import Trainer
 
 

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.runs.checkpoints import CHOICES
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.options import Options, flag, takes_several
-from streamtrain.runs.settings import Settings, overridden
+from streamtrain.settings.definitions import Settings, overridden
+from streamtrain.settings.options import Options, flag, takes_several
 
 SOURCE_SETTINGS = ("episodes_dir", "format", "format_options", "loader", "define")
 STORED_MODEL = {"model": "where the run's own layers are, if that file has moved"}  # as `helps`

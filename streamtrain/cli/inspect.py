@@ -8,10 +8,10 @@ from typing import Any
 
 from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings, given_settings
 from streamtrain.data.fields import Output
+from streamtrain.planning.sources import open_source
 from streamtrain.runs.display import Display, aligned, labelled
-from streamtrain.runs.settings import Settings
-from streamtrain.training.inspection import inspect_dataset
-from streamtrain.training.sources import open_source
+from streamtrain.settings.definitions import Settings
+from streamtrain.workflows.inspect import inspect_dataset
 
 _MOST_REMARKS = 20  # of one kind, for episodes that are still usable
 

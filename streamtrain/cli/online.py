@@ -3,10 +3,10 @@
 import argparse
 from dataclasses import dataclass
 
-from streamtrain.algorithms.learning import learn
 from streamtrain.algorithms.options import HELPS, Algorithm
+from streamtrain.algorithms.train import learn
 from streamtrain.cli.flags import Parser, add_run_flags, add_settings, run_keywords
-from streamtrain.runs.config import read_config
+from streamtrain.settings.config_file import read_config
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from streamtrain.cli.flags import (
     results_alone_on_stdout,
 )
 from streamtrain.envs.results import in_words
-from streamtrain.runs.files import publish_text
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.report import write_report
-from streamtrain.training.rolling_out import SETTINGS, USUAL_EPISODES, USUAL_SEED, rollout
+from streamtrain.storage.atomic import publish_text
+from streamtrain.workflows.rollout import SETTINGS, USUAL_EPISODES, USUAL_SEED, rollout
 
 
 def add_flags(parser: Parser) -> None:

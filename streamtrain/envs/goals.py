@@ -6,9 +6,9 @@ from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.blend import blended
 from streamtrain.formats.detection import open_dataset
-from streamtrain.runs.settings import Settings
 from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import Signature
+from streamtrain.settings.definitions import Settings
 
 
 def read_goals(settings: Settings, signature: Signature, count: int) -> list[Arrays]:

@@ -15,17 +15,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from streamtrain.data.seeding import GlobalGenerators
-from streamtrain.envs.conduct import ACTION, EXECUTED, GUIDED, Actor, Conduct, Expert
-from streamtrain.envs.making import EnvMaker
+from streamtrain.envs.action_source import ACTION, EXECUTED, GUIDED, Actor, Conduct, Expert
+from streamtrain.envs.factory import EnvMaker
 from streamtrain.envs.mapping import OBSERVATION, DivergedError, Observer, flat, to_action
 from streamtrain.envs.recording import Recording
 from streamtrain.envs.success import Judge, parse_rules
 from streamtrain.envs.video import Film
 from streamtrain.errors import StreamtrainError, own_traceback
-from streamtrain.runs.files import publish_arrays
-from streamtrain.runs.settings import Settings
 from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import Signature
+from streamtrain.settings.definitions import Settings
+from streamtrain.storage.atomic import publish_arrays
 from streamtrain.stream.worker import announce
 
 _LONGEST = 10_000  # steps, where neither the user nor the environment's spec sets a limit

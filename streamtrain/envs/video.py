@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamtrain.errors import StreamtrainError, require
-from streamtrain.runs.files import publishing
+from streamtrain.storage.atomic import publishing
 
 
 def require_codec() -> Any:

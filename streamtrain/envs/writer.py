@@ -16,11 +16,11 @@ from streamtrain.data.fields import Spec
 from streamtrain.envs.mapping import OBSERVATION, flat
 from streamtrain.envs.recording import Recording
 from streamtrain.errors import StreamtrainError, listing
-from streamtrain.formats.alignment import apply_plan, plan_rows
-from streamtrain.formats.disk import File
-from streamtrain.formats.npz import read_members
-from streamtrain.runs.files import locking, publish_arrays, writing
+from streamtrain.formats.common.alignment import apply_plan, plan_rows
+from streamtrain.formats.filetypes.npz import read_members
 from streamtrain.runtime.policy import Arrays
+from streamtrain.storage.atomic import locking, publish_arrays, writing
+from streamtrain.storage.files import File
 
 _NAME = re.compile(r"episode_(\d+)\.npz")
 

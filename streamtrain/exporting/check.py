@@ -14,11 +14,11 @@ from streamtrain.errors import StreamtrainError
 from streamtrain.exporting.converters import SEQUENCE_MODEL
 from streamtrain.exporting.episodes import LEAST_STEPS, LONGEST
 from streamtrain.exporting.runner import RUNNER
-from streamtrain.models import parity
-from streamtrain.models.parity import Played
-from streamtrain.models.reference import expected_actions
+from streamtrain.models.saving import load_model
 from streamtrain.models.startup import quietly
-from streamtrain.models.storage import load_model
+from streamtrain.models.twin import parity
+from streamtrain.models.twin.parity import Played
+from streamtrain.models.twin.reference import expected_actions
 from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, draw_noise, noise_generator
 from streamtrain.runtime.signature import Signature
 

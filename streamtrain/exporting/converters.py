@@ -16,7 +16,7 @@ from streamtrain.exporting.graph import StepGraph, step_graph
 from streamtrain.exporting.hdf5 import declaring_inputs, save_h5
 from streamtrain.exporting.lowering import FOR_LITERT, FOR_ONNX, lowered
 from streamtrain.models.startup import quietly
-from streamtrain.models.twin import Twin
+from streamtrain.models.twin.model import Twin
 from streamtrain.runtime.signature import Signature
 
 SEQUENCE_MODEL = "model.h5"
@@ -25,7 +25,7 @@ _ONNX_OPSET = 17
 
 
 def write_litert(twin: Twin, folder: Path, quantize: str | None = None) -> dict[str, Any]:
-    from streamtrain.exporting.halving import with_float16_weights
+    from streamtrain.exporting.float16 import with_float16_weights
 
     with _converting("LiteRT"), tempfile.TemporaryDirectory() as scratch:
         graph = step_graph(twin, partial(lowered, rules=FOR_LITERT, every_dtype=False))

@@ -11,11 +11,11 @@ from streamtrain.data.episode import blame, length_of
 from streamtrain.data.examples import GOAL_PREFIX, ExampleReader
 from streamtrain.data.fields import check_numeric
 from streamtrain.errors import StreamtrainError, warn
-from streamtrain.runs.files import read_csv
+from streamtrain.planning.sources import reopened
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.policy import Arrays, checked
 from streamtrain.runtime.signature import Signature
-from streamtrain.training.sources import reopened
+from streamtrain.storage.tables import read_csv
 
 LEAST_STEPS = 200
 LONGEST = 120  # steps of one episode, so there is always a reset among them

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from streamtrain.models.interception import all_layers
-from streamtrain.models.twin import Step, Twin, step_specs
+from streamtrain.models.twin.model import Step, Twin, step_specs
 from streamtrain.runtime.signature import Signature
 
 Lower = Callable[[Sequence[Any]], Sequence[Any]]

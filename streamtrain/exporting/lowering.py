@@ -5,14 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from streamtrain.exporting import doubles
-from streamtrain.exporting.doubles import Pair
+from streamtrain.exporting import float64
+from streamtrain.exporting.float64 import Pair
 from streamtrain.models.binding import MOVING_OPERATIONS
 
 # From an operation and its new inputs to its new outputs; None to keep it as it is.
 Rule = Callable[[Any, list[Any]], Sequence[Any] | None]
 
-_ARITHMETIC = {"AddV2": doubles.add, "Sub": doubles.subtract, "Mul": doubles.multiply}
+_ARITHMETIC = {"AddV2": float64.add, "Sub": float64.subtract, "Mul": float64.multiply}
 _SIGNED = {tf.uint16: tf.int32, tf.uint64: tf.int64}  # for those that LiteRT can only convert
 
 
@@ -34,7 +34,7 @@ def lowered(outputs: Sequence[Any], rules: Mapping[str, Rule], every_dtype: bool
                 results = _again(operation, inputs)
             new.update(zip((tensor.name for tensor in operation.outputs), results or (), strict=False))
         found = [new.get(tensor.name, tensor) for tensor in outputs]
-        return [doubles.joined(result) if isinstance(result, Pair) else result for result in found]
+        return [float64.joined(result) if isinstance(result, Pair) else result for result in found]
 
 
 def _again(operation: Any, inputs: Sequence[Any], **types: Any) -> list[Any]:
@@ -46,11 +46,11 @@ def _again(operation: Any, inputs: Sequence[Any], **types: Any) -> list[Any]:
 def _in_pairs(operation: Any, inputs: list[Any]) -> Sequence[Any]:
     kind, first = operation.type, operation.outputs[0]
     if kind == "Placeholder":
-        return [doubles.split(first)]
+        return [float64.split(first)]
     if kind == "Const":
-        return [doubles.constant(tf.make_ndarray(operation.get_attr("value")))]
+        return [float64.constant(tf.make_ndarray(operation.get_attr("value")))]
     if kind == "Cast":
-        pair = inputs[0] if isinstance(inputs[0], Pair) else doubles.split(inputs[0])
+        pair = inputs[0] if isinstance(inputs[0], Pair) else float64.split(inputs[0])
         return [pair if first.dtype == tf.float64 else tf.cast(pair.high, first.dtype)]
     if kind in _ARITHMETIC:
         return [_ARITHMETIC[kind](*inputs)]

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from streamtrain.formats.base import FileLoader
     from streamtrain.formats.calvin import CalvinLoader
-    from streamtrain.formats.csv_episodes import CSVLoader
+    from streamtrain.formats.common.folders import Survey
+    from streamtrain.formats.csv.loader import CSVLoader
     from streamtrain.formats.detection import open_dataset, open_loader
     from streamtrain.formats.embeddings import EmbeddingsLoader
-    from streamtrain.formats.episode_files import AlohaLoader, EpisodeFilesLoader
+    from streamtrain.formats.episode_files.loader import AlohaLoader, EpisodeFilesLoader
     from streamtrain.formats.flat import FlatLoader
-    from streamtrain.formats.folders import Survey
-    from streamtrain.formats.lerobot import LeRobotLoader
-    from streamtrain.formats.minari import MinariLoader
+    from streamtrain.formats.lerobot.loader import LeRobotLoader
+    from streamtrain.formats.minari.loader import MinariLoader
     from streamtrain.formats.pickled_episodes import PickledEpisodesLoader
-    from streamtrain.formats.rlbench import RLBenchLoader
-    from streamtrain.formats.rlds import RLDSLoader
-    from streamtrain.formats.robomimic import RobomimicLoader
-    from streamtrain.formats.zarr_buffer import ZarrLoader
+    from streamtrain.formats.rlbench.loader import RLBenchLoader
+    from streamtrain.formats.rlds.loader import RLDSLoader
+    from streamtrain.formats.robomimic.loader import RobomimicLoader
+    from streamtrain.formats.zarr.loader import ZarrLoader
 
 __all__ = [
     "AlohaLoader",

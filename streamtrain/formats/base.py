@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.errors import StreamtrainError, unknown
-from streamtrain.formats.folders import PathLike, Survey, existing, splits_by_folder
+from streamtrain.formats.common.folders import PathLike, Survey, existing, splits_by_folder
 
 _FLAG_WORDS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),

@@ -16,7 +16,7 @@ from streamtrain.data.fields import FieldSpec, Output, Spec, picture_layout
 from streamtrain.data.loader import Episode, Wrapping, overrides
 from streamtrain.data.selection import Selection, joined, parse_joined
 from streamtrain.errors import StreamtrainError, listing, unknown
-from streamtrain.formats.wrappers import Deferred
+from streamtrain.formats.common.columns import Deferred
 
 SOURCE_FIELD = "source_index"  # which source a step comes from, where there are several
 SOURCE_SPEC = FieldSpec((), np.dtype(np.uint8))

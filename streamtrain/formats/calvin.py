@@ -16,11 +16,11 @@ from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader
-from streamtrain.formats.disk import COLUMN_BYTES, File, known
-from streamtrain.formats.folders import PathLike, Survey, walk
-from streamtrain.formats.guessing import guessed
-from streamtrain.formats.npz import read_members, read_npy
-from streamtrain.formats.wrappers import Deferred, read_whole
+from streamtrain.formats.common.columns import Deferred, read_whole
+from streamtrain.formats.common.default_fields import guessed
+from streamtrain.formats.common.folders import PathLike, Survey, walk
+from streamtrain.formats.filetypes.npz import read_members, read_npy
+from streamtrain.storage.files import COLUMN_BYTES, File, known
 
 _RANGES_FILE = "ep_start_end_ids.npy"
 _STEP_FILE = re.compile(r"(?P<prefix>\D*)(?P<number>\d{1,18})(?P<suffix>\.npz)", re.IGNORECASE)

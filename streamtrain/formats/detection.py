@@ -9,22 +9,22 @@ from typing import Any
 from streamtrain.data.dataset import Dataset
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.formats.base import FileLoader
-from streamtrain.formats.folders import PathLike, Survey, existing
+from streamtrain.formats.common.folders import PathLike, Survey, existing
 
 FORMATS = {
-    "rlbench": "streamtrain.formats.rlbench:RLBenchLoader",
-    "robomimic": "streamtrain.formats.robomimic:RobomimicLoader",
-    "aloha": "streamtrain.formats.episode_files:AlohaLoader",
-    "episodes": "streamtrain.formats.episode_files:EpisodeFilesLoader",
-    "lerobot": "streamtrain.formats.lerobot:LeRobotLoader",
-    "minari": "streamtrain.formats.minari:MinariLoader",
-    "rlds": "streamtrain.formats.rlds:RLDSLoader",
-    "zarr": "streamtrain.formats.zarr_buffer:ZarrLoader",
+    "rlbench": "streamtrain.formats.rlbench.loader:RLBenchLoader",
+    "robomimic": "streamtrain.formats.robomimic.loader:RobomimicLoader",
+    "aloha": "streamtrain.formats.episode_files.loader:AlohaLoader",
+    "episodes": "streamtrain.formats.episode_files.loader:EpisodeFilesLoader",
+    "lerobot": "streamtrain.formats.lerobot.loader:LeRobotLoader",
+    "minari": "streamtrain.formats.minari.loader:MinariLoader",
+    "rlds": "streamtrain.formats.rlds.loader:RLDSLoader",
+    "zarr": "streamtrain.formats.zarr.loader:ZarrLoader",
     "calvin": "streamtrain.formats.calvin:CalvinLoader",
     "embeddings": "streamtrain.formats.embeddings:EmbeddingsLoader",
     "flat": "streamtrain.formats.flat:FlatLoader",
     "pickles": "streamtrain.formats.pickled_episodes:PickledEpisodesLoader",
-    "csv": "streamtrain.formats.csv_episodes:CSVLoader",
+    "csv": "streamtrain.formats.csv.loader:CSVLoader",
 }
 # These go by little more than a file's suffix, so they are asked, in order, only if no other matches.
 _FALLBACKS = ("flat", "pickles", "episodes", "csv")

@@ -12,9 +12,9 @@ from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode, EpisodeLoader, leaves
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.base import FileLoader
-from streamtrain.formats.containers import stored_arrays
-from streamtrain.formats.disk import File
-from streamtrain.formats.folders import PathLike, Survey
+from streamtrain.formats.common.folders import PathLike, Survey
+from streamtrain.formats.filetypes.named_arrays import stored_arrays
+from streamtrain.storage.files import File
 
 RECORD, ENCODER = "embeddings.json", "encoder.keras"
 FORMAT_VERSION = 1

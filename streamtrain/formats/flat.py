@@ -14,17 +14,24 @@ from streamtrain.data.fields import Spec
 from streamtrain.data.limits import check_size
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
-from streamtrain.formats import cutting
-from streamtrain.formats.alignment import Plan, Rule, actions_among, apply_plan, follows_action, plan_rows
 from streamtrain.formats.base import switch, whole_number
-from streamtrain.formats.containers import ARRAY_SUFFIXES, Stored, stored_arrays
-from streamtrain.formats.disk import COLUMN_BYTES, File, known
-from streamtrain.formats.folders import PathLike, Survey, find_files, suffix
-from streamtrain.formats.guessing import guessed
-from streamtrain.formats.npz import inflated_once
-from streamtrain.formats.records import PICKLE_SUFFIXES, contents
-from streamtrain.formats.shards import ShardsLoader
-from streamtrain.formats.wrappers import Deferred, broken
+from streamtrain.formats.common import boundaries
+from streamtrain.formats.common.alignment import (
+    Plan,
+    Rule,
+    actions_among,
+    apply_plan,
+    follows_action,
+    plan_rows,
+)
+from streamtrain.formats.common.columns import Deferred, broken
+from streamtrain.formats.common.default_fields import guessed
+from streamtrain.formats.common.folders import PathLike, Survey, find_files, suffix
+from streamtrain.formats.common.shards import ShardsLoader
+from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored, stored_arrays
+from streamtrain.formats.filetypes.npz import inflated_once
+from streamtrain.formats.filetypes.pickle_records import PICKLE_SUFFIXES, contents
+from streamtrain.storage.files import COLUMN_BYTES, File, known
 
 _SUFFIXES = (*ARRAY_SUFFIXES, *PICKLE_SUFFIXES)
 _PROBED_FILES = 4
@@ -107,7 +114,7 @@ class FlatLoader(ShardsLoader):
             try:
                 verdicts.append(_holds_many(path, table, alone=len(probed) == 1 and not others))
             except StreamtrainError:  # its marks are faulty, which opening it reports
-                verdicts.append(bool(cutting.tables(table.stored)) or _is_d4rl(path, table))
+                verdicts.append(bool(boundaries.tables(table.stored)) or _is_d4rl(path, table))
         return True in verdicts or (bool(verdicts) and False not in verdicts)
 
     def load(self, key: str) -> Episode:
@@ -145,20 +152,22 @@ class FlatLoader(ShardsLoader):
         if not table.rows:
             raise StreamtrainError(f"{path} is empty: it holds no steps")
         check_size(f"{path}: an index of its {table.rows:,} rows", 8 * table.rows)
-        ends = cutting.declared_ends(table.stored, table.rows, path) if self._end_flags is None else None
+        ends = boundaries.declared_ends(table.stored, table.rows, path) if self._end_flags is None else None
         if ends is None:
             ends = self._cut_at_flags(table, path)
-        return cutting.limited(ends, self._max_steps) if self._max_steps else ends
+        return boundaries.limited(ends, self._max_steps) if self._max_steps else ends
 
     def _cut_at_flags(self, table: _Table, path: str) -> np.ndarray:
         stored, rows, _ = table
-        names = cutting.named(stored, cutting.END_FLAGS) if self._end_flags is None else self._end_flags
+        names = boundaries.named(stored, boundaries.END_FLAGS) if self._end_flags is None else self._end_flags
         for name in names:
             if name not in stored:
                 raise StreamtrainError(f"{path}: {unknown('field', name, stored)}")
-        flags = cutting.flagged(stored, names, rows, path)
+        flags = boundaries.flagged(stored, names, rows, path)
         # Unless timeouts are flagged or the user has said how to cut, a reset may have left no mark.
-        complete = bool(cutting.named(stored, cutting.TIMEOUT_FLAGS) or self._max_steps or self._end_flags)
+        complete = bool(
+            boundaries.named(stored, boundaries.TIMEOUT_FLAGS) or self._max_steps or self._end_flags
+        )
         jumps = None
         if self._cut_at_jumps or (self._cut_at_jumps is None and not complete):
             jumps = self._jumps(table, flags, path)
@@ -171,16 +180,16 @@ class FlatLoader(ShardsLoader):
             if rows > _LONGEST_USUAL_EPISODE:
                 raise StreamtrainError(f"{doubt}: {_LIMIT_ADVICE}. If it is one episode, N is {rows}.")
             warn(f"{doubt}, so its {rows} rows are taken as one. If they are several, {_LIMIT_ADVICE}.")
-        elif not complete and cutting.named(stored, cutting.TERMINAL_FLAGS):
+        elif not complete and boundaries.named(stored, boundaries.TERMINAL_FLAGS):
             note = f"Timeouts are not flagged. If episodes could run out of time, {_LIMIT_ADVICE}."
             self._notes[note] = None
-        ends = cutting.ends_after(flags)
+        ends = boundaries.ends_after(flags)
         if len(ends) > 1 and not flags[-1]:
             self._notes["The rows after the last flag are kept as a truncated episode."] = None
         return ends
 
     def _jumps(self, table: _Table, flags: np.ndarray, path: str) -> np.ndarray | None:
-        jumps = cutting.jumps(table.stored, table.rows, pictures=bool(self._cut_at_jumps))
+        jumps = boundaries.jumps(table.stored, table.rows, pictures=bool(self._cut_at_jumps))
         if self._cut_at_jumps and jumps is None:
             raise StreamtrainError(
                 f"cut_at_jumps needs observations and next_observations, which {path} lacks"
@@ -219,7 +228,7 @@ def _described(stored: Stored) -> _Table:
 def _per_step(table: _Table, episodes: int, path: str) -> Stored:
     """The arrays that have a row for each step. One that should but does not raises if it is asked for."""
     kept: Stored = {}
-    skipped = {*table.unusable, *cutting.tables(table.stored)}
+    skipped = {*table.unusable, *boundaries.tables(table.stored)}
     for name, column in table.stored.items():
         if name in skipped:
             continue
@@ -237,7 +246,7 @@ def _per_step(table: _Table, episodes: int, path: str) -> Stored:
 
 
 def _holds_steps(table: _Table) -> bool:
-    marks = cutting.named(table.stored, (*cutting.END_FLAGS, "episode_starts", "episode_ends"))
+    marks = boundaries.named(table.stored, (*boundaries.END_FLAGS, "episode_starts", "episode_ends"))
     return bool(actions_among(table.stored) or marks)
 
 
@@ -260,11 +269,11 @@ def _holds_many(path: Path, table: _Table, alone: bool) -> bool | None:
     """
     stored, rows, _ = table
     check_size(str(path), 8 * rows)
-    declared = cutting.declared_ends(stored, rows, str(path))
+    declared = boundaries.declared_ends(stored, rows, str(path))
     if declared is not None:
-        return len(declared) > 1 or cutting.is_imitation(stored)
-    names = cutting.named(stored, cutting.END_FLAGS)
-    flags = cutting.flagged(stored, names, rows, str(path))
+        return len(declared) > 1 or boundaries.is_imitation(stored)
+    names = boundaries.named(stored, boundaries.END_FLAGS)
+    flags = boundaries.flagged(stored, names, rows, str(path))
     resumes = bool((flags[:-1] & ~flags[1:]).any())
     isolated = resumes and not (flags[:-1] & flags[1:]).any()
     if _is_named_as_episode(path):
@@ -275,7 +284,7 @@ def _holds_many(path: Path, table: _Table, alone: bool) -> bool | None:
             return True
     if resumes and (alone or "timeouts" in stored):
         return True
-    jumps = cutting.jumps(stored, rows)
+    jumps = boundaries.jumps(stored, rows)
     if jumps is not None and jumps.any() and not _are_shuffled(jumps, flags):
         return True if alone else None
     return None if isolated else False

@@ -10,13 +10,13 @@ from streamtrain.data.defaults import Defaults
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.formats.alignment import Rule, actions_among, apply_plan, plan_rows
-from streamtrain.formats.containers import ARRAY_SUFFIXES, Stored
-from streamtrain.formats.disk import File
-from streamtrain.formats.folders import CSV_SUFFIXES, PathLike, Survey, find_files
-from streamtrain.formats.guessing import guessed
-from streamtrain.formats.records import PICKLE_SUFFIXES, Contents, contents
-from streamtrain.formats.shards import ShardsLoader
+from streamtrain.formats.common.alignment import Rule, actions_among, apply_plan, plan_rows
+from streamtrain.formats.common.default_fields import guessed
+from streamtrain.formats.common.folders import CSV_SUFFIXES, PathLike, Survey, find_files
+from streamtrain.formats.common.shards import ShardsLoader
+from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored
+from streamtrain.formats.filetypes.pickle_records import PICKLE_SUFFIXES, Contents, contents
+from streamtrain.storage.files import File
 
 _PROBED_FILES = 4
 _PROBED_UNNUMBERED = 16

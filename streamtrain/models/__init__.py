@@ -4,7 +4,7 @@ from streamtrain.models import startup  # noqa: F401  (first: it prepares Tensor
 
 # isort: split
 from streamtrain.models.blueprint import Blueprint
-from streamtrain.models.layers import FrameHistory, PerStep
-from streamtrain.models.twin import Twin
+from streamtrain.models.layers.core import FrameHistory, PerStep
+from streamtrain.models.twin.model import Twin
 
 __all__ = ["Blueprint", "FrameHistory", "PerStep", "Twin"]

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from streamtrain.models.fused_rnn import recur
 from streamtrain.models.interception import all_layers, intercepting
-from streamtrain.models.layers import fold, unfold
-from streamtrain.models.recurrence import recur
+from streamtrain.models.layers.core import fold, unfold
 
 _HEAVY = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
 _KINDS = {keras.layers.LSTM: "lstm", keras.layers.GRU: "gru"}

@@ -11,7 +11,7 @@ import tensorflow as tf
 from streamtrain.data.fields import SAMPLING_HEADS
 from streamtrain.data.task import Label, Task
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
-from streamtrain.models.heads import densities
+from streamtrain.models.heads.base import densities
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
 MOVING_OPERATIONS = {

@@ -20,11 +20,11 @@ from streamtrain.data.statistics import Moments
 from streamtrain.data.task import Label, Task, warn_of_still_columns
 from streamtrain.errors import StreamtrainError
 from streamtrain.models import scaling
-from streamtrain.models.augmentation import Augment
-from streamtrain.models.densities import Flow, Mixture
-from streamtrain.models.layers import Ids, Normalize, PerStep, Picture, StepShape
-from streamtrain.models.pretrained import load_encoder
-from streamtrain.runs.settings import Settings
+from streamtrain.models.heads.densities import Flow, Mixture
+from streamtrain.models.layers.augmentation import Augment
+from streamtrain.models.layers.core import Ids, Normalize, PerStep, Picture, StepShape
+from streamtrain.models.layers.pretrained import load_encoder
+from streamtrain.settings.definitions import Settings
 
 CAMERA_FEATURES = 128
 

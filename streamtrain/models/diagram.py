@@ -7,7 +7,7 @@ import keras
 import pydot
 
 from streamtrain.errors import warn
-from streamtrain.runs.files import publishing
+from streamtrain.storage.atomic import publishing
 
 
 def draw_model(model: keras.Model, path: Path) -> None:

@@ -6,7 +6,7 @@ import keras
 from keras import layers
 
 from streamtrain.models.blueprint import CAMERA_FEATURES, Blueprint, cameras
-from streamtrain.models.layers import FrameHistory, PerStep
+from streamtrain.models.layers.core import FrameHistory, PerStep
 
 _MEMORIES = {"lstm": layers.LSTM, "gru": layers.GRU}
 _LAST_MAP_SIDE = 6  # a camera's feature map is halved until it is this small

@@ -9,7 +9,7 @@ from streamtrain.data.examples import label_key
 from streamtrain.data.fields import picture_layout
 from streamtrain.data.statistics import Moments
 from streamtrain.data.task import Label
-from streamtrain.models.layers import Denormalize, Normalize
+from streamtrain.models.layers.core import Denormalize, Normalize
 
 _LEAST_LIMIT = 10.0  # spreads that a normalised input may always reach
 _FLOAT32_REACH = 1e3  # beyond this many deviations from zero, float32 would blur a column

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.runs.files import publish_arrays, writing
 from streamtrain.runs.folder import RunFolder
+from streamtrain.storage.atomic import publish_arrays, writing
 
 _BEST = {"best": "loss", **{f"best-{reason}": reason for reason in ("loss", "success", "return")}}
 CHOICES = "last|best|best-success|best-return|UPDATE"

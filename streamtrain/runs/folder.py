@@ -14,8 +14,8 @@ from typing import Any
 
 from streamtrain import __version__
 from streamtrain.errors import StreamtrainError, listing
-from streamtrain.runs.files import locking, publish_text, remove_drafts, writing
-from streamtrain.runs.settings import Settings
+from streamtrain.settings.definitions import Settings
+from streamtrain.storage.atomic import locking, publish_text, remove_drafts, writing
 
 FORMAT_VERSION = 1
 REPLAY = "replay"  # the folder of the episodes that an algorithm has collected

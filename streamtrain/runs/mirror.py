@@ -5,8 +5,8 @@ from pathlib import Path
 
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.runs.checkpoints import Checkpoints
-from streamtrain.runs.files import publishing, remove_drafts, writing
 from streamtrain.runs.folder import REPLAY, RunFolder
+from streamtrain.storage.atomic import publishing, remove_drafts, writing
 
 
 class Mirror:

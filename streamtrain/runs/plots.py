@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from streamtrain.runs.files import publishing
+from streamtrain.storage.atomic import publishing
 
 # By episode, then by output: predictions and labels as [T, columns], NaN where there is no label.
 Traces = dict[str, dict[str, tuple[np.ndarray, np.ndarray]]]

@@ -10,9 +10,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from streamtrain.runs.files import publish_text, read_csv
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.plots import curves_figure, rollouts_figure
+from streamtrain.storage.atomic import publish_text
+from streamtrain.storage.tables import read_csv
 
 _COUNTERS = ("update", "epoch", "episodes", "steps", "seconds")
 _MOST_ROWS = 50

@@ -8,12 +8,12 @@ from streamtrain.data.dataset import Dataset
 from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError, check_whole, unknown
 from streamtrain.stream.batch import Batch
-from streamtrain.stream.cache import make_cache
-from streamtrain.stream.faults import Faults
+from streamtrain.stream.cache.episodes import make_cache
+from streamtrain.stream.error_policy import Faults
 from streamtrain.stream.feed import Feed, usual_buffer_bytes
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler, check_windows
-from streamtrain.stream.survey import find_spec, measure
+from streamtrain.stream.scan import find_spec, measure
 
 
 class EpisodeStream:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from streamtrain.data.reader import Reader
 from streamtrain.errors import EpisodeError
 from streamtrain.stream.batch import Batch, aligned_copy, batch_bytes, carve
-from streamtrain.stream.cache import Cache
-from streamtrain.stream.faults import Faults
+from streamtrain.stream.cache.episodes import Cache
+from streamtrain.stream.error_policy import Faults
 from streamtrain.stream.filler import Filled, Filler, Order
 from streamtrain.stream.memory import capacity
 from streamtrain.stream.pool import Pool

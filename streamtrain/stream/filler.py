@@ -11,8 +11,8 @@ from streamtrain.data.reader import Reader
 from streamtrain.data.seeding import episode_generator
 from streamtrain.errors import StreamtrainError
 from streamtrain.stream.batch import batch_bytes, carve
-from streamtrain.stream.cache import Cache
-from streamtrain.stream.openings import Openings
+from streamtrain.stream.cache.episodes import Cache
+from streamtrain.stream.cache.open_episodes import Openings
 from streamtrain.stream.sampler import Piece
 from streamtrain.stream.slots import Slot
 from streamtrain.stream.worker import announce

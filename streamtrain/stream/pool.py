@@ -17,7 +17,7 @@ from multiprocessing.reduction import send_handle
 from typing import Any, NamedTuple, Self, TypeVar
 
 from streamtrain.errors import EpisodeError, StreamtrainError, warn
-from streamtrain.stream import shipping
+from streamtrain.stream import pickling
 from streamtrain.stream.platform import usable_cores
 from streamtrain.stream.process import LoaderProcess
 
@@ -55,7 +55,7 @@ class Job:
     def __init__(self, function: Callable[[Any], Any], shipped: bool) -> None:
         self.number = next(self._numbers)
         self.function = function
-        self.data, self.slots = shipping.pack(function) if shipped else (b"", [])
+        self.data, self.slots = pickling.pack(function) if shipped else (b"", [])
 
 
 class Pool:

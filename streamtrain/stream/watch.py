@@ -6,7 +6,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from streamtrain.stream.arena import Arena
+from streamtrain.stream.cache.arena import Arena
 from streamtrain.stream.memory import capacity, tree_bytes
 from streamtrain.units import format_bytes
 

@@ -25,7 +25,7 @@ from multiprocessing.reduction import recv_handle
 from typing import Any
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.stream import shipping
+from streamtrain.stream import pickling
 from streamtrain.stream.platform import is_tuned
 from streamtrain.stream.slots import Slot
 
@@ -66,8 +66,8 @@ def announce(key: str) -> None:
 class _NoTensorFlow:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
-        if name in shipping.HEAVY_PACKAGES:
-            raise ModuleNotFoundError(f"the loader imports {name}. {shipping.ADVICE}", name=name)
+        if name in pickling.HEAVY_PACKAGES:
+            raise ModuleNotFoundError(f"the loader imports {name}. {pickling.ADVICE}", name=name)
 
 
 def main(socket: int, page: int, lifeline: int, parent: int) -> None:
@@ -114,7 +114,7 @@ def _serve(connection: Connection, activity: Activity) -> None:
 
 def _unpacked(data: bytes, slots: list[Slot]) -> Any:
     try:
-        return shipping.unpack(data, slots)
+        return pickling.unpack(data, slots)
     except Exception as error:
         raise StreamtrainError(
             f"a loader process could not rebuild the loader: {error}\n\n{traceback.format_exc()}"

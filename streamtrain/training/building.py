@@ -13,25 +13,25 @@ from streamtrain.data.fields import Spec
 from streamtrain.data.task import Task
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.formats.embeddings import ENCODER, cameras_in
-from streamtrain.models import parity
-from streamtrain.models.attachment import attached
-from streamtrain.models.augmentation import Augment
+from streamtrain.models.attach_encoder import attached
 from streamtrain.models.binding import bind, declared_inputs, declared_outputs, matching, traced
 from streamtrain.models.blueprint import Blueprint
-from streamtrain.models.densities import Flow
-from streamtrain.models.heads import densities
+from streamtrain.models.heads.base import densities
+from streamtrain.models.heads.densities import Flow
 from streamtrain.models.interception import all_layers
-from streamtrain.models.layers import Denormalize, FrameHistory, Ids, Normalize, replace_time_distributed
+from streamtrain.models.layers.augmentation import Augment
+from streamtrain.models.layers.core import Denormalize, FrameHistory, Ids, Normalize, replace_time_distributed
+from streamtrain.models.layers.pretrained import Pretrained
 from streamtrain.models.network import build_network
-from streamtrain.models.pretrained import Pretrained
-from streamtrain.models.storage import copy_model, load_model
-from streamtrain.models.twin import Twin, derive_twin, refuse_training
+from streamtrain.models.saving import copy_model, load_model
+from streamtrain.models.twin import parity
+from streamtrain.models.twin.model import Twin, derive_twin, refuse_training
+from streamtrain.planning.plan import Plan
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.settings import Settings
 from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import Signature
-from streamtrain.training.plan import Plan
+from streamtrain.settings.definitions import Settings
 from streamtrain.training.state import load_weights
 
 ModelSource: TypeAlias = keras.Model | Callable[..., keras.Model]

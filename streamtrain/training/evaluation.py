@@ -10,7 +10,8 @@ import numpy as np
 from streamtrain.data.examples import label_key, reach_key, valid_key
 from streamtrain.errors import StreamtrainError
 from streamtrain.runs import plots
-from streamtrain.runs.files import csv_text, publish_text
+from streamtrain.storage.atomic import publish_text
+from streamtrain.storage.tables import csv_text
 from streamtrain.stream.feed import Feed
 from streamtrain.training.step import MeasureStep
 

@@ -5,8 +5,8 @@ import numpy as np
 
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.training import state
-from streamtrain.training.averaging import Average
-from streamtrain.training.course import Course
+from streamtrain.training.ema import Average
+from streamtrain.training.job import Course
 from streamtrain.training.optimization import make_optimizer
 from streamtrain.training.step import MeasureStep, TrainStep
 

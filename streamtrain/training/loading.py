@@ -9,9 +9,9 @@ from streamtrain import user_code
 from streamtrain.errors import StreamtrainError
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.settings import MODEL_SUFFIXES
 from streamtrain.runtime import exported
 from streamtrain.runtime.policy import Policy
+from streamtrain.settings.definitions import MODEL_SUFFIXES
 
 
 def load_policy(
@@ -48,9 +48,9 @@ def load_policy(
     run = None if is_twin else run_with_twin(path)
     weights = Checkpoints(run).chosen(checkpoint) if run else None
 
-    from streamtrain.models.storage import load_model
-    from streamtrain.models.twin import Twin, TwinPolicy
-    from streamtrain.training.stored import stored_twin
+    from streamtrain.models.saving import load_model
+    from streamtrain.models.twin.model import Twin, TwinPolicy
+    from streamtrain.training.saved_models import stored_twin
 
     twin = (
         stored_twin(run, weights, custom_objects, safe_mode)

@@ -17,15 +17,16 @@ from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.stream.batch import Batch
 from streamtrain.stream.watch import RamWatch
-from streamtrain.training import journal, state
-from streamtrain.training.course import Course
-from streamtrain.training.following import LOAD, UPDATE, VALIDATE
-from streamtrain.training.keeper import Keeper
+from streamtrain.training import state
+from streamtrain.training.checkpointer import Keeper
+from streamtrain.training.distributed.worker_loop import LOAD, UPDATE, VALIDATE
+from streamtrain.training.job import Course
 from streamtrain.training.learner import Learner
-from streamtrain.training.monitor import Monitor
+from streamtrain.training.logs import history
+from streamtrain.training.logs.monitor import Monitor
 from streamtrain.training.optimization import rate_factor
+from streamtrain.training.periodic_rollouts import Trials
 from streamtrain.training.signals import SignalledError
-from streamtrain.training.trials import Trials
 
 
 class Loop:
@@ -60,7 +61,7 @@ class Loop:
         """Go on until all that was asked for is done, or until `time.monotonic()` reaches `deadline`."""
         start, progress = self._start, self.progress
         rows = start.state["history_rows"] if start else 0
-        self._journal = journal.Journal(self._run, self._course, rows)
+        self._journal = history.Journal(self._run, self._course, rows)
         for callback in callbacks:
             state.settle_direction(callback)
         self._model.stop_training = False
@@ -159,8 +160,8 @@ class Loop:
             )
         progress.update += 1
         progress.rate_factor = factor
-        progress.row_sums = journal.added(progress.row_sums, result)
-        progress.epoch_sums = journal.added(progress.epoch_sums, result)
+        progress.row_sums = history.added(progress.row_sums, result)
+        progress.epoch_sums = history.added(progress.epoch_sums, result)
         self._course.note_update()
         self._loss = result.loss
         if self._callbacks.callbacks:
@@ -168,7 +169,7 @@ class Loop:
 
     def _means(self, sums: list[float]) -> dict[str, float]:
         rate = self._learner.learning_rate * self.progress.rate_factor
-        return {**journal.means(self._objective, sums), "learning_rate": rate}
+        return {**history.means(self._objective, sums), "learning_rate": rate}
 
     def _write_row(self, results: dict[str, float]) -> None:
         progress = self.progress

@@ -4,7 +4,7 @@ import math
 
 import keras
 
-from streamtrain.runs.settings import Settings
+from streamtrain.settings.definitions import Settings
 
 
 def make_optimizer(settings: Settings, model: keras.Model) -> keras.Optimizer:

@@ -13,10 +13,10 @@ import tensorflow as tf
 from streamtrain.data.fields import Spec
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.acceleration import accelerated
-from streamtrain.models.padding import ignoring_padding, real_steps
+from streamtrain.models.layers.padding import ignoring_padding, real_steps
 from streamtrain.stream.batch import Batch
-from streamtrain.training.averaging import Average
-from streamtrain.training.devices import drawing_apart, pool_statistics
+from streamtrain.training.distributed.devices import drawing_apart, pool_statistics
+from streamtrain.training.ema import Average
 from streamtrain.training.objective import REAL, TARGET, Objective
 
 _PASS_BYTES = 8 << 20  # of inputs at once; a camera's activations take forty times as much

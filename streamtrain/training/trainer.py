@@ -11,22 +11,13 @@ from typing import Any, Never
 from streamtrain import user_code
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.loader import EpisodeLoader
-from streamtrain.envs.making import env_makers, take_own_envs
-from streamtrain.envs.rollout import Ground
+from streamtrain.envs.factory import env_makers, take_own_envs
+from streamtrain.envs.runner import Ground
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.blend import source_labels
-from streamtrain.runs.checkpoints import Checkpoint
-from streamtrain.runs.display import Display, labelled
-from streamtrain.runs.files import read_csv
-from streamtrain.runs.folder import RunFolder
-from streamtrain.runs.settings import Settings
-from streamtrain.stream.pool import Pool
-from streamtrain.stream.pressure import Relief, watched_pool
-from streamtrain.training.choice import check_named_fields, choose_fields, warn_of_leaks
-from streamtrain.training.crew import assemble
-from streamtrain.training.plan import Plan, describe, digest, make_plan
-from streamtrain.training.progress import Progress
-from streamtrain.training.resuming import (
+from streamtrain.planning.fields import check_named_fields, choose_fields, warn_of_leaks
+from streamtrain.planning.plan import Plan, describe, digest, make_plan
+from streamtrain.planning.resume import (
     check_folders,
     check_resume_flags,
     check_unchanged,
@@ -38,16 +29,25 @@ from streamtrain.training.resuming import (
     settled,
     skipped_in_training,
 )
-from streamtrain.training.rolling_out import check_rollouts
-from streamtrain.training.signals import SignalledError
-from streamtrain.training.sources import (
+from streamtrain.planning.rollouts import check_rollouts
+from streamtrain.planning.sources import (
     DERIVED_TWIN,
     NO_TWIN,
     check_loader_given,
     open_source,
     source_name,
 )
-from streamtrain.training.splitting import choose_episodes
+from streamtrain.planning.splits import choose_episodes
+from streamtrain.runs.checkpoints import Checkpoint
+from streamtrain.runs.display import Display, labelled
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.progress import Progress
+from streamtrain.settings.definitions import Settings
+from streamtrain.storage.tables import read_csv
+from streamtrain.stream.memory_guard import Relief, watched_pool
+from streamtrain.stream.pool import Pool
+from streamtrain.training.distributed.setup import assemble
+from streamtrain.training.signals import SignalledError
 
 Source = Dataset | EpisodeLoader | str | os.PathLike[str]
 
@@ -173,11 +173,11 @@ class Trainer:
     ) -> None:
         """Build the model, and take the chief's part or a follower's."""
         import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
-        from streamtrain.training import devices
         from streamtrain.training.building import build, outline
-        from streamtrain.training.fitting import Fitting
-        from streamtrain.training.following import follow
-        from streamtrain.training.passes import Passes
+        from streamtrain.training.distributed import devices
+        from streamtrain.training.distributed.worker_loop import follow
+        from streamtrain.training.offline_job import Passes
+        from streamtrain.training.session import Fitting
 
         run, crew = self._run, self._crew
         devices.refuse_a_scope()

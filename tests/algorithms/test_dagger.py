@@ -3,8 +3,8 @@ import pytest
 
 import streamtrain as st
 from streamtrain.envs import cartpole
-from streamtrain.runs.files import read_csv
-from tests.algorithms.games import QUICK, Aim, Echo, aim_expert, history, score
+from streamtrain.storage.tables import read_csv
+from tests.algorithms.toy_envs import QUICK, Aim, Echo, aim_expert, history, score
 from tests.processes import memory_over_time, own_pages, start_command
 
 

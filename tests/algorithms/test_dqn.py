@@ -14,7 +14,7 @@ from streamtrain.algorithms.replay import Traces
 from streamtrain.models.binding import own_signature
 from streamtrain.training.building import Built
 from streamtrain.training.objective import REAL, TARGET
-from tests.algorithms.games import QUICK, Echo, history, score
+from tests.algorithms.toy_envs import QUICK, Echo, history, score
 
 
 def test_targets_are_the_lagging_value_of_the_present_choice():

@@ -4,8 +4,8 @@ import pytest
 import streamtrain as st
 from streamtrain.algorithms import Callback
 from streamtrain.algorithms.ppo import advantages
-from streamtrain.runs.files import read_csv
-from tests.algorithms.games import QUICK, Aim, Endless, aim_expert, history, masked_echo, score
+from streamtrain.storage.tables import read_csv
+from tests.algorithms.toy_envs import QUICK, Aim, Endless, aim_expert, history, masked_echo, score
 
 FAST = QUICK | {"round_steps": 240, "passes": 4, "learning_rate": 0.01, "discount": 0.5}
 

@@ -12,7 +12,7 @@ from streamtrain.algorithms import Callback
 from streamtrain.cli.main import main
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
-from tests.algorithms.games import QUICK, Aim, Echo, aim_expert, history
+from tests.algorithms.toy_envs import QUICK, Aim, Echo, aim_expert, history
 from tests.processes import start_command, wait_until
 
 SMALL = QUICK | {"memory": "none", "round_steps": 30, "steps": 300, "checkpoint_every": 7}

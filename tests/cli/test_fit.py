@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import streamtrain as st
-from streamtrain.runs.files import read_csv
+from streamtrain.storage.tables import read_csv
 from tests.episodes import play, random_episodes, run_command, run_without_tensorflow, write_npz
 from tests.formats.writers import write_rlbench, write_robomimic
 

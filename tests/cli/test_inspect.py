@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import streamtrain as st
-from streamtrain.runs.files import read_csv
+from streamtrain.storage.tables import read_csv
 from tests.episodes import random_episodes, run_command, run_without_tensorflow, write_npz
 from tests.formats.writers import write_aloha
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from streamtrain.runs.checkpoints import Checkpoints
-from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
+from streamtrain.storage.tables import read_csv
 from tests.episodes import random_episodes, run_command, write_npz
 from tests.processes import is_gone, memory_over_time, own_pages, start_command, wait_until, with_small_disk
 
@@ -102,12 +102,12 @@ def test_a_short_chaos_run_ends_like_a_calm_one():
 KILLED_WHILE_SAVING = """
 import os, sys
 from streamtrain.cli.main import main
-from streamtrain.runs import files
+from streamtrain.storage import atomic
 def flush(path):
     if path.name.endswith("18.npz"):
         os.truncate(path, 1000)
         os.kill(os.getpid(), 9)
-files.flush = flush
+atomic.flush = flush
 main(sys.argv[1:])
 """
 

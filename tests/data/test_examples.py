@@ -4,8 +4,8 @@ import pytest
 import streamtrain as st
 from streamtrain.data.examples import ExampleReader, label_key, reach_key, valid_key
 from streamtrain.data.fields import Output
-from streamtrain.runs.settings import Settings
-from streamtrain.training.choice import choose_fields
+from streamtrain.planning.fields import choose_fields
+from streamtrain.settings.definitions import Settings
 from tests.episodes import Counting, InMemory
 
 

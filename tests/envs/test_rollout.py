@@ -11,7 +11,7 @@ import pytest
 import streamtrain as st
 from streamtrain.envs.mapping import to_action
 from streamtrain.envs.results import wilson_interval
-from tests.envs.worlds import Homing, Line, demos
+from tests.envs.toy_envs import Homing, Line, demos
 from tests.episodes import run_command, write_npz
 
 

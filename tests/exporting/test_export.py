@@ -15,7 +15,7 @@ import streamtrain as st
 from streamtrain.cli.main import main
 from streamtrain.errors import StreamtrainWarning
 from streamtrain.exporting import graph
-from streamtrain.models.layers import Normalize
+from streamtrain.models.layers.core import Normalize
 from tests.episodes import play, random_episodes, run_command, run_script, write_npz
 
 # Far from zero, so that a lost or rounded mean shows.

@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from streamtrain.formats.tfrecord import masked_crc32c
+from streamtrain.formats.filetypes.tfrecord import masked_crc32c
 
 
 def varint(value):

@@ -12,11 +12,13 @@ import psutil
 import pytest
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.formats import disk, hdf5, open_dataset
-from streamtrain.formats.disk import File
-from streamtrain.formats.lru import Lru
-from streamtrain.formats.npz import read_members
-from streamtrain.formats.pictures import PngFiles, decode_rgb
+from streamtrain.formats import open_dataset
+from streamtrain.formats.filetypes import hdf5
+from streamtrain.formats.filetypes.images import PngFiles, decode_rgb
+from streamtrain.formats.filetypes.npz import read_members
+from streamtrain.storage import files
+from streamtrain.storage.files import File
+from streamtrain.storage.lru import Lru
 from tests.formats import writers
 
 DTYPES = ["<f4", ">f8", "<f2", ">i2", "u1", "?"]
@@ -154,13 +156,13 @@ def test_file_locked_by_another_process_is_read(tmp_path):
 def test_open_files_and_layouts_are_bounded(tmp_path, monkeypatch):
     for number in range(100):
         writers.write_hdf5(tmp_path / f"{number}.h5", writers.plain_episode(2))
-    monkeypatch.setattr(disk.known, "capacity", 20_000)
+    monkeypatch.setattr(files.known, "capacity", 20_000)
     before = psutil.Process().num_fds()
     dataset = open_dataset(tmp_path)
     held = [dataset.loader.load(key) for key in dataset.episode_keys]
     assert sum(len(episode["action"]) for episode in held) == 200
     assert psutil.Process().num_fds() <= before + 40
-    assert len(disk.known._entries) < 20
+    assert len(files.known._entries) < 20
 
 
 def test_lru_forgets_the_least_recently_used():

@@ -9,9 +9,9 @@ from hypothesis import strategies as some
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import streamtrain as st
-from streamtrain.formats.arrow import Table
-from streamtrain.formats.arrow_values import to_numpy
-from streamtrain.formats.disk import File
+from streamtrain.formats.filetypes.arrow import Table
+from streamtrain.formats.filetypes.arrow_values import to_numpy
+from streamtrain.storage.files import File
 
 COLUMNS = {
     "a.b": [[row, -row] for row in range(10)],

@@ -10,7 +10,7 @@ from hypothesis import strategies as some
 
 import streamtrain as st
 from streamtrain.errors import StreamtrainWarning
-from streamtrain.formats.csv_episodes import CSVLoader
+from streamtrain.formats.csv.loader import CSVLoader
 from tests.episodes import defaults_of
 from tests.formats.faults import read_every_field
 

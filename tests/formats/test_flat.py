@@ -6,7 +6,9 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
-from streamtrain.formats import cutting, npz, open_dataset, records, spill
+from streamtrain.formats import open_dataset
+from streamtrain.formats.common import boundaries, spill
+from streamtrain.formats.filetypes import npz, pickle_records
 from tests.episodes import defaults_of
 from tests.formats import writers
 from tests.formats.faults import read_every_field
@@ -85,7 +87,7 @@ def test_step_limit_agrees_with_counting(flags, limit):
         if flag or steps == limit or row == len(flags):
             expected.append(row)
             steps = 0
-    assert cutting.limited(cutting.ends_after(np.array(flags)), limit).tolist() == expected
+    assert boundaries.limited(boundaries.ends_after(np.array(flags)), limit).tolist() == expected
 
 
 def test_d4rl_extras_and_defaults(tmp_path):
@@ -196,7 +198,7 @@ def test_a_file_is_unpacked_once_however_little_room_there_is(tmp_path, monkeypa
     spill._cache.clear()
     monkeypatch.setattr(spill, "MEMORY_BYTES", memory)
     monkeypatch.setattr(spill, "DISK_BYTES", 0)
-    owner, name = (records, "read_pickle") if kind == "pkl" else (npz._ZippedColumn, "blocks")
+    owner, name = (pickle_records, "read_pickle") if kind == "pkl" else (npz._ZippedColumn, "blocks")
     calls, real = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or real(*given))
     episodes = list(open_dataset(tmp_path))

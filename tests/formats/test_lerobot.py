@@ -13,7 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
-from streamtrain.formats import lerobot_table, open_dataset, spill
+from streamtrain.formats import open_dataset
+from streamtrain.formats.common import spill
+from streamtrain.formats.lerobot import table
 from tests.episodes import defaults_of
 from tests.formats.faults import read_every_field
 from tests.formats.lerobot_writers import (
@@ -220,14 +222,12 @@ def test_a_large_shared_row_group_is_decoded_once(tmp_path, monkeypatch, disk_is
     }
     write_table(tmp_path / "data/chunk-000/file-000.parquet", pa.table(columns))
     edit_info(tmp_path, features={CAMERA: {"dtype": "image"}})
-    monkeypatch.setattr(lerobot_table, "_LARGEST_SHARED", 100)
-    monkeypatch.setattr(lerobot_table, "PIECE_BYTES", 700)
+    monkeypatch.setattr(table, "_LARGEST_SHARED", 100)
+    monkeypatch.setattr(table, "PIECE_BYTES", 700)
     if disk_is_full:
         monkeypatch.setattr(spill.tempfile, "tempdir", str(tmp_path / "absent"))
-    passes, pieces = [], lerobot_table.StepTable.pieces
-    monkeypatch.setattr(
-        lerobot_table.StepTable, "pieces", lambda *args: passes.append(args[1]) or pieces(*args)
-    )
+    passes, pieces = [], table.StepTable.pieces
+    monkeypatch.setattr(table.StepTable, "pieces", lambda *args: passes.append(args[1]) or pieces(*args))
     dataset = open_dataset(tmp_path)
     for number in np.random.default_rng(0).permutation(20).tolist():
         episode, own = dataset[number], list(range(10 * number, 10 * number + 10))

@@ -1,7 +1,7 @@
 import numpy as np
 
 import streamtrain as st
-from streamtrain.formats import npz
+from streamtrain.formats.filetypes import npz
 
 
 def test_windows_of_a_compressed_episode_do_not_inflate_it_again_and_again(tmp_path, monkeypatch):

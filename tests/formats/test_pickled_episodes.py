@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
-from streamtrain.formats import open_dataset, records
+from streamtrain.formats import open_dataset
+from streamtrain.formats.filetypes import pickle_records
 from tests.episodes import defaults_of
 from tests.formats import writers
 from tests.formats.faults import read_every_field
@@ -55,8 +56,8 @@ def test_one_episode_per_file_is_opened_from_a_few(tmp_path, monkeypatch):
     for number in range(12):
         write_pickle(tmp_path / f"ep_{number}.pkl", plain_episode(6, number) | extras)
     write_pickle(tmp_path / "config.pkl", {"fps": 30})
-    calls, real = [], records.read_pickle
-    monkeypatch.setattr(records, "read_pickle", lambda file: calls.append(file) or real(file))
+    calls, real = [], pickle_records.read_pickle
+    monkeypatch.setattr(pickle_records, "read_pickle", lambda file: calls.append(file) or real(file))
     with pytest.warns(StreamtrainWarning, match=r"config\.pkl"):
         dataset = open_dataset(tmp_path)
     assert dataset.episode_keys == [f"ep_{number}.pkl" for number in range(12)]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.formats.disk import File
-from streamtrain.formats.pickles import read_pickle
+from streamtrain.formats.filetypes.pickles import read_pickle
+from streamtrain.storage.files import File
 from tests.formats import writers
 
 

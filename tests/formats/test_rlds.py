@@ -12,8 +12,8 @@ from hypothesis import strategies as some
 
 import streamtrain as st
 from streamtrain.errors import StreamtrainWarning
-from streamtrain.formats.disk import File
-from streamtrain.formats.tfrecord import Example, Kind, Record, Span, masked_crc32c
+from streamtrain.formats.filetypes.tfrecord import Example, Kind, Record, Span, masked_crc32c
+from streamtrain.storage.files import File
 from tests.episodes import defaults_of
 from tests.formats.rlds_writer import example, flags, group, image, sequence, tensor, write_rlds
 from tests.formats.writers import LFS_POINTER, encoded

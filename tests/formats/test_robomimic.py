@@ -4,7 +4,8 @@ import pytest
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
-from streamtrain.formats import RobomimicLoader, hdf5, open_dataset
+from streamtrain.formats import RobomimicLoader, open_dataset
+from streamtrain.formats.filetypes import hdf5
 from tests.episodes import defaults_of
 from tests.formats import writers
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.formats import video
-from streamtrain.formats.disk import File
-from streamtrain.formats.video import VideoColumn, timeline
+from streamtrain.formats.filetypes import video
+from streamtrain.formats.filetypes.video import VideoColumn, timeline
+from streamtrain.storage.files import File
 from tests.formats.video_writers import numbers_in, write_depth, write_video
 from tests.formats.writers import LFS_POINTER
 

@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 from streamtrain.errors import StreamtrainError, StreamtrainWarning
-from streamtrain.formats import open_dataset, zarr_array
-from streamtrain.formats.zarr_store import FolderStore
+from streamtrain.formats import open_dataset
+from streamtrain.formats.zarr import array
+from streamtrain.formats.zarr.store import FolderStore
 from tests.episodes import defaults_of
 from tests.formats.faults import read_every_field
 from tests.formats.video_writers import frame_of, numbers_in, write_video
@@ -146,7 +147,7 @@ def test_any_layout_reads_as_the_library_wrote_it(tmp_path_factory):
         start = data.draw(some.integers(0, shape[0] - 1))
         stop = data.draw(some.integers(start + 1, shape[0]))
         np.testing.assert_array_equal(
-            zarr_array.open_array(FolderStore(root), "x").read(start, stop), values[start:stop]
+            array.open_array(FolderStore(root), "x").read(start, stop), values[start:stop]
         )
 
     check()
@@ -174,9 +175,9 @@ def test_a_picture_in_each_chunk(tmp_path, codec):
 def test_a_chunk_is_decoded_once_for_all_its_episodes(tmp_path, monkeypatch, largest_in_memory):
     add(write_buffer(tmp_path), "data/action", ACTION, (20, 2))
     dataset = open_dataset(tmp_path, ["action"])
-    calls, decode = [], zarr_array.decode_v2
-    monkeypatch.setattr(zarr_array, "_LARGEST_IN_MEMORY", largest_in_memory)
-    monkeypatch.setattr(zarr_array, "decode_v2", lambda *args: calls.append(1) or decode(*args))
+    calls, decode = [], array.decode_v2
+    monkeypatch.setattr(array, "_LARGEST_IN_MEMORY", largest_in_memory)
+    monkeypatch.setattr(array, "decode_v2", lambda *args: calls.append(1) or decode(*args))
     np.testing.assert_array_equal(joined(dataset), ACTION)
     assert len(calls) == 1
 

@@ -4,8 +4,8 @@ import pytest
 
 import streamtrain as st
 from streamtrain.runs.checkpoints import Checkpoints
-from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
+from streamtrain.storage.tables import read_csv
 from tests.episodes import InMemory, play, random_episodes
 
 SMALL_FLOW = {"flow_units": 64, "flow_blocks": 2}

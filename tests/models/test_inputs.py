@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import streamtrain as st
-from streamtrain.models.augmentation import Augment
+from streamtrain.models.layers.augmentation import Augment
 from tests.episodes import play, random_episodes
 
 

@@ -8,7 +8,7 @@ import pytest
 import streamtrain as st
 from streamtrain.cli.main import main
 from streamtrain.models.interception import all_layers
-from streamtrain.models.pretrained import Pretrained, load_encoder
+from streamtrain.models.layers.pretrained import Pretrained, load_encoder
 from tests.episodes import play, run_script, write_npz
 
 
@@ -96,9 +96,9 @@ def test_embedding_goes_on_where_it_was_killed_and_redoes_what_has_changed(backb
         f"""
         import os
         from streamtrain.cli.main import main
-        from streamtrain.runs import files
+        from streamtrain.storage import atomic
         count = iter(range(9))
-        files.flush = lambda path: path.suffix == ".npz" and next(count) == 2 and os.kill(os.getpid(), 9)
+        atomic.flush = lambda path: path.suffix == ".npz" and next(count) == 2 and os.kill(os.getpid(), 9)
         main("embed --episodes-dir {data} --encoder {backbone} --out {out} --image-size 32".split())
         """,
     )

@@ -5,9 +5,10 @@ import tensorflow as tf
 from keras import layers
 
 import streamtrain as st
-from streamtrain.models import FrameHistory, parity
-from streamtrain.models.storage import save_model
-from streamtrain.models.twin import TwinPolicy
+from streamtrain.models import FrameHistory
+from streamtrain.models.saving import save_model
+from streamtrain.models.twin import parity
+from streamtrain.models.twin.model import TwinPolicy
 
 
 def model_of(body, shape=(3,)):

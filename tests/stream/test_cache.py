@@ -6,13 +6,13 @@ from PIL import Image
 
 import streamtrain as st
 from streamtrain.data.columns import ArrayColumn, LazyEpisode
-from streamtrain.data.provenance import recording
 from streamtrain.data.reader import Reader
-from streamtrain.stream.cache import make_cache
-from streamtrain.stream.faults import Faults
+from streamtrain.storage.versions import recording
+from streamtrain.stream.cache.episodes import make_cache
+from streamtrain.stream.error_policy import Faults
 from streamtrain.stream.feed import Feed
+from streamtrain.stream.memory_guard import Relief
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.pressure import Relief
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.watch import RamWatch
 from tests.episodes import Counting, collect, write_npz

@@ -6,12 +6,12 @@ import pytest
 
 import streamtrain as st
 from streamtrain.data.reader import Reader
-from streamtrain.stream.faults import Faults
+from streamtrain.stream.error_policy import Faults
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.memory import capacity
+from streamtrain.stream.memory_guard import Relief
 from streamtrain.stream.platform import usable_cores
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.pressure import Relief
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.watch import RamWatch
 from tests.episodes import Counting, run_script

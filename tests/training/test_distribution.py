@@ -14,8 +14,8 @@ import pytest
 import streamtrain as st
 from streamtrain.cli.main import main
 from streamtrain.runs.checkpoints import Checkpoints
-from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
+from streamtrain.storage.tables import read_csv
 from streamtrain.stream.sampler import Sampler
 from tests.episodes import random_episodes, run_script, write_npz
 from tests.processes import is_gone, private_network, wait_until
@@ -273,7 +273,7 @@ def test_a_chief_task_rolls_out_and_all_skip_the_episodes_that_any_finds_bad(lau
 IMPATIENT = """
 import socket, sys, streamtrain.models
 from streamtrain.cli.main import main
-from streamtrain.training import rendezvous
+from streamtrain.training.distributed import rendezvous
 rendezvous._REMINDER_SECONDS, rendezvous._LIMIT_SECONDS = 0, int(sys.argv[1])
 rendezvous._HANDSHAKE_SECONDS = 3
 strangers = [socket.create_server(("localhost", int(port))) for port in sys.argv[2:]]
@@ -339,7 +339,7 @@ def test_a_wrong_tf_config_is_refused_unless_it_is_to_be_ignored(
 
 
 def test_a_program_that_has_used_tensorflow_is_refused_without_waiting_for_the_others(tmp_path, monkeypatch):
-    from streamtrain.training import cluster
+    from streamtrain.training.distributed import cluster
 
     cluster.tf.constant(0)
     monkeypatch.delattr(cluster, "await_others")
@@ -359,7 +359,7 @@ def test_slurm_is_refused_outside_a_job_step(tmp_path, monkeypatch):
 
 
 def test_slurms_tasks_keep_slurms_order(monkeypatch):
-    from streamtrain.training.cluster import slurm_config
+    from streamtrain.training.distributed.cluster import slurm_config
 
     job = {"JOB_ID": "1", "STEP_NODELIST": "node[9-10]", "STEP_TASKS_PER_NODE": "2,1", "PROCID": "2"}
     for name, value in job.items():

@@ -9,8 +9,8 @@ import pytest
 
 import streamtrain as st
 from streamtrain.runs.checkpoints import Checkpoints
-from streamtrain.runs.files import read_csv
 from streamtrain.runs.folder import RunFolder
+from streamtrain.storage.tables import read_csv
 from tests.episodes import InMemory, play, random_episodes, write_npz
 
 EPISODES = random_episodes(range(4, 16))

@@ -10,14 +10,14 @@ from streamtrain.data.summary import summarize
 from streamtrain.data.task import define_task
 from streamtrain.models import Blueprint
 from streamtrain.models.binding import bind
-from streamtrain.models.layers import replace_time_distributed
-from streamtrain.runs.settings import Settings
-from streamtrain.stream.faults import Faults
+from streamtrain.models.layers.core import replace_time_distributed
+from streamtrain.planning.fields import choose_fields
+from streamtrain.settings.definitions import Settings
+from streamtrain.stream.error_policy import Faults
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
-from streamtrain.training.choice import choose_fields
-from streamtrain.training.cloning import Cloning
+from streamtrain.training.behavior_cloning import Cloning
 from streamtrain.training.step import MeasureStep, TrainStep, as_tensors
 from tests.episodes import Counting, InMemory, random_episodes
 

@@ -7,7 +7,7 @@ import pytest
 from keras import layers
 
 import streamtrain as st
-from streamtrain.runs.files import read_csv
+from streamtrain.storage.tables import read_csv
 from tests.episodes import InMemory, play, random_episodes
 
 

@@ -1,0 +1,190 @@
+"""What a network must know of an environment, from its spaces and from a few short episodes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.defaults import MASK
+from streamtrain.data.fields import FieldSpec, Output, Spec, check_numeric, picture_layout
+from streamtrain.data.statistics import Moments, Statistics
+from streamtrain.data.task import Label, Task
+from streamtrain.envs.action_source import ACTION, WIDEST, Conduct, half_range
+from streamtrain.envs.mapping import OBSERVATION, Observer
+from streamtrain.envs.runner import Ground, NoPolicy
+from streamtrain.envs.simulator import Trial
+from streamtrain.errors import StreamtrainError, require
+from streamtrain.runtime.policy import Arrays
+from streamtrain.runtime.signature import InputPort
+from streamtrain.settings.definitions import Settings
+
+_EPISODES, _HORIZON, _FIRST_SEED = 8, 50, 400_000
+_SPREADS_IN_A_RANGE = 8  # at most: the first episodes see little of what a trained policy will
+_REACH = 1000  # spreads, at which an input is cut off
+
+
+@dataclass(frozen=True)
+class World:
+    fields: Spec  # of a collected episode
+    inputs: Spec
+    ids: tuple[str, ...]
+    statistics: Statistics
+    actions: Any  # the space
+    sample: Arrays
+    length: float | None  # of those episodes; None if all were cut short
+    measures_success: bool
+
+    @property
+    def is_discrete(self) -> bool:
+        return not hasattr(self.actions, "low")
+
+    @property
+    def masked(self) -> bool:
+        return MASK in self.fields and self.is_discrete and self.fields[MASK].shape == self.allowed.shape
+
+    @property
+    def seen(self) -> Spec:
+        """The inputs, and the mask if there is one."""
+        return self.inputs | ({MASK: self.fields[MASK]} if self.masked else {})
+
+    @property
+    def allowed(self) -> np.ndarray:
+        """Bool `[*action, classes]`."""
+        first = np.asarray(self.actions.start)[..., None]
+        stop = first + np.asarray(getattr(self.actions, "nvec", getattr(self.actions, "n", 0)))[..., None]
+        classes = np.arange(stop.max())
+        return (classes >= first) & (classes < stop)
+
+    def task(self, label: Label | None = None) -> Task:
+        """For the action, unless another label is given."""
+        label = label or self._action()
+        return Task(self.inputs, {label.output.name: label}, self.statistics)
+
+    def _action(self) -> Label:
+        field, space = self.fields[ACTION], self.actions
+        if self.is_discrete:
+            output, classes = Output(ACTION, ACTION, None, 0, "categorical"), self.allowed.shape[-1]
+            return Label(output, field, Moments.of(np.zeros((1, *field.shape))), classes)
+        half = half_range(space)
+        low, high = (np.where(np.abs(end) < WIDEST, end, 0.0) for end in (space.low, space.high))
+        centre = np.clip(low / 2 + high / 2, space.low, space.high)
+        moments = Moments(1, centre, half, centre - half, centre + half, False)
+        return Label(Output(ACTION, ACTION, None, 0, "mse"), field, moments, 0)
+
+
+def explore(
+    ground: Ground, settings: Settings, known: Sequence[InputPort], conduct: Conduct, own_model: bool
+) -> World:
+    policy = NoPolicy(known)
+    trials = [Trial(_FIRST_SEED + number, horizon=_HORIZON, conduct=conduct) for number in range(_EPISODES)]
+    outcomes = ground.collect(policy, trials)
+    if not (episodes := [outcome.episode for outcome in outcomes if outcome.episode]):
+        cause = outcomes[0].error or outcomes[0].crash
+        raise StreamtrainError(f"{ground.name} broke off each of its first {_EPISODES} episodes: {cause}")
+    observations, actions = ground.spaces()
+    _check_actions(actions, ground.name)
+    rows = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
+    fields = {name: FieldSpec(values.shape[1:], values.dtype) for name, values in rows.items()}
+    observed = [
+        name
+        for name, values in episodes[0].items()
+        if len(values) > len(episodes[0][ACTION]) and name != MASK
+    ]
+    names = list(settings.inputs or [port.name for port in known] or settings.observations or observed)
+    if not names:
+        raise StreamtrainError(f"the observations of {ground.name} hold no numbers")
+    check_numeric(names, {name: fields[name] for name in observed})
+    discrete = [
+        name
+        for name in _discrete(observations, OBSERVATION)
+        if name in names and name not in settings.observations
+    ]
+    ids = settings.ids if known or settings.ids or own_model else tuple(discrete)
+    check_numeric(ids, {name: fields[name] for name in names})
+    bounds = _bounds(observations, Observer(policy.signature, settings.observations, settings.define))
+    statistics = {
+        name: _moments(rows[name], bounds.get(name), name in ids, bool(picture_layout(name, fields[name])))
+        for name in names
+        if name in ids or fields[name].dtype != np.uint8 or not picture_layout(name, fields[name])
+    }
+    length = len(rows[ACTION]) / len(episodes)
+    world = World(
+        fields,
+        {name: fields[name] for name in names},
+        ids,
+        statistics,
+        actions,
+        episodes[0],
+        length if length < _HORIZON else None,
+        any(ground.succeeded(outcome) is not None for outcome in outcomes),
+    )
+    if MASK in fields and not world.masked:
+        raise StreamtrainError(
+            f"info[{MASK!r}] has shape {fields[MASK].shape}, which does not fit {actions}. A mask has a flag "
+            "for each class from 0 on, and for MultiDiscrete a row of those for each choice."
+        )
+    return world
+
+
+def _spaces() -> Any:
+    return require("gymnasium", "envs", "acting in an environment").spaces
+
+
+def _check_actions(space: Any, name: str) -> None:
+    counted = isinstance(space, _spaces().Discrete | _spaces().MultiDiscrete) and np.min(space.start) >= 0
+    if not counted and not (isinstance(space, _spaces().Box) and space.dtype.kind == "f"):
+        raise StreamtrainError(
+            f"cannot learn the actions of {name}, which are {space}. They must be a Box of floats, or "
+            "Discrete or MultiDiscrete with none below 0. Wrap the environment in a gymnasium.ActionWrapper."
+        )
+
+
+def _leaves(space: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(space, Mapping | _spaces().Tuple):
+        for key, part in space.items() if isinstance(space, Mapping) else enumerate(space):
+            yield from _leaves(part, f"{name}/{key}".lstrip("/"))
+    else:
+        yield name, space
+
+
+def _discrete(space: Any, name: str) -> list[str]:
+    return [name for name, leaf in _leaves(space, name) if hasattr(leaf, "start")]
+
+
+def _bounds(space: Any, observer: Observer) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Of each field, by treating the two corners of the space as observations."""
+    corners = {}
+    for name, leaf in _leaves(space, ""):
+        if hasattr(leaf, "low"):
+            corners[name] = leaf.low, leaf.high
+        elif hasattr(leaf, "start"):
+            corners[name] = leaf.start, leaf.start + getattr(leaf, "nvec", getattr(leaf, "n", 0)) - 1
+    try:
+        low, high = (
+            observer.recorded(
+                corners[""][end] if "" in corners else {name: ends[end] for name, ends in corners.items()}, {}
+            )
+            for end in (0, 1)
+        )
+    except StreamtrainError:  # an input is in `info`, or in a space with no bounds
+        return {}
+    return {name: (low[name].astype(np.float64), high[name].astype(np.float64)) for name in low}
+
+
+def _moments(
+    rows: np.ndarray, bounds: tuple[np.ndarray, np.ndarray] | None, are_ids: bool, is_picture: bool
+) -> Moments:
+    """No column is ignored or cut off: one that never moved so far may be the key that is picked up later."""
+    seen = Moments.of(rows.reshape(-1) if is_picture else rows)
+    usable = bounds is not None and bounds[0].shape == np.shape(seen.mean)
+    low, high = bounds if bounds and usable else (seen.low, seen.high)
+    bounded = usable & (np.abs(low) < WIDEST) & (np.abs(high) < WIDEST)
+    low, high = np.where(bounded, low, seen.low), np.where(bounded, high, seen.high)
+    if are_ids:
+        return Moments(seen.count, seen.mean, seen.std, low, high, seen.whole)
+    spread = np.maximum(np.where(seen.still, 0, seen.std), bounded * (high - low) / _SPREADS_IN_A_RANGE)
+    spread = np.where(spread > 0, spread, 1.0)
+    return Moments(
+        seen.count, seen.mean, spread, seen.mean - _REACH * spread, seen.mean + _REACH * spread, seen.whole
+    )

@@ -1,0 +1,240 @@
+"""The course of an algorithm that acts: collect whole episodes, train on files, and again."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from streamtrain.algorithms.callback import Callback
+from streamtrain.algorithms.progress import RoundProgress
+from streamtrain.algorithms.replay import Replay
+from streamtrain.algorithms.setup import Setup
+from streamtrain.data.fields import fields_record
+from streamtrain.data.reader import Reader
+from streamtrain.envs.action_source import ACTION, Conduct
+from streamtrain.envs.simulator import Outcome, Trial
+from streamtrain.errors import StreamtrainError
+from streamtrain.models.twin.model import TwinPolicy
+from streamtrain.runs.checkpoints import Checkpoint
+from streamtrain.runs.folder import REPLAY, RunFolder
+from streamtrain.runtime.policy import Policy
+from streamtrain.stream.batch import Batch
+from streamtrain.stream.error_policy import Faults
+from streamtrain.stream.feed import Feed, usual_buffer_bytes
+from streamtrain.stream.sampler import Listed, Piece
+from streamtrain.training.building import Built
+from streamtrain.training.distributed.group import Crew
+from streamtrain.training.job import Course
+from streamtrain.training.logs.monitor import Monitor
+from streamtrain.training.state import ArrayLists
+from streamtrain.training.step import MeasureStep
+from streamtrain.units import format_bytes
+
+_SEEDS = 2**21, 2**30  # where the first episode's lies: above those of rollouts
+_LINES = 20  # on the screen, in a run
+_SHOWN = {"return": "exploring: return {:.4g}", "success": "success {:.0%}", "agreement": "agreement {:.0%}"}
+_MOST_BROKEN = 100  # episodes in a row
+
+
+class Rounds(Course):
+    """An algorithm says how to act, what to keep, what a batch holds, and what the loss is."""
+
+    progress: RoundProgress
+    needs_raw = False  # outputs, to draw actions from
+
+    def __init__(
+        self, setup: Setup, built: Built, start: Checkpoint | None, callbacks: Sequence[Any]
+    ) -> None:
+        super().__init__(settings := setup.settings, Crew(), tf.distribute.get_strategy())
+        self.setup = setup
+        self.command = setup.algorithm.name
+        self.replay = Replay(setup.run / REPLAY, setup.demos)
+        self.progress = RoundProgress.of(start, setup.options)
+        named = setup.run.record.get("milestones", {})  # some are named after their checkpoint was saved
+        self.progress.milestones |= {
+            name: update for name, update in named.items() if update <= self.progress.update
+        }
+        self._listed = start.arrays["replay"][0] if start else np.zeros((0, 2), np.int64)
+        self._callbacks = [callback for callback in callbacks if isinstance(callback, Callback)]
+        for callback in self._callbacks:
+            callback._rounds = self
+        reader = self.prepare(built)
+        own = [name for callback in self._callbacks for name in callback.columns]
+        self.columns = list(dict.fromkeys(["return", "length", "success", *self.columns, *own]))
+        self.spec = reader.spec
+        self._sampler = Listed(settings.batch_size or 1)
+        buffer = settings.buffer or min(usual_buffer_bytes(), setup.relief.watch.budget // 8)
+        self._feed = setup.relief.add(
+            Feed(setup.pool, reader, self._sampler, Faults(), buffer, augment=False)
+        )
+        self.policy: Policy = TwinPolicy(built.live_twin(), self.needs_raw)
+        self._first_seed = int(self.rng().integers(*_SEEDS))
+
+    @abstractmethod
+    def prepare(self, built: Built) -> Reader:
+        """Set `objective`, and give the reader of its batches from `replay.loader`."""
+
+    @abstractmethod
+    def conduct(self, number: int) -> Conduct:
+        """Of the episode with that number."""
+
+    @abstractmethod
+    def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
+        """Put a round's episodes in the replay, and say how many updates follow."""
+
+    @abstractmethod
+    def pieces(self) -> Callable[[int], list[Piece]]:
+        """What each of those updates is given. It may depend on nothing but what a checkpoint holds."""
+
+    @property
+    def kept(self) -> dict[str, Any]:
+        """Plain values that checkpoints hold."""
+        return self.progress.kept
+
+    @property
+    def logs(self) -> dict[str, float]:
+        return self.progress.logs
+
+    def rng(self, *place: int) -> np.random.Generator:
+        return np.random.default_rng([self.settings.seed, len(place), *place])
+
+    def batches(self, monitor: Monitor) -> Iterator[Batch | None]:
+        """The first place of a round is its acting, so a stop or a checkpoint can come straight after it."""
+        progress = self.progress
+        while True:
+            if progress.position == 0:
+                with monitor.spending("acting"):
+                    self._act()
+                yield None
+            else:
+                self._sampler.source = self.pieces()
+                for _, batch in monitor.timing(
+                    self._feed.batches(progress.position - 1, progress.per_epoch - 1)
+                ):
+                    yield batch
+
+    def results(self) -> dict[str, float]:
+        return dict(self.logs)
+
+    def is_news(self) -> bool:
+        return self.progress.has_crossed(_LINES, self.settings)
+
+    def position(self) -> str:
+        shown = [form.format(self.logs[name]) for name, form in _SHOWN.items() if name in self.logs]
+        return "  ".join([f"steps {self.progress.steps:,}", *shown])
+
+    def describe(self) -> dict[str, str]:
+        settings, setup = self.settings, self.setup
+        limits = {"steps": settings.steps, "episodes": setup.options.episodes}
+        length = " or ".join(f"{count:,} {name}" for name, count in limits.items() if count)
+        rows = f"windows of {settings.window} steps" if settings.window else "whole episodes"
+        return {
+            "training": f"{self.command} for {length}, in "
+            f"rounds of about {setup.options.round_steps} steps; batches of {settings.batch_size} {rows}; "
+            f"{settings.optimizer} {settings.learning_rate:g} {settings.schedule}",
+            "RAM": f"budget {format_bytes(setup.relief.watch.budget)}",
+        }
+
+    def config(self) -> dict[str, Any]:
+        return self.setup.config
+
+    def record(self, run: RunFolder) -> dict[str, Any]:
+        world, demos = self.setup.world, self.setup.demos
+        return {
+            "algorithm": {"name": self.command, "config": self.config(), "has_helper": self.setup.has_helper},
+            "classes": {ACTION: world.allowed.shape[-1]} if world.is_discrete else {},
+            "sources": [],
+            "fields": fields_record(world.seen | {ACTION: world.fields[ACTION]}),
+            "own_loader": None,
+            "no_loss": None,
+            "dataset": {"fingerprint": demos.fingerprint if demos else None},
+        }
+
+    def begin(self, run: RunFolder) -> None:
+        progress = self.progress
+        if not self.replay.restore(self._listed) and progress.position:
+            progress.per_epoch = progress.position  # its batches cannot be made, so the round ends here
+
+    def capture(self) -> tuple[dict[str, Any], ArrayLists]:
+        return {}, {"replay": [self.replay.capture()]}
+
+    def captured(self) -> None:
+        self.replay.captured()
+
+    def finish(self, run: RunFolder, measure: MeasureStep) -> str:
+        progress = self.progress
+        broken = f"; {progress.broken} ended by simulator errors were left out" if progress.broken else ""
+        return (
+            f"took {progress.steps:,} steps in {progress.episodes:,} episodes, and made "
+            f"{progress.update:,} updates{broken}"
+        )
+
+    def _act(self) -> None:
+        """Nothing is counted until all episodes have ended, so a stop leaves the round unbegun."""
+        progress, ground, first = self.progress, self.setup.ground, self.progress.episodes
+        played = self._play()
+        whole = {
+            first + place: outcome for place, outcome in enumerate(played) if outcome.episode is not None
+        }
+        steps, self.is_savable = progress.steps, False
+        progress.begin_round(len(played), sum(outcome.length for outcome in played))
+        progress.broken += len(played) - len(whole)
+        verdicts = [ground.succeeded(outcome) for outcome in played]
+        self.logs["return"] = float(np.mean([outcome.total for outcome in played]))
+        self.logs["length"] = float(np.mean([outcome.length for outcome in played]))
+        if self.setup.world.measures_success:
+            self.logs["success"] = float(np.mean(list(map(bool, verdicts))))
+        for outcome, success in zip(played, verdicts, strict=True):
+            steps += outcome.length
+            result = {
+                "seed": outcome.seed,
+                "return": outcome.total,
+                "length": outcome.length,
+                "success": success,
+            }
+            for callback in self._callbacks if outcome.episode else ():
+                callback.on_episode_end(
+                    outcome.episode or {}, result | {"guided_steps": outcome.guided, "steps": steps}
+                )
+        progress.per_epoch = 1 + (self.take_in(whole) if whole else 0)
+        self.is_savable = True
+
+    def _play(self) -> list[Outcome]:
+        """In waves whose size is fixed beforehand, so that long episodes are as welcome as short ones."""
+        progress, setup = self.progress, self.setup
+        wanted = min(setup.options.round_steps, (self.settings.steps or math.inf) - progress.steps)
+        most = (setup.options.episodes or math.inf) - progress.episodes
+        length, played, steps = self.logs.get("length", setup.world.length or wanted / 2), list[Outcome](), 0
+        slack = 0.5 if wanted == setup.options.round_steps else 0  # episodes that all but the last may lack
+        while not played or (len(played) < most and steps + slack * length < wanted):
+            count = int(
+                min(self.settings.parallel, math.ceil((wanted - steps) / max(length, 1)), most - len(played))
+            )
+            numbers = range(first := progress.episodes + len(played), first + count)
+            trials = [Trial(self._first_seed + number, conduct=self.conduct(number)) for number in numbers]
+            played += setup.ground.collect(self.policy, trials)
+            steps += sum(outcome.length for outcome in played[-count:])
+            length = steps / len(played)
+            if len(played) >= _MOST_BROKEN and not any(outcome.episode for outcome in played[-_MOST_BROKEN:]):
+                cause = played[-1].error or played[-1].crash
+                raise StreamtrainError(
+                    f"{setup.ground.name} broke off {_MOST_BROKEN} episodes in a row: {cause}"
+                )
+        return played
+
+
+class Networks(keras.Layer):
+    """The model, with what else its loss runs."""
+
+    def __init__(self, *networks: keras.Layer) -> None:
+        super().__init__(name="networks")
+        self.networks = list(networks)
+        self.built = True
+
+    def learning(self, first: np.ndarray) -> keras.Variable:
+        """A further weight that is trained."""
+        return self.add_weight(shape=first.shape, initializer=lambda shape, dtype: first.astype(dtype))

@@ -1,0 +1,73 @@
+"""How far a run of rounds has come."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from streamtrain.algorithms.options import RoundOptions
+from streamtrain.runs.checkpoints import Checkpoint
+from streamtrain.runs.progress import Progress
+from streamtrain.settings.definitions import Settings
+
+
+@dataclass
+class RoundProgress(Progress):
+    """An epoch is a round, within which `position` counts. `steps` and `episodes` are those played."""
+
+    most_episodes: int | None = None
+    streak: int | None = None  # that ends the run
+    steps_before: int = 0  # the latest round
+    episodes_before: int = 0
+    broken: int = 0  # episodes
+    logs: dict[str, float] = field(default_factory=dict)
+    kept: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, start: Checkpoint | None, options: RoundOptions) -> Self:
+        limits = {"most_episodes": options.episodes, "streak": getattr(options, "streak", None)}
+        return cls(**(start.state["progress"] if start else {"layout": "", "per_epoch": 1}) | limits)
+
+    @property
+    def place(self) -> int:
+        return self.position
+
+    @property
+    def epoch_is_through(self) -> bool:
+        return self.position >= self.per_epoch
+
+    def begin_round(self, episodes: int, steps: int) -> None:
+        self.episodes_before, self.steps_before = self.episodes, self.steps
+        self.episodes += episodes
+        self.steps += steps
+
+    def close_epoch(self) -> None:
+        super().close_epoch()
+        self.position = 0
+
+    def counters(self) -> dict[str, int]:
+        return super().counters() | {"epoch": self.epochs + bool(self.position)}
+
+    def asked(self, settings: Settings) -> int:
+        return (settings.steps or 0) + (self.most_episodes or 0) + (self.streak or 0)
+
+    def done(self, settings: Settings) -> float:
+        """A round's steps count as its updates are made."""
+        before, after = self._shares(settings)
+        return before + (after - before) * self.position / self.per_epoch if self.position else after
+
+    def is_over(self, settings: Settings) -> bool:
+        return (not self.position and self.done(settings) >= 1) or self.ended_at == self.asked(settings)
+
+    def has_crossed(self, parts: int, settings: Settings) -> bool:
+        """Whether one of so many equal parts of the run ended within the latest round."""
+        before, after = self._shares(settings)
+        return int(before * parts) < int(after * parts)
+
+    def is_at_one_of(self, parts: int, settings: Settings, epochs: int | None) -> bool:
+        return not self.position and self.has_crossed(parts, settings)
+
+    def _shares(self, settings: Settings) -> list[float]:
+        return [
+            min(1.0, max(steps / (settings.steps or math.inf), episodes / (self.most_episodes or math.inf)))
+            for steps, episodes in ((self.steps_before, self.episodes_before), (self.steps, self.episodes))
+        ]

@@ -1,0 +1,186 @@
+"""The way into `dagger`, `ppo` and `dqn`. TensorFlow is imported late, so bad input is refused at once."""
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from streamtrain import user_code
+from streamtrain.algorithms.defaults import known_inputs, settle
+from streamtrain.algorithms.demos import checked_demos
+from streamtrain.algorithms.env_description import explore
+from streamtrain.algorithms.options import DAGGER, DQN, LIMITS, PPO, Algorithm
+from streamtrain.algorithms.progress import RoundProgress
+from streamtrain.algorithms.setup import Setup
+from streamtrain.envs.action_source import Conduct, Expert, expert_from
+from streamtrain.envs.factory import env_makers, take_own_envs
+from streamtrain.envs.runner import Ground
+from streamtrain.errors import StreamtrainError
+from streamtrain.planning.resume import (
+    check_changes,
+    check_folders,
+    check_resume_flags,
+    is_finished,
+    restore_from_mirror,
+    resume_point,
+    run_to_resume,
+)
+from streamtrain.planning.rollouts import check_rollouts
+from streamtrain.planning.sources import open_source
+from streamtrain.runs.checkpoints import Checkpoint
+from streamtrain.runs.display import Display, aligned, labelled
+from streamtrain.runs.folder import RunFolder
+from streamtrain.settings.options import Options, flag
+from streamtrain.stream.memory_guard import watched_pool
+from streamtrain.training.distributed.setup import hide_gpus_if_asked
+
+
+def dagger(env: Any = None, expert: Expert | str | None = None, **keywords: Any) -> Path:
+    """Rounds of acting, in which an expert labels every step and steers a shrinking share of them.
+
+    Args:
+        expert: as for `collect`.
+        keywords: as for `ppo`, and a `dataset` of demonstrations as for `Trainer`.
+    """
+    return learn(DAGGER, env=env, expert=expert, **keywords)
+
+
+def ppo(env: Any = None, **keywords: Any) -> Path:
+    """Proximal policy optimisation. Returns the run folder.
+
+    Args:
+        env: a Gymnasium id, or a function that makes an environment.
+        keywords: `model`, `run_dir`, `callbacks`, `resume`, `allow_changes` and `quiet` as for `Trainer`;
+            and any flag of the command, spelled with underscores, such as `steps=50_000`.
+    """
+    return learn(PPO, env=env, **keywords)
+
+
+def dqn(env: Any = None, guide: Expert | str | None = None, **keywords: Any) -> Path:
+    """Double Q-learning on traces from a replay on disk.
+
+    Args:
+        guide: as the expert of `collect`, but it may answer None.
+        keywords: as for `dagger`.
+    """
+    return learn(DQN, env=env, guide=guide, **keywords)
+
+
+def learn(
+    algorithm: Algorithm,
+    *,
+    model: Any = None,
+    dataset: Any = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Any] = (),
+    resume: bool = False,
+    allow_changes: bool = False,
+    quiet: bool = False,
+    **values: Any,
+) -> Path:
+    if isinstance(model, str):
+        values["model"], model = model, None
+    if isinstance(dataset, str | os.PathLike | list | tuple):
+        values["episodes_dir"], dataset = dataset, None
+    Options.check_names([*values, *["episodes_dir"] * (dataset is not None)], algorithm.names)
+    given = {name: value for name, value in values.items() if value is not None}
+    helper = None if isinstance(given.get(algorithm.helper, ""), str) else given.pop(algorithm.helper)
+    own_envs = take_own_envs(given)
+    has_objects = bool(own_envs or callbacks) or any(it is not None for it in (model, dataset, helper))
+    check_resume_flags(resume, allow_changes, run_dir)
+    restore_from_mirror(run_dir if resume else None, given.get("mirror"))
+    resumed = run_to_resume(run_dir if resume else None, algorithm.name)
+    settings, options = settle(algorithm, given, resumed, model is not None)
+    hide_gpus_if_asked(settings)
+    deadline = time.monotonic() + (settings.max_time or math.inf)
+    makers = env_makers(own_envs, settings)
+    check_rollouts(settings, bool(makers) or not resumed, resumed.record["envs"] if resumed else ())
+    if not makers:
+        raise StreamtrainError("say where to act, with --env ID or --env FILE.py:FUNCTION")
+    helper = _helper(algorithm, helper or getattr(options, algorithm.helper, None), resumed)
+    if dataset is not None or settings.episodes_dir or settings.loader:
+        dataset = open_source(settings, dataset)
+    run = RunFolder(run_dir) if run_dir else RunFolder.named_after(f"{algorithm.name}-{makers[0].name}")
+    display = Display(quiet)
+    with ExitStack() as stack:
+        if resumed:
+            stack.enter_context(run.locked())
+        check_folders(run, settings, bool(resumed))
+        start = resume_point(run) if resumed else None
+        pool, relief = stack.enter_context(
+            watched_pool(settings.workers, settings.load_timeout, settings.memory_limit)
+        )
+        grounds = [
+            stack.enter_context(Ground(maker, settings, pool.check, expert=helper)) for maker in makers
+        ]
+        first = Conduct(labels=True, expert_share=1.0) if algorithm.is_taught else Conduct()
+        own_model = model is not None or bool(settings.model)
+        world = explore(grounds[0], settings, known_inputs(settings, resumed), first, own_model)
+        if algorithm.check:
+            algorithm.check(world, options, helper is not None)
+        settings = replace(settings, inputs=tuple(world.inputs), ids=world.ids)
+        spec = world.seen | {name: world.fields[name] for name in algorithm.learned}
+        skip = settings.on_error == "skip"
+        demos = None if dataset is None else checked_demos(dataset, spec, pool, skip, display)
+        setup = Setup(algorithm, settings, options, world, demos, helper, run, grounds[0], pool, relief)
+        if start and _is_finished(setup, start, allow_changes):
+            made = run.record["counters"]
+            display.say(
+                f"{run.path} is already finished, after {made['steps']:,} steps in {made['episodes']:,} "
+                "episodes: nothing to do. To train on, raise the limit that ended it above that."
+            )
+            return run.path
+        display.say(labelled(_summary(setup)))
+
+        import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
+        from streamtrain.algorithms.actor import build_actor
+        from streamtrain.training.building import made_early
+        from streamtrain.training.session import Fitting
+
+        if settings.model and not settings.init_from:
+            model = user_code.load(settings.model, "--model")
+        built = build_actor(world, settings, made_early(model, settings.seed), run if start else None)
+        kind = getattr(import_module(f"streamtrain.algorithms.{algorithm.name}"), algorithm.name.capitalize())
+        course = kind(setup, built, start, callbacks)
+        fitting = Fitting(course, built, pool, relief, run, display, start, grounds, has_objects)
+        if not resumed:
+            stack.enter_context(run.claimed())
+        fitting.run(callbacks, deadline)
+    return run.path
+
+
+def _helper(algorithm: Algorithm, given: Expert | str | None, resumed: RunFolder | None) -> Expert | None:
+    name = algorithm.helper
+    if given is None and (algorithm.is_taught or (resumed and resumed.record["algorithm"]["has_helper"])):
+        raise StreamtrainError(f"{algorithm.name} needs its {name}: give {flag(name)} FILE.py:FUNCTION")
+    return expert_from(given, flag(name))
+
+
+def _is_finished(setup: Setup, start: Checkpoint, allow_changes: bool) -> bool:
+    """Refuses changes first."""
+    run, helper = setup.run, setup.algorithm.helper
+    same = run.record["dataset"]["fingerprint"] == (setup.demos and setup.demos.fingerprint)
+    now = {name: value for name, value in setup.config.items() if name != helper}
+    before = now | run.record["algorithm"]["config"]
+    in_the_data = [] if same else ["the demonstrations differ"]
+    check_changes(run, before, now, setup.world.fields, in_the_data, allow_changes, LIMITS)
+    progress = RoundProgress.of(start, setup.options)
+    return is_finished(run, progress, setup.settings)
+
+
+def _summary(setup: Setup) -> dict[str, str]:
+    world, demos = setup.world, setup.demos
+    return {
+        "env": setup.ground.name,
+        "inputs": aligned(
+            (name, repr(field), "embedded" * (name in world.ids)) for name, field in world.inputs.items()
+        ),
+        "action": f"{world.actions}{', masked by info[action_mask]' * world.masked}",
+        "demos": f"{len(demos.lengths)} episodes ({sum(demos.lengths.values()):,} steps)" if demos else "",
+        "start": setup.settings.init_from or "",
+    }

@@ -1,0 +1,125 @@
+"""A close look at one episode, field by field, that finds every problem rather than the first."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from streamtrain.data.columns import Column
+from streamtrain.data.episode import blame, check_against, each_column, usual_field
+from streamtrain.data.examples import ExampleReader
+from streamtrain.data.fields import FieldSpec, Spec, picture_layout
+from streamtrain.data.health.idleness import idle_steps
+from streamtrain.data.reader import Reader
+from streamtrain.data.summary import blocks, check_finite, summarize
+from streamtrain.errors import EpisodeError, StreamtrainError
+
+Range = tuple[np.ndarray, np.ndarray]  # lowest and highest, per element; for pictures one of each
+
+
+@dataclass(frozen=True)
+class Problem:
+    episode: str | None  # None: the dataset as a whole
+    kind: str
+    field: str | None
+    message: str
+    unusable: bool = False  # `fit` would stop at it
+
+
+@dataclass
+class Examination:
+    length: int = 0
+    digest: str = ""
+    idle_steps: int = 0
+    ranges: dict[str, Range] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def examine(spec: Spec, reader: Reader, key: str) -> Examination:
+    """Read every value of every field in `spec`. A problem is fatal if `reader` needs that field."""
+    result = Examination()
+
+    def note(kind: str, name: str | None, message: str) -> None:
+        result.problems.append(Problem(key, kind, name, message, name is None or name in reader.fields))
+
+    found = dict(each_column(reader.loader, key, spec))
+    lengths = {
+        name: column.shape[0] for name, column in found.items() if isinstance(column, Column) and column.shape
+    }
+    if not any(isinstance(column, EpisodeError) for column in found.values()) and not any(lengths.values()):
+        note("empty", None, "it is empty")
+        return result
+    result.length = lengths[usual_field(lengths)] if lengths else 0
+    digest = hashlib.blake2b(digest_size=16)
+    for name, expected in spec.items():
+        column = found.get(name)
+        if column is None:
+            note("missing field", name, f"it has no field {name!r}")
+        elif isinstance(column, EpisodeError):
+            note("unreadable", name, column.reason)
+        elif not expected.is_numeric or not column.shape:
+            continue
+        elif column.shape[0] != result.length:
+            note(
+                "differing lengths",
+                name,
+                f"field {name!r} has {column.shape[0]} rows, but the episode has {result.length}",
+            )
+        elif difference := _difference(name, column, spec):
+            note("differing shapes", name, difference)
+        else:
+            try:
+                fault = _read(name, column, result.ranges, digest if name in reader.fields else None)
+            except Exception as error:
+                note("unreadable", name, f"field {name!r}: {blame(reader.loader, key, error).reason}")
+            else:
+                if fault:
+                    note("not finite", name, fault)
+    result.digest = digest.hexdigest()
+    _second_opinion(reader, key, result)
+    return result
+
+
+def _difference(name: str, column: Column, spec: Spec) -> str | None:
+    try:
+        check_against({name: column}, spec)
+    except StreamtrainError as error:
+        return str(error)
+    return None
+
+
+def _read(
+    name: str, column: Column, ranges: dict[str, Range], digest: "hashlib.blake2b | None"
+) -> str | None:
+    """Add to the ranges and the digest. Returns where the first NaN or infinity lies, if anywhere."""
+    shape = FieldSpec(column.shape[1:], column.dtype)
+    axis = None if picture_layout(name, shape) else 0
+    for steps, rows in blocks(column, shape, None):
+        try:
+            check_finite(name, steps, rows)
+        except StreamtrainError as error:
+            return str(error)
+        if digest is not None:
+            digest.update(rows.data)
+        widen(ranges, {name: (rows.min(axis=axis), rows.max(axis=axis))})
+    return None
+
+
+def widen(ranges: dict[str, Range], more: dict[str, Range]) -> None:
+    for name, (low, high) in more.items():
+        known = ranges.get(name, (low, high))
+        ranges[name] = np.minimum(known[0], low), np.maximum(known[1], high)
+
+
+def _second_opinion(reader: Reader, key: str, result: Examination) -> None:
+    """Ask what `fit` would really do: it may use only a part of an odd field, or only some of its rows."""
+    fatal = {problem.kind for problem in result.problems if problem.unusable}
+    if not isinstance(reader, ExampleReader) or fatal - {"differing shapes", "not finite"}:
+        return
+    try:
+        if fatal:
+            summarize(reader, key)
+    except StreamtrainError:
+        return
+    result.problems = [replace(problem, unusable=False) for problem in result.problems]
+    result.idle_steps = idle_steps(reader, reader.open(key))

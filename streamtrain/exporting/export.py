@@ -1,0 +1,138 @@
+"""`export`: convert, check, and only then publish. TensorFlow comes late, so bad input is refused at once."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from streamtrain.errors import StreamtrainError, require, unknown
+from streamtrain.exporting.episodes import real_sequences
+from streamtrain.exporting.runner import RUNNER, runner_source
+from streamtrain.planning.sources import anchored
+from streamtrain.runs.checkpoints import Checkpoints
+from streamtrain.runs.display import Display
+from streamtrain.runs.folder import RunFolder, versions
+from streamtrain.runtime.exported import DESCRIPTION, FORMAT_VERSION
+from streamtrain.settings.definitions import Settings
+from streamtrain.storage.atomic import publishing_folder
+from streamtrain.training.loading import code_of, model_source, run_with_twin
+
+FORMATS = ("litert", "onnx", "savedmodel", "h5")
+QUANTIZATIONS = ("float16", "int8")
+SETTINGS = ("episodes_dir", "format_options", "loader", "define", "model")
+
+_NEEDED = {"litert": ["ai_edge_litert"], "onnx": ["onnxruntime", "tf2onnx"]}
+
+
+def export(
+    run: str | os.PathLike[str],
+    format: str,
+    out: str | os.PathLike[str],
+    *,
+    checkpoint: str | int | None = None,
+    quantize: str | None = None,
+    dataset: Any = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    safe_mode: bool = True,
+    quiet: bool = True,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Write a run's policy as a folder that stands alone, if it proves to match the model in its runtime.
+
+    Returns what the folder's policy.json holds. The measured errors are under `check`.
+
+    Args:
+        format: `litert`, `onnx`, `savedmodel` or `h5`.
+        out: a new or empty folder.
+        checkpoint, custom_objects, safe_mode: as for `load_policy`.
+        quantize: `float16` or `int8` weights, for `litert`.
+        dataset: episodes to check on, as for `Trainer`. Default: the run's own, if they are at hand.
+        settings: any other flag of `streamtrain export`, spelled with underscores.
+    """
+    _check_choices(format, quantize)
+    Settings.check_names(settings, SETTINGS)
+    folder = run_with_twin(run)
+    chosen = Checkpoints(folder).chosen(checkpoint)
+    target = RunFolder(out)
+    target.check_unused("--out")
+    if isinstance(dataset, str | os.PathLike | list | tuple):
+        settings["episodes_dir"], dataset = dataset, None
+    given = {name: value for name, value in settings.items() if value is not None}
+    source = anchored(Settings.from_values(given)).model or model_source(folder)
+    given.pop("model", None)
+
+    import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
+    from streamtrain.exporting import converters
+    from streamtrain.exporting.check import Check
+    from streamtrain.training.saved_models import deployed, stored_model, stored_twin
+
+    for module in _NEEDED.get(format, ()):
+        require(module, format, f"--format {format}")
+    code = code_of(source)
+    code = {
+        "custom_objects": code["custom_objects"] | dict(custom_objects or {}),
+        "safe_mode": safe_mode and code["safe_mode"],
+    }
+    model, signature = deployed(folder, stored_model(folder, chosen, **code))
+    check = Check(model, signature, real_sequences(folder, signature, dataset, given))
+    twin = stored_twin(folder, chosen, **code)
+    Display(quiet, stderr=True).say(f"converting to {format}, and checking the result")
+    origin = _origin(folder, checkpoint, chosen.update if chosen else None)
+    with publishing_folder(target.path, last=DESCRIPTION) as draft:
+
+        def described(entries: dict[str, Any], weights: str = "float32") -> dict[str, Any]:
+            heading = {"format_version": FORMAT_VERSION, "format": format, "weights": weights}
+            return _store(draft, heading | entries | {"origin": origin, "sha256": _digests(draft)})
+
+        (draft / RUNNER).write_text(runner_source(), "utf-8")
+        if format == "h5":
+            description = described(converters.write_h5(twin, draft, model, signature))
+            found = check.of_h5(draft, description["model"], code)
+        else:
+            description = described(converters.WRITERS[format](twin, draft))
+            found = check.of_runner(draft)
+        if quantize:  # the exact form has proved the conversion, so what remains is the rounding
+            description = described(converters.write_litert(twin, draft, quantize), quantize)
+            found = check.of_runner(draft, exact=False)
+        return _store(draft, description | {"check": found})
+
+
+def _check_choices(format: str, quantize: str | None) -> None:
+    if format not in FORMATS:
+        raise StreamtrainError(f"--format: {unknown('format', str(format), FORMATS)}")
+    if quantize is not None and quantize not in QUANTIZATIONS:
+        raise StreamtrainError(f"--quantize: {unknown('value', str(quantize), QUANTIZATIONS)}")
+    if quantize and format != "litert":
+        raise StreamtrainError("--quantize needs --format litert")
+
+
+def _origin(run: RunFolder, checkpoint: str | int | None, update: int | None) -> dict[str, Any]:
+    record = run.record
+    return {
+        "run": run.path.resolve().name,
+        "run_id": record["id"],
+        "checkpoint": None if checkpoint is None else str(checkpoint),
+        "update": record["counters"]["update"] if update is None else update,
+        "dataset": record["dataset"],
+        "define": run.settings.define,
+        "format_options": run.settings.format_options,
+        "exported": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": versions(),
+    }
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    return {
+        path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and path.name not in (RUNNER, DESCRIPTION)
+    }
+
+
+def _store(folder: Path, description: dict[str, Any]) -> dict[str, Any]:
+    text = json.dumps(description, indent=2)
+    (folder / DESCRIPTION).write_text(text + "\n", "utf-8")
+    return json.loads(text)

@@ -1,0 +1,103 @@
+"""Columns that several formats share: raw bytes in a file, and columns made from other columns."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.columns import ArrayColumn, Column
+from streamtrain.data.limits import check_size
+from streamtrain.errors import StreamtrainError
+from streamtrain.storage.files import File
+
+
+class Deferred(Column):
+    """The column `make(argument)`, made on first use. Until then it costs nothing and cannot fail."""
+
+    def __init__(self, make: Callable[[Any], Column], argument: Any) -> None:
+        self.make = make
+        self.argument = argument
+
+    @cached_property
+    def made(self) -> Column:
+        return self.make(self.argument)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.made.shape
+
+    @cached_property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return self.made.dtype
+
+    @property
+    def is_plain(self) -> bool:  # type: ignore[override]
+        return self.made.is_plain
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        self.made.read_into(out, start)
+
+
+def broken(reason: str) -> Deferred:
+    """A field that raises `reason` if it is ever asked for."""
+    return Deferred(_refuse, reason)
+
+
+def _refuse(reason: str) -> Column:
+    raise StreamtrainError(reason)
+
+
+class Repeated(Column):
+    """A per-episode value on each of `length` rows. One stored as a single row loses that axis."""
+
+    def __init__(self, source: Column, length: int) -> None:
+        self.source = source
+        self.shape = (length, *(source.shape[1:] if source.shape[:1] == (1,) else source.shape))
+        self.dtype = source.dtype
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        out[...] = read_whole(self.source).reshape(self.shape[1:])
+
+
+def constant(value: Any, length: int) -> Column:
+    """A number or a text that is already at hand, on each of `length` rows."""
+    return ArrayColumn(np.broadcast_to(value, (length,)))
+
+
+def read_whole(column: Column) -> np.ndarray:
+    """All of a stored array, which may be a scalar."""
+    if isinstance(column, ArrayColumn):
+        return column.array
+    check_size(f"an array of shape {column.shape}", math.prod(column.shape) * column.dtype.itemsize)
+    out = np.empty(column.shape or (1,), column.dtype)
+    if out.size:
+        column.read_into(out, 0)
+    return out.reshape(column.shape)
+
+
+def as_text(column: Column) -> Column:
+    """Byte strings as NumPy text. They are read now, since the longest one decides the dtype."""
+    stored = read_whole(column)
+    texts = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in stored.flat]
+    return ArrayColumn(np.array(texts, dtype=str).reshape(stored.shape))
+
+
+class RawColumn(Column):
+    """Rows that lie end to end in a file. A scalar, of shape (), reads as one row."""
+
+    is_plain = True
+
+    def __init__(self, file: File, offset: int, shape: tuple[int, ...], stored: np.dtype) -> None:
+        self.file = file
+        self.offset = offset
+        self.shape = shape
+        self.swapped = not stored.isnative
+        self.dtype = stored.newbyteorder("=") if self.swapped else stored
+        self.row_bytes = math.prod(shape[1:]) * stored.itemsize
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        self.file.read_into(out, self.offset + start * self.row_bytes)
+        if self.swapped:
+            out.byteswap(inplace=True)

@@ -1,0 +1,157 @@
+"""Decoded data that is too large to keep in memory, and too costly to decode for every episode.
+
+It goes to a `Spill`: a temporary file without a name, which vanishes with the process however it ends.
+`spill` keeps one block of a file that has many, and may forget it. `unpacked` is for a pickle or a
+compressed npz member, which has no index and so is kept whole: in memory while there is room.
+"""
+
+import math
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from streamtrain.data.columns import ArrayColumn, Column
+from streamtrain.errors import StreamtrainError
+from streamtrain.storage.files import COLUMN_BYTES, File
+from streamtrain.storage.lru import Lru
+
+_BLOCKS_BYTES = 2 * 2**30  # per process; a single larger block is kept alone
+_LEAST_WEIGHT = _BLOCKS_BYTES // 64  # which bounds the open files
+
+MEMORY_BYTES = 32 * 2**20
+# Past either of these, the next file starts an empty store. The file in use is never dropped, however
+# large it is, or it would be unpacked again for each of its episodes.
+DISK_BYTES = 4 * 2**30
+OVERHEAD_BYTES = 16 * 2**20
+
+Value = TypeVar("Value")
+
+
+spills = Lru(_BLOCKS_BYTES)
+
+
+class Spill:
+    """Pieces of bytes, end to end. Piece `n` lies between `bounds[n]` and `bounds[n + 1]`."""
+
+    def __init__(self) -> None:
+        self.bounds = [0]
+
+    @cached_property
+    def _descriptor(self) -> int:
+        with tempfile.TemporaryFile(prefix="streamtrain-") as stream:
+            descriptor = os.dup(stream.fileno())
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    @property
+    def size(self) -> int:
+        return self.bounds[-1]
+
+    def extend(self, pieces: Iterable[Any]) -> None:
+        for piece in pieces:
+            rest, end = np.frombuffer(piece, np.uint8).data, self.size
+            while rest:
+                written = os.pwrite(self._descriptor, rest, end)
+                rest, end = rest[written:], end + written
+            self.bounds.append(end)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        out = np.empty(stop - start, np.uint8)
+        self.read_into(out, start)
+        return out
+
+    def read_into(self, out: np.ndarray, offset: int) -> None:
+        rest = out.reshape(-1).view(np.uint8).data
+        while rest:  # one call moves 2 GiB at most
+            count = os.preadv(self._descriptor, [rest], offset)
+            if not count:
+                raise StreamtrainError("the temporary file of decoded arrays ends early")
+            rest, offset = rest[count:], offset + count
+
+
+def spill(key: Hashable, pieces: Iterable[memoryview]) -> Spill | None:
+    """Keep the pieces in `spills`. None if the disk has no room, which costs only time."""
+    if spills.get(("failed", key)):
+        return None
+    made = Spill()
+    try:
+        made.extend(pieces)
+    except OSError:
+        spills.put(("failed", key), True, _LEAST_WEIGHT)
+        return None
+    return spills.put(key, made, min(max(made.size, _LEAST_WEIGHT), _BLOCKS_BYTES))
+
+
+class Store:
+    """Append-only. Columns refer to it, so they stay readable after another store has taken over."""
+
+    def __init__(self) -> None:
+        self.memory = self.overhead = 0
+        self.disk = Spill()
+
+    def keep(self, array: np.ndarray) -> Column:
+        if array.ndim and array.nbytes and self.memory + array.nbytes > MEMORY_BYTES:
+            native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+            return self.keep_bytes([native.reshape(-1).view(np.uint8).data], native.shape, native.dtype)
+        self.memory += array.nbytes
+        self.overhead += COLUMN_BYTES
+        return ArrayColumn(array)
+
+    def keep_bytes(self, blocks: Iterable[Any], shape: tuple[int, ...], dtype: np.dtype) -> Column:
+        """An array that arrives as consecutive blocks of bytes, and need not fit in memory."""
+        if self.memory + math.prod(shape) * dtype.itemsize <= MEMORY_BYTES:
+            return self.keep(np.frombuffer(b"".join(blocks), dtype).reshape(shape))
+        offset = self.disk.size
+        try:
+            self.disk.extend(blocks)
+        except OSError as error:
+            raise StreamtrainError(
+                f"cannot unpack arrays into a temporary file ({error}). Set TMPDIR to a folder with room."
+            ) from None
+        self.overhead += COLUMN_BYTES
+        return _Spilled(self.disk, offset, shape, dtype)
+
+
+class _Spilled(Column):
+    def __init__(self, disk: Spill, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.disk = disk
+        self.offset = offset
+        self.shape = shape
+        self.dtype = dtype
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        self.disk.read_into(out, self.offset + start * out[:1].nbytes)
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.lock = threading.RLock()
+        self.store = Store()
+        self.files: dict[File, dict[Hashable, Any]] = {}
+
+
+_cache = _Cache()
+# A forked child would append to the same temporary file as its parent.
+os.register_at_fork(after_in_child=_cache.clear)
+
+
+def unpacked(file: File, part: Hashable, unpack: Callable[[Store], Value]) -> Value:
+    """The result of `unpack`, which puts the arrays of this part of `file` into the store it is given."""
+    with _cache.lock:
+        if file not in _cache.files:
+            if _cache.store.disk.size > DISK_BYTES or _cache.store.overhead > OVERHEAD_BYTES:
+                _cache.store, _cache.files = Store(), {}
+            _cache.store.overhead += 2 * COLUMN_BYTES
+        parts = _cache.files.setdefault(file, {})
+        if part not in parts:
+            parts[part] = unpack(_cache.store)
+        return parts[part]

@@ -1,0 +1,167 @@
+"""Reading pickles without letting them run anything.
+
+Allowing NumPy's own constructors would not be enough: a pickle can call them with any arguments and
+set any state on their results, and so make an object array out of raw pointers. Here the unpickler
+meets only inert stand-ins, which record what was asked of them. Arrays are built afterwards, from
+checked plain values.
+"""
+
+import math
+import pickle
+import re
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import IO, Any, ClassVar, Self
+
+import numpy as np
+
+from streamtrain.errors import StreamtrainError
+from streamtrain.formats.filetypes.pickle_sizes import check_claims
+from streamtrain.storage.files import File, unreadable
+
+_PLAIN_DTYPE = re.compile(r"[<>|=][biufcSUO][0-9]*")
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray})
+
+
+def read_pickle(file: File, classes: Collection[str] = ()) -> Any:
+    """Plain Python values and NumPy arrays.
+
+    Instances of `classes`, each named as `module.Class`, come back as dicts of their attributes. Any
+    other global is refused by name.
+    """
+    try:
+        check_claims(file)
+        with open(file.path, "rb") as stream:
+            return _built(_Unpickler(stream, file.path, classes).load(), {})
+    except StreamtrainError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise unreadable(file.path, "a pickle", f"{type(error).__name__}: {error}") from None
+
+
+class _Call:
+    """Stands in for a callable. Having `__setstate__` also keeps a pickle from altering the class."""
+
+    __slots__ = ("arguments", "state")
+    arguments: tuple[Any, ...]
+    state: Any
+    build: ClassVar[Callable[..., Any]]  # takes the state, then the arguments
+
+    def __new__(cls, *arguments: Any) -> Self:
+        call = super().__new__(cls)
+        call.arguments = arguments
+        call.state = None
+        return call
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def _stand_in(build: Callable[..., Any]) -> type[_Call]:
+    return type("StandIn", (_Call,), {"__slots__": (), "build": staticmethod(build)})
+
+
+def _dtype(state: Any, code: str, *_: Any) -> np.dtype:
+    return _plain_dtype(state[1] + code)
+
+
+@lru_cache(maxsize=64)
+def _plain_dtype(text: str) -> np.dtype:
+    if not _PLAIN_DTYPE.fullmatch(text):
+        raise ValueError(f"arrays of type {text!r} are not supported")
+    return np.dtype(object if text[1] == "O" else text)
+
+
+def _from_buffer(_: Any, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> np.ndarray:
+    if isinstance(data, str):  # written by Python 2
+        data = data.encode("latin1")
+    if not isinstance(data, bytes | bytearray) or not isinstance(dtype, np.dtype) or dtype.hasobject:
+        raise ValueError("an array is not made of plain bytes")
+    if axes is not None:
+        return np.frombuffer(data, dtype).reshape(shape).transpose(axes)
+    return np.frombuffer(data, dtype).reshape(shape, order=order)
+
+
+def _array(state: Any, *_: Any) -> np.ndarray:
+    shape, dtype, fortran, data = state[-4:]
+    if isinstance(data, list) and dtype == np.dtype(object) and len(data) == math.prod(shape):
+        return np.fromiter(data, object, len(data)).reshape(shape)
+    return _from_buffer(None, data, dtype, shape, "F" if fortran else "C")
+
+
+def _scalar(_: Any, dtype: Any, data: Any) -> Any:
+    return _from_buffer(None, data, dtype, (), "C")[()]
+
+
+def _latin1(_: Any, text: str = "", encoding: str = "latin1") -> bytes:
+    """Protocol 2 writes bytes as a call that encodes text."""
+    if encoding != "latin1":
+        raise ValueError(f"bytes are encoded as {encoding!r}")
+    return text.encode("latin1")
+
+
+def _never(*_: Any) -> None:
+    raise ValueError("it calls numpy.ndarray, which no writer of arrays does")
+
+
+# The built-in types here are immutable, and their constructors only collect what they are given.
+_ALLOWED: dict[str, type] = {
+    "_codecs.encode": _stand_in(_latin1),
+    "builtins.bytes": _stand_in(_latin1),
+    "builtins.dict": dict,
+    "builtins.frozenset": frozenset,
+    "builtins.list": list,
+    "builtins.set": set,
+    "collections.OrderedDict": OrderedDict,
+    "collections.defaultdict": defaultdict,
+    "collections.deque": deque,
+    "numpy.core.multiarray._reconstruct": _stand_in(_array),
+    "numpy.core.multiarray.scalar": _stand_in(_scalar),
+    "numpy.core.numeric._frombuffer": _stand_in(_from_buffer),
+    "numpy.dtype": _stand_in(_dtype),
+    "numpy.ndarray": _stand_in(_never),
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes], path: str, classes: Collection[str]) -> None:
+        super().__init__(stream, encoding="latin1")
+        self.path = path
+        self.classes = classes
+
+    def find_class(self, module: str, name: str) -> type:
+        asked = f"{module}.{name}"
+        if asked in self.classes:
+            return SimpleNamespace
+        found = _ALLOWED.get(asked.replace("numpy._core.", "numpy.core.").replace("__builtin__", "builtins"))
+        if found is None:
+            raise StreamtrainError(
+                f"{self.path} asks for {asked}, which is not on the allow-list for pickles, so it was not "
+                "loaded. If you trust the file, read it in your own EpisodeLoader."
+            )
+        return found
+
+
+def _built(value: Any, done: dict[int, Any]) -> Any:
+    """`value` with every stand-in replaced. What the pickle shares is built once."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if id(value) in done:
+        return done[id(value)]
+    result: Any
+    if kind in (tuple, list, set, frozenset):
+        result = kind([item if type(item) in _ATOMS else _built(item, done) for item in value])
+    elif kind is deque:
+        result = [_built(item, done) for item in value]
+    elif isinstance(value, _Call):
+        result = kind.build(_built(value.state, done), *_built(value.arguments, done))
+    elif kind in (dict, OrderedDict, defaultdict, SimpleNamespace):
+        items = dict.items(vars(value) if kind is SimpleNamespace else value)
+        result = {_built(key, done): _built(item, done) for key, item in items}
+    else:
+        return None  # a class that was named but not called, as numpy.ndarray is in every array
+    done[id(value)] = result
+    return result

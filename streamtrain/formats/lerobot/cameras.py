@@ -1,0 +1,127 @@
+"""LeRobot's cameras: pictures inside the Parquet file, or videos whose frames must be matched to rows."""
+
+import os
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.columns import Column
+from streamtrain.data.limits import check_size
+from streamtrain.errors import StreamtrainError
+from streamtrain.formats.filetypes.images import as_frames
+from streamtrain.formats.filetypes.video import Timeline, VideoColumn, video_file
+from streamtrain.formats.lerobot.catalog import Catalog, inside
+from streamtrain.formats.lerobot.table import StepTable
+from streamtrain.storage.files import COLUMN_BYTES, File, known, read_bytes
+
+_DEPTH_LEVELS = 4096
+_USUAL_DEPTH = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5}  # metres
+_CLOCK_SLACK = 1e-4  # seconds
+
+
+def pictures(catalog: Catalog, number: int, table: StepTable, rows: range, name: str) -> Column:
+    encoded = table.column(name if name in table.types else f"{name}/bytes", rows.start, rows.stop)
+    frames = as_frames(encoded, table.label(name), False)
+    if frames is None and f"{name}/path" in table.types and not encoded.read(0, 1)[0]:
+        paths = table.numpy(f"{name}/path", rows.start, rows.stop)
+        frames = as_frames(_Files(catalog, number, name, paths), table.label(name), False)
+    if frames is None:
+        raise StreamtrainError(f"{table.label(name)} holds neither PNG nor JPEG pictures")
+    return frames
+
+
+class _Files(Column):
+    """The bytes of pictures that the writer named but did not embed."""
+
+    def __init__(self, catalog: Catalog, number: int, name: str, paths: np.ndarray) -> None:
+        self.root = catalog.root
+        self.folder = f"images/{name}/episode_{number:06d}"
+        self.source = f"field {name!r}"
+        self.paths = paths
+        self.shape = paths.shape
+        self.dtype = np.dtype(object)
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        for row, stated in enumerate(self.paths[start : start + len(out)].tolist()):
+            # An absolute path is one on the recording machine.
+            if os.path.isabs(stated) or "/" not in stated:
+                stated = f"{self.folder}/{os.path.basename(stated)}"
+            file = File.at(self.root / inside(stated, self.source))
+            check_size(file.path, file.size)
+            out[row] = read_bytes(file.path)
+
+
+def video(catalog: Catalog, number: int, table: StepTable, rows: range, match: str, name: str) -> Column:
+    file = video_file(catalog.video_path(number, name))
+    span = None
+    if catalog.shares_videos:
+        start, stop = (catalog.place(number, f"videos/{name}/{end}_timestamp") for end in ("from", "to"))
+        if start is None:
+            raise StreamtrainError(f"the metadata does not say where in {file.path} episode {number} starts")
+        span = start, stop
+    choose = partial(_frames_of_rows, file, span, table, rows, match)
+    return VideoColumn(file, len(rows), choose, _depth_levels(catalog, name))
+
+
+def _frames_of_rows(
+    file: File,
+    span: tuple[float, float | None] | None,
+    table: StepTable,
+    rows: range,
+    match: str,
+    line: Timeline,
+) -> np.ndarray | range:
+    """`span` is the episode's part of a shared video, in seconds. No frame comes from outside it."""
+    half = line.interval / 2 + _CLOCK_SLACK
+    start, own = 0.0, range(len(line))
+    if span:
+        start, first = span[0], int(line.first_from(span[0] - half))
+        stop = min(first + len(rows), len(line)) if span[1] is None else int(line.first_from(span[1] - half))
+        own = range(first, max(first, stop))
+    # Where the counts agree, the n-th frame is the n-th row's even if the recorder's clock drifted.
+    if len(own) >= len(rows) if match == "frame" else len(own) == len(rows) and match == "auto":
+        return own[: len(rows)]
+    mismatch = f"{file.path} has {len(own)} frames for the episode's {len(rows)} steps"
+    if match == "frame" or not own or "timestamp" not in table.types:
+        raise StreamtrainError(mismatch)
+    key = file, span, table.file, rows
+    if (numbers := known.get(key)) is not None:
+        return numbers
+    # In float32, a time an hour into a file is off by more than LeRobot's own tolerance.
+    times = table.numpy("timestamp", rows.start, rows.stop).astype(np.float64).reshape(len(rows))
+    numbers = line.nearest(start + times).clip(own[0], own[-1])
+    errors = np.abs(line.seconds(numbers) - (start + times))
+    if not np.all(errors <= half):
+        row = int(np.argmin(errors <= half))
+        remedy = " To pair them in order, use --format-options match=frame." if len(own) >= len(rows) else ""
+        raise StreamtrainError(f"{mismatch}, and none at step {row}'s timestamp, {times[row]:.3f} s.{remedy}")
+    return known.put(key, numbers, numbers.nbytes + COLUMN_BYTES)
+
+
+def _depth_levels(catalog: Catalog, name: str) -> np.ndarray | None:
+    """The metres that each 12-bit grey level stands for, or None for an ordinary camera."""
+    feature = catalog.features[name]
+    blocks = (block for key in ("video_info", "info") if isinstance(block := feature.get(key), dict))
+    info: dict[str, Any] = {
+        key.removeprefix("video."): value
+        for block in blocks
+        for key, value in block.items()
+        if value is not None
+    }
+    # Older writers set the flag on any grey video, which holds no metres.
+    quantized = "depth_max" in info or "12" in str(info.get("pix_fmt", "12"))
+    if not (info.get("is_depth_map") and quantized):
+        return None
+    try:
+        near, far, shift = (float(info.get(key, usual)) for key, usual in _USUAL_DEPTH.items())
+        logarithmic = info.get("use_log", True)
+        if not near < far < np.inf or (logarithmic and not near + shift > 0):
+            raise ValueError(f"from {near} to {far} m with a shift of {shift}")
+    except (TypeError, ValueError) as error:
+        raise StreamtrainError(
+            f"{catalog.info_path}: the depth scale of {name!r} is unusable ({error})"
+        ) from None
+    if logarithmic:
+        return (np.geomspace(near + shift, far + shift, _DEPTH_LEVELS) - shift).astype(np.float32)
+    return np.linspace(near, far, _DEPTH_LEVELS, dtype=np.float32)

@@ -1,0 +1,193 @@
+"""LeRobot datasets v2.0, v2.1 and v3.0: steps in Parquet, and pictures in Parquet or in video."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
+from streamtrain.data.defaults import Defaults, guess_defaults, role
+from streamtrain.data.fields import Spec, picture_layout
+from streamtrain.data.loader import Episode
+from streamtrain.errors import StreamtrainError, warn
+from streamtrain.formats.base import FileLoader, choice, on_or_off
+from streamtrain.formats.common.columns import Deferred, broken, constant
+from streamtrain.formats.common.folders import PathLike, Survey, in_order, splits_by_folder, suffix, walk
+from streamtrain.formats.filetypes.arrow_values import is_array, is_binary
+from streamtrain.formats.lerobot.cameras import pictures, video
+from streamtrain.formats.lerobot.catalog import INFO, Catalog
+from streamtrain.formats.lerobot.table import StepTable
+
+_PARTS = ("data", "images", "meta", "videos")
+_STATES = ("observation.state", "observation.environment_state")
+# Labels added after the fact, and the index that pandas writes.
+_NEVER_INPUT = re.compile(r"(annotation|complementary_info|language|task|subtask)(\W|_|$)|__index_level_")
+
+
+class LeRobotLoader(FileLoader):
+    """A key is the episode's index, or `<folder>/<index>` if there are several datasets.
+
+    Args:
+        instructions: add the text of each step's task, as the field `task`.
+        match: how rows find their video frames: by `frame` number, by `timestamp`, or `auto`, which is
+            by number where an episode has as many frames as rows.
+    """
+
+    format_name = "lerobot"
+
+    def __init__(
+        self, path: PathLike, *, instructions: bool | str = False, match: str = "auto", **options: Any
+    ) -> None:
+        super().__init__(path, **options)
+        self._instructions = on_or_off("instructions", instructions)
+        self._match = choice("match", match, ("auto", "frame", "timestamp"))
+        self._catalogs: dict[str, Catalog] = {}  # by the start of their keys
+        self._faults: dict[str, str] = {}  # datasets that cannot be opened
+        roots = list(_roots(self.path))
+        for root in roots:
+            name = root.relative_to(self.path).as_posix() if len(roots) > 1 else ""
+            try:
+                self._catalogs[name and f"{name}/"] = Catalog(root)
+            except StreamtrainError as error:
+                self._faults[name] = str(error)
+        if not self._catalogs:
+            raise StreamtrainError(next(iter(self._faults.values()), f"found no {INFO} at {self.path}"))
+        absent = sum(catalog.absent for catalog in self._catalogs.values())
+        if not any(catalog.files for catalog in self._catalogs.values()):
+            raise StreamtrainError(
+                f"{self.path} declares {absent} episode(s), but holds no data file. Download data/ as well."
+            )
+        if absent and not self._is_one_file():
+            warn(
+                f"{absent} episode(s) that the metadata of {self.path} declares are missing, "
+                "as after a partial download. They are left out."
+            )
+
+    @classmethod
+    def detect(cls, survey: Survey) -> bool:
+        folders = {file.parent for file in survey.files if file.parent.name == "meta"}
+        return any(map(_enclosing, (survey.path, *folders)))
+
+    def list_episodes(self) -> list[str]:
+        keys = []
+        for prefix in in_order([*self._catalogs, *self._faults]):
+            if prefix in self._faults:  # listed as one episode, to be reported or skipped like any other
+                keys.append(prefix)
+            else:
+                keys += [f"{prefix}{number}" for number in self._numbers(self._catalogs[prefix])]
+        return keys
+
+    def list_splits(self) -> Mapping[str, Sequence[str]]:
+        if self._is_one_file():
+            return {}
+        splits = splits_by_folder(self.list_episodes())
+        named = {prefix: catalog.splits() for prefix, catalog in self._catalogs.items()}
+        if splits or not any(named.values()):
+            return splits
+        for prefix, catalog in self._catalogs.items():
+            for name, numbers in (named[prefix] or {"train": list(catalog.files)}).items():
+                splits.setdefault(name, []).extend(f"{prefix}{number}" for number in numbers)
+        if self._faults and "train" in splits:  # otherwise they would be left out in silence
+            splits["train"] += self._faults
+        return splits
+
+    def load(self, key: str) -> Episode:
+        if key in self._faults:
+            raise StreamtrainError(self._faults[key])
+        folder, slash, index = key.rpartition("/")
+        catalog, number = self._catalogs[folder + slash], int(index)
+        table, rows = catalog.steps(number)
+        if not rows:
+            raise StreamtrainError(f"it is empty: {table.file.path} has no rows")
+        kinds = {name: feature.get("dtype") for name, feature in catalog.features.items()}
+        stored, picture = partial(_stored, table, rows), partial(pictures, catalog, number, table, rows)
+        columns: dict[str, Column] = {}
+        for name, kind in table.types.items():
+            parent = name.rpartition("/")[0]
+            if "image" in (kinds.get(name), kinds.get(parent)) and (is_binary(kind) or parent in kinds):
+                whole = parent if parent in kinds else name
+                columns[whole] = Deferred(picture, whole)
+            elif not is_binary(kind) and "video" not in (kinds.get(name), kinds.get(parent)):
+                columns[name] = Deferred(stored, name)
+        for name, kind in kinds.items():
+            if kind == "video":
+                columns[name] = Deferred(partial(video, catalog, number, table, rows, self._match), name)
+            elif kind == "image" and name not in columns:
+                columns[name] = broken(f"{table.file.path} has no column {name!r}, which {INFO} declares")
+        if self._instructions:
+            columns.setdefault("task", Deferred(partial(_instructions, catalog, table, rows), number))
+        return LazyEpisode(columns)
+
+    def default_fields(self, spec: Spec) -> Defaults:
+        allowed = {name: field for name, field in spec.items() if not _NEVER_INPUT.match(name)}
+        guess = guess_defaults(allowed)
+        seen = [name for name in allowed if role(name) in ("observation", "other")]
+        cameras = [name for name in seen if picture_layout(name, spec[name])]
+        # Like LeRobot's policies. Efforts and velocities beside the state often give the action away.
+        states = [name for name in _STATES if name in guess.inputs] if _STATES[0] in guess.inputs else []
+        inputs = tuple(dict.fromkeys((*(states or guess.inputs), *cameras)))
+        if guess.outputs:
+            return Defaults(inputs, guess.outputs)
+        state = next((name for name in inputs if name not in cameras), "FIELD")
+        note = f"This dataset stores no action. To predict the next state, pass --outputs {state}@1"
+        return Defaults(inputs, (), notes=(note,))
+
+    def _is_one_file(self) -> bool:
+        """Whether `path` is a data file, which stands for its own episodes."""
+        catalog = self._catalogs.get("")
+        if catalog is None or suffix(self.path.name) != ".parquet" or catalog.root not in self.path.parents:
+            return False
+        return self.path.relative_to(catalog.root).as_posix() in catalog.files.values()
+
+    def _numbers(self, catalog: Catalog) -> list[int]:
+        if not self._is_one_file():
+            return list(catalog.files)
+        chosen = self.path.relative_to(catalog.root).as_posix()
+        return [number for number, name in catalog.files.items() if name == chosen]
+
+
+def _stored(table: StepTable, rows: range, name: str) -> Column:
+    kind = table.types[name]
+    try:
+        if is_array(kind):
+            return table.column(name, rows.start, rows.stop)
+    except StreamtrainError:
+        if "string" not in str(kind):
+            raise
+    # Structured language, such as a list of messages for each step, has no shape. As JSON it is one text.
+    values = table.read(name, rows.start, rows.stop).to_pylist()
+    return ArrayColumn(np.array([json.dumps(value, ensure_ascii=False, default=str) for value in values]))
+
+
+def _instructions(catalog: Catalog, table: StepTable, rows: range, number: int) -> Column:
+    usual = catalog.first_task(number)
+    if "task_index" not in table.types:
+        return constant(usual, len(rows))
+    indices = table.numpy("task_index", rows.start, rows.stop).ravel().tolist()
+    return ArrayColumn(np.array([catalog.tasks.get(index, usual) for index in indices]))
+
+
+def _is_root(folder: Path) -> bool:
+    marks = ("data", "meta/episodes", "meta/episodes.jsonl", "meta/tasks.jsonl", "meta/tasks.parquet")
+    return os.path.lexists(folder / INFO) and any(os.path.exists(folder / mark) for mark in marks)
+
+
+def _enclosing(path: Path) -> Path | None:
+    """The dataset that `path` is, or is a part of."""
+    parents = (part.parent for part in (path, *path.parents) if part.name in _PARTS)
+    return next(filter(_is_root, (path, *parents)), None)
+
+
+def _roots(path: Path) -> Iterator[Path]:
+    if root := _enclosing(path):
+        yield root
+    elif path.is_dir():
+        for prefix, folders, _ in walk(path):
+            if _is_root(path / prefix):
+                folders.clear()
+                yield path / prefix

@@ -1,0 +1,246 @@
+"""Diffusion Policy's replay buffer: Zarr arrays of all episodes end to end, cut by `episode_ends`."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamtrain.data.columns import Column, LazyEpisode, Rows
+from streamtrain.data.defaults import Defaults, guess_defaults, role
+from streamtrain.data.fields import Spec, picture_layout
+from streamtrain.data.loader import Episode
+from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.formats.base import FileLoader, choice
+from streamtrain.formats.common.columns import Deferred, Repeated, as_text, broken
+from streamtrain.formats.common.folders import PathLike, Survey, in_order, splits_by_folder, suffix, walk
+from streamtrain.formats.zarr.array import ZarrArray, open_array
+from streamtrain.formats.zarr.store import ENDS, FolderStore, Store, ZipStore, zip_stores
+from streamtrain.formats.zarr.videos import camera_column, cameras_in
+
+_PROBED = 8  # zips to detect the format
+# Contacts result from the action, `stage` is the operator's mark, and UMI repeats each demo's first and
+# last pose on all its rows.
+_NEVER_INPUT = re.compile(r"n_contacts|stage|.*demo_(start|end)_pose")
+_UMI_ACTION = re.compile(r"robot\d+_(eef_pos|eef_rot_axis_angle|gripper_width)")
+_CACHE_NAME = re.compile(r"[0-9a-f]{32}\.zarr")
+
+
+class ZarrLoader(FileLoader):
+    """Replay buffers of Diffusion Policy and UMI, as folders or zips.
+
+    A key is the episode's number, or `<store>/<number>` if there are several stores.
+
+    Args:
+        missing_chunks: `error`, or `fill` to read an absent chunk as the array's fill value.
+    """
+
+    format_name = "zarr"
+
+    def __init__(self, path: PathLike, *, missing_chunks: str = "error", **options: Any) -> None:
+        super().__init__(path, **options)
+        fill_missing = choice("missing_chunks", missing_chunks, ("error", "fill")) == "fill"
+        self._buffers: dict[str, _Buffer] = {}
+        self._faults: dict[str, str] = {}  # stores that cannot be opened
+        for place in _places(self.path):
+            name = place.relative_to(self.path).as_posix() if self.path in place.parents else place.name
+            try:
+                stores: Sequence[Store] = [FolderStore(place)] if place.is_dir() else zip_stores(place)
+                for store in stores:
+                    inner = f"/{getattr(store, 'prefix', '')}".rstrip("/") if len(stores) > 1 else ""
+                    self._buffers[name + inner] = _Buffer(store, fill_missing)
+            except StreamtrainError as error:
+                if place.is_dir() or place == self.path or _named_as_store(place):
+                    self._faults[name] = str(error)
+        if not self._buffers:
+            raise StreamtrainError(
+                next(iter(self._faults.values()), f"found no Zarr store with {ENDS} at {self.path}")
+            )
+        self._drop_copies()
+        for store in (buffer.store for buffer in self._buffers.values() if not buffer.cameras):
+            if isinstance(store, ZipStore) and store.videos:
+                warn(
+                    f"the {store.videos} video(s) in {store.path} are not read. Unzip it to use its cameras."
+                )
+        if absent := sum(len(buffer.ends) - buffer.present for buffer in self._buffers.values()):
+            warn(f"{absent} episode(s) that {ENDS} declares lie past the end of the arrays in {self.path}")
+
+    @classmethod
+    def detect(cls, survey: Survey) -> bool:
+        folders = {file.parent for file in survey.files}
+        if _enclosing(survey.path) or any(map(_enclosing, folders)):
+            return True
+        zips = [path for path in survey.ending(".zip") if path == survey.path or not _is_hdf5_cache(path)]
+        if any(map(_named_as_store, zips)):
+            return True
+        for path in zips[:_PROBED]:
+            with suppress(StreamtrainError):
+                if zip_stores(path):
+                    return True
+        return False
+
+    def list_episodes(self) -> list[str]:
+        several = len(self._buffers) + len(self._faults) > 1
+        keys = []
+        for name in in_order([*self._buffers, *self._faults]):
+            if name in self._faults:  # listed as one episode, to be reported or skipped like any other
+                keys.append(name)
+            else:
+                keys += [f"{name}/{n}" if several else str(n) for n in range(self._buffers[name].present)]
+        return keys
+
+    def list_splits(self) -> Mapping[str, Sequence[str]]:
+        """By folders called `train` and `val`, or by stores called `train.zarr` and `val.zarr`."""
+        plain = {re.sub(r"(?i)(\.zarr)?(\.zip)?/", "/", key, count=1): key for key in self.list_episodes()}
+        return {name: [plain[key] for key in keys] for name, keys in splits_by_folder(plain).items()}
+
+    def load(self, key: str) -> Episode:
+        if key in self._faults:
+            raise StreamtrainError(self._faults[key])
+        name, _, number = key.rpartition("/")
+        return LazyEpisode(self._buffers[name or next(iter(self._buffers))].episode(int(number)))
+
+    def default_fields(self, spec: Spec) -> Defaults:
+        constant = {name for buffer in self._buffers.values() for name in buffer.per_episode}
+        allowed = {n: field for n, field in spec.items() if not (_NEVER_INPUT.fullmatch(n) or n in constant)}
+        guess = guess_defaults(allowed)
+        cameras = [name for name in allowed if role(name) == "other" and picture_layout(name, spec[name])]
+        inputs = tuple(dict.fromkeys((*guess.inputs, *cameras)))
+        if guess.outputs:
+            return Defaults(inputs, guess.outputs)
+        poses = " ".join(f"{name}@1" for name in inputs if _UMI_ACTION.fullmatch(name))
+        note = (
+            f"UMI stores no action. To predict the gripper's next pose, pass --outputs {poses}"
+            if poses
+            else "This buffer stores no action. To predict a field's next value, pass --outputs FIELD@1"
+        )
+        return Defaults(inputs, (), notes=(note,))
+
+    def _drop_copies(self) -> None:
+        """A download often lies beside what was unpacked from it, and a recording beside its cache."""
+        folders = [buffer for buffer in self._buffers.values() if isinstance(buffer.store, FolderStore)]
+        copies = [name for name, buffer in self._buffers.items() if any(map(buffer.is_zip_of, folders))]
+        for name in copies:
+            del self._buffers[name]
+        if copies:
+            warn(f"left out, as the same episodes are also there unzipped: {listing(copies, 5)}")
+
+
+class _Buffer:
+    """One store: where its episodes end, and the headers of its arrays."""
+
+    def __init__(self, store: Store, fill_missing: bool) -> None:
+        self.store = store
+        self.ends = _episode_ends(store)
+        self.arrays: dict[str, ZarrArray] = {}
+        self.faults: dict[str, str] = {}
+        for node in in_order(store.nodes()):
+            try:
+                if array := open_array(store, node, fill_missing):
+                    self.arrays[node.removeprefix("data/")] = array
+            except StreamtrainError as error:
+                self.faults[node.removeprefix("data/")] = str(error)
+        if not self.arrays:
+            raise StreamtrainError(next(iter(self.faults.values()), f"{store.name('data')} holds no arrays"))
+        total, count = int(self.ends[-1]), len(self.ends)
+        rows = {name: array.shape[0] if array.shape else 1 for name, array in self.arrays.items()}
+        longest = max(rows.values())
+        self.per_episode = {name for name in rows if rows[name] in (1, count) and rows[name] < longest}
+        self.per_episode |= {name for name, array in self.arrays.items() if not array.shape}
+        self.present = int(np.searchsorted(self.ends, longest, side="right"))
+        if not self.present:
+            raise StreamtrainError(
+                f"{store.name(ENDS)} ends the first episode at row {self.ends[0]:,}, "
+                f"but the arrays have {longest:,} rows"
+            )
+        # Other surplus rows are harmless: an interrupted recording extends the arrays before the ends.
+        for name in rows:
+            if count > 1 and rows[name] == total + count and total in rows.values():
+                self.faults[name] = (
+                    f"{store.name(f'data/{name}')} has {rows[name]:,} rows for {total:,} steps, one too many "
+                    f"for each episode, so {ENDS} does not apply to it"
+                )
+        self.videos = store.path.parent / "videos"
+        recorded = store.path.name.lower().startswith("replay_buffer") and self.videos.is_dir()
+        self.cameras = cameras_in(self.videos) if recorded else {}
+
+    def episode(self, number: int) -> dict[str, Column]:
+        start, stop = int(self.ends[number - 1]) if number else 0, int(self.ends[number])
+        columns: dict[str, Column] = {}
+        for name, array in self.arrays.items():
+            if name in self.per_episode:
+                own = array.shape[:1] == (len(self.ends),)
+                column: Column = Repeated(Rows(array, number, number + 1) if own else array, stop - start)
+            elif stop > array.shape[0]:
+                column = broken(
+                    f"{self.store.name(array.node)} has {array.shape[0]:,} rows, "
+                    f"but the episode ends at row {stop:,}"
+                )
+            else:
+                column = Rows(array, start, stop)
+            columns[name] = column if array.dtype.kind in "biuf" else Deferred(as_text, column)
+        columns |= {name: broken(reason) for name, reason in self.faults.items()}
+        for name, file in self.cameras.items():
+            make = partial(camera_column, stop - start, columns.get("timestamp"))
+            columns.setdefault(name, Deferred(make, f"{self.videos}/{number}/{file}"))
+        return columns
+
+    def is_zip_of(self, folder: "_Buffer") -> bool:
+        path, other = self.store.path, folder.store.path
+        if isinstance(self.store, FolderStore) or path.parent not in other.parents:
+            return False
+        unpacked_as = {path.stem, f"{path.stem}.zarr", self.store.prefix.partition("/")[0]}
+        related = other.relative_to(path.parent).parts[0] in unpacked_as or _CACHE_NAME.fullmatch(path.stem)
+        return bool(related) and np.array_equal(self.ends, folder.ends)
+
+
+def _episode_ends(store: Store) -> np.ndarray:
+    array = open_array(store, ENDS)
+    if array is None or len(array.shape) != 1 or array.dtype.kind not in "iuf":
+        raise StreamtrainError(f"{store.name(ENDS)} must be a list of row numbers")
+    ends = array.read()
+    if not len(ends):
+        raise StreamtrainError(f"{store.name(ENDS)} is empty: no episode was recorded")
+    if not (np.all(ends[1:] >= ends[:-1]) and ends[0] >= 0 and ends[-1] < 2**62) or np.any(ends % 1):
+        raise StreamtrainError(
+            f"{store.name(ENDS)} must hold cumulative row counts, not {listing(ends[:100], 8)}"
+        )
+    return ends.astype(np.int64)
+
+
+def _enclosing(path: Path) -> Path | None:
+    """The store that `path` is, or is a part of."""
+    if os.path.isdir(path / ENDS):
+        return path
+    for part in (path, *path.parents):
+        inside = part.name in ("data", "meta", ".zgroup", ".zattrs", ".zmetadata", "zarr.json")
+        if inside and os.path.isdir(part.parent / ENDS):
+            return part.parent
+        if part.name == "videos" and os.path.isdir(part.parent / "replay_buffer.zarr" / ENDS):
+            return part.parent / "replay_buffer.zarr"
+    return None
+
+
+def _places(path: Path) -> Iterator[Path]:
+    """The folders that are stores, and the files that may be zips of some."""
+    if (store := _enclosing(path)) or not path.is_dir():
+        yield store or path
+        return
+    for prefix, folders, files in walk(path):
+        stores = [name for name in folders if os.path.isdir(path / prefix / name / ENDS)]
+        folders[:] = [name for name in folders if name not in stores]
+        zips = [name for name in files if suffix(name) == ".zip" and not _is_hdf5_cache(path / prefix / name)]
+        yield from (path / prefix / name for name in in_order(stores + zips))
+
+
+def _named_as_store(path: Path) -> bool:
+    return path.name.lower().endswith(".zarr.zip")
+
+
+def _is_hdf5_cache(path: Path) -> bool:
+    """Diffusion Policy leaves `image.hdf5.zarr.zip` beside the robomimic file that it trained on."""
+    return path.name.endswith(".hdf5.zarr.zip") and os.path.exists(str(path).removesuffix(".zarr.zip"))

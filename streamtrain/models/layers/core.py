@@ -1,0 +1,261 @@
+"""Layers for `[B, T, ...]` sequences. All that is done to an observation is done by one of these."""
+
+import math
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from streamtrain.models.interception import all_layers
+from streamtrain.models.layers.padding import mask_for, real_steps
+
+serializable = keras.saving.register_keras_serializable(package="streamtrain")
+
+
+def fold(sequences: Any) -> Any:
+    """`[B, T, ...]` to `[B * T, ...]`."""
+    rows = tf.reshape(sequences, tf.concat([[-1], tf.shape(sequences)[2:]], axis=0))
+    return tf.ensure_shape(rows, [None, *sequences.shape[2:]])
+
+
+def unfold(rows: Any, like: Any) -> Any:
+    """`[B * T, ...]` to `[B, T, ...]`, with the B and T of `like`."""
+    sequences = tf.reshape(rows, tf.concat([tf.shape(like)[:2], tf.shape(rows)[1:]], axis=0))
+    return tf.ensure_shape(sequences, [*like.shape[:2], *rows.shape[1:]])
+
+
+@serializable
+class PerStep(keras.layers.TimeDistributed):
+    """Applies a layer to every step, by folding time into the batch. In training it skips the padding.
+
+    It replaces `TimeDistributed`, which gives wrong results in a graph when T is not known.
+    """
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        rows = fold(inputs)
+        real = mask_for(inputs)
+        places = None if real is None else tf.where(tf.reshape(real, [-1]))
+        with real_steps(None):
+            outputs = self.layer(rows if places is None else tf.gather(rows, places[:, 0]), training=training)
+        if places is not None:
+            shape = tf.concat([tf.shape(rows, tf.int64)[:1], tf.shape(outputs, tf.int64)[1:]], axis=0)
+            outputs = tf.ensure_shape(tf.scatter_nd(places, outputs, shape), [None, *outputs.shape[1:]])
+        return unfold(outputs, inputs)
+
+
+def replace_time_distributed(model: keras.Model) -> None:
+    """Turn each `TimeDistributed` of a model into a `PerStep`, in place, keeping its weights."""
+    for layer in all_layers(model):
+        if type(layer) is keras.layers.TimeDistributed:
+            object.__setattr__(layer, "__class__", PerStep)
+
+
+@serializable
+class FrameHistory(keras.Layer):
+    """Joins each step with the ones before it on the last axis, oldest first.
+
+    Before the start of an episode, its first step stands in.
+    """
+
+    def __init__(self, frames: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.frames = frames
+
+    def call(self, inputs: Any) -> Any:
+        steps = tf.range(tf.shape(inputs)[1])
+        past = [
+            tf.gather(inputs, tf.maximum(steps - age, 0), axis=1) for age in range(self.frames - 1, 0, -1)
+        ]
+        return tf.ensure_shape(tf.concat([*past, inputs], axis=-1), self.compute_output_shape(inputs.shape))
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        return (*input_shape[:-1], input_shape[-1] * self.frames)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "frames": self.frames}
+
+
+@serializable
+class Picture(keras.Layer):
+    """Frames in any layout and dtype to float `[B, T, height, width, channels]`."""
+
+    def __init__(self, layout: str, size: tuple[int, int], nearest: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.layout = layout
+        self.size = tuple(size)
+        self.nearest = nearest  # for object handles, which must not be blended
+
+    def call(self, inputs: Any) -> Any:
+        frames = fold(inputs)
+        if frames.dtype != tf.uint8:  # uint8 is resized as it is, so that no large float copy is made
+            frames = tf.cast(frames, tf.float32)
+        if self.layout == "HW":
+            frames = frames[..., None]
+        elif self.layout == "CHW":
+            frames = tf.transpose(frames, [0, 2, 3, 1])
+        if tuple(frames.shape[1:3]) != self.size:
+            frames = tf.image.resize(frames, self.size, "nearest" if self.nearest else "bilinear")
+        return unfold(tf.cast(frames, tf.float32), inputs)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        channels = {"HW": 1, "CHW": input_shape[2], "HWC": input_shape[-1]}[self.layout]
+        return (*input_shape[:2], *self.size, channels)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "layout": self.layout, "size": self.size, "nearest": self.nearest}
+
+
+class _Scaling(keras.Layer):
+    """Holds statistics as fixed weights, in `precision`, so that they go wherever the weights go."""
+
+    statistics: tuple[str, ...]
+
+    def __init__(self, shape: tuple[int, ...], precision: str = "float32", **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.shape = tuple(shape)
+        self.precision = precision
+        for name in self.statistics:
+            weight = self.add_weight(
+                shape=self.shape,
+                initializer="ones",
+                dtype=precision,
+                trainable=False,
+                autocast=False,
+                name=name,
+            )
+            setattr(self, name, weight)
+        self.built = True
+
+    def holding(self, **values: np.ndarray | float) -> Self:
+        for name, value in values.items():
+            getattr(self, name).assign(np.broadcast_to(value, self.shape).astype(self.precision))
+        return self
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "shape": self.shape, "precision": self.precision}
+
+
+@serializable
+class Normalize(_Scaling):
+    """`(x - mean) * gain`, cut off at `limit` either way so that a wild reading gives a bounded action."""
+
+    statistics = ("mean", "gain", "limit")
+
+    def call(self, inputs: Any) -> Any:
+        scaled = (tf.cast(inputs, self.precision) - self.mean) * self.gain
+        limit = tf.convert_to_tensor(self.limit)
+        return tf.cast(tf.maximum(tf.minimum(scaled, limit), -limit), self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+
+@serializable
+class Denormalize(_Scaling):
+    """`x * spread + mean`: the output called `output`, in the data's own units.
+
+    Its errors are measured in `unit`s, which is the spread wherever that is not zero.
+    """
+
+    statistics = ("mean", "spread", "unit")
+
+    def __init__(self, output: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.output_name = output
+
+    def call(self, inputs: Any) -> Any:
+        return tf.cast(inputs, self.precision) * self.spread + self.mean
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        return keras.KerasTensor(inputs.shape, self.precision)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "output": self.output_name}
+
+
+def output_scalings(model: keras.Model) -> dict[str, Denormalize]:
+    return {layer.output_name: layer for layer in all_layers(model) if isinstance(layer, Denormalize)}
+
+
+@serializable
+class Ids(keras.Layer):
+    """Embeds each integer of a step, and flattens the result. Each place on the last axis has its own table.
+
+    A value outside `low` to `high` gives zeros.
+    """
+
+    def __init__(self, low: int, high: int, size: int, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.low, self.high, self.size = low, high, size
+
+    def build(self, input_shape: Any) -> None:
+        self.tables = input_shape[-1] if len(input_shape) > 2 else 1
+        # A weight, so that it goes wherever the table goes.
+        self.first = self.add_weight(
+            shape=(), initializer=keras.initializers.Constant(self.low), trainable=False, name="first"
+        )
+        self.table = self.add_weight(
+            shape=(self.tables * (self.high - self.low + 1), self.size),
+            initializer=keras.initializers.RandomNormal(stddev=self.size**-0.5),
+            name="table",
+        )
+
+    def call(self, inputs: Any) -> Any:
+        values = tf.reshape(tf.cast(inputs, tf.int32), [-1, self.tables]) - tf.cast(
+            self.first.value, tf.int32
+        )
+        known = tf.minimum(tf.maximum(values, 0), self.high - self.low)
+        rows = known + np.arange(self.tables, dtype=np.int32) * (self.high - self.low + 1)
+        found = tf.gather(self.table.value, rows) * tf.cast(known == values, self.table.dtype)[..., None]
+        return unfold(tf.reshape(found, [-1, self.compute_output_shape(inputs.shape)[-1]]), inputs)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        return (*input_shape[:2], math.prod(input_shape[2:]) * self.size)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "low": self.low, "high": self.high, "size": self.size}
+
+
+@serializable
+class StepShape(keras.Layer):
+    """Reshapes each step."""
+
+    def __init__(self, shape: tuple[int, ...], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.shape = tuple(shape)
+
+    def call(self, inputs: Any) -> Any:
+        return unfold(tf.reshape(inputs, [-1, *self.shape]), inputs)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        return (*input_shape[:2], *self.shape)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "shape": self.shape}
+
+
+@serializable
+class Legal(keras.Layer):
+    """Logits, with minus infinity for each class that is never `allowed`, or that a step's mask rules out.
+
+    A mask that rules out everything, as on padding or after an episode's end, is ignored.
+    """
+
+    def __init__(self, allowed: Any, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.allowed = np.asarray(allowed, bool)
+
+    def call(self, inputs: Any) -> Any:
+        logits, *masks = inputs
+        legal = tf.constant(self.allowed, tf.float32)
+        for mask in masks:
+            left = legal * tf.cast(mask, tf.float32)
+            legal = left + legal * (1 - tf.reduce_max(left, axis=-1, keepdims=True))
+        return tf.where(legal > 0, logits, -np.inf)
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        return keras.KerasTensor(inputs[0].shape, inputs[0].dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "allowed": self.allowed.tolist()}

@@ -1,0 +1,1 @@
+"""The stateful twin, and the check that it matches its model."""

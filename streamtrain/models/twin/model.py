@@ -1,0 +1,231 @@
+"""The stateful twin: a copy of the trained model that takes one step at a time."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple, NoReturn
+
+import keras
+import tensorflow as tf
+
+from streamtrain.data.fields import DISCRETE_HEADS
+from streamtrain.errors import StreamtrainError
+from streamtrain.models.acceleration import in_pairs
+from streamtrain.models.binding import build_for, own_signature, predict
+from streamtrain.models.interception import all_layers
+from streamtrain.models.layers.core import replace_time_distributed, serializable
+from streamtrain.models.saving import copy_model
+from streamtrain.models.twin import parity
+from streamtrain.models.twin.actions import act, plan_parts
+from streamtrain.models.twin.stepping import Stepper
+from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State
+from streamtrain.runtime.signature import Signature
+
+
+class Step(NamedTuple):
+    raw: dict[str, Any]  # what the sequence model gives for this step
+    actions: dict[str, Any]
+    state: list[Any]
+
+
+def step_specs(signature: Signature, count: int | None = None) -> dict[str, tf.TensorSpec]:
+    """The observations and the noise of `count` episodes."""
+    specs = {port.name: tf.TensorSpec((count, *port.shape), port.dtype) for port in signature.inputs}
+    return specs | {port.name: tf.TensorSpec((count, *port.shape)) for port in signature.noise}
+
+
+@serializable
+class Twin(keras.Model):
+    """Takes `[1, 1, ...]` inputs keyed by field, and remembers them until `reset_state()`.
+
+    It gives logits for a categorical or binary output, and for any other the action to take now: sampled,
+    in absolute terms, and from the chunk that is being followed. Noise that is not among the inputs is drawn.
+
+    Args:
+        model: the sequence model.
+        keeps_state: `model` is a user's own twin, which takes single steps and keeps its own state.
+    """
+
+    def __init__(
+        self, model: keras.Model, signature: Signature, keeps_state: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**{"name": "twin", **kwargs, "autocast": False})
+        replace_time_distributed(model)
+        build_for(model, signature.inputs)
+        self.model = model
+        self.signature = signature
+        self._keeps_state = keeps_state
+        blank = {
+            name: tf.zeros((1, *spec.shape[1:]), spec.dtype) for name, spec in step_specs(signature).items()
+        }
+        self._step(blank, None)  # Keras builds a subclassed layer by calling it, which would count twice
+        state = self._step(blank, None).state
+        self._memory = [
+            self.add_weight(
+                shape=part.shape,
+                dtype=part.dtype.name,
+                initializer="zeros",
+                trainable=False,
+                name=f"state_{index}",
+            )
+            for index, part in enumerate(state)
+        ]
+        self.built = True
+        self.reset_state()
+
+    def _step(self, given: Mapping[str, Any], state: Sequence[Any] | None, paired: bool = True) -> Step:
+        """The pure form of `call`, for any number of episodes: `[B, ...]` in and out, with no time axis.
+
+        Args:
+            paired: see `in_pairs`, which only TensorFlow's own kernels gain by.
+        """
+        fields = {port.name: given[port.name][:, None] for port in self.signature.inputs}
+        plans_from = len(state or ()) - plan_parts(self.signature)
+        stepper = Stepper(state and state[:plans_from], tf.shape(next(iter(fields.values())))[0])
+        with (
+            nullcontext() if self._keeps_state else stepper.over(self.model),
+            in_pairs(self.model) if paired else nullcontext(),
+        ):
+            outputs = predict(self.model, self.signature, fields, training=False)
+        raw = {name: values[:, 0] for name, values in outputs.items()}
+        actions, plans = act(self.model, self.signature, raw, given, state and state[plans_from:])
+        return Step(raw, actions, [*stepper.state, *plans])
+
+    def _advance(self, inputs: Mapping[str, Any]) -> Step:
+        """One step of the episode that the twin itself remembers."""
+        usual = {
+            port.name: tf.ones(port.shape, port.dtype) for port in self.signature.inputs if port.optional
+        }
+        inputs = {**usual, **inputs}
+        given = {port.name: tf.reshape(inputs[port.name], (1, *port.shape)) for port in self.signature.inputs}
+        for port in self.signature.noise:
+            shape, draw = (1, *port.shape), getattr(tf.random, port.distribution)
+            given[port.name] = tf.reshape(inputs[port.name], shape) if port.name in inputs else draw(shape)
+        step = self._step(given, [part.value for part in self._memory])
+        for variable, value in zip(self._memory, step.state, strict=True):
+            variable.assign(value)
+        return step
+
+    def call(self, inputs: Any) -> dict[str, Any]:
+        if not isinstance(inputs, Mapping):
+            inputs = dict(
+                zip((port.name for port in self.signature.inputs), keras.tree.flatten(inputs), strict=True)
+            )
+        step = self._advance(inputs)
+        return {
+            port.name: (step.raw if port.head in DISCRETE_HEADS else step.actions)[port.name][:, None]
+            for port in self.signature.outputs
+        }
+
+    def reset_state(self) -> None:
+        """Begin a new episode."""
+        for variable in self._memory:
+            variable.assign(tf.zeros(variable.shape, variable.dtype))
+        for layer in all_layers(self.model) if self._keeps_state else ():
+            if hasattr(layer, "reset_state"):
+                layer.reset_state()
+
+    def compile(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse_training()
+
+    fit = train_on_batch = train_step = compile
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "model": keras.saving.serialize_keras_object(self.model),
+            "signature": self.signature.to_json(),
+            "keeps_state": self._keeps_state,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Twin":
+        model = keras.saving.deserialize_keras_object({**config["model"], "compile_config": None})
+        signature = Signature.from_json(keras.saving.deserialize_keras_object(config["signature"]))
+        return cls(model, signature, config["keeps_state"], name=config["name"])
+
+
+def refuse_training() -> NoReturn:
+    raise StreamtrainError(
+        "a twin sees one step at a time, so it cannot be trained. Train the sequence model (model.keras), "
+        "and derive a new twin from it."
+    )
+
+
+class TwinPolicy(Policy):
+    """Serves a twin through one traced function, which has been run once already.
+
+    Args:
+        raw: also give each raw output, as `NAME (raw)`.
+    """
+
+    def __init__(self, twin: Twin, raw: bool = False) -> None:
+        self._twin = twin
+        self._names = [
+            port.name + suffix for suffix in ("", RAW_SUFFIX)[: 1 + raw] for port in twin.signature.outputs
+        ]
+        count = 1 if twin._keeps_state else None
+        self._given = step_specs(twin.signature, count)
+
+        def serve(*tensors: Any) -> tuple[list[Any], list[Any]]:
+            step = twin._step(dict(zip(self._given, tensors, strict=False)), tensors[len(self._given) :])
+            return [*step.actions.values(), *(step.raw.values() if raw else ())], step.state
+
+        state = [tf.TensorSpec((count, *part.shape[1:]), part.dtype) for part in twin._memory]
+        self._act = tf.function(serve, autograph=False).get_concrete_function(*self._given.values(), *state)
+        super().__init__(twin.signature)
+        self._warm_up()
+
+    @property
+    def _most_episodes(self) -> int | None:
+        return 1 if self._twin._keeps_state else None
+
+    def _initial_state(self, count: int) -> State:
+        if self._twin._keeps_state:
+            if count != 1:
+                raise StreamtrainError("a twin of your own keeps one state, so it runs one episode at a time")
+            self._twin.reset_state()
+        return [tf.zeros((count, *part.shape[1:]), part.dtype) for part in self._twin._memory]
+
+    def _step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+        actions, state = self._act(*map(tf.convert_to_tensor, [*map(observations.get, self._given), *state]))
+        return {name: rows.numpy() for name, rows in zip(self._names, actions, strict=True)}, state
+
+
+def stateful_twin(model: keras.Model) -> Twin:
+    """Derive the twin of a Keras model whose inputs are `[B, T, ...]`, and check it against the model.
+
+    The twin has its own copy of the weights. A model that looks ahead, or otherwise cannot be stepped,
+    is refused with the name of the layer.
+    """
+    replace_time_distributed(model)
+    return derive_twin(model, own_signature(model))
+
+
+def derive_twin(
+    model: keras.Model,
+    signature: Signature,
+    episode: Arrays | None = None,
+    own: keras.Model | None = None,
+    untrained: bool = False,
+) -> Twin:
+    """A twin that has been checked step by step against the model.
+
+    Args:
+        episode: real `[T, ...]` inputs to check on. Default: random ones.
+        own: the user's one-step model, to be given the weights instead of deriving one.
+        untrained: check with disturbed weights, since zeros at the start can hide a fault. The result
+            is then of no further use.
+    """
+    # On the CPU, since a GPU may multiply in less than float32.
+    with tf.device("CPU"), parity.disturbed(model) if untrained else nullcontext():
+        probes = parity.probes(signature, episode, thorough=untrained or episode is None)
+        if own is not None:
+            parity.copy_weights(model, own)
+            wrapper = Twin(own, parity.rebind(signature, model, own), keeps_state=True)
+        else:
+            with parity.naming_the_layer(model, signature, probes[0]):
+                wrapper = Twin(model, signature)
+        twin = copy_model(wrapper)  # so what is checked is what a saved twin loads as
+        parity.check(model, signature, twin, probes)
+        twin.reset_state()
+    return twin

@@ -1,0 +1,304 @@
+"""Checks that a twin gives what its sequence model gives, and finds the layer at fault if not."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from streamtrain.errors import StreamtrainError, listing
+from streamtrain.models.binding import declared_inputs, declared_outputs, matching, predict
+from streamtrain.models.interception import all_layers, intercepting
+from streamtrain.models.layers.core import output_scalings
+from streamtrain.models.twin.reference import expected_actions
+from streamtrain.models.twin.stepping import CannotStepError, Stepper
+from streamtrain.runtime.policy import Arrays, draw_noise
+from streamtrain.runtime.signature import OutputPort, Signature
+
+if TYPE_CHECKING:
+    from streamtrain.models.twin.model import Twin
+
+TOLERANCE = 1e-5  # for values up to 1; in proportion for larger ones, as float32 itself is
+_FLOW_TOLERANCE = 1e-3  # a flow feeds its own rounding back in at each Euler step, most of all between modes
+_PROBE_STEPS, _PROBE_BYTES = 48, 16 << 20
+
+
+def probes(signature: Signature, episode: Arrays | None, thorough: bool) -> list[Arrays]:
+    """Sequences to check on. There are at least two, so that the reset between them is checked too."""
+    rng = np.random.default_rng(0)
+    step_bytes = sum(math.prod(port.shape) * np.dtype(port.dtype).itemsize for port in signature.inputs)
+    length = min(_PROBE_STEPS, max(12, _PROBE_BYTES // step_bytes))
+    noise = random_sequence(signature, length, rng)
+    episode = episode or noise
+    steps = len(next(iter(episode.values())))
+    picks = rng.integers(steps, size=length if thorough else 4)
+    mixed = {name: rows[picks] for name, rows in episode.items()}
+    return [mixed, noise] if thorough else [episode, mixed]
+
+
+def random_sequence(signature: Signature, length: int, rng: np.random.Generator) -> Arrays:
+    sequence = {}
+    for port in signature.inputs:
+        shape, kind = (length, *port.shape), np.dtype(port.dtype).kind
+        pixels = port.dtype == "uint8" and len(port.shape) > 1
+        values = (
+            rng.normal(size=shape)
+            if kind == "f"
+            else rng.integers(256 if pixels else 2, size=shape, dtype=np.uint8)
+        )
+        values[[0, 9, 10]] = 0  # which a Masking layer takes for steps to pass over
+        sequence[port.name] = values.astype(port.dtype)
+    return sequence
+
+
+@contextmanager
+def disturbed(model: keras.Model) -> Iterator[None]:
+    """Within the block, the weights that are all zero are small and random instead."""
+    rng = np.random.default_rng(0)
+    zeros = [weight for weight in model.trainable_weights if not np.any(weight.numpy())]
+    for weight in zeros:
+        weight.assign(rng.normal(scale=0.05, size=weight.shape))
+    try:
+        yield
+    finally:
+        for weight in zeros:
+            weight.assign(np.zeros(weight.shape))
+
+
+class Played(NamedTuple):
+    """A sequence as a stepping policy took it. Every array is `[T, ...]`."""
+
+    given: Arrays  # observations and noise
+    raw: Arrays
+    actions: Arrays
+
+
+class Difference(NamedTuple):
+    what: Literal["output", "action"]
+    name: str
+    size: float
+    allowed: float
+
+    @property
+    def is_excessive(self) -> bool:
+        return not self.size <= self.allowed
+
+    def __str__(self) -> str:
+        return (
+            f"{self.what} {self.name!r} differs from the sequence model's by {self.size:.2g}, "
+            f"and {self.allowed:g} is allowed"
+        )
+
+
+def check(model: keras.Model, signature: Signature, twin: "Twin", sequences: Sequence[Arrays]) -> None:
+    """Raise unless the twin's steps match the model's sequences."""
+    play = player_of(twin)
+    for sequence in sequences:
+        expected = raw_outputs(model, signature, sequence)
+        for found in differences(model, signature, expected, play(sequence), TOLERANCE):
+            if not found.is_excessive:
+                continue
+            if found.what == "action":
+                raise StreamtrainError(f"the twin does not act as the model does: {found}")
+            if twin._keeps_state:
+                raise StreamtrainError(f"your twin does not match the model: {found}")
+            raise CannotStepError(_first_to_differ(twin.model, signature, sequence), str(found))
+
+
+def player_of(twin: "Twin") -> Callable[[Arrays], Played]:
+    advance = tf.function(lambda inputs: twin._advance(inputs)[:2], autograph=False)
+
+    def play(sequence: Arrays) -> Played:
+        given = sequence | draw_noise(twin.signature, np.random.default_rng(0), _length(sequence))
+        twin.reset_state()
+        steps = [advance(_tensors(given, slice(t, t + 1))) for t in range(_length(sequence))]
+        raw, actions = (
+            {name: np.concatenate([step[name] for step in side]) for name in side[0]}
+            for side in zip(*steps, strict=True)
+        )
+        return Played(given, raw, actions)
+
+    return play
+
+
+def raw_outputs(model: keras.Model, signature: Signature, sequence: Arrays) -> Arrays:
+    fields = _tensors({port.name: sequence[port.name] for port in signature.inputs}, slice(None))
+    with _on_the_cpu(model):
+        outputs = predict(model, signature, fields, training=False)
+    return {name: rows[0].numpy() for name, rows in outputs.items()}
+
+
+@contextmanager
+def _on_the_cpu(model: keras.Model) -> Iterator[None]:
+    """A GPU may multiply in less than float32, and Keras calls cuDNN whatever the device is set to."""
+    asked = [(layer, layer.use_cudnn) for layer in all_layers(model) if hasattr(layer, "use_cudnn")]
+    for layer, _ in asked:
+        layer.use_cudnn = False
+    try:
+        with tf.device("CPU"):
+            yield
+    finally:
+        for layer, value in asked:
+            layer.use_cudnn = value
+
+
+def differences(
+    model: keras.Model, signature: Signature, expected: Arrays, played: Played, tolerance: float
+) -> Iterator[Difference]:
+    """Raw outputs against the `expected` ones, and then actions against what follows from those raw outputs.
+
+    In two stages, rounding cannot tip a close choice between classes or modes and pass for a fault.
+    """
+    for port in signature.outputs:
+        units = () if port.noise else _units(model, port)
+        yield Difference(
+            "output", port.name, gap(expected[port.name], played.raw[port.name], *units), tolerance
+        )
+    wanted = expected_actions(model, signature, played.raw, played.given)
+    for port in signature.outputs:
+        size = action_gap(model, port, wanted[port.name], played.actions[port.name])
+        yield Difference("action", port.name, size, _FLOW_TOLERANCE if port.head == "flow" else tolerance)
+
+
+@contextmanager
+def naming_the_layer(model: keras.Model, signature: Signature, sequence: Arrays) -> Iterator[None]:
+    """Put a failure to take a single step down to the layer that raised it."""
+    try:
+        yield
+    except Exception as error:
+        layer = _first_to_differ(model, signature, sequence)
+        looks_ahead = isinstance(layer, keras.layers.Bidirectional) or getattr(layer, "go_backwards", False)
+        raise CannotStepError(
+            layer, "it reads the future" if looks_ahead else "it fails on one step"
+        ) from error
+
+
+def copy_weights(model: keras.Model, own: keras.Model) -> None:
+    """Fill a user's twin, which may hold state variables besides: by layer name, or else in order."""
+    free = list(own.weights)
+    for weight in model.weights:
+        alike = [
+            other for other in free if (other.shape, other.trainable) == (weight.shape, weight.trainable)
+        ]
+        tail = weight.path.split("/")[-2:]
+        ranked = sorted(
+            alike, key=lambda other: (other.path != weight.path, other.path.split("/")[-2:] != tail)
+        )
+        if not ranked:
+            raise StreamtrainError(f"your twin has no weight of shape {weight.shape} to take {weight.path}")
+        ranked[0].assign(weight)
+        free = [other for other in free if other is not ranked[0]]
+
+
+def rebind(signature: Signature, model: keras.Model, own: keras.Model) -> Signature:
+    """The signature with its ports in the order of a user's twin, whose names are the model's."""
+    ports = dict(
+        zip(declared_inputs(model) or [port.name for port in signature.inputs], signature.inputs, strict=True)
+    )
+    names = (
+        [matching(name, ports) for name in declared_inputs(own) or ports] if len(ports) > 1 else list(ports)
+    )
+    if set(names) != set(ports):
+        raise StreamtrainError(f"your twin must have the model's inputs, by the same names: {listing(ports)}")
+    theirs = declared_outputs(own)
+    keyed = bool(theirs) and isinstance(own.output, dict)
+    outputs = []
+    for port in signature.outputs:
+        found = theirs[0] if len(theirs) == 1 else matching(port.name, theirs)
+        outputs.append(port if found is None else replace(port, key=found if keyed else theirs.index(found)))
+    return Signature(tuple(ports[name] for name in names if name), tuple(outputs))
+
+
+def _length(sequence: Arrays) -> int:
+    return len(next(iter(sequence.values())))
+
+
+def _tensors(sequence: Arrays, steps: slice) -> dict[str, Any]:
+    return {name: tf.constant(rows[None, steps]) for name, rows in sequence.items()}
+
+
+def action_gap(model: keras.Model, port: OutputPort, expected: np.ndarray, found: np.ndarray) -> float:
+    """As `gap`. An action may come from any step of a chunk, so the widest of their units counts."""
+    mean, unit = (np.broadcast_to(part, port.label_shape) for part in _units(model, port))
+    return gap(expected, found, *((mean[0], unit.max(axis=0)) if port.chunk else (mean, unit)))
+
+
+def _units(model: keras.Model, port: OutputPort) -> tuple[Any, Any]:
+    scaling = output_scalings(model).get(port.name)
+    return (scaling.mean.numpy(), scaling.unit.numpy()) if scaling else (0.0, 1.0)
+
+
+def gap(expected: np.ndarray, found: np.ndarray, mean: Any = 0.0, unit: Any = 1.0) -> float:
+    """The largest difference beyond the last digits, in the network's own scale.
+
+    An offset or a small unit in the data must not hide a fault, so `mean` and `unit` are undone first.
+    """
+    if expected.shape != found.shape or not np.array_equal(np.isfinite(expected), np.isfinite(found)):
+        return np.inf
+    rounding = 2 * np.finfo(expected.dtype).eps if expected.dtype.kind == "f" else 0
+    expected, found = (
+        np.where(np.isfinite(part), part.astype(np.float64), mean) for part in (expected, found)
+    )
+    difference = (np.abs(expected - found) - rounding * np.abs(expected)) / unit
+    return float(difference.max(initial=0) / np.abs((expected - mean) / unit).max(initial=1))
+
+
+class _Recorder:
+    """The first output of each operation, in the order in which the calls end."""
+
+    def __init__(self, model: keras.Model) -> None:
+        layers = all_layers(model)
+        found = [*layers, *(step for layer in layers for step in getattr(layer, "operations", ()))]
+        inside = {
+            id(cell)
+            for layer in layers
+            if isinstance(layer, keras.layers.RNN)
+            for cell in all_layers(layer.cell)
+        }
+        self.operations = list({id(step): step for step in found if id(step) not in inside}.values())
+        self.calls: list[tuple[keras.Operation, np.ndarray]] = []
+        self.failed: keras.Operation | None = None
+
+    def __call__(
+        self, operation: keras.Operation, call: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        try:
+            result = call(*args, **kwargs)
+        except Exception:
+            self.failed = self.failed or operation
+            raise
+        self.calls.append((operation, np.asarray(keras.tree.flatten(result)[0])))
+        return result
+
+
+def _first_to_differ(model: keras.Model, signature: Signature, sequence: Arrays) -> keras.Operation:
+    whole = _Recorder(model)
+    with _on_the_cpu(model), intercepting(whole.operations, whole):
+        predict(model, signature, _tensors(sequence, slice(None)), training=False)
+    state, steps = None, []
+    for t in range(_length(sequence)):
+        stepper, recorder = Stepper(state, 1), _Recorder(model)
+        try:
+            with stepper.over(model), intercepting(recorder.operations, recorder):
+                predict(model, signature, _tensors(sequence, slice(t, t + 1)), training=False)
+        except Exception:
+            return recorder.failed or model
+        state = stepper.state
+        steps.append(recorder.calls)
+    for (operation, expected), *parts in zip(whole.calls, *steps, strict=False):
+        if not _agrees(expected, [values for _, values in parts]):
+            return operation
+    return model
+
+
+def _agrees(expected: np.ndarray, steps: list[np.ndarray]) -> bool:
+    """Time is the axis on which the shapes differ. Where there is none, the value must not change."""
+    if expected.ndim != steps[0].ndim:
+        return False
+    axes = [axis for axis, size in enumerate(expected.shape) if size != steps[0].shape[axis]]
+    candidates = [np.concatenate(steps, axes[0])] if axes else steps
+    return all(gap(expected, candidate) <= TOLERANCE for candidate in candidates)

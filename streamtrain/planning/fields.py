@@ -1,0 +1,164 @@
+"""Which fields a run uses. Quick, and free of TensorFlow."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from streamtrain.data.dataset import Dataset, unreadable_fields
+from streamtrain.data.defaults import role
+from streamtrain.data.examples import GOAL_PREFIX, ExampleReader
+from streamtrain.data.fields import DISCRETE_HEADS, Output, Spec, check_numeric, is_colour, picture_layout
+from streamtrain.data.loader import EpisodeLoader
+from streamtrain.data.selection import Selection
+from streamtrain.errors import StreamtrainError, listing, unknown, warn
+from streamtrain.formats.blend import SOURCE_FIELD, SOURCE_SPEC, Blend, source_labels
+from streamtrain.settings.definitions import Settings
+
+
+@dataclass(frozen=True)
+class Fields:
+    inputs: tuple[str, ...]
+    outputs: tuple[Output, ...]
+    history: int
+    notes: tuple[str, ...]
+    no_loss: str | None
+    goals: tuple[str, ...]
+    random_goals: bool
+
+    @classmethod
+    def of_run(cls, settings: Settings, spec: Spec, no_loss: str | None) -> "Fields":
+        """From settings in which every choice is written out."""
+        outputs = _outputs(settings.outputs, settings.inputs, settings, spec)
+        return cls(
+            settings.inputs,
+            outputs,
+            settings.history or 1,
+            (),
+            no_loss,
+            settings.goal,
+            settings.goal_frame == "later",
+        )
+
+    def reader(self, loader: EpisodeLoader, spec: Spec) -> ExampleReader:
+        extra = [SOURCE_FIELD] if source_labels(loader) else []
+        return ExampleReader(
+            loader,
+            spec | dict.fromkeys(extra, SOURCE_SPEC),
+            self.inputs,
+            self.outputs,
+            self.no_loss,
+            self.goals,
+            self.random_goals,
+            extra,
+        )
+
+    def plain(self) -> "Fields":
+        """With each label as the data holds it."""
+        outputs = tuple(replace(output, chunk=0, relative=None) for output in self.outputs)
+        return replace(self, outputs=outputs, goals=())
+
+    def left_out(self, spec: Spec) -> list[str]:
+        used = {self.no_loss, *self.goals, *self.inputs, *(output.field for output in self.outputs)}
+        return [name for name in spec if name not in used]
+
+
+def check_named_fields(dataset: Dataset, settings: Settings) -> None:
+    for name, error in unreadable_fields(dataset).items():
+        if name in settings.inputs or name in settings.outputs:
+            raise error
+    if isinstance(dataset.loader, Blend):
+        for text in (*settings.inputs, *settings.goal, *settings.outputs):
+            dataset.loader.check_shared(re.split(r"[\[@:]", text.rpartition("=")[2])[0])
+    check_numeric([*settings.inputs, *settings.goal], dataset.spec)
+    for text in settings.outputs:
+        Output.parse(text, dataset.spec)
+
+
+def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
+    spec = dataset.spec
+    defaults = dataset.loader.default_fields(spec)
+    notes = "".join(f" {note}" for note in defaults.notes)
+    outputs = tuple(Output.parse(text, spec) for text in settings.outputs or defaults.outputs)
+    if not outputs:
+        raise StreamtrainError(
+            "no field looks like an action. Say what to predict with --outputs, as FIELD or for the next "
+            f"step's value FIELD@1. The fields: {listing(spec, 30)}.{notes}"
+        )
+    for name, count in Counter(output.name for output in outputs).items():
+        if count > 1:
+            raise StreamtrainError(f"two outputs are called {name!r}. Name them apart, as NAME=FIELD.")
+    for name in settings.loss_weights.keys() - {output.name for output in outputs}:
+        raise StreamtrainError(
+            f"--loss-weights: {unknown('output', name, (output.name for output in outputs))}"
+        )
+    if all(settings.loss_weights.get(output.name) == 0 for output in outputs):
+        raise StreamtrainError("--loss-weights leaves nothing to learn: every weight is 0")
+    labels = {output.field for output in outputs if output.shift <= 0}
+    inputs = tuple(dict.fromkeys(settings.inputs or (name for name in defaults.inputs if name not in labels)))
+    if not inputs:
+        raise StreamtrainError(
+            f"no field looks like an observation. Choose --inputs from: {listing(spec, 30)}.{notes}"
+        )
+    check_numeric(inputs, spec)
+    texts = tuple(settings.outputs or defaults.outputs)
+    settled = replace(settings, inputs=inputs, outputs=texts, history=settings.history or defaults.history)
+    fields = replace(Fields.of_run(settled, spec, defaults.no_loss), notes=defaults.notes)
+    _check_uses(fields, settings, spec)
+    return fields
+
+
+def _outputs(
+    texts: Sequence[str], inputs: Sequence[str], settings: Settings, spec: Spec
+) -> tuple[Output, ...]:
+    outputs = [Output.parse(text, spec) for text in texts]
+    continuous = [output.name for output in outputs if output.head not in DISCRETE_HEADS]
+    if settings.chunk and not continuous:
+        raise StreamtrainError("--chunk is for continuous outputs, and there is none")
+    origins = {}
+    for name, text in settings.relative_to.items():
+        if name not in continuous:
+            raise StreamtrainError(f"--relative-to: {unknown('continuous output', name, continuous)}")
+        try:
+            origins[name] = Selection.parse(text, inputs)
+        except StreamtrainError as error:
+            raise StreamtrainError(f"--relative-to takes an input of the policy: {error}") from None
+    chunks = dict.fromkeys(continuous, settings.chunk or 0)
+    return tuple(
+        replace(output, chunk=chunks.get(output.name, 0), relative=origins.get(output.name))
+        for output in outputs
+    )
+
+
+def _check_uses(fields: Fields, settings: Settings, spec: Spec) -> None:
+    """Refuse a setting that names nothing, or that would change nothing."""
+    seen = [*fields.inputs, *fields.goals]
+    for name in set(settings.ids) - set(seen):
+        raise StreamtrainError(f"--ids: {unknown('input', name, seen)}")
+    names = [*seen, *(name for output in fields.outputs for name in (output.name, output.field))]
+    for pattern in settings.normalize:
+        if not any(name == pattern or fnmatchcase(name, pattern) for name in names):
+            raise StreamtrainError(
+                f"--normalize: {unknown('input or output', pattern, dict.fromkeys(names))}"
+            )
+    for name in (GOAL_PREFIX + name for name in fields.goals):
+        if name in fields.inputs:
+            raise StreamtrainError(f"--goal would make an input {name!r}, and the data has one already")
+    for needs, kind, present in (
+        (("shift", "crop"), "a picture", any(picture_layout(name, spec[name]) for name in seen)),
+        (("jitter", "encoder"), "a uint8 colour picture", any(is_colour(name, spec[name]) for name in seen)),
+    ):
+        for name in needs:
+            if getattr(settings, name) and not present:
+                raise StreamtrainError(f"--{name} needs {kind} among the inputs, which are: {listing(seen)}")
+
+
+def warn_of_leaks(fields: Fields) -> None:
+    for name in fields.inputs:
+        if any(output.field == name and output.shift <= 0 for output in fields.outputs):
+            warn(f"input {name!r} is also a label, so the model can learn to copy it")
+        elif role(name) in ("future", "reward", "flag"):
+            warn(
+                f"input {name!r} seems to be known only after the action, so a deployed policy would lack it"
+            )

@@ -1,0 +1,30 @@
+"""Checks on the settings for rollouts during training."""
+
+import json
+from collections.abc import Sequence
+
+from streamtrain.errors import StreamtrainError, listing
+from streamtrain.planning.sources import NO_TWIN
+from streamtrain.settings.definitions import ENVIRONMENTS, TRIALS, Settings, in_group, quickened
+from streamtrain.settings.options import flag
+
+
+def check_rollouts(settings: Settings, has_envs: bool, earlier: Sequence[str]) -> None:
+    """Refuse settings of `fit` that would have no effect, or that a run could not keep."""
+    if has_envs and settings.twin == NO_TWIN:
+        raise StreamtrainError("it is the twin that acts in --env, so --twin none rules that out")
+    if earlier and not has_envs:
+        raise StreamtrainError(
+            f"the run was given its environments in Python ({listing(earlier)}). Give them again."
+        )
+    usual = quickened(Settings(quick=settings.quick))
+    for name in () if has_envs else (*in_group(ENVIRONMENTS), *in_group(TRIALS), "patience_on"):
+        if getattr(settings, name) != getattr(usual, name):
+            raise StreamtrainError(f"{flag(name)} needs --env")
+    if settings.patience_on != usual.patience_on and not settings.patience:
+        raise StreamtrainError("--patience-on needs --patience")
+    for name, value in settings.env_options.items():
+        if repr(json.loads(json.dumps(value, default=repr))) != repr(value):
+            raise StreamtrainError(
+                f"a run cannot record {value!r}, the {name} of `env_options`. Set it in a function for `env`."
+            )

@@ -1,0 +1,198 @@
+"""Opening the datasets that settings point to."""
+
+import inspect
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from streamtrain import user_code
+from streamtrain.data.dataset import Dataset
+from streamtrain.data.loader import EpisodeLoader, is_built_in, leaves
+from streamtrain.envs.factory import is_reference
+from streamtrain.errors import StreamtrainError, listing, unknown
+from streamtrain.formats.blend import blended, definitions_for
+from streamtrain.formats.detection import open_loader
+from streamtrain.runs.folder import REPLAY, RunFolder
+from streamtrain.settings.definitions import MODEL_SUFFIXES, Settings, overridden
+from streamtrain.settings.options import literal
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.scan import find_spec
+
+NO_TWIN, DERIVED_TWIN = "none", "auto"
+
+_LABEL = re.compile(r"[\w.-]+")
+_TEXT_TYPE = re.compile(r"(^|'|\| |Optional\[|Union\[)str\b")  # and not list[str]
+
+
+def anchored(settings: Settings) -> Settings:
+    """With absolute paths, so that the saved settings mean the same from any folder."""
+    own_twin = settings.twin not in (NO_TWIN, DERIVED_TWIN)
+    return replace(
+        settings,
+        episodes_dir=tuple(
+            f"{label}{'=' * bool(label)}{_absolute(path)}"
+            for label, path in map(_label_and_path, filter(None, settings.episodes_dir))
+        ),
+        encoder=_absolute(settings.encoder) if _is_local(settings.encoder) else settings.encoder,
+        goals=_absolute(settings.goals),
+        env=tuple(user_code.resolved(name, "--env") if is_reference(name) else name for name in settings.env),
+        cache_dir=_absolute(settings.cache_dir),
+        mirror=_absolute(settings.mirror),
+        init_from=_absolute(settings.init_from),
+        loader=settings.loader and user_code.resolved(settings.loader, "--loader"),
+        model=settings.model and user_code.resolved(settings.model, "--model"),
+        twin=user_code.resolved(settings.twin, "--twin") if own_twin else settings.twin,
+    )
+
+
+def _absolute(path: str | None) -> str | None:
+    return path and str(Path(path).expanduser().absolute())
+
+
+def _is_local(encoder: str | None) -> bool:
+    return bool(encoder) and (
+        os.path.exists(os.path.expanduser(str(encoder))) or str(encoder).endswith(MODEL_SUFFIXES)
+    )
+
+
+def _label_and_path(text: str) -> tuple[str, str]:
+    """`LABEL=PATH`, unless the whole of it is a path."""
+    label, _, path = text.partition("=")
+    labelled = path and _LABEL.fullmatch(label) and not Path(text).exists()
+    return (label, path) if labelled else ("", text)
+
+
+def labelled_paths(settings: Settings) -> dict[str, str]:
+    """A source with no label of its own is called after its folder or file."""
+    paths: dict[str, str] = {}
+    for label, path in map(_label_and_path, filter(None, settings.episodes_dir)):
+        name = Path(path).stem if Path(path).is_file() else Path(path).absolute().name
+        label = label or re.sub(r"[^\w.-]+", "_", name) or "source"
+        if label in paths:
+            raise StreamtrainError(
+                f"two sources are called {label!r}. Tell them apart, as --episodes-dir LABEL={path}"
+            )
+        paths[label] = path
+    return paths
+
+
+def source_name(settings: Settings) -> str:
+    return "-".join(labelled_paths(settings))
+
+
+def open_source(settings: Settings, given: object = None, known: Sequence[str] = ()) -> Dataset:
+    """The sources that the settings name, or those `given` in Python: one, or several by label."""
+    if given is None:
+        if not any(settings.episodes_dir) and not settings.loader:
+            raise StreamtrainError(
+                "say where the episodes are, with --episodes-dir PATH or --loader FILE.py:CLASS"
+            )
+        given = labelled_paths(settings) or {"source": None}
+    sources = dict(given) if isinstance(given, Mapping) else {"source": given}
+    for label in sources:
+        if not _LABEL.fullmatch(str(label)):
+            raise StreamtrainError(f"a source's label has letters, digits, _, - and . only, not {label!r}")
+    if not sources:
+        raise StreamtrainError("no source of episodes is given")
+    _check_mix(settings.mix, list(sources))
+    return blended(
+        {label: _opened(source, settings) for label, source in sources.items()}, settings.define, known
+    )
+
+
+def reopened(run: RunFolder, given: Mapping[str, Any], data: object = None) -> tuple[Dataset, Settings]:
+    """A run's episodes, or others, read in the way that the run read its own."""
+    own = run.record["settings"]
+    if run.command != "fit":
+        own = own | {
+            "episodes_dir": [str(run / REPLAY)],
+            "format": None,
+            "format_options": {},
+            "loader": None,
+            "define": {},
+            "outputs": [f"action:{run.record['signature']['outputs'][0]['head']}"],
+        }
+    settings = Settings.from_values(overridden(own, given))
+    settings = replace(settings, mix={}, define=definitions_for(labelled_paths(settings), settings.define))
+    if data is None:
+        check_loader_given(run.record, settings)
+    return open_source(settings, data, run.record.get("sources", ())), settings
+
+
+def _check_mix(mix: Mapping[str, float], labels: list[str]) -> None:
+    for label in mix.keys() - set(labels):
+        raise StreamtrainError(f"--mix: {unknown('source', label, labels)}")
+    if mix and (missing := [label for label in labels if label not in mix]):
+        raise StreamtrainError(f"--mix needs a weight for every source, and has none for {listing(missing)}")
+
+
+def _opened(source: Any, settings: Settings) -> Dataset:
+    if source is not None and not isinstance(source, str | os.PathLike):
+        return _with_spec(source if isinstance(source, Dataset) else Dataset(source), settings)
+    path = None if source is None else os.fspath(source)
+    if path and not settings.loader:
+        return Dataset(open_loader(path, format=settings.format, **settings.format_options))
+    with user_code.reporting(f"--loader {settings.loader}"):
+        dataset = Dataset(_own_loader(str(settings.loader), path, settings.format_options))
+    return _with_spec(dataset, settings)
+
+
+def _with_spec(dataset: Dataset, settings: Settings) -> Dataset:
+    """Find the fields now, in a loader process if a user's code has to read episodes for that."""
+    here = settings.workers == 0 or is_built_in(dataset.loader) or "spec" in vars(dataset)
+    with Pool(0 if here else 1, settings.load_timeout) as pool:
+        find_spec(pool, dataset)
+    return dataset
+
+
+def format_of(dataset: Dataset) -> str:
+    """The name of the on-disk format, or of the user's class."""
+    kinds = map(type, leaves(dataset.loader))
+    return " + ".join(dict.fromkeys(vars(kind).get("format_name", kind.__name__) for kind in kinds))
+
+
+def own_loader_name(loader: EpisodeLoader) -> str | None:
+    """The name of the user's class; None for a built-in one."""
+    return next((type(leaf).__name__ for leaf in leaves(loader) if not is_built_in(leaf)), None)
+
+
+def check_loader_given(record: dict[str, Any], settings: Settings) -> None:
+    """Without the loader that a run was given in Python, its files would be read in another way."""
+    if record["own_loader"] and not settings.loader:
+        name = record["own_loader"]
+        raise StreamtrainError(
+            f"the run read its episodes through {name}. Name that class, as --loader FILE.py:{name}, "
+            "with --episodes-dir PATH if it takes a path."
+        )
+
+
+def _own_loader(reference: str, path: str | None, options: dict[str, str]) -> EpisodeLoader:
+    make = user_code.load(reference, "--loader")
+    if path and not Path(path).exists():
+        raise StreamtrainError(f"--episodes-dir: {path} does not exist")
+    arguments = [path] if path else []
+    try:
+        inspect.signature(make).bind(*arguments, **options)
+    except TypeError as error:
+        raise StreamtrainError(
+            f"--loader: cannot call {make.__name__}{inspect.signature(make)}: {error}. It is given "
+            "--episodes-dir, if any, as its first argument, and --format-options as keywords."
+        ) from None
+    # What goes into **options stays text: it may be bound for a built-in loader, which reads its own.
+    parameters = inspect.signature(make).parameters
+    values = {
+        name: literal(options[name])
+        for name in options.keys() & parameters
+        if not _takes_text(parameters[name])
+    }
+    loader = make(*arguments, **options | values)
+    if not isinstance(loader, EpisodeLoader):
+        raise StreamtrainError(f"--loader: {make.__name__} must be a subclass of streamtrain.EpisodeLoader")
+    return loader
+
+
+def _takes_text(parameter: inspect.Parameter) -> bool:
+    return isinstance(parameter.default, str) or bool(_TEXT_TYPE.search(str(parameter.annotation)))

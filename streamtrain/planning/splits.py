@@ -1,0 +1,104 @@
+"""Which episodes a run trains on, and which it holds out. Quick, and free of TensorFlow."""
+
+from dataclasses import dataclass, replace
+
+from streamtrain.data.dataset import Dataset
+from streamtrain.errors import StreamtrainError, listing, unknown
+from streamtrain.formats.blend import source_labels, source_of
+from streamtrain.settings.definitions import QUICK_EPISODES, Settings
+
+_USUAL_VAL_FRACTION = 0.1
+_HELD_OUT_NAMES = ("valid", "val", "validation", "test")
+
+
+@dataclass(frozen=True)
+class Episodes:
+    train: Dataset
+    held_out: Dataset
+    how: str  # they were told apart
+    random: bool = False
+
+
+def choose_episodes(dataset: Dataset, validation: Dataset | None, settings: Settings) -> Episodes:
+    if settings.select:
+        dataset = dataset.select(settings.select)
+    parts = _by_source(dataset)
+    each = {
+        label: _split(part, settings)
+        if validation is None
+        else Episodes(_limited(part, settings), validation, "as given")
+        for label, part in parts.items()
+    }
+    for label, episodes in each.items():
+        if not episodes.train:
+            raise StreamtrainError(
+                f"no episode is left to train on{f' in {label}' * bool(label)} ({episodes.how})"
+            )
+    episodes = next(iter(each.values()))
+    if len(each) > 1:
+        train = dataset.select(key for part in each.values() for key in part.train.episode_keys)
+        held_out = validation or dataset.select(
+            key for part in each.values() for key in part.held_out.episode_keys
+        )
+        how = ", ".join(dict.fromkeys(part.how for part in each.values())) + ", in each source"
+        episodes = Episodes(train, held_out, how, any(part.random for part in each.values()))
+    if settings.quick and len(episodes.held_out) > QUICK_EPISODES:
+        episodes = replace(episodes, held_out=episodes.held_out.sample(QUICK_EPISODES, settings.seed))
+    if episodes.train.loader is episodes.held_out.loader and (
+        shared := sorted(set(episodes.train.episode_keys) & set(episodes.held_out.episode_keys))
+    ):
+        raise StreamtrainError(
+            f"{len(shared)} episode(s) are both trained on and held out ({episodes.how}): "
+            f"{listing(shared, 5)}. Mend the splits, or draw new ones with --val-fraction."
+        )
+    return episodes
+
+
+def _by_source(dataset: Dataset) -> dict[str, Dataset]:
+    keys = dataset.episode_keys
+    parts = {
+        label: dataset.select(key for key in keys if source_of(key) == label)
+        for label in source_labels(dataset.loader)
+    }
+    return {label: part for label, part in parts.items() if part} or {"": dataset}
+
+
+def _limited(dataset: Dataset, settings: Settings) -> Dataset:
+    if settings.quick and dataset:
+        return dataset.sample(min(len(dataset), QUICK_EPISODES), settings.seed)
+    if settings.max_episodes is None:
+        return dataset
+    if settings.max_episodes > len(dataset):
+        raise StreamtrainError(
+            f"--max-episodes is {settings.max_episodes}, but only {len(dataset)} are available"
+        )
+    return dataset.sample(settings.max_episodes, settings.seed)
+
+
+def _named(dataset: Dataset, name: str | None, flag: str) -> Dataset | None:
+    if name is not None and name not in dataset.splits:
+        raise StreamtrainError(f"{flag}: {unknown('split', name, dataset.splits)}")
+    return None if name is None else dataset.splits[name]
+
+
+def _split(dataset: Dataset, settings: Settings) -> Episodes:
+    """By the names given, else by the names in the data, else at random."""
+    train_name, val_name = settings.train_split, settings.val_split
+    if settings.val_fraction is None and not settings.select:
+        if train_name is None and val_name is None and dataset.splits.get("train"):
+            train_name = "train"
+        if train_name is not None and val_name is None and train_name.endswith("train"):
+            names = (train_name.removesuffix("train") + name for name in _HELD_OUT_NAMES)
+            val_name = next((name for name in names if dataset.splits.get(name)), None)
+    train, held_out = _named(dataset, train_name, "--train-split"), _named(dataset, val_name, "--val-split")
+    if held_out is not None:
+        if train is None:
+            kept_out = set(held_out.episode_keys)
+            train = dataset.select(key for key in dataset.episode_keys if key not in kept_out)
+        return Episodes(
+            _limited(train, settings), held_out, f"the data's splits {train_name or '(rest)'} and {val_name}"
+        )
+    fraction = _USUAL_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
+    parts = _limited(dataset if train is None else train, settings).split(1 - fraction, settings.seed)
+    how = f"--val-fraction {fraction:g}" + (f" of the data's split {train_name}" if train_name else "")
+    return Episodes(*parts, how, random=True)

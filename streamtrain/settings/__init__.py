@@ -1,0 +1,1 @@
+"""Defining, parsing and resolving settings."""

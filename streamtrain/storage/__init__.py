@@ -1,0 +1,1 @@
+"""Reading bytes, listing folders and writing atomically."""

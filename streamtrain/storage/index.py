@@ -1,0 +1,78 @@
+"""What has been found out about a file of many episodes, kept on disk for other loaders and later runs.
+
+It is a log of lines, each `checksum, group, name, facts` between tabs, and named for the file's exact
+version. It is only ever a shortcut: a line that is missing, torn or cannot be written is found out again.
+"""
+
+import contextlib
+import hashlib
+import os
+import sys
+import weakref
+import zlib
+from pathlib import Path
+
+from streamtrain.storage.files import File
+from streamtrain.storage.lru import Lru
+from streamtrain.storage.versions import stamp
+
+_LARGEST_BYTES = 16 << 20  # every loader holds it in memory
+_LAYOUT = 1
+
+_open = Lru(4)
+
+
+def _folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "streamtrain")
+    return Path(os.environ.get("STREAMTRAIN_CACHE_HOME") or usual, "index")
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(repr(value).encode(errors="surrogateescape"), digest_size=12).hexdigest()
+
+
+class Index:
+    def __init__(self, file: File) -> None:
+        self._groups: dict[str, dict[str, str]] = {}
+        self._read = 0  # bytes of the log
+        self._log = None
+        name = _digest(os.path.realpath(file.path))
+        path = _folder() / f"{name}-{_digest((_LAYOUT, file[1:], stamp(file.path)))}"
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            if not path.exists():
+                for older in path.parent.glob(f"{name}-*"):
+                    if older != path:
+                        older.unlink()
+            self._log = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+            weakref.finalize(self, os.close, self._log)
+
+    @classmethod
+    def of(cls, file: File) -> "Index":
+        return _open.get(file) or _open.put(file, cls(file))
+
+    def facts(self, group: str) -> dict[str, str]:
+        """By name, what any process has added about a group."""
+        if group not in self._groups:
+            self._catch_up()
+        return self._groups.get(group, {})
+
+    def add(self, group: str, name: str, facts: str) -> None:
+        if self._log is not None and self._read < _LARGEST_BYTES and (group + name + facts).isprintable():
+            line = f"{group}\t{name}\t{facts}".encode()
+            with contextlib.suppress(OSError):
+                os.write(self._log, b"%08x\t%s\n" % (zlib.crc32(line), line))
+
+    def _catch_up(self) -> None:
+        if self._log is None:
+            return
+        with contextlib.suppress(OSError):
+            size = min(os.fstat(self._log).st_size, 2 * _LARGEST_BYTES)
+            text = os.pread(self._log, max(0, size - self._read), self._read).rpartition(b"\n")[0]
+            self._read += len(text) + bool(text)
+            for line in text.split(b"\n"):
+                if line[:8] == b"%08x" % zlib.crc32(line[9:]):
+                    group, name, facts = line[9:].decode().split("\t")
+                    self._groups.setdefault(group, {})[sys.intern(name)] = (
+                        facts if name else sys.intern(facts)
+                    )

@@ -1,0 +1,1 @@
+"""Caches of decoded episodes and of opened ones."""

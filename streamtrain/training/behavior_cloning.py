@@ -1,0 +1,93 @@
+"""The objective of behaviour cloning: each head against its label."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from streamtrain.data.examples import label_key, reach_key, valid_key
+from streamtrain.formats.blend import SOURCE_FIELD
+from streamtrain.models.binding import predict
+from streamtrain.models.heads.base import Head, heads_of, step_means
+from streamtrain.models.layers.core import fold, unfold
+from streamtrain.runtime.signature import Signature
+from streamtrain.training.objective import TARGET, Objective, Term
+
+
+class Cloning(Objective):
+    """With several `sources`, the loss on the steps of each is reported as `loss/<label>`."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        signature: Signature,
+        loss_weights: Mapping[str, float],
+        sources: Sequence[str] = (),
+    ) -> None:
+        self._model = model
+        self._signature = signature
+        self._sources = sources
+        self._heads = heads_of(model, signature)
+        self.weights = {}
+        for name, head in self._heads.items():
+            self.weights |= {f"{name}_loss": loss_weights.get(name, 1.0), f"{name}_{head.metric_name}": 0.0}
+        self._reported = ["loss", *self.weights, *(f"loss/{label}" for label in sources)]
+        self.weights |= {f"{name}_loss/{label}": 0.0 for name in self._heads for label in sources}
+
+    @property
+    def reported(self) -> list[str]:
+        return self._reported
+
+    def means(self, totals: np.ndarray) -> dict[str, float]:
+        means = super().means(totals)
+        for label in self._sources:
+            own = {name: means[key] for name in self._heads if (key := f"{name}_loss/{label}") in means}
+            if own:
+                means[f"loss/{label}"] = sum(
+                    self.weights[f"{name}_loss"] * mean for name, mean in own.items()
+                )
+        return {name: means[name] for name in self._reported if name in means}
+
+    def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
+        outputs = predict(self._model, self._signature, batch, training)
+        terms, predictions = {}, {}
+        for name, head in self._heads.items():
+            # Steps are picked out rather than weighted by zero, since zero times NaN is NaN.
+            places = tf.where(batch[TARGET] & batch[valid_key(name)])
+            rows, label = places[:, 0], tf.gather_nd(batch[label_key(name)], places)
+            present = (
+                _present(tf.gather_nd(batch[reach_key(name)], places), label) if head.port.chunk else None
+            )
+            losses = head.loss(tf.gather_nd(outputs[name], places), label, present, training)
+            terms[f"{name}_loss"] = Term(losses, rows)
+            for number, source in enumerate(self._sources):
+                own = tf.gather_nd(batch[SOURCE_FIELD], places) == number
+                terms[f"{name}_loss/{source}"] = Term(losses[own], rows[own])
+            if training and head.port.head == "flow":  # a sample costs several times as much as the update
+                terms[f"{name}_{head.metric_name}"] = Term(losses[:0], rows[:0])
+                continue
+            chosen = _chosen(head, outputs[name], places)
+            metric = step_means(head.metric(tf.gather_nd(chosen, places), label), present)
+            terms[f"{name}_{head.metric_name}"] = Term(metric, rows)
+            predictions[name] = chosen[:, :, 0] if head.port.chunk else chosen
+        return terms, predictions
+
+
+def _present(reach: Any, label: Any) -> Any:
+    """True on the elements of each chunk that lie within the episode."""
+    within = tf.range(label.shape[1]) < tf.cast(reach, tf.int32)[:, None]
+    return tf.broadcast_to(within[(..., *[None] * (len(label.shape) - 2))], tf.shape(label))
+
+
+def _chosen(head: Head, raw: Any, places: Any) -> Any:
+    """`[B, T, ...]`. The noise is fixed, and goes to the steps that count in turn, whatever the padding."""
+    port = head.port.noise
+    if port is None:
+        return head.choose(raw)
+    draws = getattr(tf.random, f"stateless_{port.distribution}")(
+        [tf.shape(places)[0], *port.shape], seed=(2, 0)
+    )
+    noise = tf.scatter_nd(places, draws, tf.concat([tf.shape(raw, tf.int64)[:2], port.shape], axis=0))
+    return unfold(head.choose(fold(raw), tf.reshape(noise, [-1, *port.shape])), raw)

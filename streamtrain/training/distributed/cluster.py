@@ -1,0 +1,180 @@
+"""Workers on several machines: how they find each other, talk, and learn that one has gone."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from streamtrain.errors import LostWorkerError, StreamtrainError
+from streamtrain.training.distributed.devices import gpu_count
+from streamtrain.training.distributed.group import Crew
+from streamtrain.training.distributed.rendezvous import await_others, limited_handshake
+from streamtrain.training.signals import SignalledError, exception_for, signal_behind
+from streamtrain.training.step import cause_of
+
+_FAREWELL_SECONDS = 20.0  # that a worker which has failed waits for the others to hear why
+_FRAME_BYTES = 2048  # of one shape, so that every message is the same collective operation
+_COLLECTIVE_KEY = 1 << 20  # far from those that strategies count out
+_SLURM_PORTS = range(20_000, 30_000, 16)  # one for each job, with room for several tasks on a node
+_BROKEN = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+)
+
+
+def slurm_config() -> dict[str, Any]:
+    """What TF_CONFIG would say of this task of a Slurm job step."""
+    # Not through SlurmClusterResolver, which sorts the hosts as text, and so puts node10 before node9.
+    from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver as slurm
+
+    try:
+        first = _SLURM_PORTS[int(os.environ["SLURM_JOB_ID"]) % len(_SLURM_PORTS)]
+        hosts = slurm.expand_hostlist(os.environ["SLURM_STEP_NODELIST"])
+        counts = slurm.expand_tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])
+        addresses = [
+            f"{host}:{first + task}"
+            for host, count in zip(hosts, counts, strict=True)
+            for task in range(count)
+        ]
+        index = int(os.environ["SLURM_PROCID"])
+    except (KeyError, ValueError) as error:
+        cause = f"{error} is not set" if isinstance(error, KeyError) else error
+        raise StreamtrainError(f"--distribute slurm is for a command that srun starts, but {cause}") from None
+    return {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
+
+
+def join(config: dict[str, Any]) -> tf.distribute.Strategy:
+    return _joined(json.dumps(config))
+
+
+@cache  # a process can join only once
+def _joined(config: str) -> tf.distribute.Strategy:
+    jobs, task = json.loads(config).values()
+    if context.context()._context_handle is not None:
+        raise StreamtrainError(
+            "cannot join the cluster, since TensorFlow is in use already. Give Trainer a function "
+            "that builds "
+            "the model; or make a MultiWorkerMirroredStrategy at the start of the program, and give it as "
+            "`distribute`."
+        )
+    await_others(jobs[task["type"]][task["index"]], _addresses(jobs))
+    # gRPC would try to reach the others through a web proxy, if one is set.
+    os.environ.setdefault("no_grpc_proxy", ",".join(it.rpartition(":")[0] for it in _addresses(jobs)))
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(jobs),
+        task_type=task["type"],
+        task_id=task["index"],
+        num_accelerators={"GPU": gpu_count()},
+    )
+    try:
+        with limited_handshake(_addresses(jobs)):
+            return tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    except tf.errors.OpError as error:
+        raise LostWorkerError(f"cannot join the cluster: {cause_of(error)}") from None
+
+
+def crew_under(strategy: Any) -> Crew:
+    if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        crew = Cluster(strategy)
+        return crew if crew.size > 1 else Crew(strategy)
+    if not isinstance(strategy, tf.distribute.MirroredStrategy | None):
+        raise StreamtrainError(
+            "`distribute` is auto, slurm, none, a MirroredStrategy or a MultiWorkerMirroredStrategy, "
+            f"not {type(strategy).__name__}"
+        )
+    return Crew(strategy)
+
+
+def _addresses(jobs: dict[str, list[str]]) -> list[str]:
+    """By rank."""
+    return [*jobs.get("chief", ()), *jobs.get("worker", ())]
+
+
+class Cluster(Crew):
+    """Messages are JSON, and travel as the gradients do. TensorFlow's heartbeats break a wait on the dead."""
+
+    def __init__(self, strategy: tf.distribute.MultiWorkerMirroredStrategy) -> None:
+        super().__init__(strategy)
+        resolver = strategy.cluster_resolver
+        jobs = resolver.cluster_spec().as_dict()
+        self._addresses = _addresses(jobs)
+        self.size = len(self._addresses)
+        self.rank = (resolver.task_id or 0) + (resolver.task_type == "worker") * len(jobs.get("chief", ()))
+        self._device = f"/job:{resolver.task_type}/task:{resolver.task_id}/device:CPU:0"
+        self._has_parted = False
+
+    def meet(self, value: Any = None) -> list[Any]:
+        with self.watching():
+            everyone = self._exchange({"value": value})
+        for rank, message in enumerate(everyone):
+            if "value" not in message:
+                self._has_parted = True
+                if message["signal"]:
+                    raise SignalledError(message["signal"])
+                kind = StreamtrainError if message["mendable"] else LostWorkerError
+                raise kind(f"{self._name(rank)} has stopped: {message['error']}")
+        return [message["value"] for message in everyone]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            with self.watching():
+                yield
+        except BaseException as error:
+            self._take_leave(error)
+            if isinstance(error, SignalledError):
+                raise exception_for(error.number) from None
+            raise
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            yield
+        except _BROKEN as error:
+            self._has_parted = True
+            raise LostWorkerError(
+                f"another worker has ended or cannot be reached, so {self._name(self.rank)} stops too; that "
+                "one's output may say why. Start all again with --resume, on any number of workers. "
+                f"TensorFlow says: {cause_of(error)}"
+            ) from None
+
+    def _take_leave(self, error: BaseException) -> None:
+        if self._has_parted:
+            return
+        self._has_parted, mendable = True, isinstance(error, StreamtrainError)
+        text = str(error) if mendable else f"{type(error).__name__}: {error}"
+        with contextlib.suppress(tf.errors.OpError):
+            self._exchange(
+                {"error": text, "mendable": mendable, "signal": signal_behind(error)}, _FAREWELL_SECONDS
+            )
+
+    def _name(self, rank: int) -> str:
+        return f"{f'worker {rank}' if rank else 'the chief'} ({self._addresses[rank]})"
+
+    def _exchange(self, message: dict[str, Any], seconds: float = 0.0) -> list[dict[str, Any]]:
+        """Frames go round until everyone's line has ended. With no `seconds`, the wait has no limit."""
+        text = json.dumps([self.rank, message], separators=(",", ":")).encode() + b"\n"
+        heard = [b""] * self.size
+        while not all(b"\n" in part for part in heard):
+            frame, text = text[:_FRAME_BYTES].ljust(_FRAME_BYTES), text[_FRAME_BYTES:]
+            with tf.device(self._device):
+                frames = tf.raw_ops.CollectiveGatherV2(
+                    input=np.frombuffer(frame, np.int32)[None],
+                    group_size=self.size,
+                    group_key=_COLLECTIVE_KEY,
+                    instance_key=_COLLECTIVE_KEY,
+                    ordering_token=[],
+                    timeout_seconds=seconds,
+                )
+            heard = [part + row.tobytes() for part, row in zip(heard, frames.numpy(), strict=True)]
+        by_rank = dict(map(json.loads, heard))
+        return [by_rank[rank] for rank in range(self.size)]

@@ -1,0 +1,121 @@
+"""The devices that an update runs on, and a copy of the model on each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from streamtrain.errors import StreamtrainError
+from streamtrain.models.interception import all_layers
+from streamtrain.settings.definitions import Settings
+from streamtrain.training.distributed.group import Crew
+
+
+def hide_gpus() -> None:
+    try:
+        tf.config.set_visible_devices([], "GPU")
+    except RuntimeError:
+        raise StreamtrainError(
+            "`cpu_only` comes too late: TensorFlow has taken up the GPUs already. Give a function that "
+            "builds the model, or set CUDA_VISIBLE_DEVICES to nothing before the program starts."
+        ) from None
+
+
+def strategy_of(crew: Crew, settings: Settings) -> tf.distribute.Strategy:
+    """That of the crew; or else one over all GPUs, or over the CPU's parts if it has been divided."""
+    if crew.strategy is not None:
+        return crew.strategy
+    devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+    if len(devices) == 1 or settings.distribute == "none":
+        return tf.distribute.get_strategy()
+    return _mirrored_strategy(*(device.name for device in devices))
+
+
+@cache  # a second one would number its collective operations as the first did, and they would collide
+def _mirrored_strategy(*devices: str) -> tf.distribute.Strategy:
+    return tf.distribute.MirroredStrategy(list(devices))
+
+
+def refuse_a_scope() -> None:
+    if tf.distribute.has_strategy():
+        raise StreamtrainError(
+            "training cannot run within a strategy's scope, where the twin would be spread over the devices "
+            "too. Give Trainer the strategy as `distribute` instead."
+        )
+
+
+def gpu_count() -> int:
+    return len(tf.config.get_visible_devices("GPU"))
+
+
+def describe(strategy: tf.distribute.Strategy, crew: Crew) -> str:
+    """Nothing for a lone CPU."""
+    count, has_gpus = strategy.num_replicas_in_sync, bool(gpu_count())
+    if count == 1:
+        return "1 GPU" * has_gpus
+    machines = f" on {crew.size} workers" * (crew.size > 1)
+    return f"{count} {'GPUs' if has_gpus else 'CPUs'}{machines}, which share each batch"
+
+
+@contextmanager
+def mirrored(model: keras.Model, strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """Within the block, each variable of the model has a copy on every device, with the chief's value.
+
+    Keras would have the model built in the strategy's scope. This way any model will do, and all that is
+    derived from it is ordinary.
+    """
+    if strategy is tf.distribute.get_strategy():  # which is no strategy
+        yield
+        return
+    with strategy.scope():
+        _renew_variables(model)
+    try:
+        yield
+    finally:
+        _renew_variables(model)
+
+
+def _renew_variables(model: keras.Model) -> None:
+    for variable in model.variables:
+        variable._initialize(variable.numpy())
+    for part in all_layers(model):
+        if isinstance(part, keras.Model):  # what it has traced would go on reading the old ones
+            part.predict_function = part.test_function = part.train_function = None
+
+
+@contextmanager
+def drawing_apart(model: keras.Layer) -> Iterator[None]:
+    """Each device gets its own dropout and noise, although all have the same seeds, as checkpoints do."""
+    generators = [generator for layer in all_layers(model) for generator in layer._seed_generators]
+    for generator in generators:
+        generator.next = partial(_offset_seed, type(generator).next, generator)
+    try:
+        yield
+    finally:
+        for generator in generators:
+            vars(generator).pop("next", None)
+
+
+def _offset_seed(draw: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
+    seed = draw(generator, *args, **kwargs)
+    replica = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, seed.dtype)
+    return seed + replica * tf.constant([0, 1 << 40], seed.dtype)
+
+
+def pool_statistics(model: keras.Layer, share: Any) -> None:
+    """Give every device the mean of all devices' moving statistics, by their `share` of the batch."""
+    statistics = [
+        variable
+        for layer in all_layers(model)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        for variable in (layer.moving_mean, layer.moving_variance)
+    ]
+    if statistics:
+        parts = [variable.value * tf.cast(share, variable.dtype) for variable in statistics]
+        for variable, value in zip(
+            statistics, tf.distribute.get_replica_context().all_reduce("sum", parts), strict=True
+        ):
+            variable.assign(value)

@@ -1,0 +1,92 @@
+"""The account of which episodes a run has trained on."""
+
+import math
+
+import numpy as np
+
+from streamtrain.data.loader import overrides
+from streamtrain.errors import listing
+from streamtrain.formats.blend import source_of
+from streamtrain.planning.plan import Plan
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.progress import Progress
+from streamtrain.storage.atomic import publish_text
+from streamtrain.storage.tables import csv_text
+from streamtrain.stream.batch import Batch
+
+EPISODE_COLUMNS = ("episode", "split", "steps", "digest", "steps_trained", "skipped")
+Entry = tuple[list[int], list[int], int]  # the episode and the steps of each row, and the episodes begun
+
+
+class Ledger:
+    """Counts the steps of each episode that the model has really been given."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._places = {key: place for place, key in enumerate(plan.train.survey.keys)}
+        self.trained = np.zeros(len(self._places), np.int64)
+
+    def entry(self, batch: Batch) -> Entry:
+        steps = batch.loss_mask.sum(axis=1)
+        begun = int((batch.starts + batch.mask.sum(axis=1) == steps).sum())
+        return [self._places[key] for key in batch.episode_keys], steps.tolist(), begun
+
+    def add(self, entry: Entry, progress: Progress) -> None:
+        places, steps, begun = entry
+        np.add.at(self.trained, places, steps)
+        progress.steps += sum(steps)
+        progress.episodes += begun
+
+    def reconcile(self, progress: Progress) -> str:
+        """Check that every episode came as often as the passes over the data say, and say so."""
+        train, settings = self._plan.train, self._plan.settings
+        sampler = train.sampler(settings, shuffle=True)
+        lengths, per_pass = sampler.steps_by_episode(), sampler.batches_per_epoch
+        first, last = progress.first_epoch * progress.per_epoch / per_pass, progress.position / per_pass
+        epochs = max(0, math.floor(last) - math.ceil(first))
+        partial = math.ceil(last) - math.floor(first) - epochs
+        verdict = "as asked"
+        if len(settings.mix) > 1:  # then it is the sources that have shares, not the episodes
+            right, verdict = np.ones(len(lengths), bool), self._shares()
+        elif settings.window or not overrides(train.reader.loader, "augment"):
+            right = (self.trained >= epochs * lengths) & (self.trained <= (epochs + partial) * lengths)
+        else:  # `augment` may have changed the lengths
+            right = self.trained >= epochs
+        wrong = [
+            key for key, place in self._places.items() if not right[place] and key not in train.faults.skipped
+        ]
+        if wrong:
+            return f"NOT trained on as asked, so they changed in mid-run: {listing(wrong)} (see episodes.csv)"
+        skipped = len({key for split in self._plan.splits for key in split.faults.skipped})
+        return (
+            f"trained on {np.count_nonzero(self.trained)} of {len(lengths)} episodes: "
+            f"{self.trained.sum():,} steps in {epochs} full "
+            f"{'pass(es)' if settings.epoch_updates else 'epoch(s)'}"
+            f"{' and part of another' if partial else ''}, {verdict}"
+            + (f"; {skipped} skipped (see episodes.csv)" if skipped else "")
+        )
+
+    def _shares(self) -> str:
+        steps = dict.fromkeys(self._plan.settings.mix, 0)
+        for key, place in self._places.items():
+            steps[source_of(key)] += int(self.trained[place])
+        total = max(1, sum(steps.values()))
+        return listing(f"{count / total:.0%} from {label}" for label, count in steps.items())
+
+    def write(self, run: RunFolder) -> None:
+        """episodes.csv: every episode that was asked for, and what became of it."""
+        rows = []
+        for split in self._plan.splits:
+            survey, skipped = split.survey, split.faults.skipped
+            usable = {key: place for place, key in enumerate(survey.keys)}
+            for key in split.asked:
+                row: dict[str, object] = {"episode": key, "split": split.name, "skipped": skipped.get(key)}
+                if (place := usable.get(key)) is not None:
+                    trained = self.trained[place] if split is self._plan.train else 0
+                    row |= {
+                        "steps": survey.lengths[place],
+                        "digest": survey.digests[place],
+                        "steps_trained": trained,
+                    }
+                rows.append(row)
+        publish_text(run / "episodes.csv", csv_text(EPISODE_COLUMNS, rows))

@@ -1,0 +1,211 @@
+"""The course of `fit`: passes over recorded episodes, cloning their labels."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any
+
+import keras
+import numpy as np
+
+from streamtrain.data.fields import fields_record
+from streamtrain.errors import EpisodeError, warn
+from streamtrain.formats.embeddings import ENCODER
+from streamtrain.models.interception import all_layers
+from streamtrain.planning.memory_budget import share_out
+from streamtrain.planning.plan import Plan, Split
+from streamtrain.planning.sources import own_loader_name
+from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.progress import Progress
+from streamtrain.storage.atomic import publishing
+from streamtrain.stream.batch import Batch, blank_batch
+from streamtrain.stream.cache.episodes import Cache, make_cache
+from streamtrain.stream.feed import Feed
+from streamtrain.stream.memory_guard import Relief
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.sampler import Sampler
+from streamtrain.training.behavior_cloning import Cloning
+from streamtrain.training.building import Built
+from streamtrain.training.distributed import devices
+from streamtrain.training.distributed.group import Crew
+from streamtrain.training.evaluation import evaluate, evaluate_fully
+from streamtrain.training.job import Course
+from streamtrain.training.logs.coverage import Entry, Ledger
+from streamtrain.training.logs.monitor import Monitor
+from streamtrain.training.state import ArrayLists
+from streamtrain.training.step import MeasureStep
+from streamtrain.units import format_bytes
+
+_TRAINING_SHARE = 0.7  # of the buffer, where held-out batches need the rest
+_ENDLESS = 2**62
+
+
+class Passes(Course):
+    command = "fit"
+    row_every = 100
+
+    def __init__(
+        self, plan: Plan, built: Built, pool: Pool, relief: Relief, start: Checkpoint | None, crew: Crew
+    ) -> None:
+        super().__init__(settings := plan.settings, crew, devices.strategy_of(crew, settings))
+        _warn_of_untrained_memory(built.model, plan)
+        self._plan = plan
+        self._pool = pool
+        self._relief = relief
+        self._shares = share_out(plan, relief.watch, pool.workers, built.is_default, crew)
+        self._feed = self._own_share_of(plan.train, training=True)
+        self._ledger = Ledger(plan)
+        self._entries: list[Entry] = []  # of the latest batch
+        self._told = {split.name: set(split.faults.skipped) for split in plan.splits}
+        self.validates = bool(plan.held_out.survey.keys)
+        self._held_out = self._own_share_of(plan.held_out, training=False) if self.validates else None
+        self.objective = Cloning(built.model, built.signature, settings.loss_weights, plan.sources)
+        self.spec = plan.train.reader.spec
+        self.chunk = plan.recurrent_chunk()
+        self.progress = Progress(plan.layout(), plan.updates_per_epoch)
+        if start:
+            self._restore(start)
+        sampler = self._feed.sampler
+        steps = sampler.steps_by_episode().sum() * self.progress.per_epoch / sampler.batches_per_epoch
+        self.epochs = self.progress.total_epochs(settings, round(steps))
+
+    def describe(self) -> dict[str, str]:
+        settings = self.settings
+        length = next(
+            f"{count} {name}" for name in ("updates", "steps", "epochs") if (count := getattr(settings, name))
+        )
+        cached = "; decoded episodes are cached" if self._feed.cache else ""
+        rows = f"windows of {settings.window} steps" if settings.window else "whole episodes"
+        return {
+            "training": f"{length}, {self._plan.updates_per_epoch} update(s) an epoch, "
+            f"batches of {settings.batch_size} {rows}; "
+            f"{settings.optimizer} {settings.learning_rate:g} {settings.schedule}; "
+            f"{self._pool.workers} loader(s)",
+            "devices": devices.describe(self.strategy, self.crew),
+            "RAM": f"budget {format_bytes(self._relief.watch.budget)}{cached}",
+        }
+
+    def record(self, run: RunFolder) -> dict[str, Any]:
+        plan, embeddings = self._plan, self._plan.embeddings
+        classes = {name: label.classes for name, label in plan.task.labels.items() if label.classes}
+        return {
+            "classes": run.record["classes"] if self.progress.position else classes,
+            **{
+                name: embeddings.record[name]
+                for name in ("encoder", "encoder_digest", "cameras")
+                if embeddings
+            },
+            "sources": plan.sources,
+            "fields": fields_record(plan.train.reader.source_spec),
+            "own_loader": own_loader_name(plan.train.reader.loader),
+            "no_loss": plan.train.reader.no_loss,
+            "dataset": plan.dataset_record(),
+        }
+
+    def begin(self, run: RunFolder) -> None:
+        self._ledger.write(run)
+        if embeddings := self._plan.embeddings:
+            with publishing(Checkpoints(run).encoder) as draft:
+                shutil.copyfile(embeddings.path / ENCODER, draft)
+
+    def batches(self, monitor: Monitor) -> Iterator[Batch | None]:
+        last = self.settings.epochs * self.progress.per_epoch if self.settings.epochs else _ENDLESS
+        own = map(itemgetter(1), self._feed.batches(self.progress.position, last))
+        return monitor.timing(map(self._with_the_others, own))
+
+    def note_update(self) -> None:
+        for entry in self._entries:
+            self._ledger.add(entry, self.progress)
+
+    def validate(self, measure: MeasureStep) -> dict[str, float]:
+        assert self._held_out is not None
+        own = evaluate(measure, self._held_out)
+        parts = self._gathered(own and own.sums.tolist(), self._plan.held_out)
+        return self.objective.means(np.sum(parts, axis=0)) if parts else {}
+
+    def position(self) -> str:
+        counters = self.progress.counters()
+        return f"epoch {counters['epoch']}/{self.epochs}  episodes {counters['episodes']}"
+
+    def capture(self) -> tuple[dict[str, Any], ArrayLists]:
+        skipped = {split.name: split.faults.skipped for split in self._plan.splits}
+        return {"skipped": skipped}, {"ledger": [self._ledger.trained]}
+
+    def stopped(self, run: RunFolder) -> None:
+        self._ledger.write(run)
+
+    def finish(self, run: RunFolder, measure: MeasureStep) -> str:
+        self._feed.release()
+        account = self._ledger.reconcile(self.progress)
+        split = self._plan.held_out if self.validates else self._plan.train
+        earlier = self._held_out or self._feed
+        earlier.release()
+        # The chief alone takes every row, in batches no larger than the share that its budget is for.
+        sampler = split.sampler(replace(self.settings, batch_size=earlier.sampler.most_rows), shuffle=False)
+        feed = self._feed_of(split, sampler, earlier.cache, training=False)
+        evaluate_fully(measure, feed).write(run.path, split.name)
+        self._ledger.write(run)
+        return account
+
+    def _with_the_others(self, batch: Batch | None) -> Batch | None:
+        """There is an update if any worker has a row."""
+        self._entries = self._gathered(batch and self._ledger.entry(batch), self._plan.train)
+        return blank_batch(self.spec) if batch is None and self._entries else batch
+
+    def _gathered(self, value: Any, split: Split) -> list[Any]:
+        """The values of the workers that have one. All learn of the episodes that any has had to skip."""
+        if self.crew.size == 1:
+            return [value] if value else []
+        told = self._told[split.name]
+        news = {key: reason for key, reason in split.faults.skipped.items() if key not in told}
+        everyone = self.crew.meet([value, news])
+        for key, reason in (pair for _, theirs in everyone for pair in theirs.items()):
+            told.add(key)
+            split.faults.report(EpisodeError(key, reason))
+        return [theirs for theirs, _ in everyone if theirs]
+
+    def _restore(self, start: Checkpoint) -> None:
+        fresh, self.progress = self.progress, Progress(**start.state["progress"])
+        if self.progress.layout != fresh.layout:
+            self.progress.lay_out_anew(fresh.layout, fresh.per_epoch)
+            return
+        self._ledger.trained = start.arrays["ledger"][0].copy()
+        for split in self._plan.splits:
+            split.faults.skipped.update(start.state["skipped"][split.name])
+
+    def _own_share_of(self, split: Split, training: bool) -> Feed:
+        sampler = split.sampler(self.settings, training, self.crew)
+        return self._feed_of(split, sampler, self._cache_of(split), training)
+
+    def _feed_of(self, split: Split, sampler: Sampler, cache: Cache | None, training: bool) -> Feed:
+        share = _TRAINING_SHARE if training else 1 - _TRAINING_SHARE
+        buffer = int(self._shares.buffer * share)
+        return self._relief.add(
+            Feed(self._pool, split.reader, sampler, split.faults, buffer, training, cache)
+        )
+
+    def _cache_of(self, split: Split) -> Cache | None:
+        """Each split has a part of the room in proportion to its steps."""
+        settings = self.settings
+        share = sum(split.survey.lengths) / sum(sum(other.survey.lengths) for other in self._plan.splits)
+        size = settings.cache
+        if size and not settings.cache_dir:
+            size = min(size, self._shares.cache)
+        elif size is None and settings.epochs == 1 and not (settings.stride or settings.epoch_updates):
+            size = 0
+        usual = int(self._shares.cache * share)
+        return make_cache(
+            split.reader, split.survey.keys, size and int(size * share), usual, settings.cache_dir
+        )
+
+
+def _warn_of_untrained_memory(model: keras.Model, plan: Plan) -> None:
+    longest = min(plan.settings.window or float("inf"), max(plan.train.survey.lengths))
+    remembers = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
+    if remembers and longest + plan.settings.burn_in == 1:
+        warn(
+            "a recurrent model is trained on windows of one step, so its memory would never be trained. "
+            "Raise --window, or use --memory none."
+        )

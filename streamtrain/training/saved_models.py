@@ -1,0 +1,45 @@
+"""The model and the twin of a stored run, as it ended or at any of its checkpoints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from streamtrain.formats.embeddings import cameras_in
+from streamtrain.models.attach_encoder import attached
+from streamtrain.models.saving import load_model
+from streamtrain.models.twin.model import Twin, derive_twin
+from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runtime.signature import Signature
+from streamtrain.training.state import load_weights
+
+
+def stored_model(
+    run: RunFolder, checkpoint: Checkpoint | None, custom_objects: Mapping[str, Any] | None, safe_mode: bool
+) -> keras.Model:
+    if checkpoint is None:
+        return load_model(run / "model.keras", custom_objects, safe_mode)
+    model = load_model(Checkpoints(run).network, custom_objects, safe_mode)
+    load_weights(model, checkpoint.arrays, f"the checkpoint at update {checkpoint.update}")
+    return model
+
+
+def stored_twin(
+    run: RunFolder, checkpoint: Checkpoint | None, custom_objects: Mapping[str, Any] | None, safe_mode: bool
+) -> Twin:
+    """The twin of a checkpoint is derived and checked now."""
+    if checkpoint is None:
+        return load_model(run / "twin.keras", custom_objects, safe_mode)
+    model = stored_model(run, checkpoint, custom_objects, safe_mode)
+    own_file = Checkpoints(run).own_twin
+    own = load_model(own_file, custom_objects, safe_mode) if own_file.exists() else None
+    return derive_twin(*deployed(run, model), own=own)
+
+
+def deployed(run: RunFolder, model: keras.Model) -> tuple[keras.Model, Signature]:
+    """The run's model as the twin has it: behind its encoder, if it was trained on that one's features."""
+    signature = Signature.from_json(run.record["signature"])
+    if cameras := run.record.get("cameras"):
+        return attached(model, signature, cameras_in(cameras), Checkpoints(run).encoder)
+    return model, signature

@@ -1,0 +1,1 @@
+"""The work behind `inspect`, `evaluate`, `embed`, `rollout` and `collect`."""

@@ -1,0 +1,105 @@
+"""`rollout`: a stored or loaded policy, measured in environments."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from streamtrain.envs.factory import env_makers, take_own_envs
+from streamtrain.envs.runner import Ground
+from streamtrain.errors import StreamtrainError, check_whole
+from streamtrain.planning.sources import anchored
+from streamtrain.runs.display import Display
+from streamtrain.runs.folder import RunFolder
+from streamtrain.runtime import exported
+from streamtrain.runtime.policy import Policy
+from streamtrain.settings.definitions import ENVIRONMENTS, Settings, in_group
+from streamtrain.training.loading import code_of, load_policy, model_source
+
+SETTINGS = (*in_group(ENVIRONMENTS), "model", "workers", "load_timeout")
+USUAL_EPISODES, USUAL_SEED = 50, 1_000_000  # apart from the seeds on which `fit` chooses checkpoints
+
+
+def rollout(
+    policy: Policy | str | os.PathLike[str],
+    env: Any = None,
+    *,
+    episodes: int = USUAL_EPISODES,
+    seed: int = USUAL_SEED,
+    checkpoint: str | int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    save_episodes: str | os.PathLike[str] | None = None,
+    render: bool = False,
+    quiet: bool = True,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Let a policy act, and give its success, return and length with 95% intervals, as plain values.
+
+    The result is that of the first environment. Under `environments` it has that of each, by name.
+
+    Args:
+        policy: from `load_policy`, or a path for it.
+        env: a Gymnasium id or a function that makes an environment; a list of those, or a dict by name.
+            Default: those of the run, with its settings for them.
+        seed: of the first episode; the others count on from it.
+        checkpoint: as for `load_policy`.
+        out: a folder for `videos`.
+        save_episodes: a new or empty folder, to hold the episodes as files that `fit` reads.
+        render: show the episodes as they run.
+        settings: any other flag of `streamtrain rollout`, spelled with underscores, such as `horizon=200`.
+    """
+    Settings.check_names(settings, SETTINGS)
+    given = {name: value for name, value in {**settings, "env": env}.items() if value is not None}
+    own = take_own_envs(given)
+    inherited = {} if isinstance(policy, Policy) else settings_of_the_run(policy, given, bool(own))
+    chosen = anchored(Settings.from_values(inherited | given))
+    _check(chosen, episodes, seed, out, render)
+    if not (makers := env_makers(own, chosen)):
+        raise StreamtrainError("say where the policy is to act, with --env ID or --env FILE.py:FUNCTION")
+    if save_episodes is not None:
+        RunFolder(save_episodes).check_unused("--save-episodes")
+    if not isinstance(policy, Policy):
+        policy = load_policy(policy, checkpoint=checkpoint, **code_of(chosen.model))
+    elif checkpoint is not None:
+        raise StreamtrainError("`checkpoint` needs the path of a run, not a policy that is already loaded")
+    videos, files = (
+        None if path is None else Path(path).expanduser().absolute() for path in (out, save_episodes)
+    )
+    results = {}
+    for maker in makers:
+        with (
+            Ground(maker, chosen, live=render) as ground,
+            Display(quiet, stderr=True).counting(f"{maker.name}: episodes", episodes) as advance,
+        ):
+            results[maker.name] = ground.measure(policy, range(seed, seed + episodes), videos, files, advance)
+    return {**results[makers[0].name], "environments": results}
+
+
+def settings_of_the_run(
+    path: str | os.PathLike[str], given: Mapping[str, Any], has_own: bool
+) -> dict[str, Any]:
+    """What a run knows of its environments holds for those alone."""
+    if ((export := Path(path).expanduser()) / exported.DESCRIPTION).is_file():
+        return {"define": exported.read_description(export)["origin"]["define"]}
+    if not RunFolder(path).has_run:
+        return {}
+    folder = RunFolder.open(path)
+    run = folder.settings
+    asked = anchored(Settings.from_values({"env": given.get("env")})).env
+    names = (
+        [name for name in in_group(ENVIRONMENTS) if name != "videos"]
+        if not has_own and set(asked) <= set(run.env)
+        else []
+    )
+    return {name: getattr(run, name) for name in (*names, "define")} | {"model": model_source(folder)}
+
+
+def _check(settings: Settings, episodes: int, seed: int, out: object, render: bool) -> None:
+    check_whole("--episodes", episodes, 1)
+    check_whole("--seed", seed, 0)
+    if settings.videos and render:
+        raise StreamtrainError(
+            "give --videos or --render, not both: an environment renders in one way at a time"
+        )
+    if settings.videos and out is None:
+        raise StreamtrainError("`videos` needs a folder to put them in: give `out`")

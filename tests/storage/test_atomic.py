@@ -1,0 +1,64 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import streamtrain as st
+from streamtrain.storage.atomic import publishing_folder
+
+KILLED = """
+import os, pathlib, sys
+from streamtrain.storage.atomic import publishing_folder
+with publishing_folder(pathlib.Path(sys.argv[1]), "last") as draft:
+    (draft / "half").touch()
+    os.kill(os.getpid(), 9)
+"""
+NO_LOCKS = """
+import errno, fcntl
+def refuse(*arguments):
+    raise OSError(errno.ENOLCK, "No locks available")
+fcntl.flock = refuse
+"""
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_draft_of_a_killed_writer_goes_and_that_of_a_live_one_stays(tmp_path, exists):
+    out = tmp_path / "my-policy"
+    if exists:
+        out.mkdir()
+    with publishing_folder(out, "last") as live:
+        for _ in range(2):
+            assert subprocess.run([sys.executable, "-c", KILLED, out]).returncode == -9
+        assert live.exists() and len(list(tmp_path.rglob("half"))) == 1
+        (live / "last").touch()
+    assert (out / "last").exists()
+
+
+def test_a_field_may_have_any_name(tmp_path):
+    episode = {"file": np.arange(3.0), "allow_pickle": np.ones(3), "action": np.zeros((3, 2))}
+    st.EpisodeWriter(tmp_path).write(episode)
+    np.testing.assert_equal(st.open_dataset(tmp_path)[0], episode)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_of_two_writers_of_one_folder_the_first_to_end_keeps_it(tmp_path, exists):
+    out = tmp_path / "my-policy"
+    if exists:
+        out.mkdir()
+    refused = pytest.raises(st.StreamtrainError, match="another process has written")
+    with refused, publishing_folder(out, "last") as draft:
+        (draft / "last").write_text("ours")
+        with publishing_folder(out, "last") as other:  # of the same process id, as in two containers
+            (other / "last").write_text("theirs")
+    assert [(path.name, path.read_text()) for path in tmp_path.rglob("*") if path != out] == [
+        ("last", "theirs")
+    ]
+
+
+def test_without_file_locks_no_draft_is_taken_for_abandoned(tmp_path):
+    out = tmp_path / "my-policy"
+    with publishing_folder(out, "last") as live:
+        assert subprocess.run([sys.executable, "-c", NO_LOCKS + KILLED, out]).returncode == -9
+        (live / "last").touch()
+    assert (out / "last").exists()
