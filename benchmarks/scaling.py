@@ -28,7 +28,7 @@ def main() -> None:
     add("--seconds", type=float, default=1.5, help="that each trial is timed for")
     add("--repeats", type=int, default=3, help="rounds, of which the median is shown")
     add("--quick", action="store_true", help="tiny data, only to see that it works")
-    add("--data-dir", type=Path, default=workloads.USUAL_FOLDER, help="keeps the standard workloads")
+    add("--data-dir", type=Path, default=workloads.DEFAULT_FOLDER, help="keeps the standard workloads")
     add("--out", type=Path, default=Path("runs/benchmarks"), help="folder for the JSON")
     arguments = parser.parse_args()
     names = [name for name in (OURS, "torch") if CONTENDERS[name].is_installed]

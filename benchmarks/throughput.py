@@ -37,7 +37,7 @@ def parse() -> argparse.Namespace:
     add("--out", type=Path, default=Path("runs/benchmarks"), help="folder for the JSON and the plot")
     add("--seconds", type=float, help="after which a trial is cut short (default: 6; on your data 2)")
     add("--quick", action="store_true", help="tiny data and one round, only to see that it works")
-    add("--data-dir", type=Path, default=workloads.USUAL_FOLDER, help="keeps the standard workloads")
+    add("--data-dir", type=Path, default=workloads.DEFAULT_FOLDER, help="keeps the standard workloads")
     add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
     add("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     add("--repeats", type=int, help="rounds (default: 3)")
@@ -77,10 +77,10 @@ def on_own_data(hosts: Hosts, arguments: argparse.Namespace) -> int:
     from harness.tuning import advice, tune
 
     from streamtrain.cli.flags import given_settings
-    from streamtrain.planning.sources import anchored
+    from streamtrain.planning.sources import with_absolute_paths
     from streamtrain.settings.definitions import Settings
 
-    settings = anchored(Settings.from_values(given_settings(arguments)))
+    settings = with_absolute_paths(Settings.from_values(given_settings(arguments)))
     result = tune(hosts, settings, arguments.seconds or (0.05 if arguments.quick else 2.0))
     save(arguments.out / "tuning.json", result)
     print(advice(result))

@@ -26,7 +26,7 @@ def main() -> None:
     add = parser.add_argument
     add("--only", nargs="+", choices=list(STUDIES), default=list(STUDIES))
     add("--out", type=Path, default=Path("runs/benchmarks"), help="folder for the JSON")
-    add("--data-dir", type=Path, default=workloads.USUAL_FOLDER, help="keeps the standard workloads")
+    add("--data-dir", type=Path, default=workloads.DEFAULT_FOLDER, help="keeps the standard workloads")
     add("--repeats", type=int, default=3, help="rounds, of which the median is shown")
     add("--seconds", type=float, default=1.0, help="timed in each trial")
     add("--epochs", type=int, default=2, help="of each whole fit; start-up weighs less with more")

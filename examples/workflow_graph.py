@@ -32,7 +32,7 @@ NEXT = {
     "abandoned": [],
 }
 NODES = list(NEXT)
-USUAL_WAY = ["start", "search", "product", "cart", "guest", "address", "card", "ordered"]
+DEFAULT_WAY = ["start", "search", "product", "cart", "guest", "address", "card", "ordered"]
 WORTH_VISITING = len(NODES) - 1  # no win passes through "abandoned"
 
 
@@ -60,7 +60,7 @@ class Workflow(gymnasium.Env):
 def guide(observation: int) -> int | None:
     """It knows one way, and has no advice anywhere else."""
     node = NODES[observation]
-    return NODES.index(USUAL_WAY[USUAL_WAY.index(node) + 1]) if node in USUAL_WAY else None
+    return NODES.index(DEFAULT_WAY[DEFAULT_WAY.index(node) + 1]) if node in DEFAULT_WAY else None
 
 
 class Coverage(Callback):

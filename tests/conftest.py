@@ -26,9 +26,15 @@ def fit(tmp_path):
 
     def fit(episodes, model=None, **settings):
         length = {} if "updates" in settings else {"epochs": 1}
-        usual = {"workers": 0, "units": 8, "dense": 8, "run_dir": tmp_path / f"run{next(numbers)}", **length}
+        default = {
+            "workers": 0,
+            "units": 8,
+            "dense": 8,
+            "run_dir": tmp_path / f"run{next(numbers)}",
+            **length,
+        }
         trainer = st.Trainer(
-            InMemory(episodes) if isinstance(episodes, list) else episodes, model, **usual | settings
+            InMemory(episodes) if isinstance(episodes, list) else episodes, model, **default | settings
         )
         trainer.fit()
         return trainer
@@ -42,7 +48,7 @@ def private_index(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def usual_signals():
+def default_signals():
     """Under nohup or as a background job these are ignored, which the tests' own processes would inherit."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -22,10 +22,10 @@ Result = dict[str, Any]
 
 
 def parser_for(
-    description: str | None, setups: Mapping[str, object], usual: list[str]
+    description: str | None, setups: Mapping[str, object], default: list[str]
 ) -> argparse.ArgumentParser:
     parser = study_parser(description)
-    parser.add_argument("--setups", nargs="+", choices=list(setups), default=usual)
+    parser.add_argument("--setups", nargs="+", choices=list(setups), default=default)
     return parser
 
 

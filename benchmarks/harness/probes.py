@@ -38,8 +38,8 @@ def describe(settings: Settings) -> dict[str, Any]:
         "episodes": len(dataset),
         "fields": list(spec),
         "step_bytes": sum(field.step_bytes for field in spec.values()),
-        "mean_length": float(np.mean(plan.train.survey.lengths)),
-        "longest": max(plan.train.survey.lengths),
+        "mean_length": float(np.mean(plan.train.scan.lengths)),
+        "longest": max(plan.train.scan.lengths),
         "batch_size": plan.settings.batch_size,
         "window": plan.settings.window,
     }

@@ -45,7 +45,7 @@ class PlainReader:
 
     def episode(self, number: int) -> Arrays:
         episode = self.stored(number)
-        if decode := {"png": _pictures, "jpeg": _pictures, "video": _video}.get(self.workload.name):
+        if decode := {"png": _images, "jpeg": _images, "video": _video}.get(self.workload.name):
             episode |= {name: decode(episode[name]) for name in self.workload.cameras}
         return episode
 
@@ -79,7 +79,7 @@ class PlainReader:
             return {name: file[name][()] for name in workload.fields}
 
 
-def _pictures(frames: Sequence[str | np.ndarray]) -> np.ndarray:
+def _images(frames: Sequence[str | np.ndarray]) -> np.ndarray:
     from PIL import Image
 
     files = (frame if isinstance(frame, str) else io.BytesIO(frame) for frame in frames)

@@ -65,9 +65,9 @@ def update(bench: Bench) -> Rows:
 
 def fit(bench: Bench) -> Rows:
     """Whole fit, against a Queue pool with one model.fit() call for each batch"""
-    pictures = bench.workloads["png"]
+    images = bench.workloads["png"]
     rows = {}
-    for workload, target in ((bench.workloads["low-dim"], 4), (replace(pictures, episodes=16), 2)):
+    for workload, target in ((bench.workloads["low-dim"], 4), (replace(images, episodes=16), 2)):
         workload.made().warm()
         ours, theirs = (
             bench.hosts.call("tensorflow", run, workload, bench.epochs, bench.image_size)

@@ -38,15 +38,15 @@ class Tuner:
 
     def choose_batch_size(self) -> float:
         """Returns the model's own steps a second at that size."""
-        usual = self.settings.batch_size
-        sizes = [usual] if self._given.batch_size else sorted({max(1, usual // 2), usual, 2 * usual})
+        default = self.settings.batch_size
+        sizes = [default] if self._given.batch_size else sorted({max(1, default // 2), default, 2 * default})
         model = self._call("tensorflow", probes.model_rates, self.settings, self._rows, sizes, self._seconds)
         both = {}
         for size in sizes:
             both[size] = min(model[size], self._try(f"--batch-size {size}", batch_size=size))
             self.trials[-1]["model_steps_per_second"] = model[size]
         best = max(both, key=both.__getitem__)
-        size = best if both[best] > _WORTH_A_CHANGE * both[usual] else usual
+        size = best if both[best] > _WORTH_A_CHANGE * both[default] else default
         self.settings = replace(self.settings, batch_size=size)
         return model[size]
 

@@ -49,14 +49,14 @@ def time_updates(
     dataset: st.Dataset, settings: Settings, batch_sizes: Sequence[int], seconds: float
 ) -> list[dict[str, float]]:
     """The train step of `fit`, repeated on one batch of each size."""
-    from streamtrain.training.behavior_cloning import Cloning
+    from streamtrain.training.behavior_cloning import BehaviorCloningLoss
     from streamtrain.training.building import build
     from streamtrain.training.optimization import make_optimizer
     from streamtrain.training.step import TrainStep
 
     plan, source = planned(dataset, settings)
     built, train = build(plan, source, False, None, None), plan.train
-    objective = Cloning(built.model, built.signature, settings.loss_weights)
+    objective = BehaviorCloningLoss(built.model, built.signature, settings.loss_weights)
     optimizer = make_optimizer(settings, built.model)
     step = TrainStep(
         built.model,

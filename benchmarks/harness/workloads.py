@@ -11,7 +11,7 @@ import numpy as np
 
 import streamtrain as st
 
-USUAL_FOLDER = Path(tempfile.gettempdir()) / "streamtrain-benchmarks"
+DEFAULT_FOLDER = Path(tempfile.gettempdir()) / "streamtrain-benchmarks"
 
 _LOW_DIM = {"obs/robot0_eef_pos": 3, "obs/robot0_eef_quat": 4, "obs/robot0_gripper_qpos": 2, "obs/object": 31}
 _CAMERAS = ("front_image", "wrist_image")
@@ -32,7 +32,7 @@ class Workload:
     cameras: tuple[str, ...] = ()
     lengths: tuple[int, int] = (60, 200)
     side: int = 128
-    folder: Path = USUAL_FOLDER
+    folder: Path = DEFAULT_FOLDER
 
     @property
     def path(self) -> Path:
@@ -67,12 +67,12 @@ class Workload:
         if not self.path.exists():
             print(f"writing {self.path}", file=sys.stderr)
             self.folder.mkdir(parents=True, exist_ok=True)
-            draft = Path(tempfile.mkdtemp(dir=self.folder))
+            temporary = Path(tempfile.mkdtemp(dir=self.folder))
             try:
-                WRITERS[self.name](self, draft)
-                draft.rename(self.path)
+                WRITERS[self.name](self, temporary)
+                temporary.rename(self.path)
             finally:
-                shutil.rmtree(draft, ignore_errors=True)
+                shutil.rmtree(temporary, ignore_errors=True)
         return self
 
     def warm(self) -> None:

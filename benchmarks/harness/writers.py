@@ -34,11 +34,11 @@ def _clip(side: int) -> np.ndarray:
     discs = rng.random((5, 6))
     frames = np.empty((_CLIP_FRAMES, side, side, 3), np.uint8)
     for number, frame in enumerate(frames):
-        picture, turn = scene.copy(), 2 * np.pi * number / _CLIP_FRAMES
+        image, turn = scene.copy(), 2 * np.pi * number / _CLIP_FRAMES
         for *colour, across, down, size in discs:
             middle = 0.5 + 0.35 * np.cos(turn + 6 * across), 0.5 + 0.35 * np.sin(2 * turn + 6 * down)
-            picture[np.hypot(x - middle[0], y - middle[1]) < 0.05 + 0.1 * size] = 255 * np.array(colour)
-        frame[...] = np.clip(picture + rng.normal(0, _NOISE_LEVELS, picture.shape), 0, 255)
+            image[np.hypot(x - middle[0], y - middle[1]) < 0.05 + 0.1 * size] = 255 * np.array(colour)
+        frame[...] = np.clip(image + rng.normal(0, _NOISE_LEVELS, image.shape), 0, 255)
     return frames
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from streamtrain.algorithms.env_description import World
+from streamtrain.algorithms.env_description import EnvDescription
 from streamtrain.data.defaults import MASK
 from streamtrain.envs.action_source import ACTION
 from streamtrain.errors import StreamtrainError
@@ -22,7 +22,7 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.signature import InputPort, Signature
 from streamtrain.settings.definitions import Settings
 from streamtrain.training.building import (
-    Built,
+    BuiltModel,
     ModelSource,
     check_same_network,
     checked_signature,
@@ -35,8 +35,8 @@ _FIRST_GAIN = 0.01  # of a new head, so that the policy starts with no preferenc
 
 
 def build_actor(
-    world: World, settings: Settings, source: ModelSource | None, resumed: RunFolder | None
-) -> Built:
+    description: EnvDescription, settings: Settings, source: ModelSource | None, resumed: RunFolder | None
+) -> BuiltModel:
     """`source` is a model that was given in Python or by `--model`."""
     keras.utils.set_random_seed(settings.seed)
     if resumed and source is None:
@@ -44,26 +44,28 @@ def build_actor(
         signature = Signature.from_json(resumed.record["signature"])
     else:
         model, signature = _confined(
-            *(_cloned(settings) if settings.init_from else _new(world, settings, source)), world
+            *(_cloned(settings) if settings.init_from else _new(description, settings, source)), description
         )
         if resumed:
             check_same_network(model, resumed)
     sample = {
-        port.name: world.sample[port.name].reshape(-1, *port.shape).astype(port.dtype)
+        port.name: description.sample[port.name].reshape(-1, *port.shape).astype(port.dtype)
         for port in signature.inputs
     }
-    built = Built(model, signature, source is None, True, None, (model, signature), sample)
+    built = BuiltModel(model, signature, source is None, True, None, (model, signature), sample)
     if source is not None:  # the default network is known to step, and a stored one has been checked
         built.twin(untrained=True)
     return built
 
 
-def _new(world: World, settings: Settings, source: ModelSource | None) -> tuple[keras.Model, Signature]:
-    model, spellings = make_model(source or build_network, world.task(), settings)
+def _new(
+    description: EnvDescription, settings: Settings, source: ModelSource | None
+) -> tuple[keras.Model, Signature]:
+    model, spellings = make_model(source or build_network, description.task(), settings)
     if source is None:
         kernel = model.get_layer(f"{ACTION}_head").kernel
         kernel.assign(kernel * _FIRST_GAIN)
-    return model, checked_signature(model, world.task(), spellings, settings)
+    return model, checked_signature(model, description.task(), spellings, settings)
 
 
 def _cloned(settings: Settings) -> tuple[keras.Model, Signature]:
@@ -76,21 +78,23 @@ def _cloned(settings: Settings) -> tuple[keras.Model, Signature]:
     return model, replace(signature, outputs=(replace(signature.outputs[0], name=ACTION),))
 
 
-def _confined(model: keras.Model, signature: Signature, world: World) -> tuple[keras.Model, Signature]:
-    (port,), space = signature.outputs, world.actions
+def _confined(
+    model: keras.Model, signature: Signature, description: EnvDescription
+) -> tuple[keras.Model, Signature]:
+    (port,), space = signature.outputs, description.actions
     if (
         port.shape != space.shape
-        or (port.head == "categorical") != world.is_discrete
+        or (port.head == "categorical") != description.is_discrete
         or port.head == "binary"
     ):
         raise StreamtrainError(f"the network gives {port.head}{list(port.shape)}, but the action is {space}")
-    if not world.is_discrete:
+    if not description.is_discrete:
         return model, replace(signature, outputs=(replace(port, bounds=_bounds(space)),))
     if port.probabilities:
         raise StreamtrainError("the network ends in a softmax. To learn by acting it must give logits.")
     classes, allowed = (
         keyed(traced(model, signature.inputs).structured_outputs)[port.key].shape[-1],
-        world.allowed,
+        description.allowed,
     )
     if classes != allowed.shape[-1]:
         raise StreamtrainError(
@@ -98,14 +102,14 @@ def _confined(model: keras.Model, signature: Signature, world: World) -> tuple[k
             "highest action in its demonstrations."
         )
     has_mask = any(it.name == MASK for it in signature.inputs)
-    if has_mask and not world.masked:
+    if has_mask and not description.masked:
         raise StreamtrainError(f"the network takes {MASK}, which this environment does not give")
-    if has_mask or (allowed.all() and not world.masked):
+    if has_mask or (allowed.all() and not description.masked):
         return model, signature
-    ports = (*signature.inputs, *[InputPort(MASK, allowed.shape, "bool", optional=True)] * world.masked)
+    ports = (*signature.inputs, *[InputPort(MASK, allowed.shape, "bool", optional=True)] * description.masked)
     inputs = raw_inputs(ports)
     logits = keyed(call_model(model, signature.inputs, inputs, None))[port.key]
-    legal = Legal(allowed, name="legal")([logits, *([inputs[MASK]] if world.masked else [])])
+    legal = Legal(allowed, name="legal")([logits, *([inputs[MASK]] if description.masked else [])])
     whole = keras.Model(list(inputs.values()), {ACTION: legal}, name="with_legal_actions")
     return whole, Signature(ports, (replace(port, key=ACTION),))
 

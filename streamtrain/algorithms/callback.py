@@ -10,7 +10,7 @@ from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.runs.checkpoints import is_free_name
 
 if TYPE_CHECKING:
-    from streamtrain.algorithms.online_job import Rounds
+    from streamtrain.algorithms.online_job import OnlineJob
 
 
 class Callback(keras.callbacks.Callback):
@@ -23,7 +23,7 @@ class Callback(keras.callbacks.Callback):
     """
 
     columns: Sequence[str] = ()
-    _rounds: "Rounds"
+    _rounds: "OnlineJob"
 
     def on_episode_end(self, episode: Mapping[str, np.ndarray], result: Mapping[str, Any]) -> None:
         """Called in order, before the `on_epoch_begin` of the round that trains on the episode.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.algorithms.env_description import World
+from streamtrain.algorithms.env_description import EnvDescription
 from streamtrain.data.fields import FieldSpec, Output
 from streamtrain.data.statistics import Moments
 from streamtrain.data.task import Label
@@ -23,9 +23,9 @@ _NEW_SHARE = 0.5  # of a round's returns, in the units
 class Critic:
     """The default network, on the policy's inputs."""
 
-    def __init__(self, world: World, settings: Settings) -> None:
+    def __init__(self, description: EnvDescription, settings: Settings) -> None:
         unit = Moments.of(np.array([-1.0, 1.0]))
-        task = world.task(
+        task = description.task(
             Label(Output(_VALUE, _VALUE, None, 0, "mse"), FieldSpec((), np.dtype("float32")), unit, 0)
         )
         self.model, spellings = make_model(build_network, task, settings)

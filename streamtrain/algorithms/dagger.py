@@ -2,29 +2,32 @@
 
 from collections.abc import Callable, Mapping
 
-from streamtrain.algorithms.online_job import Rounds
+from streamtrain.algorithms.online_job import OnlineJob
 from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import Output
-from streamtrain.envs.action_source import ACTION, Conduct
+from streamtrain.envs.action_source import ACTION, ActionSource
 from streamtrain.envs.simulator import Outcome
-from streamtrain.stream.sampler import Piece
-from streamtrain.training.behavior_cloning import Cloning
-from streamtrain.training.building import Built
+from streamtrain.stream.sampler import Segment
+from streamtrain.training.behavior_cloning import BehaviorCloningLoss
+from streamtrain.training.building import BuiltModel
 
 
-class Dagger(Rounds):
+class Dagger(OnlineJob):
     columns = ("agreement", "expert_share")
 
-    def prepare(self, built: Built) -> ExampleReader:
-        world, output = self.setup.world, Output(ACTION, ACTION, None, 0, built.signature.outputs[0].head)
-        self.objective = Cloning(built.model, built.signature, {})
-        return ExampleReader(self.replay.loader, world.fields, list(world.seen), [output])
+    def prepare(self, built: BuiltModel) -> ExampleReader:
+        description, output = (
+            self.setup.description,
+            Output(ACTION, ACTION, None, 0, built.signature.outputs[0].head),
+        )
+        self.objective = BehaviorCloningLoss(built.model, built.signature, {})
+        return ExampleReader(self.replay.loader, description.fields, list(description.seen), [output])
 
-    def conduct(self, number: int) -> Conduct:
+    def action_source(self, number: int) -> ActionSource:
         """A clone has had its round under the expert."""
         options = self.setup.options
         share = options.expert_decay ** (self.progress.epochs + bool(self.settings.init_from))
-        return Conduct(labels=True, expert_share=share, noise=options.noise)
+        return ActionSource(labels=True, expert_share=share, noise=options.noise)
 
     def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
         for number, outcome in outcomes.items():
@@ -34,7 +37,7 @@ class Dagger(Rounds):
         self.logs["expert_share"] = sum(outcome.guided for outcome in outcomes.values()) / steps
         return self.setup.options.round_updates
 
-    def pieces(self) -> Callable[[int], list[Piece]]:
+    def segments(self) -> Callable[[int], list[Segment]]:
         traces, count = (
             self.replay.traces(self.settings.window or 0, self.settings.lead, final=False),
             self.settings.batch_size or 1,

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from streamtrain import user_code
-from streamtrain.algorithms.options import NETWORK, USUAL_STEPS, Algorithm, RoundOptions
+from streamtrain.algorithms.options import DEFAULT_STEPS, NETWORK, Algorithm, RoundOptions
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.blend import definitions_for
 from streamtrain.planning.resume import starting_point, without_placement
-from streamtrain.planning.sources import anchored, labelled_paths
+from streamtrain.planning.sources import labelled_paths, with_absolute_paths
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.signature import InputPort, Signature
@@ -26,16 +26,16 @@ def settle(
     else:
         base = _of_the_clone(given, own_model) if given.get("init_from") else {}
     values = {name: value for name, value in (base | dict(given)).items() if value is not None}
-    memory = Settings.from_values({"memory": values.get("memory", algorithm.usual["memory"])}).memory
+    memory = Settings.from_values({"memory": values.get("memory", algorithm.defaults["memory"])}).memory
     forgets = memory == "none" and not own_model and "model" not in values
-    values = algorithm.usual | (algorithm.without_memory if forgets else {}) | values
+    values = algorithm.defaults | (algorithm.without_memory if forgets else {}) | values
     if "steps" not in values and "episodes" not in values:
-        values["steps"] = USUAL_STEPS
+        values["steps"] = DEFAULT_STEPS
     if "patience" in values and "patience_on" not in given and values.get("patience_on", "loss") == "loss":
         values["patience_on"] = "return"
     if algorithm.helper in values:
         values[algorithm.helper] = user_code.resolved(values[algorithm.helper], flag(algorithm.helper))
-    settings = anchored(Settings.picked_from(values))
+    settings = with_absolute_paths(Settings.picked_from(values))
     if settings.patience and settings.patience_on == "loss":
         raise StreamtrainError(
             f"{algorithm.name} holds out no episodes. Give --patience-on success or return."

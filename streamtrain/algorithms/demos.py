@@ -19,9 +19,9 @@ from streamtrain.envs.action_source import ACTION, EXECUTED
 from streamtrain.envs.mapping import namesake
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.runs.display import Display
-from streamtrain.stream.error_policy import Faults
+from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.scan import survey
+from streamtrain.stream.scan import scan
 
 _OTHER_NAMES = {"reward": ("rewards",), "terminated": ("terminations", "terminals", "is_terminal")}
 
@@ -55,7 +55,7 @@ class Demos:
 def checked_demos(dataset: Dataset, spec: Spec, pool: Pool, skip: bool, display: Display) -> Demos:
     loader = DemoLoader(dataset, spec)
     with display.counting("checking episodes", len(dataset)) as advance:
-        found = survey(pool, Reader(loader, spec), dataset.episode_keys, Faults(skip), advance)
+        found = scan(pool, Reader(loader, spec), dataset.episode_keys, ErrorPolicy(skip), advance)
     if not found.keys:
         raise StreamtrainError("every demonstration is unusable")
     digest = hashlib.blake2b(repr((found.keys, found.digests)).encode(), digest_size=16).hexdigest()

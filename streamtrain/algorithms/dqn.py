@@ -9,14 +9,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from streamtrain.algorithms.online_job import Networks, Rounds
+from streamtrain.algorithms.online_job import Networks, OnlineJob
 from streamtrain.data.reader import Reader
-from streamtrain.envs.action_source import ACTION, EXECUTED, Conduct
+from streamtrain.envs.action_source import ACTION, EXECUTED, ActionSource
 from streamtrain.envs.simulator import Outcome
 from streamtrain.models.binding import predict
 from streamtrain.models.saving import copy_model
-from streamtrain.stream.sampler import Piece
-from streamtrain.training.building import Built
+from streamtrain.stream.sampler import Segment
+from streamtrain.training.building import BuiltModel
 from streamtrain.training.objective import REAL, TARGET, Objective, Term
 
 _RECENT = 20  # unaided episodes, by which the guide's chance is set
@@ -24,7 +24,7 @@ _NEWEST_SHARE = 4  # one trace in so many is from the latest round
 
 
 class DoubleQ(Objective):
-    def __init__(self, built: Built, discount: float) -> None:
+    def __init__(self, built: BuiltModel, discount: float) -> None:
         self._model, self._signature, self._discount = built.model, built.signature, discount
         self.target = copy_model(built.model)
         self.target.trainable = False
@@ -61,7 +61,7 @@ def _next(sequences: Any) -> Any:
     return tf.concat([sequences[:, 1:], tf.zeros_like(sequences[:, :1])], axis=1)
 
 
-class Dqn(Rounds):
+class Dqn(OnlineJob):
     objective: DoubleQ
     columns = (
         "unaided_success",
@@ -73,20 +73,20 @@ class Dqn(Rounds):
         "replay_steps",
     )
 
-    def prepare(self, built: Built) -> Reader:
-        world, options, kept = self.setup.world, self.setup.options, self.kept
+    def prepare(self, built: BuiltModel) -> Reader:
+        description, options, kept = self.setup.description, self.setup.options, self.kept
         self.objective = DoubleQ(built, options.discount)
         if kept.get("asked_period") != options.target_period:  # else a callback's value stands
             kept["asked_period"] = kept["target_period"] = options.target_period
         self.progress.kept = {"recent": [], "streak": 0, "copied_at": 0, "owed": 0} | kept
-        fields = {name: world.fields[name] for name in (EXECUTED, "reward", "terminated")}
-        return Reader(self.replay.loader, world.seen | fields)
+        fields = {name: description.fields[name] for name in (EXECUTED, "reward", "terminated")}
+        return Reader(self.replay.loader, description.seen | fields)
 
-    def conduct(self, number: int) -> Conduct:
+    def action_source(self, number: int) -> ActionSource:
         """The chance holds for an episode and then for each of its steps, so some episodes are unaided."""
         chance = self._guide_chance()
         aided = self.rng(number).random() < chance
-        return Conduct(expert_share=chance if aided else 0.0, noise=self._epsilon(self.progress.steps))
+        return ActionSource(expert_share=chance if aided else 0.0, noise=self._epsilon(self.progress.steps))
 
     def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
         options, kept, replay = self.setup.options, self.kept, self.replay
@@ -103,14 +103,14 @@ class Dqn(Rounds):
         )
         return max(1, updates)
 
-    def pieces(self) -> Callable[[int], list[Piece]]:
+    def segments(self) -> Callable[[int], list[Segment]]:
         window, count = self.settings.window or 0, self.settings.batch_size or 1
         newest = self.replay.traces(
             window, self.settings.lead, final=True, since=self.progress.episodes_before
         )
         every, share = self.replay.traces(window, self.settings.lead, final=True), count // _NEWEST_SHARE
 
-        def batch(index: int) -> list[Piece]:
+        def batch(index: int) -> list[Segment]:
             rng, fresh = self.rng(self.progress.epochs, index), max(share, int(index == 0))
             return newest.draw(fresh, rng) + every.draw(count - fresh, rng)
 
@@ -133,14 +133,14 @@ class Dqn(Rounds):
 
     def _count(self, outcome: Outcome) -> None:
         kept, logs, unaided = self.kept, self.logs, not outcome.guided
-        won = unaided and bool(self.setup.ground.succeeded(outcome))
+        won = unaided and bool(self.setup.runner.succeeded(outcome))
         for name, more in (
             ("guided_steps", outcome.guided),
             ("unaided_episodes", unaided),
             ("unaided_wins", won),
         ):
             logs[name] = logs.get(name, 0) + more
-        if unaided and self.setup.world.measures_success:
+        if unaided and self.setup.description.measures_success:
             kept["recent"] = [*kept["recent"], won][-_RECENT:]
             kept["streak"] = kept["streak"] + 1 if won else 0
             logs["unaided_success"] = sum(kept["recent"]) / len(kept["recent"])

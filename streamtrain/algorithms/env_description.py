@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.defaults import MASK
-from streamtrain.data.fields import FieldSpec, Output, Spec, check_numeric, picture_layout
+from streamtrain.data.fields import FieldSpec, Output, Spec, check_numeric, image_layout
 from streamtrain.data.statistics import Moments, Statistics
 from streamtrain.data.task import Label, Task
-from streamtrain.envs.action_source import ACTION, WIDEST, Conduct, half_range
-from streamtrain.envs.mapping import OBSERVATION, Observer
-from streamtrain.envs.runner import Ground, NoPolicy
-from streamtrain.envs.simulator import Trial
+from streamtrain.envs.action_source import ACTION, WIDEST, ActionSource, half_range
+from streamtrain.envs.mapping import OBSERVATION, ObservationMapper
+from streamtrain.envs.runner import EnvRunner, NoPolicy
+from streamtrain.envs.simulator import EpisodeConfig
 from streamtrain.errors import StreamtrainError, require
 from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import InputPort
@@ -25,7 +25,7 @@ _REACH = 1000  # spreads, at which an input is cut off
 
 
 @dataclass(frozen=True)
-class World:
+class EnvDescription:
     fields: Spec  # of a collected episode
     inputs: Spec
     ids: tuple[str, ...]
@@ -74,16 +74,23 @@ class World:
 
 
 def explore(
-    ground: Ground, settings: Settings, known: Sequence[InputPort], conduct: Conduct, own_model: bool
-) -> World:
+    runner: EnvRunner,
+    settings: Settings,
+    known: Sequence[InputPort],
+    action_source: ActionSource,
+    own_model: bool,
+) -> EnvDescription:
     policy = NoPolicy(known)
-    trials = [Trial(_FIRST_SEED + number, horizon=_HORIZON, conduct=conduct) for number in range(_EPISODES)]
-    outcomes = ground.collect(policy, trials)
+    rollouts = [
+        EpisodeConfig(_FIRST_SEED + number, horizon=_HORIZON, action_source=action_source)
+        for number in range(_EPISODES)
+    ]
+    outcomes = runner.collect(policy, rollouts)
     if not (episodes := [outcome.episode for outcome in outcomes if outcome.episode]):
         cause = outcomes[0].error or outcomes[0].crash
-        raise StreamtrainError(f"{ground.name} broke off each of its first {_EPISODES} episodes: {cause}")
-    observations, actions = ground.spaces()
-    _check_actions(actions, ground.name)
+        raise StreamtrainError(f"{runner.name} broke off each of its first {_EPISODES} episodes: {cause}")
+    observations, actions = runner.spaces()
+    _check_actions(actions, runner.name)
     rows = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
     fields = {name: FieldSpec(values.shape[1:], values.dtype) for name, values in rows.items()}
     observed = [
@@ -93,7 +100,7 @@ def explore(
     ]
     names = list(settings.inputs or [port.name for port in known] or settings.observations or observed)
     if not names:
-        raise StreamtrainError(f"the observations of {ground.name} hold no numbers")
+        raise StreamtrainError(f"the observations of {runner.name} hold no numbers")
     check_numeric(names, {name: fields[name] for name in observed})
     discrete = [
         name
@@ -102,14 +109,16 @@ def explore(
     ]
     ids = settings.ids if known or settings.ids or own_model else tuple(discrete)
     check_numeric(ids, {name: fields[name] for name in names})
-    bounds = _bounds(observations, Observer(policy.signature, settings.observations, settings.define))
+    bounds = _bounds(
+        observations, ObservationMapper(policy.signature, settings.observations, settings.define)
+    )
     statistics = {
-        name: _moments(rows[name], bounds.get(name), name in ids, bool(picture_layout(name, fields[name])))
+        name: _moments(rows[name], bounds.get(name), name in ids, bool(image_layout(name, fields[name])))
         for name in names
-        if name in ids or fields[name].dtype != np.uint8 or not picture_layout(name, fields[name])
+        if name in ids or fields[name].dtype != np.uint8 or not image_layout(name, fields[name])
     }
     length = len(rows[ACTION]) / len(episodes)
-    world = World(
+    description = EnvDescription(
         fields,
         {name: fields[name] for name in names},
         ids,
@@ -117,14 +126,14 @@ def explore(
         actions,
         episodes[0],
         length if length < _HORIZON else None,
-        any(ground.succeeded(outcome) is not None for outcome in outcomes),
+        any(runner.succeeded(outcome) is not None for outcome in outcomes),
     )
-    if MASK in fields and not world.masked:
+    if MASK in fields and not description.masked:
         raise StreamtrainError(
             f"info[{MASK!r}] has shape {fields[MASK].shape}, which does not fit {actions}. A mask has a flag "
             "for each class from 0 on, and for MultiDiscrete a row of those for each choice."
         )
-    return world
+    return description
 
 
 def _spaces() -> Any:
@@ -152,7 +161,7 @@ def _discrete(space: Any, name: str) -> list[str]:
     return [name for name, leaf in _leaves(space, name) if hasattr(leaf, "start")]
 
 
-def _bounds(space: Any, observer: Observer) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _bounds(space: Any, mapper: ObservationMapper) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Of each field, by treating the two corners of the space as observations."""
     corners = {}
     for name, leaf in _leaves(space, ""):
@@ -162,7 +171,7 @@ def _bounds(space: Any, observer: Observer) -> dict[str, tuple[np.ndarray, np.nd
             corners[name] = leaf.start, leaf.start + getattr(leaf, "nvec", getattr(leaf, "n", 0)) - 1
     try:
         low, high = (
-            observer.recorded(
+            mapper.recorded(
                 corners[""][end] if "" in corners else {name: ends[end] for name, ends in corners.items()}, {}
             )
             for end in (0, 1)
@@ -173,10 +182,10 @@ def _bounds(space: Any, observer: Observer) -> dict[str, tuple[np.ndarray, np.nd
 
 
 def _moments(
-    rows: np.ndarray, bounds: tuple[np.ndarray, np.ndarray] | None, are_ids: bool, is_picture: bool
+    rows: np.ndarray, bounds: tuple[np.ndarray, np.ndarray] | None, are_ids: bool, is_image: bool
 ) -> Moments:
     """No column is ignored or cut off: one that never moved so far may be the key that is picked up later."""
-    seen = Moments.of(rows.reshape(-1) if is_picture else rows)
+    seen = Moments.of(rows.reshape(-1) if is_image else rows)
     usable = bounds is not None and bounds[0].shape == np.shape(seen.mean)
     low, high = bounds if bounds and usable else (seen.low, seen.high)
     bounded = usable & (np.abs(low) < WIDEST) & (np.abs(high) < WIDEST)

@@ -15,20 +15,20 @@ from streamtrain.algorithms.replay import Replay
 from streamtrain.algorithms.setup import Setup
 from streamtrain.data.fields import fields_record
 from streamtrain.data.reader import Reader
-from streamtrain.envs.action_source import ACTION, Conduct
-from streamtrain.envs.simulator import Outcome, Trial
+from streamtrain.envs.action_source import ACTION, ActionSource
+from streamtrain.envs.simulator import EpisodeConfig, Outcome
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.twin.model import TwinPolicy
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.folder import REPLAY, RunFolder
 from streamtrain.runtime.policy import Policy
 from streamtrain.stream.batch import Batch
-from streamtrain.stream.error_policy import Faults
-from streamtrain.stream.feed import Feed, usual_buffer_bytes
-from streamtrain.stream.sampler import Listed, Piece
-from streamtrain.training.building import Built
-from streamtrain.training.distributed.group import Crew
-from streamtrain.training.job import Course
+from streamtrain.stream.error_policy import ErrorPolicy
+from streamtrain.stream.feed import Feed, default_buffer_bytes
+from streamtrain.stream.sampler import Listed, Segment
+from streamtrain.training.building import BuiltModel
+from streamtrain.training.distributed.group import WorkerGroup
+from streamtrain.training.job import TrainingJob
 from streamtrain.training.logs.monitor import Monitor
 from streamtrain.training.state import ArrayLists
 from streamtrain.training.step import MeasureStep
@@ -40,16 +40,16 @@ _SHOWN = {"return": "exploring: return {:.4g}", "success": "success {:.0%}", "ag
 _MOST_BROKEN = 100  # episodes in a row
 
 
-class Rounds(Course):
+class OnlineJob(TrainingJob):
     """An algorithm says how to act, what to keep, what a batch holds, and what the loss is."""
 
     progress: RoundProgress
     needs_raw = False  # outputs, to draw actions from
 
     def __init__(
-        self, setup: Setup, built: Built, start: Checkpoint | None, callbacks: Sequence[Any]
+        self, setup: Setup, built: BuiltModel, start: Checkpoint | None, callbacks: Sequence[Any]
     ) -> None:
-        super().__init__(settings := setup.settings, Crew(), tf.distribute.get_strategy())
+        super().__init__(settings := setup.settings, WorkerGroup(), tf.distribute.get_strategy())
         self.setup = setup
         self.command = setup.algorithm.name
         self.replay = Replay(setup.run / REPLAY, setup.demos)
@@ -67,19 +67,19 @@ class Rounds(Course):
         self.columns = list(dict.fromkeys(["return", "length", "success", *self.columns, *own]))
         self.spec = reader.spec
         self._sampler = Listed(settings.batch_size or 1)
-        buffer = settings.buffer or min(usual_buffer_bytes(), setup.relief.watch.budget // 8)
-        self._feed = setup.relief.add(
-            Feed(setup.pool, reader, self._sampler, Faults(), buffer, augment=False)
+        buffer = settings.buffer or min(default_buffer_bytes(), setup.guard.watch.budget // 8)
+        self._feed = setup.guard.add(
+            Feed(setup.pool, reader, self._sampler, ErrorPolicy(), buffer, augment=False)
         )
         self.policy: Policy = TwinPolicy(built.live_twin(), self.needs_raw)
         self._first_seed = int(self.rng().integers(*_SEEDS))
 
     @abstractmethod
-    def prepare(self, built: Built) -> Reader:
+    def prepare(self, built: BuiltModel) -> Reader:
         """Set `objective`, and give the reader of its batches from `replay.loader`."""
 
     @abstractmethod
-    def conduct(self, number: int) -> Conduct:
+    def action_source(self, number: int) -> ActionSource:
         """Of the episode with that number."""
 
     @abstractmethod
@@ -87,7 +87,7 @@ class Rounds(Course):
         """Put a round's episodes in the replay, and say how many updates follow."""
 
     @abstractmethod
-    def pieces(self) -> Callable[[int], list[Piece]]:
+    def segments(self) -> Callable[[int], list[Segment]]:
         """What each of those updates is given. It may depend on nothing but what a checkpoint holds."""
 
     @property
@@ -111,7 +111,7 @@ class Rounds(Course):
                     self._act()
                 yield None
             else:
-                self._sampler.source = self.pieces()
+                self._sampler.source = self.segments()
                 for _, batch in monitor.timing(
                     self._feed.batches(progress.position - 1, progress.per_epoch - 1)
                 ):
@@ -136,19 +136,19 @@ class Rounds(Course):
             "training": f"{self.command} for {length}, in "
             f"rounds of about {setup.options.round_steps} steps; batches of {settings.batch_size} {rows}; "
             f"{settings.optimizer} {settings.learning_rate:g} {settings.schedule}",
-            "RAM": f"budget {format_bytes(setup.relief.watch.budget)}",
+            "RAM": f"budget {format_bytes(setup.guard.watch.budget)}",
         }
 
     def config(self) -> dict[str, Any]:
         return self.setup.config
 
     def record(self, run: RunFolder) -> dict[str, Any]:
-        world, demos = self.setup.world, self.setup.demos
+        description, demos = self.setup.description, self.setup.demos
         return {
             "algorithm": {"name": self.command, "config": self.config(), "has_helper": self.setup.has_helper},
-            "classes": {ACTION: world.allowed.shape[-1]} if world.is_discrete else {},
+            "classes": {ACTION: description.allowed.shape[-1]} if description.is_discrete else {},
             "sources": [],
-            "fields": fields_record(world.seen | {ACTION: world.fields[ACTION]}),
+            "fields": fields_record(description.seen | {ACTION: description.fields[ACTION]}),
             "own_loader": None,
             "no_loss": None,
             "dataset": {"fingerprint": demos.fingerprint if demos else None},
@@ -175,7 +175,7 @@ class Rounds(Course):
 
     def _act(self) -> None:
         """Nothing is counted until all episodes have ended, so a stop leaves the round unbegun."""
-        progress, ground, first = self.progress, self.setup.ground, self.progress.episodes
+        progress, runner, first = self.progress, self.setup.runner, self.progress.episodes
         played = self._play()
         whole = {
             first + place: outcome for place, outcome in enumerate(played) if outcome.episode is not None
@@ -183,10 +183,10 @@ class Rounds(Course):
         steps, self.is_savable = progress.steps, False
         progress.begin_round(len(played), sum(outcome.length for outcome in played))
         progress.broken += len(played) - len(whole)
-        verdicts = [ground.succeeded(outcome) for outcome in played]
+        verdicts = [runner.succeeded(outcome) for outcome in played]
         self.logs["return"] = float(np.mean([outcome.total for outcome in played]))
         self.logs["length"] = float(np.mean([outcome.length for outcome in played]))
-        if self.setup.world.measures_success:
+        if self.setup.description.measures_success:
             self.logs["success"] = float(np.mean(list(map(bool, verdicts))))
         for outcome, success in zip(played, verdicts, strict=True):
             steps += outcome.length
@@ -208,21 +208,28 @@ class Rounds(Course):
         progress, setup = self.progress, self.setup
         wanted = min(setup.options.round_steps, (self.settings.steps or math.inf) - progress.steps)
         most = (setup.options.episodes or math.inf) - progress.episodes
-        length, played, steps = self.logs.get("length", setup.world.length or wanted / 2), list[Outcome](), 0
+        length, played, steps = (
+            self.logs.get("length", setup.description.length or wanted / 2),
+            list[Outcome](),
+            0,
+        )
         slack = 0.5 if wanted == setup.options.round_steps else 0  # episodes that all but the last may lack
         while not played or (len(played) < most and steps + slack * length < wanted):
             count = int(
                 min(self.settings.parallel, math.ceil((wanted - steps) / max(length, 1)), most - len(played))
             )
             numbers = range(first := progress.episodes + len(played), first + count)
-            trials = [Trial(self._first_seed + number, conduct=self.conduct(number)) for number in numbers]
-            played += setup.ground.collect(self.policy, trials)
+            rollouts = [
+                EpisodeConfig(self._first_seed + number, action_source=self.action_source(number))
+                for number in numbers
+            ]
+            played += setup.runner.collect(self.policy, rollouts)
             steps += sum(outcome.length for outcome in played[-count:])
             length = steps / len(played)
             if len(played) >= _MOST_BROKEN and not any(outcome.episode for outcome in played[-_MOST_BROKEN:]):
                 cause = played[-1].error or played[-1].crash
                 raise StreamtrainError(
-                    f"{setup.ground.name} broke off {_MOST_BROKEN} episodes in a row: {cause}"
+                    f"{setup.runner.name} broke off {_MOST_BROKEN} episodes in a row: {cause}"
                 )
         return played
 

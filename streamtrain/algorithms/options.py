@@ -4,18 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from streamtrain.algorithms.env_description import World
+from streamtrain.algorithms.env_description import EnvDescription
 from streamtrain.envs.action_source import ACTION, EXECUTED
 from streamtrain.envs.success import NO_MEASURE
 from streamtrain.errors import StreamtrainError
-from streamtrain.settings.definitions import CHECKPOINTS, ENVIRONMENTS, TRIALS, in_group
+from streamtrain.settings.definitions import CHECKPOINTS, ENVIRONMENTS, ROLLOUTS, in_group
 from streamtrain.settings.options import Options, option
 
-USUAL_STEPS = 100_000
+DEFAULT_STEPS = 100_000
 LIMITS = ("episodes", "streak")  # options that only say when to end, so that a resume may change them
 NETWORK = ("inputs", "memory", "units", "layers", "dense", "history", "ids", "id_size", "image_size")
 HELPS = {
-    "steps": f"act for this many, and finish the episodes (default: {USUAL_STEPS:,})",
+    "steps": f"act for this many, and finish the episodes (default: {DEFAULT_STEPS:,})",
     "env": "a Gymnasium id, or FILE.py:FUNCTION; any further ones are only for rollouts",
     "inputs": "what the policy sees (default: the whole observation)",
     "ids": "integer inputs to embed (default: those of Discrete spaces)",
@@ -29,7 +29,7 @@ HELPS = {
 
 _SHARED = (
     *(name for name in in_group(ENVIRONMENTS) if name not in ("action", "goals")),
-    *in_group(TRIALS),
+    *in_group(ROLLOUTS),
     *in_group(CHECKPOINTS),
     *NETWORK,
     *("model", "encoder", "finetune", "init_from", "steps", "max_time", "patience", "patience_on", "seed"),
@@ -107,23 +107,23 @@ class Algorithm:
     name: str
     options: type[RoundOptions]
     settings: tuple[str, ...]  # those of `fit` that it takes
-    usual: dict[str, Any]  # its own defaults for them
+    defaults: dict[str, Any]  # its own defaults for them
     without_memory: dict[str, Any]  # over those
     helper: str = ""  # the option that names an expert
     is_taught: bool = False  # it needs that expert, who also steers the first episodes
     learned: tuple[str, ...] = (ACTION,)  # what demonstrations must have besides the inputs
     # Of the world and the options, given whether there is a helper.
-    check: Callable[[World, Any, bool], None] | None = None
+    check: Callable[[EnvDescription, Any, bool], None] | None = None
 
     @property
     def names(self) -> list[str]:
         return [*self.options.names(), *self.settings]
 
 
-def _check_for_dqn(world: World, options: DqnOptions, has_guide: bool) -> None:
-    if not world.is_discrete or world.actions.shape:
-        raise StreamtrainError(f"dqn needs Discrete actions, not {world.actions}. Use ppo.")
-    if (has_guide or options.streak) and not world.measures_success:
+def _check_for_dqn(description: EnvDescription, options: DqnOptions, has_guide: bool) -> None:
+    if not description.is_discrete or description.actions.shape:
+        raise StreamtrainError(f"dqn needs Discrete actions, not {description.actions}. Use ppo.")
+    if (has_guide or options.streak) and not description.measures_success:
         raise StreamtrainError(f"--guide and --streak go by wins, but {NO_MEASURE}")
 
 

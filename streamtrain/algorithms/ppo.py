@@ -11,18 +11,18 @@ import numpy as np
 import tensorflow as tf
 
 from streamtrain.algorithms.critic import Critic
-from streamtrain.algorithms.online_job import Networks, Rounds
+from streamtrain.algorithms.online_job import Networks, OnlineJob
 from streamtrain.algorithms.options import PpoOptions
 from streamtrain.data.fields import FieldSpec
 from streamtrain.data.reader import Reader
-from streamtrain.envs.action_source import ACTION, Conduct
+from streamtrain.envs.action_source import ACTION, ActionSource
 from streamtrain.envs.simulator import Outcome
 from streamtrain.envs.writer import episode_file
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.binding import predict
 from streamtrain.models.layers.core import output_scalings
-from streamtrain.stream.sampler import Piece, Sampler
-from streamtrain.training.building import Built
+from streamtrain.stream.sampler import Sampler, Segment
+from streamtrain.training.building import BuiltModel
 from streamtrain.training.objective import TARGET, Objective, Term
 from streamtrain.training.step import EpisodePass
 
@@ -41,7 +41,7 @@ def advantages(
 
 
 class ClippedObjective(Objective):
-    def __init__(self, built: Built, critic: Critic, options: PpoOptions) -> None:
+    def __init__(self, built: BuiltModel, critic: Critic, options: PpoOptions) -> None:
         (self._port,) = built.signature.outputs
         if self._port.noise:
             raise StreamtrainError(
@@ -70,7 +70,7 @@ class ClippedObjective(Objective):
 
     def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
         places = tf.where(batch[TARGET])
-        log_probability, entropy, value = (tf.gather_nd(it, places) for it in self.judge(batch))
+        log_probability, entropy, value = (tf.gather_nd(it, places) for it in self.success_tracker(batch))
         old, advantage, target = (
             tf.gather_nd(batch[it], places) for it in (LOG_PROBABILITY, ADVANTAGE, VALUE_TARGET)
         )
@@ -85,7 +85,7 @@ class ClippedObjective(Objective):
         }
         return {name: Term(values, places[:, 0]) for name, values in terms.items()}, {}
 
-    def judge(self, batch: Mapping[str, Any]) -> list[Any]:
+    def success_tracker(self, batch: Mapping[str, Any]) -> list[Any]:
         """`[B, T]` each: the log-probability of the action, the policy's entropy, and the critic's value.
 
         The policy runs as it acted, with no dropout: else the ratio would be off before any update.
@@ -105,27 +105,29 @@ class ClippedObjective(Objective):
         return [tf.reduce_sum(chosen, axes), tf.reduce_sum(entropy, axes), value]
 
 
-class Ppo(Rounds):
+class Ppo(OnlineJob):
     objective: ClippedObjective
     needs_raw = True
 
-    def prepare(self, built: Built) -> Reader:
-        world = self.setup.world
-        self._critic = Critic(world, self.settings)
+    def prepare(self, built: BuiltModel) -> Reader:
+        description = self.setup.description
+        self._critic = Critic(description, self.settings)
         self.objective = ClippedObjective(built, self._critic, self.setup.options)
-        spec = world.seen | {ACTION: world.fields[ACTION]}
-        self._judge = EpisodePass(self.objective.trained, self.objective.judge, spec)
+        spec = description.seen | {ACTION: description.fields[ACTION]}
+        self._success_tracker = EpisodePass(self.objective.trained, self.objective.success_tracker, spec)
         number = FieldSpec((), np.dtype("float32"))
         return Reader(
             self.replay.loader, spec | dict.fromkeys((ADVANTAGE, VALUE_TARGET, LOG_PROBABILITY), number)
         )
 
-    def conduct(self, number: int) -> Conduct:
-        return Conduct(spread=self.objective.spread)
+    def action_source(self, number: int) -> ActionSource:
+        return ActionSource(spread=self.objective.spread)
 
     def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
         options, episodes = self.setup.options, [outcome.episode or {} for outcome in outcomes.values()]
-        for episode, (log_probability, _, values) in zip(episodes, self._judge(episodes), strict=True):
+        for episode, (log_probability, _, values) in zip(
+            episodes, self._success_tracker(episodes), strict=True
+        ):
             found = advantages(
                 episode["reward"], values, episode["terminated"][-1], options.discount, options.gae_lambda
             )
@@ -143,7 +145,7 @@ class Ppo(Rounds):
             self.replay.add(number, episode, outcome.length)
         return options.passes * self._windows().batches_per_epoch
 
-    def pieces(self) -> Callable[[int], list[Piece]]:
+    def segments(self) -> Callable[[int], list[Segment]]:
         return self._windows().batch
 
     def _windows(self) -> Sampler:

@@ -12,9 +12,9 @@ from streamtrain.data.loader import Episode, EpisodeLoader
 from streamtrain.envs.writer import episode_file, episode_files
 from streamtrain.errors import warn
 from streamtrain.formats.filetypes.npz import read_members
-from streamtrain.storage.atomic import flush, publish_arrays, writing
+from streamtrain.storage.atomic import flush, write_arrays, writing
 from streamtrain.storage.files import COLUMN_BYTES, File, known
-from streamtrain.stream.sampler import Piece
+from streamtrain.stream.sampler import Segment
 
 _DEMO = "demonstration "
 _TINY_BYTES = 256 << 10  # a loader process keeps such an episode in memory
@@ -66,7 +66,7 @@ class Replay:
         self._evicted: list[int] = []
 
     def add(self, number: int, episode: Mapping[str, np.ndarray], steps: int) -> None:
-        publish_arrays(self._path(number), episode, durable=False)
+        write_arrays(self._path(number), episode, durable=False)
         self.lengths[number] = steps
         self.steps += steps
 
@@ -132,15 +132,15 @@ class Traces:
         self._window, self._lead, self._final = window, lead, final
         self._ends = np.cumsum([steps + window - 1 if window else 1 for steps in self._lengths])
 
-    def draw(self, count: int, rng: np.random.Generator) -> list[Piece]:
+    def draw(self, count: int, rng: np.random.Generator) -> list[Segment]:
         draws = rng.integers(self._ends[-1], size=count)
         episodes = np.searchsorted(self._ends, draws, side="right")
-        return list(map(self._piece, episodes.tolist(), (self._ends[episodes] - draws).tolist()))
+        return list(map(self._segment, episodes.tolist(), (self._ends[episodes] - draws).tolist()))
 
-    def _piece(self, episode: int, before_end: int) -> Piece:
+    def _segment(self, episode: int, before_end: int) -> Segment:
         key, steps = self._keys[episode], self._lengths[episode]
         start = steps - before_end if self._window else 0
         stop = min(start + (self._window or steps), steps)
         stop += self._final and (stop < steps or not key.startswith(_DEMO))
         lead = min(self._lead, start := max(start, 0))
-        return Piece(key, start - lead, stop, lead)
+        return Segment(key, start - lead, stop, lead)

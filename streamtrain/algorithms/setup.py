@@ -5,13 +5,13 @@ from typing import Any
 
 from streamtrain.algorithms.defaults import config_of
 from streamtrain.algorithms.demos import Demos
-from streamtrain.algorithms.env_description import World
+from streamtrain.algorithms.env_description import EnvDescription
 from streamtrain.algorithms.options import Algorithm
 from streamtrain.envs.action_source import Expert
-from streamtrain.envs.runner import Ground
+from streamtrain.envs.runner import EnvRunner
 from streamtrain.runs.folder import RunFolder
 from streamtrain.settings.definitions import Settings
-from streamtrain.stream.memory_guard import Relief
+from streamtrain.stream.memory_guard import MemoryGuard
 from streamtrain.stream.pool import Pool
 
 
@@ -20,13 +20,13 @@ class Setup:
     algorithm: Algorithm
     settings: Settings
     options: Any  # of the type that the algorithm names
-    world: World
+    description: EnvDescription
     demos: Demos | None
     helper: Expert | None  # an expert or a guide
     run: RunFolder
-    ground: Ground
+    runner: EnvRunner
     pool: Pool
-    relief: Relief
+    guard: MemoryGuard
 
     @property
     def has_helper(self) -> bool:

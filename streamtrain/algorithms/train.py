@@ -17,9 +17,9 @@ from streamtrain.algorithms.env_description import explore
 from streamtrain.algorithms.options import DAGGER, DQN, LIMITS, PPO, Algorithm
 from streamtrain.algorithms.progress import RoundProgress
 from streamtrain.algorithms.setup import Setup
-from streamtrain.envs.action_source import Conduct, Expert, expert_from
+from streamtrain.envs.action_source import ActionSource, Expert, expert_from
 from streamtrain.envs.factory import env_makers, take_own_envs
-from streamtrain.envs.runner import Ground
+from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError
 from streamtrain.planning.resume import (
     check_changes,
@@ -112,22 +112,22 @@ def learn(
             stack.enter_context(run.locked())
         check_folders(run, settings, bool(resumed))
         start = resume_point(run) if resumed else None
-        pool, relief = stack.enter_context(
+        pool, guard = stack.enter_context(
             watched_pool(settings.workers, settings.load_timeout, settings.memory_limit)
         )
-        grounds = [
-            stack.enter_context(Ground(maker, settings, pool.check, expert=helper)) for maker in makers
+        runners = [
+            stack.enter_context(EnvRunner(maker, settings, pool.check, expert=helper)) for maker in makers
         ]
-        first = Conduct(labels=True, expert_share=1.0) if algorithm.is_taught else Conduct()
+        first = ActionSource(labels=True, expert_share=1.0) if algorithm.is_taught else ActionSource()
         own_model = model is not None or bool(settings.model)
-        world = explore(grounds[0], settings, known_inputs(settings, resumed), first, own_model)
+        description = explore(runners[0], settings, known_inputs(settings, resumed), first, own_model)
         if algorithm.check:
-            algorithm.check(world, options, helper is not None)
-        settings = replace(settings, inputs=tuple(world.inputs), ids=world.ids)
-        spec = world.seen | {name: world.fields[name] for name in algorithm.learned}
+            algorithm.check(description, options, helper is not None)
+        settings = replace(settings, inputs=tuple(description.inputs), ids=description.ids)
+        spec = description.seen | {name: description.fields[name] for name in algorithm.learned}
         skip = settings.on_error == "skip"
         demos = None if dataset is None else checked_demos(dataset, spec, pool, skip, display)
-        setup = Setup(algorithm, settings, options, world, demos, helper, run, grounds[0], pool, relief)
+        setup = Setup(algorithm, settings, options, description, demos, helper, run, runners[0], pool, guard)
         if start and _is_finished(setup, start, allow_changes):
             made = run.record["counters"]
             display.say(
@@ -140,14 +140,14 @@ def learn(
         import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
         from streamtrain.algorithms.actor import build_actor
         from streamtrain.training.building import made_early
-        from streamtrain.training.session import Fitting
+        from streamtrain.training.session import TrainingSession
 
         if settings.model and not settings.init_from:
             model = user_code.load(settings.model, "--model")
-        built = build_actor(world, settings, made_early(model, settings.seed), run if start else None)
+        built = build_actor(description, settings, made_early(model, settings.seed), run if start else None)
         kind = getattr(import_module(f"streamtrain.algorithms.{algorithm.name}"), algorithm.name.capitalize())
-        course = kind(setup, built, start, callbacks)
-        fitting = Fitting(course, built, pool, relief, run, display, start, grounds, has_objects)
+        job = kind(setup, built, start, callbacks)
+        fitting = TrainingSession(job, built, pool, guard, run, display, start, runners, has_objects)
         if not resumed:
             stack.enter_context(run.claimed())
         fitting.run(callbacks, deadline)
@@ -168,19 +168,20 @@ def _is_finished(setup: Setup, start: Checkpoint, allow_changes: bool) -> bool:
     now = {name: value for name, value in setup.config.items() if name != helper}
     before = now | run.record["algorithm"]["config"]
     in_the_data = [] if same else ["the demonstrations differ"]
-    check_changes(run, before, now, setup.world.fields, in_the_data, allow_changes, LIMITS)
+    check_changes(run, before, now, setup.description.fields, in_the_data, allow_changes, LIMITS)
     progress = RoundProgress.of(start, setup.options)
     return is_finished(run, progress, setup.settings)
 
 
 def _summary(setup: Setup) -> dict[str, str]:
-    world, demos = setup.world, setup.demos
+    description, demos = setup.description, setup.demos
     return {
-        "env": setup.ground.name,
+        "env": setup.runner.name,
         "inputs": aligned(
-            (name, repr(field), "embedded" * (name in world.ids)) for name, field in world.inputs.items()
+            (name, repr(field), "embedded" * (name in description.ids))
+            for name, field in description.inputs.items()
         ),
-        "action": f"{world.actions}{', masked by info[action_mask]' * world.masked}",
+        "action": f"{description.actions}{', masked by info[action_mask]' * description.masked}",
         "demos": f"{len(demos.lengths)} episodes ({sum(demos.lengths.values()):,} steps)" if demos else "",
         "start": setup.settings.init_from or "",
     }

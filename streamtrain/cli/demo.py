@@ -9,7 +9,7 @@ from streamtrain.cli.flags import Parser, add_settings, given_settings
 from streamtrain.envs import cartpole
 from streamtrain.runs.folder import RunFolder
 from streamtrain.settings.definitions import Settings
-from streamtrain.storage.atomic import publish_text
+from streamtrain.storage.atomic import write_text
 from streamtrain.training.trainer import Trainer
 from streamtrain.workflows.collect import collect
 from streamtrain.workflows.rollout import rollout
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         folder.path, cartpole.make_env, episodes=_TESTS, parallel=_TESTS, workers=values.get("workers")
     )
     outcome = {name: result[name] for name in ("episodes", "success_rate", "mean_return")}
-    publish_text(folder / "demo.json", json.dumps(outcome, indent=2) + "\n")
+    write_text(folder / "demo.json", json.dumps(outcome, indent=2) + "\n")
     run_dir = shlex.quote(str(folder.path))
     print(
         f"\nsuccess: {result['success_rate']:.0%} on {_TESTS} unseen seeds "

@@ -1,11 +1,11 @@
-"""Run a frozen encoder over a dataset's pictures once. A policy trained on that takes pictures."""
+"""Run a frozen encoder over a dataset's images once. A policy trained on that takes images."""
 
 import argparse
 import shlex
 from pathlib import Path
 
 from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings, given_settings
-from streamtrain.planning.sources import anchored, open_source
+from streamtrain.planning.sources import open_source, with_absolute_paths
 from streamtrain.runs.display import Display
 from streamtrain.settings.definitions import Settings
 from streamtrain.workflows.embed import embed
@@ -21,6 +21,6 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = anchored(Settings.from_values(given_settings(arguments)))
+    settings = with_absolute_paths(Settings.from_values(given_settings(arguments)))
     print(embed(open_source(settings), settings, Path(arguments.out).expanduser(), Display()))
     print(f"Train on it with: streamtrain fit --episodes-dir {shlex.quote(arguments.out)}")

@@ -21,7 +21,7 @@ COMMANDS = {
     "evaluate": "measure a run's predictions against recorded labels",
     "rollout": "measure a policy's success in a Gymnasium environment",
     "export": "write a checked policy as LiteRT, ONNX, SavedModel or HDF5",
-    "embed": "run a frozen encoder over a dataset's pictures once",
+    "embed": "run a frozen encoder over a dataset's images once",
     "collect": "record episodes of an expert or a policy",
     "dagger": "correct a policy with an expert's labels on the states it reaches",
     "ppo": "improve a policy by its rewards, from scratch or from a cloned run",

@@ -18,9 +18,9 @@ class Command:
         parser.usage = "%(prog)s --env ID --steps N [flags]"
         add_run_flags(parser)
         add_settings(parser, kind=algorithm.options)
-        defaults = algorithm.usual | {
+        defaults = algorithm.defaults | {
             name: f"{value}; with no memory {algorithm.without_memory[name]}"
-            for name, value in algorithm.usual.items()
+            for name, value in algorithm.defaults.items()
             if name in algorithm.without_memory
         }
         add_settings(parser, algorithm.settings, helps=HELPS, defaults=defaults | {"patience_on": "return"})

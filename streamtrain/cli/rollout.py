@@ -17,8 +17,8 @@ from streamtrain.cli.flags import (
 from streamtrain.envs.results import in_words
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.report import write_report
-from streamtrain.storage.atomic import publish_text
-from streamtrain.workflows.rollout import SETTINGS, USUAL_EPISODES, USUAL_SEED, rollout
+from streamtrain.storage.atomic import write_text
+from streamtrain.workflows.rollout import DEFAULT_EPISODES, DEFAULT_SEED, SETTINGS, rollout
 
 
 def add_flags(parser: Parser) -> None:
@@ -28,7 +28,7 @@ def add_flags(parser: Parser) -> None:
         "--episodes",
         metavar="N",
         type=int,
-        default=USUAL_EPISODES,
+        default=DEFAULT_EPISODES,
         help="in each environment (default: %(default)s)",
     )
     parser.add_argument(
@@ -36,7 +36,7 @@ def add_flags(parser: Parser) -> None:
         dest="first_seed",
         metavar="N",
         type=int,
-        default=USUAL_SEED,
+        default=DEFAULT_SEED,
         help="of the first episode (default: %(default)s)",
     )
     add_checkpoint_flag(parser)
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
     if result["success_rate"] is None and not arguments.json:
         print("The environment does not say what success is. Give a rule, such as --success 'return>=100'.")
     if out:
-        publish_text(out / "results.json", text + "\n")
+        write_text(out / "results.json", text + "\n")
         if own and (folder := RunFolder.open(folder.path)).has_ended:
             write_report(folder)
         if not arguments.json:

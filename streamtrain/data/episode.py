@@ -87,7 +87,7 @@ def describe_episode(loader: EpisodeLoader, key: str, fields: Container[str] | N
     return spec, {name: error for name, error in found.items() if isinstance(error, EpisodeError)}
 
 
-def usual_field(lengths: Mapping[str, int]) -> str:
+def default_field(lengths: Mapping[str, int]) -> str:
     """The field whose number of rows is the episode's: the action, or else one that most agree with."""
     counts = list(lengths.values())
     return max(lengths, key=lambda name: (role(name) == "action", counts.count(lengths[name])))
@@ -192,10 +192,10 @@ def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
 
 
 def _mismatch(lengths: dict[str, int]) -> str:
-    usual = usual_field(lengths)
-    odd = {name: rows for name, rows in lengths.items() if rows != lengths[usual]}
+    default = default_field(lengths)
+    odd = {name: rows for name, rows in lengths.items() if rows != lengths[default]}
     message = listing(f"{name!r} has {rows} rows" for name, rows in odd.items())
-    message = f"field {message}, but {usual!r} has {lengths[usual]}. Every field needs one row per step"
-    if set(odd.values()) == {lengths[usual] + 1}:
+    message = f"field {message}, but {default!r} has {lengths[default]}. Every field needs one row per step"
+    if set(odd.values()) == {lengths[default] + 1}:
         message += "; if the extra row is the final observation, drop it in load()"
     return message

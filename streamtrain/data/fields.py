@@ -14,9 +14,9 @@ DISCRETE_HEADS = ("categorical", "binary")
 SAMPLING_HEADS = ("mixture", "flow")
 HEADS = ("mse", "l1", *DISCRETE_HEADS, *SAMPLING_HEADS)
 
-_SMALLEST_PICTURE = 16  # pixels a side; anything smaller is a grid of numbers
+_SMALLEST_IMAGE = 16  # pixels a side; anything smaller is a grid of numbers
 _MOST_CHANNELS = 15
-_PICTURE_WORDS = re.compile(r"depth|mask|image|img|rgb|pixel|cam|frame", re.IGNORECASE)
+_IMAGE_WORDS = re.compile(r"depth|mask|image|img|rgb|pixel|cam|frame", re.IGNORECASE)
 _OUTPUT = re.compile(
     r"(?:(?P<name>[^=]+)=)?(?P<source>[^=@]+?)(?:@(?P<shift>[+-]?\d+))?(?::(?P<head>[^:\[\]@]+))?"
 )
@@ -52,16 +52,16 @@ def fields_record(spec: Spec) -> dict[str, dict[str, object]]:
     return {name: {"shape": list(field.shape), "dtype": field.dtype.name} for name, field in spec.items()}
 
 
-def picture_layout(name: str, field: FieldSpec) -> str | None:
-    """`HWC`, `CHW` or `HW` if the field holds pictures, else None."""
-    large = [side >= _SMALLEST_PICTURE for side in field.shape]
+def image_layout(name: str, field: FieldSpec) -> str | None:
+    """`HWC`, `CHW` or `HW` if the field holds images, else None."""
+    large = [side >= _SMALLEST_IMAGE for side in field.shape]
     if not field.is_numeric:
         return None
     if len(large) == 3 and large[0] and large[1] and field.shape[2] <= _MOST_CHANNELS:
         return "HWC"
     if len(large) == 3 and large[1] and large[2] and field.shape[0] <= _MOST_CHANNELS:
         return "CHW"
-    if large == [True, True] and (field.dtype == np.uint8 or _PICTURE_WORDS.search(name)):
+    if large == [True, True] and (field.dtype == np.uint8 or _IMAGE_WORDS.search(name)):
         return "HW"
     return None
 
@@ -74,8 +74,8 @@ def shrunk(field: FieldSpec, layout: str, longest: int) -> tuple[int, int]:
 
 
 def is_colour(name: str, field: FieldSpec) -> bool:
-    """Whether the field holds RGB pictures from 0 to 255."""
-    layout = picture_layout(name, field)
+    """Whether the field holds RGB images from 0 to 255."""
+    layout = image_layout(name, field)
     return (
         layout in ("HWC", "CHW") and field.dtype == np.uint8 and field.shape[0 if layout == "CHW" else 2] == 3
     )
@@ -112,7 +112,7 @@ class Output:
             raise StreamtrainError(f"output {text!r} selects nothing of {field}, which is {spec[field]}")
         if head is not None and head not in HEADS:
             raise StreamtrainError(f"output {text!r}: {unknown('head', head, HEADS)}")
-        return cls(name or source, field, part, int(shift or 0), head or _usual_head(spec[field]))
+        return cls(name or source, field, part, int(shift or 0), head or _default_head(spec[field]))
 
     def __str__(self) -> str:
         source = str(Selection(self.field, self.part))
@@ -131,7 +131,7 @@ def check_numeric(names: Collection[str], spec: Spec) -> None:
             )
 
 
-def _usual_head(field: FieldSpec) -> str:
+def _default_head(field: FieldSpec) -> str:
     if field.dtype.kind == "b":
         return "binary"
     return "categorical" if field.dtype.kind in "iu" and field.size == 1 else "mse"

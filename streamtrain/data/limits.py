@@ -6,14 +6,14 @@ from streamtrain.errors import StreamtrainError
 from streamtrain.units import format_bytes, parse_bytes
 
 _VARIABLE = "STREAMTRAIN_MAX_BYTES"
-_USUAL_LIMIT = 8 << 30
+_DEFAULT_LIMIT = 8 << 30
 MOST_STEPS = 100_000_000  # in one episode
 MOST_PIXELS = 2**26  # per frame, twice 8K, for decoders that allocate on their own
 
 
 def _limit() -> int:
     try:
-        return parse_bytes(os.environ[_VARIABLE]) if os.environ.get(_VARIABLE) else _USUAL_LIMIT
+        return parse_bytes(os.environ[_VARIABLE]) if os.environ.get(_VARIABLE) else _DEFAULT_LIMIT
     except ValueError as error:
         raise StreamtrainError(f"{_VARIABLE} must be {error}") from None
 

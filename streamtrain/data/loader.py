@@ -77,8 +77,8 @@ def has_built_in_load(loader: EpisodeLoader) -> bool:
 
 def overrides(loader: EpisodeLoader, method: str) -> bool:
     """Whether the loader has its own version of one of `EpisodeLoader`'s methods."""
-    usual = getattr(EpisodeLoader, method)
-    return any(getattr(getattr(leaf, method), "__func__", None) is not usual for leaf in leaves(loader))
+    default = getattr(EpisodeLoader, method)
+    return any(getattr(getattr(leaf, method), "__func__", None) is not default for leaf in leaves(loader))
 
 
 _AT_FIRST = "_attributes_at_first"

@@ -44,8 +44,8 @@ class Selection:
 
 def parse_joined(text: str, names: Collection[str]) -> tuple[Selection, ...]:
     """`a,b[0:3]`. A stored name may hold a comma itself."""
-    pieces = [text] if text in names else [piece.strip() for piece in text.split(",")]
-    return tuple(Selection.parse(piece, names) for piece in pieces)
+    segments = [text] if text in names else [segment.strip() for segment in text.split(",")]
+    return tuple(Selection.parse(segment, names) for segment in segments)
 
 
 def joined(selections: Sequence[Selection], fields: Mapping[str, np.ndarray]) -> np.ndarray:

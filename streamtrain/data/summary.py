@@ -8,7 +8,7 @@ import numpy as np
 
 from streamtrain.data.columns import Column
 from streamtrain.data.episode import formatted, length_of
-from streamtrain.data.fields import FieldSpec, picture_layout
+from streamtrain.data.fields import FieldSpec, image_layout
 from streamtrain.data.reader import Reader
 from streamtrain.data.statistics import Moments, Statistics, merge_into
 from streamtrain.errors import StreamtrainError
@@ -20,14 +20,14 @@ _BLOCK_VALUES = 1 << 20  # read at a time, so that an episode may be larger than
 class Summary:
     length: int
     digest: str  # of the values read; the same wherever and however the episode is stored
-    statistics: Statistics  # per element; for pictures per channel, and none for uint8 pictures
+    statistics: Statistics  # per element; for images per channel, and none for uint8 images
     held_bytes: int = 0  # that `load` and `format` bring into memory, needed or not
 
 
 def summarize(reader: Reader, key: str) -> Summary:
     """Read an episode in blocks and refuse NaN and infinity.
 
-    uint8 pictures need no statistics and are costly to decode, so three frames stand for them.
+    uint8 images need no statistics and are costly to decode, so three frames stand for them.
     """
     entries = formatted(reader.loader, key)
     columns = reader.open(key, None, entries)
@@ -35,7 +35,7 @@ def summarize(reader: Reader, key: str) -> Summary:
     statistics: Statistics = {}
     for name, column in columns.items():
         field = reader.spec[name]
-        layout = picture_layout(name, field)
+        layout = image_layout(name, field)
         if layout and field.dtype == np.uint8 and not reader.is_label(name):
             for step in sorted({0, column.shape[0] // 2, column.shape[0] - 1}):
                 digest.update(column.read(step, step + 1).data)

@@ -34,20 +34,20 @@ class Label:
 class Task:
     inputs: Spec
     labels: dict[str, Label]
-    statistics: Statistics  # of the training split; uint8 pictures have none
-    embedded: frozenset[str] = frozenset()  # the inputs that hold an encoder's features of a picture
+    statistics: Statistics  # of the training split; uint8 images have none
+    embedded: frozenset[str] = frozenset()  # the inputs that hold an encoder's features of an image
 
 
 def define_task(
-    reader: ExampleReader, training: Statistics, held_out: Statistics, embedded: Collection[str] = ()
+    reader: ExampleReader, training: Statistics, validation: Statistics, embedded: Collection[str] = ()
 ) -> Task:
-    """Refuse labels that their heads cannot take. `held_out` serves only that, and to count classes."""
+    """Refuse labels that their heads cannot take. `validation` serves only that, and to count classes."""
     labels = {}
     for output in reader.outputs:
         key = label_key(output.name)
         if key not in training:
             raise StreamtrainError(f"output {output} has no label: every episode is too short for its shift")
-        classes = check_label(output, training[key].merged(held_out.get(key)))
+        classes = check_label(output, training[key].merged(validation.get(key)))
         labels[output.name] = Label(output, reader.spec[key], training[key], classes)
     inputs = {name: reader.spec[name] for name in reader.inputs}
     features = frozenset(name for name in inputs if name.removeprefix(GOAL_PREFIX) in embedded)

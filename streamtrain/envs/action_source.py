@@ -23,7 +23,7 @@ Expert = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Conduct:
+class ActionSource:
     """With neither a policy nor an expert, actions are random."""
 
     labels: bool = False  # the expert is asked at every step, and its answer is the `action`
@@ -55,16 +55,16 @@ class Actor:
     """For one episode. All of its draws follow from the seed, so the episode can be played again."""
 
     def __init__(
-        self, conduct: Conduct, expert: Expert | None, env: Any, seed: int, chosen: str | None
+        self, action_source: ActionSource, expert: Expert | None, env: Any, seed: int, chosen: str | None
     ) -> None:
-        self._conduct = conduct
+        self._action_source = action_source
         self._env = env
         self._chosen = chosen
         self._rng = np.random.default_rng([seed, 3])
         self._space = copy.deepcopy(env.action_space)  # which environments may share
         self._space.seed(int(self._rng.integers(2**31)))
         self._expert: Any = None
-        if expert is not None and (conduct.labels or conduct.expert_share):
+        if expert is not None and (action_source.labels or action_source.expert_share):
             with user_code.reporting("making the expert"):
                 self._expert = expert() if inspect.isclass(expert) else expert
             signature = inspect.signature(self._expert)
@@ -77,18 +77,18 @@ class Actor:
                 ) from None
 
     def choose(self, outputs: Arrays, observation: Any, info: Mapping[str, Any]) -> Choice:
-        conduct, mask = self._conduct, self._mask(info)
+        action_source, mask = self._action_source, self._mask(info)
         advice = self._advice(observation, info, mask)
-        guided = advice is not None and self._rng.random() < conduct.expert_share
-        if conduct.spread is not None:
-            drawn = self._drawn(outputs[ACTION + RAW_SUFFIX], conduct.spread)
+        guided = advice is not None and self._rng.random() < action_source.expert_share
+        if action_source.spread is not None:
+            drawn = self._drawn(outputs[ACTION + RAW_SUFFIX], action_source.spread)
             return Choice(drawn, to_action({ACTION: drawn}, self._space, None), False, False)
         own = to_action(outputs, self._space, self._chosen) if outputs else _random(self._space, mask)
         meant = executed = advice if guided else own
-        if conduct.noise and (conduct.labels or not guided):
+        if action_source.noise and (action_source.labels or not guided):
             executed = self._disturbed(meant, self._space, mask)
         agreed = advice is not None and _agree(own, advice, self._space)
-        return Choice(advice if conduct.labels else meant, executed, guided, agreed)
+        return Choice(advice if action_source.labels else meant, executed, guided, agreed)
 
     def _mask(self, info: Mapping[str, Any]) -> np.ndarray | None:
         if MASK not in info or type(self._space).__name__ != "Discrete":
@@ -104,7 +104,7 @@ class Actor:
         offered = {"env": self._env, "info": info}
         with user_code.reporting("the expert"):
             answer = self._expert(observation, **{name: offered[name] for name in self._wanted})
-        if answer is None and not self._conduct.labels:
+        if answer is None and not self._action_source.labels:
             return None
         values = dict(flat(list(answer) if isinstance(answer, tuple) else answer, ACTION))
         try:
@@ -126,13 +126,15 @@ class Actor:
         if isinstance(space, Mapping):
             return {key: self._disturbed(action[key], part, None) for key, part in space.items()}
         if hasattr(space, "low") and space.dtype.kind == "f":
-            moved = action + self._conduct.noise * half_range(space) * self._rng.standard_normal(space.shape)
-            return np.clip(moved, space.low, space.high).astype(space.dtype)
-        if self._conduct.noise > 1:
-            raise StreamtrainError(
-                f"--noise is a chance for {space}, so at most 1, not {self._conduct.noise:g}"
+            moved = action + self._action_source.noise * half_range(space) * self._rng.standard_normal(
+                space.shape
             )
-        return _random(space, mask) if self._rng.random() < self._conduct.noise else action
+            return np.clip(moved, space.low, space.high).astype(space.dtype)
+        if self._action_source.noise > 1:
+            raise StreamtrainError(
+                f"--noise is a chance for {space}, so at most 1, not {self._action_source.noise:g}"
+            )
+        return _random(space, mask) if self._rng.random() < self._action_source.noise else action
 
 
 def _random(space: Any, mask: np.ndarray | None) -> Any:

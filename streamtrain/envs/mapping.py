@@ -38,7 +38,7 @@ def flat(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
             yield from flat(item, f"{name}/{key}" if name else str(key))
 
 
-class Observer:
+class ObservationMapper:
     """Finds each input of a policy in what an environment gives.
 
     Args:
@@ -143,7 +143,7 @@ def _parsed(text: str, fields: Collection[str], flag: str) -> list[Selection]:
 def _alike(text: str, fields: Arrays) -> list[Selection] | None:
     """A definition in the dataset's names, in those of the environment."""
     try:
-        return _parsed(",".join(_bare(piece.strip()) for piece in text.split(",")), fields, "")
+        return _parsed(",".join(_bare(segment.strip()) for segment in text.split(",")), fields, "")
     except StreamtrainError:
         return None
 
@@ -159,7 +159,7 @@ def to_action(outputs: Arrays, space: Any, chosen: str | None, name: str = "") -
     if getattr(space, "shape", None) is None:
         raise StreamtrainError(f"cannot act in {space}. Wrap the environment in a gymnasium.ActionWrapper.")
     parts = (
-        _parsed(chosen, outputs, "--action") if chosen else [Selection(_usual_output(tuple(outputs), name))]
+        _parsed(chosen, outputs, "--action") if chosen else [Selection(_default_output(tuple(outputs), name))]
     )
     value = joined(parts, {part.field: np.asarray(outputs[part.field])[None] for part in parts})[0]
     if value.size != math.prod(space.shape):
@@ -191,7 +191,7 @@ def _named(parts: Sequence[Selection]) -> str:
 
 
 @cache
-def _usual_output(outputs: tuple[str, ...], key: str) -> str:
+def _default_output(outputs: tuple[str, ...], key: str) -> str:
     actions = [name for name in outputs if role(name) == "action"] or list(outputs)
     found = (
         namesake(key, outputs) if key else actions[0] if len(actions) == 1 else namesake("action", outputs)

@@ -18,21 +18,21 @@ from streamtrain.envs.action_source import Expert
 from streamtrain.envs.factory import EnvMaker
 from streamtrain.envs.goals import read_goals
 from streamtrain.envs.results import summarize
-from streamtrain.envs.simulator import Move, Outcome, Reply, Simulator, Trial, episode_name
+from streamtrain.envs.simulator import EpisodeConfig, Move, Outcome, Reply, Simulator, episode_name
 from streamtrain.envs.success import OF_THE_WHOLE, parse_rules
 from streamtrain.envs.video import require_codec
 from streamtrain.errors import EpisodeError, StreamtrainError
 from streamtrain.runtime.policy import Arrays, Policy, State, draw_noise, noise_generator
 from streamtrain.runtime.signature import InputPort, Signature
 from streamtrain.settings.definitions import Settings
-from streamtrain.stream.pool import Duty, Job, Pool, default_workers
+from streamtrain.stream.pool import Pool, PoolRole, WorkerFunction, default_workers
 
-_DUTY = Duty("simulator", "running", most_crashes=2)
+_ROLE = PoolRole("simulator", "running", most_crashes=2)
 
 
 @dataclass
-class _Seat:
-    trial: Trial
+class _EnvSlot:
+    episode_config: EpisodeConfig
     signature: Signature
     rng: np.random.Generator
     reply: Reply | None = None
@@ -52,7 +52,7 @@ class NoPolicy(Policy):
         return {}, state
 
 
-class Ground:
+class EnvRunner:
     """One kind of environment, in processes that last until it is closed.
 
     Args:
@@ -79,22 +79,22 @@ class Ground:
             )
         if settings.videos:
             require_codec()
-        self._seats = 1 if live else settings.parallel
-        workers = min(self._seats, default_workers() if settings.workers is None else settings.workers)
+        self._slots = 1 if live else settings.parallel
+        workers = min(self._slots, default_workers() if settings.workers is None else settings.workers)
         # A pool of one for each process, since an episode has to stay where its environment is.
         self._stack = contextlib.ExitStack()
         self._pools = [
-            self._stack.enter_context(Pool(min(1, workers), settings.load_timeout, _DUTY))
+            self._stack.enter_context(Pool(min(1, workers), settings.load_timeout, _ROLE))
             for _ in range(max(1, workers))
         ]
         for pool in self._pools:
             self._stack.enter_context(pool.checking(check))
-        self._jobs: list[Job] = []
+        self._jobs: list[WorkerFunction] = []
 
     def try_out(self, policy: Policy, seed: int) -> None:
         """One step, to find out now what would go wrong later."""
         (goal,) = read_goals(self._settings, policy.signature, 1)
-        self.collect(policy, [Trial(seed, goal, horizon=1)])
+        self.collect(policy, [EpisodeConfig(seed, goal, horizon=1)])
 
     def measure(
         self,
@@ -107,8 +107,8 @@ class Ground:
         """Play an episode for each seed, with its files in the given folders, and `summarize` them."""
         stem = re.sub(r"[^\w.-]+", "_", self.name)
         goals = read_goals(self._settings, policy.signature, len(seeds))
-        trials = [
-            Trial(
+        rollouts = [
+            EpisodeConfig(
                 seed,
                 goal,
                 videos / f"{stem}-{seed}.mp4" if videos and number < self._settings.videos else None,
@@ -117,19 +117,23 @@ class Ground:
             for number, (seed, goal) in enumerate(zip(seeds, goals, strict=True))
         ]
         before = self._restarts
-        result = summarize(self.name, self.collect(policy, trials, advance), self._rules)
-        films = [str(trial.video) for trial in trials if trial.video and trial.video.exists()]
+        result = summarize(self.name, self.collect(policy, rollouts, advance), self._rules)
+        films = [
+            str(episode_config.video)
+            for episode_config in rollouts
+            if episode_config.video and episode_config.video.exists()
+        ]
         return result | {"restarts": self._restarts - before, "videos": films}
 
     def collect(
-        self, policy: Policy, trials: Sequence[Trial], advance: Callable[[], None] = lambda: None
+        self, policy: Policy, rollouts: Sequence[EpisodeConfig], advance: Callable[[], None] = lambda: None
     ) -> list[Outcome]:
         """In the order of the trials, whose seeds differ. `advance` is called as each ends."""
         outcomes = {}
-        for outcome in self._play(policy, trials):
+        for outcome in self._play(policy, rollouts):
             outcomes[outcome.seed] = outcome
             advance()
-        return [outcomes[trial.seed] for trial in trials]
+        return [outcomes[episode_config.seed] for episode_config in rollouts]
 
     def spaces(self) -> tuple[Any, Any]:
         """Of observations and of actions, once an episode has been played."""
@@ -141,37 +145,39 @@ class Ground:
         """None if nothing says what success is."""
         return outcome.met.get(self._rules[0].name, False) if self._rules else outcome.met.get("success")
 
-    def _play(self, policy: Policy, trials: Sequence[Trial]) -> Iterator[Outcome]:
+    def _play(self, policy: Policy, rollouts: Sequence[EpisodeConfig]) -> Iterator[Outcome]:
         """Each episode as it ends."""
         self._jobs = self._jobs or [pool.job(self._simulator) for pool in self._pools]
-        count = min(self._seats, len(trials), policy._most_episodes or len(trials))
+        count = min(self._slots, len(rollouts), policy._most_episodes or len(rollouts))
         blank = {port.name: np.zeros((1, *port.shape), port.dtype) for port in policy.signature.inputs}
         blank |= {port.name: np.zeros((1, *port.shape), np.float32) for port in policy.signature.noise}
-        waiting, state = deque(trials), policy._initial_state(count)
-        seats: dict[int, _Seat] = {}
-        while waiting or seats:
+        waiting, state = deque(rollouts), policy._initial_state(count)
+        slots: dict[int, _EnvSlot] = {}
+        while waiting or slots:
             for number in range(count):
-                if number not in seats and waiting:
-                    seats[number] = _Seat(
-                        trial := waiting.popleft(), policy.signature, noise_generator(trial.seed)
+                if number not in slots and waiting:
+                    slots[number] = _EnvSlot(
+                        episode_config := waiting.popleft(),
+                        policy.signature,
+                        noise_generator(episode_config.seed),
                     )
-            self._advance(seats)
+            self._advance(slots)
             rows = [blank] * count
-            for number, seat in list(seats.items()):
-                assert seat.reply is not None
-                if seat.reply.inputs is None:
-                    del seats[number]
-                    yield seat.reply.outcome
+            for number, slot in list(slots.items()):
+                assert slot.reply is not None
+                if slot.reply.inputs is None:
+                    del slots[number]
+                    yield slot.reply.outcome
                 else:
-                    rows[number] = seat.reply.inputs | draw_noise(policy.signature, seat.rng)
-            if seats:
-                beginning = [number in seats and not seats[number].steps for number in range(count)]
+                    rows[number] = slot.reply.inputs | draw_noise(policy.signature, slot.rng)
+            if slots:
+                beginning = [number in slots and not slots[number].steps for number in range(count)]
                 state = _afresh(policy, state, beginning)
                 outputs, state = policy._step(
                     {name: np.concatenate([row[name] for row in rows]) for name in blank}, state
                 )
-                for number, seat in seats.items():
-                    seat.steps.append({name: values[number].copy() for name, values in outputs.items()})
+                for number, slot in slots.items():
+                    slot.steps.append({name: values[number].copy() for name, values in outputs.items()})
 
     def __enter__(self) -> Self:
         return self
@@ -186,14 +192,14 @@ class Ground:
     def _restarts(self) -> int:
         return sum(pool.replacements for pool in self._pools)
 
-    def _advance(self, seats: dict[int, _Seat]) -> None:
+    def _advance(self, slots: dict[int, _EnvSlot]) -> None:
         """Begin each new episode, and take the latest step of each other."""
         moves = [
-            Move(number, None if seat.reply else (seat.trial, seat.signature), seat.steps[-1:])
-            for number, seat in seats.items()
+            Move(number, None if slot.reply else (slot.episode_config, slot.signature), slot.steps[-1:])
+            for number, slot in slots.items()
         ]
         shares = [
-            [move for move in moves if move.seat % len(self._pools) == place]
+            [move for move in moves if move.slot % len(self._pools) == place]
             for place in range(len(self._pools))
         ]
         sent = [
@@ -208,22 +214,24 @@ class Ground:
             except EpisodeError as error:
                 replies, blamed = [None] * len(share), error
             for move, reply in zip(share, replies, strict=True):
-                seat = seats[move.seat]
-                if blamed and blamed.key == episode_name(seat.trial.seed):
-                    reply = _crashed(seat, blamed)
-                seat.reply = reply or _replayed(pool, job, move.seat, seat)
+                slot = slots[move.slot]
+                if blamed and blamed.key == episode_name(slot.episode_config.seed):
+                    reply = _crashed(slot, blamed)
+                slot.reply = reply or _replayed(pool, job, move.slot, slot)
 
 
-def _replayed(pool: Pool, job: Job, number: int, seat: _Seat) -> Reply:
+def _replayed(pool: Pool, job: WorkerFunction, number: int, slot: _EnvSlot) -> Reply:
     """Alone, so that an episode which kills its process costs the others nothing."""
     try:
-        return pool.result(pool.submit(job, [Move(number, (seat.trial, seat.signature), seat.steps)]))[0]
+        return pool.result(
+            pool.submit(job, [Move(number, (slot.episode_config, slot.signature), slot.steps)])
+        )[0]
     except EpisodeError as error:
-        return _crashed(seat, error)
+        return _crashed(slot, error)
 
 
-def _crashed(seat: _Seat, error: EpisodeError) -> Reply:
-    so_far = seat.reply.outcome if seat.reply else Outcome(seat.trial.seed)
+def _crashed(slot: _EnvSlot, error: EpisodeError) -> Reply:
+    so_far = slot.reply.outcome if slot.reply else Outcome(slot.episode_config.seed)
     return Reply(replace(so_far, crash=error.reason), None)
 
 

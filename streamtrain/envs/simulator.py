@@ -15,25 +15,25 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from streamtrain.data.seeding import GlobalGenerators
-from streamtrain.envs.action_source import ACTION, EXECUTED, GUIDED, Actor, Conduct, Expert
+from streamtrain.envs.action_source import ACTION, EXECUTED, GUIDED, ActionSource, Actor, Expert
 from streamtrain.envs.factory import EnvMaker
-from streamtrain.envs.mapping import OBSERVATION, DivergedError, Observer, flat, to_action
+from streamtrain.envs.mapping import OBSERVATION, DivergedError, ObservationMapper, flat, to_action
 from streamtrain.envs.recording import Recording
-from streamtrain.envs.success import Judge, parse_rules
-from streamtrain.envs.video import Film
+from streamtrain.envs.success import SuccessTracker, parse_rules
+from streamtrain.envs.video import VideoWriter
 from streamtrain.errors import StreamtrainError, own_traceback
 from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import Signature
 from streamtrain.settings.definitions import Settings
-from streamtrain.storage.atomic import publish_arrays
+from streamtrain.storage.atomic import write_arrays
 from streamtrain.stream.worker import announce
 
 _LONGEST = 10_000  # steps, where neither the user nor the environment's spec sets a limit
-_USUAL_FRAME_RATE = 30
+_DEFAULT_FRAME_RATE = 30
 
 
 @dataclass(frozen=True)
-class Trial:
+class EpisodeConfig:
     """All that decides an episode, but for the policy."""
 
     seed: int
@@ -41,12 +41,12 @@ class Trial:
     video: Path | None = None
     file: Path | None = None
     horizon: int | None = None
-    conduct: Conduct | None = None  # to collect the episode; else the policy simply acts
+    action_source: ActionSource | None = None  # to collect the episode; else the policy simply acts
 
 
 class Move(NamedTuple):
-    seat: int
-    begin: tuple[Trial, Signature] | None  # before taking the steps; None to go on
+    slot: int
+    begin: tuple[EpisodeConfig, Signature] | None  # before taking the steps; None to go on
     steps: Sequence[Arrays]  # the policy's outputs
 
 
@@ -82,7 +82,7 @@ class Simulator:
         self.settings = settings
         self.live = live
         self.expert = expert
-        self._observers: dict[Signature, Observer] = {}
+        self._observers: dict[Signature, ObservationMapper] = {}
         self.rules = parse_rules(settings.success)
         self._envs: dict[int, tuple[Any, str | None]] = {}
         self._episodes: dict[int, _Episode] = {}
@@ -93,28 +93,28 @@ class Simulator:
             env = self._env(0, None)
             return [getattr(env, "observation_space", None), env.action_space]
         if request == "close":
-            for seat in list(self._envs):
-                self._close(seat)
+            for slot in list(self._envs):
+                self._close(slot)
             return []
         return [self._make(move) for move in request]
 
     def _make(self, move: Move) -> Reply | None:
         if move.begin:
-            trial, signature = move.begin
+            episode_config, signature = move.begin
             if signature not in self._observers:
-                self._observers[signature] = Observer(
+                self._observers[signature] = ObservationMapper(
                     signature, self.settings.observations, self.settings.define
                 )
-            self._episodes[move.seat] = _Episode(self, trial, self._observers[signature])
-        if (episode := self._episodes.get(move.seat)) is None:
+            self._episodes[move.slot] = _Episode(self, episode_config, self._observers[signature])
+        if (episode := self._episodes.get(move.slot)) is None:
             return None
         outcome = episode.outcome
         try:
             announce(episode_name(outcome.seed))
             steps: Iterable[Arrays] = move.steps
             if move.begin:
-                mode = "human" if self.live else "rgb_array" if trial.video else None
-                env = self._env(move.seat, mode)
+                mode = "human" if self.live else "rgb_array" if episode_config.video else None
+                env = self._env(move.slot, mode)
                 with episode.generators.standing_in():
                     episode.begin(env)
                 steps = steps if signature.outputs else itertools.repeat({})  # no policy is waited for
@@ -129,11 +129,11 @@ class Simulator:
         except Exception as error:
             declared = {DivergedError.__name__, *self.settings.env_errors}
             if not declared & {kind.__name__ for kind in type(error).__mro__}:
-                raise StreamtrainError(self._undeclared(error, outcome, move.seat in self._envs)) from None
+                raise StreamtrainError(self._undeclared(error, outcome, move.slot in self._envs)) from None
             outcome.error, episode.inputs = f"{type(error).__name__}: {error}", None
-            self._close(move.seat)
+            self._close(move.slot)
         if episode.inputs is None:
-            self._episodes.pop(move.seat).finish()
+            self._episodes.pop(move.slot).finish()
         return Reply(outcome, episode.inputs)
 
     def _undeclared(self, error: Exception, outcome: Outcome, was_made: bool) -> str:
@@ -147,50 +147,58 @@ class Simulator:
             f"{outcome.seed}:\n\n{own_traceback(error)}{'' if isinstance(error, ImportError) else advice}"
         )
 
-    def _env(self, seat: int, render_mode: str | None) -> Any:
-        if seat in self._envs and render_mode not in (None, self._envs[seat][1]):
-            self._close(seat)
-        if seat not in self._envs:
-            self._envs[seat] = self.maker(render_mode), render_mode
-        return self._envs[seat][0]
+    def _env(self, slot: int, render_mode: str | None) -> Any:
+        if slot in self._envs and render_mode not in (None, self._envs[slot][1]):
+            self._close(slot)
+        if slot not in self._envs:
+            self._envs[slot] = self.maker(render_mode), render_mode
+        return self._envs[slot][0]
 
-    def _close(self, seat: int) -> None:
+    def _close(self, slot: int) -> None:
         with contextlib.suppress(Exception):  # a broken simulator may fail in this too
-            self._envs.pop(seat)[0].close()
+            self._envs.pop(slot)[0].close()
 
 
 class _Episode:
-    def __init__(self, simulator: Simulator, trial: Trial, observer: Observer) -> None:
-        self.outcome = Outcome(trial.seed)
+    def __init__(
+        self, simulator: Simulator, episode_config: EpisodeConfig, mapper: ObservationMapper
+    ) -> None:
+        self.outcome = Outcome(episode_config.seed)
         self.inputs: Arrays | None = None
-        self.generators = GlobalGenerators(trial.seed)
+        self.generators = GlobalGenerators(episode_config.seed)
         self._simulator = simulator
         self._settings = simulator.settings
-        self._trial = trial
-        self._observer = observer
+        self._episode_config = episode_config
+        self._mapper = mapper
         self._actor: Actor | None = None
-        self._film: Film | None = None
+        self._video_writer: VideoWriter | None = None
         self._recording: Recording | None = None
 
     def begin(self, env: Any) -> None:
-        trial, spec = self._trial, getattr(env, "spec", None)
+        episode_config, spec = self._episode_config, getattr(env, "spec", None)
         self._env = env
         limit = self._settings.horizon or getattr(spec, "max_episode_steps", None) or _LONGEST
-        self._horizon = min(trial.horizon or limit, limit)
-        self._judge = Judge(self._simulator.rules, getattr(spec, "reward_threshold", None))
+        self._horizon = min(episode_config.horizon or limit, limit)
+        self._success_tracker = SuccessTracker(self._simulator.rules, getattr(spec, "reward_threshold", None))
         if hasattr(env, "unwrapped"):  # for those that pass over the seed of `reset`, as Meta-World does
-            env.unwrapped.np_random = np.random.default_rng(trial.seed)
-        observation, info = env.reset(seed=trial.seed)
+            env.unwrapped.np_random = np.random.default_rng(episode_config.seed)
+        observation, info = env.reset(seed=episode_config.seed)
         self._latest = observation, info
-        if trial.conduct:
-            self._actor = Actor(trial.conduct, self._simulator.expert, env, trial.seed, self._settings.action)
-        if trial.file or trial.conduct:
+        if episode_config.action_source:
+            self._actor = Actor(
+                episode_config.action_source,
+                self._simulator.expert,
+                env,
+                episode_config.seed,
+                self._settings.action,
+            )
+        if episode_config.file or episode_config.action_source:
             self._recording = Recording(self._observed())
-        if trial.video:
-            rate = getattr(env, "metadata", {}).get("render_fps") or _USUAL_FRAME_RATE
-            self._film = Film(trial.video, rate / self._settings.frame_skip)
-            self._film.add(env.render())
-        self.inputs = self._observer(observation, info, trial.goal)
+        if episode_config.video:
+            rate = getattr(env, "metadata", {}).get("render_fps") or _DEFAULT_FRAME_RATE
+            self._video_writer = VideoWriter(episode_config.video, rate / self._settings.frame_skip)
+            self._video_writer.add(env.render())
+        self.inputs = self._mapper(observation, info, episode_config.goal)
 
     def step(self, outputs: Arrays) -> None:
         outcome = self.outcome
@@ -205,35 +213,45 @@ class _Episode:
         outcome.length += 1
         truncated = bool(truncated) or outcome.length >= self._horizon
         facts = {"return": outcome.total, "reward": reward, "length": outcome.length}
-        self._judge.note(
+        self._success_tracker.note(
             info, facts | {"terminated": terminated, "truncated": truncated}, terminated or truncated
         )
-        if self._settings.stop_on_success and self._judge.succeeded and not (terminated or truncated):
+        if (
+            self._settings.stop_on_success
+            and self._success_tracker.succeeded
+            and not (terminated or truncated)
+        ):
             truncated = True
-            self._judge.note(info, facts, ended=True)
+            self._success_tracker.note(info, facts, ended=True)
         if self._recording:
             ends = {"terminated": np.bool_(terminated), "truncated": np.bool_(truncated)}
             self._recording.add(self._observed(), {**chosen, "reward": np.float64(reward), **ends})
-        if self._film and (outcome.length % self._settings.frame_skip == 0 or terminated or truncated):
-            self._film.add(self._env.render())
+        if self._video_writer and (
+            outcome.length % self._settings.frame_skip == 0 or terminated or truncated
+        ):
+            self._video_writer.add(self._env.render())
         if terminated or truncated:
-            outcome.met, outcome.info_keys, self.inputs = self._judge.met, sorted(self._judge.keys_seen), None
+            outcome.met, outcome.info_keys, self.inputs = (
+                self._success_tracker.met,
+                sorted(self._success_tracker.keys_seen),
+                None,
+            )
         else:
-            self.inputs = self._observer(observation, info, self._trial.goal)
+            self.inputs = self._mapper(observation, info, self._episode_config.goal)
 
     def finish(self) -> None:
-        if self._film:
-            self._film.close()
+        if self._video_writer:
+            self._video_writer.close()
         if self._recording and not self.outcome.error:
-            if self._trial.file:
-                publish_arrays(self._trial.file, self._recording.arrays())
+            if self._episode_config.file:
+                write_arrays(self._episode_config.file, self._recording.arrays())
             else:
                 self.outcome.episode = self._recording.arrays()
 
     def _observed(self) -> Arrays:
         if not self._actor:
             return dict(flat(self._latest[0], OBSERVATION))
-        observed = self._observer.recorded(*self._latest)
+        observed = self._mapper.recorded(*self._latest)
         if broken := [
             name for name, it in observed.items() if it.dtype.kind == "f" and not np.isfinite(it).all()
         ]:

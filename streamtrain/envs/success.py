@@ -21,7 +21,7 @@ _TESTS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
     "": operator.ne,
 }
-_USUAL_KEYS = ("is_success/task", "is_success", "success")
+_DEFAULT_KEYS = ("is_success/task", "is_success", "success")
 OF_THE_WHOLE = ("return", "length")
 NO_MEASURE = "the environment does not say what success is. Give a rule, such as --success 'return>0'."
 
@@ -53,7 +53,7 @@ def parse_rules(texts: Sequence[str]) -> list[Rule]:
     return rules
 
 
-class Judge:
+class SuccessTracker:
     """Follows one episode. A rule is met if it holds at any step; one on return or length, if at the end.
 
     With no rules, it goes by the usual keys of `info`, or else by the environment's own `threshold`.
@@ -71,7 +71,7 @@ class Judge:
     def note(self, info: Mapping[str, Any], facts: Mapping[str, float], ended: bool) -> None:
         values: dict[str, Any] = {**dict(flat(info, "")), **facts}
         self.keys_seen.update(values)
-        for rule in self._rules or self._usual(values, ended):
+        for rule in self._rules or self._default(values, ended):
             if rule.key in values:
                 counts = ended or rule.key not in OF_THE_WHOLE
                 holds = (
@@ -85,8 +85,8 @@ class Judge:
     def succeeded(self) -> bool:
         return self.met.get(self._rules[0].name if self._rules else "success", False)
 
-    def _usual(self, values: Mapping[str, Any], ended: bool) -> list[Rule]:
-        if main := next((key for key in _USUAL_KEYS if key in values), None):
+    def _default(self, values: Mapping[str, Any], ended: bool) -> list[Rule]:
+        if main := next((key for key in _DEFAULT_KEYS if key in values), None):
             others = [key for key in values if key.startswith("is_success/") and key != main]
             return [Rule("success", main), *(Rule(key.partition("/")[2], key) for key in others)]
         if ended and not self.met and self._threshold is not None:

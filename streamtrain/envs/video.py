@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from streamtrain.errors import StreamtrainError, require
-from streamtrain.storage.atomic import publishing
+from streamtrain.storage.atomic import atomic_file
 
 
 def require_codec() -> Any:
     return require("av", "video", "filming episodes")
 
 
-class Film:
+class VideoWriter:
     """Frames are encoded as they come. The file appears at `close`."""
 
     def __init__(self, path: Path, rate: float) -> None:
@@ -30,7 +30,7 @@ class Film:
 
     def add(self, frame: Any) -> None:
         if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.dtype != np.uint8:
-            raise StreamtrainError("cannot film this environment: its render() gives no uint8 picture")
+            raise StreamtrainError("cannot film this environment: its render() gives no uint8 image")
         even = np.pad(frame[..., :3], [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
         if not self._begun:
             self._codec.height, self._codec.width = even.shape[:2]
@@ -41,5 +41,5 @@ class Film:
         if self._begun:
             self._container.mux(self._stream.encode())
             self._container.close()
-            with publishing(self._path) as draft:
-                draft.write_bytes(self._data.getbuffer())
+            with atomic_file(self._path) as temporary:
+                temporary.write_bytes(self._data.getbuffer())

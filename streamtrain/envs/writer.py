@@ -19,7 +19,7 @@ from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.common.alignment import apply_plan, plan_rows
 from streamtrain.formats.filetypes.npz import read_members
 from streamtrain.runtime.policy import Arrays
-from streamtrain.storage.atomic import locking, publish_arrays, writing
+from streamtrain.storage.atomic import locking, write_arrays, writing
 from streamtrain.storage.files import File
 
 _NAME = re.compile(r"episode_(\d+)\.npz")
@@ -96,16 +96,16 @@ class EpisodeWriter:
             self._next = max(self._next, number)
             while (path := self.folder / episode_file(self._next)).exists():
                 self._next += 1
-            publish_arrays(path, arrays)
+            write_arrays(path, arrays)
         self._spec, self._next = self._spec or spec, self._next + 1
         return path
 
     def _check(self, spec: Spec) -> None:
-        usual = self._spec or spec
+        default = self._spec or spec
         differences = [
-            f"{name} is {spec.get(name, 'absent')}, not {usual.get(name, 'absent')}"
-            for name in spec | usual
-            if repr(spec.get(name)) != repr(usual.get(name))
+            f"{name} is {spec.get(name, 'absent')}, not {default.get(name, 'absent')}"
+            for name in spec | default
+            if repr(spec.get(name)) != repr(default.get(name))
         ]
         if differences:
             raise StreamtrainError(f"the episode is unlike those in {self.folder}: {listing(differences, 5)}")

@@ -11,13 +11,13 @@ from typing import Any
 from streamtrain.errors import StreamtrainError, require, unknown
 from streamtrain.exporting.episodes import real_sequences
 from streamtrain.exporting.runner import RUNNER, runner_source
-from streamtrain.planning.sources import anchored
+from streamtrain.planning.sources import with_absolute_paths
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder, versions
 from streamtrain.runtime.exported import DESCRIPTION, FORMAT_VERSION
 from streamtrain.settings.definitions import Settings
-from streamtrain.storage.atomic import publishing_folder
+from streamtrain.storage.atomic import atomic_folder
 from streamtrain.training.loading import code_of, model_source, run_with_twin
 
 FORMATS = ("litert", "onnx", "savedmodel", "h5")
@@ -61,7 +61,7 @@ def export(
     if isinstance(dataset, str | os.PathLike | list | tuple):
         settings["episodes_dir"], dataset = dataset, None
     given = {name: value for name, value in settings.items() if value is not None}
-    source = anchored(Settings.from_values(given)).model or model_source(folder)
+    source = with_absolute_paths(Settings.from_values(given)).model or model_source(folder)
     given.pop("model", None)
 
     import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
@@ -81,23 +81,23 @@ def export(
     twin = stored_twin(folder, chosen, **code)
     Display(quiet, stderr=True).say(f"converting to {format}, and checking the result")
     origin = _origin(folder, checkpoint, chosen.update if chosen else None)
-    with publishing_folder(target.path, last=DESCRIPTION) as draft:
+    with atomic_folder(target.path, last=DESCRIPTION) as temporary:
 
         def described(entries: dict[str, Any], weights: str = "float32") -> dict[str, Any]:
             heading = {"format_version": FORMAT_VERSION, "format": format, "weights": weights}
-            return _store(draft, heading | entries | {"origin": origin, "sha256": _digests(draft)})
+            return _store(temporary, heading | entries | {"origin": origin, "sha256": _digests(temporary)})
 
-        (draft / RUNNER).write_text(runner_source(), "utf-8")
+        (temporary / RUNNER).write_text(runner_source(), "utf-8")
         if format == "h5":
-            description = described(converters.write_h5(twin, draft, model, signature))
-            found = check.of_h5(draft, description["model"], code)
+            description = described(converters.write_h5(twin, temporary, model, signature))
+            found = check.of_h5(temporary, description["model"], code)
         else:
-            description = described(converters.WRITERS[format](twin, draft))
-            found = check.of_runner(draft)
+            description = described(converters.WRITERS[format](twin, temporary))
+            found = check.of_runner(temporary)
         if quantize:  # the exact form has proved the conversion, so what remains is the rounding
-            description = described(converters.write_litert(twin, draft, quantize), quantize)
-            found = check.of_runner(draft, exact=False)
-        return _store(draft, description | {"check": found})
+            description = described(converters.write_litert(twin, temporary, quantize), quantize)
+            found = check.of_runner(temporary, exact=False)
+        return _store(temporary, description | {"check": found})
 
 
 def _check_choices(format: str, quantize: str | None) -> None:

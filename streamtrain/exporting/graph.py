@@ -77,17 +77,17 @@ def _own_state(twin: Twin, given: dict[str, Any]) -> list[keras.Variable]:
 def _step(
     twin: Twin, given: dict[str, Any], state: Sequence[Any], own: list[keras.Variable], paired: bool
 ) -> Step:
-    usual, kept = state[: len(twin._memory)], state[len(twin._memory) :]
+    default, kept = state[: len(twin._memory)], state[len(twin._memory) :]
     if not own:
-        return twin._step(given, usual, paired)
+        return twin._step(given, default, paired)
     with tf.init_scope():
         firsts = [variable.numpy() for variable in own]
     values = [
-        tf.where(usual[0][0, 0] > 0, part[0], first) if np.any(first) else part[0]
+        tf.where(default[0][0, 0] > 0, part[0], first) if np.any(first) else part[0]
         for part, first in zip(kept, firsts, strict=True)
     ]
     with keras.StatelessScope(list(zip(own, values, strict=True))) as scope:
-        step = twin._step(given, usual, paired)
+        step = twin._step(given, default, paired)
     return step._replace(state=[*step.state, *(scope.get_current_value(variable)[None] for variable in own)])
 
 

@@ -12,7 +12,7 @@ from streamtrain.data.columns import Column, LazyEpisode, Mapped
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.defaults import Defaults, guess_defaults
 from streamtrain.data.episode import augmented, columns_of, flattened, formatted
-from streamtrain.data.fields import FieldSpec, Output, Spec, picture_layout
+from streamtrain.data.fields import FieldSpec, Output, Spec, image_layout
 from streamtrain.data.loader import Episode, Wrapping, overrides
 from streamtrain.data.selection import Selection, joined, parse_joined
 from streamtrain.errors import StreamtrainError, listing, unknown
@@ -150,7 +150,7 @@ class Blend(Wrapping):
             return None
         if not fields[0].is_numeric:
             return fields[0]
-        if picture_layout(name, fields[0]) and len({field.dtype.kind for field in fields}) > 1:
+        if image_layout(name, fields[0]) and len({field.dtype.kind for field in fields}) > 1:
             return None  # their scales would differ
         return FieldSpec(fields[0].shape, np.result_type(*(field.dtype for field in fields)))
 

@@ -1,4 +1,4 @@
-"""The folder that `streamtrain embed` writes: episodes whose pictures have become an encoder's features."""
+"""The folder that `streamtrain embed` writes: episodes whose images have become an encoder's features."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _FINAL_ENTRIES = ("episodes", "splits")  # written once every episode is there
 
 @dataclass(frozen=True)
 class Camera:
-    """The uint8 pictures that a field held, and the size at which the encoder saw them."""
+    """The uint8 images that a field held, and the size at which the encoder saw them."""
 
     shape: tuple[int, ...]
     layout: str
@@ -83,7 +83,7 @@ class EmbeddingsLoader(FileLoader):
     def default_fields(self, spec: Spec) -> Defaults:
         saved = self.record["defaults"]
         cameras = ", ".join(self.record["cameras"])
-        note = f"Features of {self.record['encoder']}. The twin will take pictures: {cameras}."
+        note = f"Features of {self.record['encoder']}. The twin will take images: {cameras}."
         inputs = tuple(name for name in saved["inputs"] if name in spec)
         return Defaults(inputs, tuple(saved["outputs"]), saved["history"], (note,), saved["no_loss"])
 

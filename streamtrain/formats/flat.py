@@ -35,7 +35,7 @@ from streamtrain.storage.files import COLUMN_BYTES, File, known
 
 _SUFFIXES = (*ARRAY_SUFFIXES, *PICKLE_SUFFIXES)
 _PROBED_FILES = 4
-_LONGEST_USUAL_EPISODE = 1000  # steps: the limit of Gym's MuJoCo tasks
+_LONGEST_DEFAULT_EPISODE = 1000  # steps: the limit of Gym's MuJoCo tasks
 _EPISODE_FOLDER = re.compile(r"(ep|episode|demo|traj|trajectory|rollout)[_\- ]?\d+", re.IGNORECASE)
 _EPISODE_FILE = re.compile(rf"(.*[^a-z])?{_EPISODE_FOLDER.pattern}.*|\d+|\d{{8}}T\d{{6}}.*", re.IGNORECASE)
 _LIMIT_ADVICE = "give the environment's step limit with --format-options max_steps=N"
@@ -78,7 +78,7 @@ class FlatLoader(ShardsLoader):
         self._root = str(root)
         self._counts = {}
         self._ends: dict[str, np.ndarray] = {}
-        self._faults: dict[str, str] = {}
+        self._error_policy: dict[str, str] = {}
         self._notes: dict[str, None] = {}
         foreign = []
         for name in names:
@@ -90,10 +90,10 @@ class FlatLoader(ShardsLoader):
                 self._ends[name] = self._cut(table, file.path)
                 self._counts[name] = len(self._ends[name])
             except StreamtrainError as error:
-                self._counts[name], self._faults[name] = None, str(error)
+                self._counts[name], self._error_policy[name] = None, str(error)
         if not self._ends:
             absent = f"found no arrays of steps in HDF5, npz or pickle files at {self.path}"
-            raise StreamtrainError(next(iter(self._faults.values()), absent))
+            raise StreamtrainError(next(iter(self._error_policy.values()), absent))
         if foreign:
             warn(f"left out, having neither actions nor flags: {listing(foreign, 5)}")
 
@@ -120,7 +120,7 @@ class FlatLoader(ShardsLoader):
     def load(self, key: str) -> Episode:
         name, index = self._place(key)
         if index is None:
-            raise StreamtrainError(self._faults[name])
+            raise StreamtrainError(self._error_policy[name])
         file, ends = self._file(name), self._ends[name]
         table = _table(file)
         if table.rows != ends[-1]:
@@ -177,7 +177,7 @@ class FlatLoader(ShardsLoader):
             flags = flags | jumps
         elif not complete and not flags.any():
             doubt = f"nothing in {path} marks where an episode ends"
-            if rows > _LONGEST_USUAL_EPISODE:
+            if rows > _LONGEST_DEFAULT_EPISODE:
                 raise StreamtrainError(f"{doubt}: {_LIMIT_ADVICE}. If it is one episode, N is {rows}.")
             warn(f"{doubt}, so its {rows} rows are taken as one. If they are several, {_LIMIT_ADVICE}.")
         elif not complete and boundaries.named(stored, boundaries.TERMINAL_FLAGS):
@@ -189,7 +189,7 @@ class FlatLoader(ShardsLoader):
         return ends
 
     def _jumps(self, table: _Table, flags: np.ndarray, path: str) -> np.ndarray | None:
-        jumps = boundaries.jumps(table.stored, table.rows, pictures=bool(self._cut_at_jumps))
+        jumps = boundaries.jumps(table.stored, table.rows, images=bool(self._cut_at_jumps))
         if self._cut_at_jumps and jumps is None:
             raise StreamtrainError(
                 f"cut_at_jumps needs observations and next_observations, which {path} lacks"
@@ -279,7 +279,7 @@ def _holds_many(path: Path, table: _Table, alone: bool) -> bool | None:
     if _is_named_as_episode(path):
         return alone and isolated
     if _is_d4rl(path, table):
-        endless = rows > _LONGEST_USUAL_EPISODE and not flags.any() and "timeouts" not in stored
+        endless = rows > _LONGEST_DEFAULT_EPISODE and not flags.any() and "timeouts" not in stored
         if alone or resumes or endless:
             return True
     if resumes and (alone or "timeouts" in stored):

@@ -32,7 +32,7 @@ def accelerated(model: keras.Model, precision: str, chunk: int) -> Iterator[None
 
 
 def in_pairs(model: keras.Model) -> AbstractContextManager[None]:
-    """For tracing a single step, in which a lone picture is convolved beside a copy of itself.
+    """For tracing a single step, in which a lone image is convolved beside a copy of itself.
 
     With AVX2, oneDNN has only its reference code for a batch of one, which is some fifty times slower.
     """
@@ -56,12 +56,12 @@ def _is_ordinary(layer: keras.Layer) -> bool:
     if type(layer) not in _KINDS:
         return False
     cell, activations = layer.cell, keras.activations
-    usual = cell.activation is activations.tanh and cell.recurrent_activation is activations.sigmoid
-    usual = usual and cell.use_bias and getattr(cell, "reset_after", True)
+    default = cell.activation is activations.tanh and cell.recurrent_activation is activations.sigmoid
+    default = default and cell.use_bias and getattr(cell, "reset_after", True)
     special = (
         cell.dropout or cell.recurrent_dropout or layer.go_backwards or layer.return_state or layer.stateful
     )
-    return usual and layer.return_sequences and not special
+    return default and layer.return_sequences and not special
 
 
 def _recurrent(

@@ -1,4 +1,4 @@
-"""Puts an encoder in front of a model that was trained on its features, so that it takes pictures."""
+"""Puts an encoder in front of a model that was trained on its features, so that it takes images."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -29,12 +29,12 @@ def _stored_encoder(path: Path) -> PerStep:
 
 
 def _features(frames: Any, camera: Camera, encoder: PerStep) -> Any:
-    """The one way from `[B, T, ...]` pictures to features, both for `embed` and in deployment."""
+    """The one way from `[B, T, ...]` images to features, both for `embed` and in deployment."""
     return encoder(Picture(camera.layout, camera.size)(frames))
 
 
 def encoding_function(cameras: Mapping[str, Camera], encoder_file: Path) -> Callable[[Arrays], Arrays]:
-    """For `[T, ...]` pictures by field."""
+    """For `[T, ...]` images by field."""
     encoder = _stored_encoder(encoder_file)
     frames = [keras.Input((None, *camera.shape), dtype="uint8") for camera in cameras.values()]
     model = keras.Model(

@@ -12,8 +12,8 @@ from streamtrain.data.fields import (
     DISCRETE_HEADS,
     SAMPLING_HEADS,
     FieldSpec,
+    image_layout,
     is_colour,
-    picture_layout,
     shrunk,
 )
 from streamtrain.data.statistics import Moments
@@ -37,9 +37,9 @@ class Blueprint:
 
     Attributes:
         inputs: a `keras.Input` of raw values for each input field.
-        vectors: each field that is not a picture, normalised or embedded, and flattened; and the features
-            of each picture that a pretrained encoder has taken.
-        pictures: each other picture field, resized, channels last, augmented and normalised.
+        vectors: each field that is not an image, normalised or embedded, and flattened; and the features
+            of each image that a pretrained encoder has taken.
+        images: each other image field, resized, channels last, augmented and normalised.
         output_shapes: for each output, the shape of the values or logits of one step.
         settings: those of the run.
     """
@@ -57,7 +57,7 @@ class Blueprint:
             moments = task.statistics.get(name)
             if name in settings.ids or name.removeprefix(GOAL_PREFIX) in settings.ids:
                 self.vectors[name] = self._ids(name, field, moments)
-            elif layout := picture_layout(name, field):
+            elif layout := image_layout(name, field):
                 self.pictures[name] = self._resized(name, field, layout)
             elif name in task.embedded:
                 self.vectors[name] = self._projected(name, self._input(name, field, "float32"))

@@ -7,11 +7,11 @@ import keras
 import pydot
 
 from streamtrain.errors import warn
-from streamtrain.storage.atomic import publishing
+from streamtrain.storage.atomic import atomic_file
 
 
 def draw_model(model: keras.Model, path: Path) -> None:
-    """A picture is never worth a run, so a failure to draw is one warning."""
+    """An image is never worth a run, so a failure to draw is one warning."""
     if not shutil.which("dot"):
         warn(
             "Graphviz is not installed, so model.png is not drawn (apt install graphviz, "
@@ -19,12 +19,12 @@ def draw_model(model: keras.Model, path: Path) -> None:
         )
         return
     try:
-        picture = _graph(model).create(format="png")
+        image = _graph(model).create(format="png")
     except (OSError, AssertionError) as error:  # pydot asserts that dot succeeded
         warn(f"Graphviz failed, so model.png is not drawn: {error}")
         return
-    with publishing(path) as draft:
-        draft.write_bytes(picture)
+    with atomic_file(path) as temporary:
+        temporary.write_bytes(image)
 
 
 def _graph(model: keras.Model) -> pydot.Dot:

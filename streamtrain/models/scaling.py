@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from streamtrain.data.examples import label_key
-from streamtrain.data.fields import picture_layout
+from streamtrain.data.fields import image_layout
 from streamtrain.data.statistics import Moments
 from streamtrain.data.task import Label
 from streamtrain.models.layers.core import Denormalize, Normalize
@@ -35,7 +35,7 @@ def denormalizer(output: str, label: Label, method: str, name: str) -> Denormali
     moments = label.moments
     centre, spread = _centre_and_spread(moments, method)
     unit = np.where(spread > 0, spread, np.maximum(1.0, moments.magnitude))
-    channels_first = picture_layout(label_key(output), label.field) == "CHW"
+    channels_first = image_layout(label_key(output), label.field) == "CHW"
     shape = (*np.shape(centre), 1, 1) if channels_first else np.shape(centre)
     layer = Denormalize(output, shape=shape, precision=_precision(moments), name=name)
     return layer.holding(

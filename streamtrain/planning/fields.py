@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from streamtrain.data.dataset import Dataset, unreadable_fields
 from streamtrain.data.defaults import role
 from streamtrain.data.examples import GOAL_PREFIX, ExampleReader
-from streamtrain.data.fields import DISCRETE_HEADS, Output, Spec, check_numeric, is_colour, picture_layout
+from streamtrain.data.fields import DISCRETE_HEADS, Output, Spec, check_numeric, image_layout, is_colour
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.data.selection import Selection
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
@@ -146,8 +146,8 @@ def _check_uses(fields: Fields, settings: Settings, spec: Spec) -> None:
         if name in fields.inputs:
             raise StreamtrainError(f"--goal would make an input {name!r}, and the data has one already")
     for needs, kind, present in (
-        (("shift", "crop"), "a picture", any(picture_layout(name, spec[name]) for name in seen)),
-        (("jitter", "encoder"), "a uint8 colour picture", any(is_colour(name, spec[name]) for name in seen)),
+        (("shift", "crop"), "an image", any(image_layout(name, spec[name]) for name in seen)),
+        (("jitter", "encoder"), "a uint8 colour image", any(is_colour(name, spec[name]) for name in seen)),
     ):
         for name in needs:
             if getattr(settings, name) and not present:

@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamtrain.data.examples import ExampleReader
-from streamtrain.data.fields import picture_layout, shrunk
+from streamtrain.data.fields import image_layout, shrunk
 from streamtrain.errors import StreamtrainError
 from streamtrain.settings.definitions import Settings
 from streamtrain.stream.memory import capacity
@@ -13,7 +13,7 @@ from streamtrain.units import format_bytes
 
 if TYPE_CHECKING:
     from streamtrain.planning.plan import Plan
-    from streamtrain.training.distributed.group import Crew
+    from streamtrain.training.distributed.group import WorkerGroup
 
 _CAMERA_BYTES = 128  # of the default encoder's activations and gradients, per pixel
 _TUNED_BACKBONE_BYTES = 1024  # the same for a small ResNet that is trained too
@@ -30,7 +30,7 @@ def working_bytes(reader: ExampleReader, settings: Settings) -> int:
     total = 4 * width
     for name in reader.inputs:
         field = reader.spec[name]
-        if layout := picture_layout(name, field):
+        if layout := image_layout(name, field):
             pixels = math.prod(shrunk(field, layout, settings.image_size))
             channels = field.size // math.prod(shrunk(field, layout, max(field.shape)))
             encoder = (
@@ -42,22 +42,24 @@ def working_bytes(reader: ExampleReader, settings: Settings) -> int:
     return total
 
 
-class Shares(NamedTuple):
+class MemoryBudget(NamedTuple):
     buffer: int  # bytes for the batches that are loaded ahead
     cache: int  # and for a cache in memory
 
 
-def share_out(plan: "Plan", watch: RamWatch, workers: int, default_network: bool, crew: "Crew") -> Shares:
+def divide_budget(
+    plan: "Plan", watch: RamWatch, workers: int, default_network: bool, group: "WorkerGroup"
+) -> MemoryBudget:
     """Divide what the program and one update leave of the budget. Refuses a batch that cannot fit at all.
 
     The activations of a user's own model are unknown, so only the RAM watch guards against those.
     """
     settings, reader = plan.settings, plan.train.reader
     length, key = max(
-        pair for split in plan.splits for pair in zip(split.survey.lengths, split.survey.keys, strict=True)
+        pair for split in plan.splits for pair in zip(split.scan.lengths, split.scan.keys, strict=True)
     )
     samplers = [
-        split.sampler(settings, split is plan.train, crew) for split in plan.splits if split.survey.keys
+        split.sampler(settings, split is plan.train, group) for split in plan.splits if split.scan.keys
     ]
     steps = max(sampler.most_rows * (sampler.longest or 0) for sampler in samplers)
     batch = steps * reader.step_bytes
@@ -78,7 +80,7 @@ def share_out(plan: "Plan", watch: RamWatch, workers: int, default_network: bool
             f"{settings.window or 'whole episodes'}), or raise --memory-limit."
         )
     # A user's loader holds a whole episode, however small the window is.
-    held, key = max(split.survey.heaviest for split in plan.splits)
+    held, key = max(split.scan.heaviest for split in plan.splits)
     whole = held * max(1, workers)
     if needed + whole > room:
         raise StreamtrainError(
@@ -89,4 +91,4 @@ def share_out(plan: "Plan", watch: RamWatch, workers: int, default_network: bool
     spare = int(min(room, capacity().available) - needed - whole)
     ahead = max(0, min(int(spare * _BUFFER_SHARE), 4 * (workers + 1) * batch))
     buffer = min(settings.buffer or 2 * batch + ahead, 2 * batch + max(0, spare))
-    return Shares(buffer, max(0, int(spare * _USED_SHARE) - ahead))
+    return MemoryBudget(buffer, max(0, int(spare * _USED_SHARE) - ahead))

@@ -13,7 +13,7 @@ import numpy as np
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.episode import length_of
 from streamtrain.data.examples import ExampleReader
-from streamtrain.data.fields import Spec, picture_layout
+from streamtrain.data.fields import Spec, image_layout
 from streamtrain.data.health.idleness import idle_start
 from streamtrain.data.summary import Summary
 from streamtrain.data.task import Task, define_task
@@ -26,16 +26,16 @@ from streamtrain.planning.sources import format_of
 from streamtrain.planning.splits import Episodes
 from streamtrain.runs.display import Display, aligned
 from streamtrain.settings.definitions import DEFAULT_EPOCHS, Settings
-from streamtrain.stream.error_policy import Faults
+from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler, Share, check_windows
-from streamtrain.stream.scan import Survey, survey, visit
-from streamtrain.training.distributed.group import Crew
+from streamtrain.stream.scan import DatasetScan, scan, visit
+from streamtrain.training.distributed.group import WorkerGroup
 
 _LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # as it is worked on; above this, cameras are trained on windows
-_USUAL_WINDOW = 32
+_DEFAULT_WINDOW = 32
 _LEAST_STEPS_TO_COMPILE = 20_000
-_CHUNKS, _USUAL_CHUNK = range(8, 26), 10
+_CHUNKS, _DEFAULT_CHUNK = range(8, 26), 10
 _SAMPLE_STEPS, _SAMPLE_BYTES = 48, 16 << 20
 
 
@@ -45,27 +45,27 @@ class Split:
 
     name: str
     reader: ExampleReader
-    faults: Faults
+    error_policy: ErrorPolicy
     asked: list[str]  # the keys, with those that proved unusable
-    survey: Survey
+    scan: DatasetScan
 
-    def sampler(self, settings: Settings, shuffle: bool, crew: Crew | None = None) -> Sampler:
+    def sampler(self, settings: Settings, shuffle: bool, group: WorkerGroup | None = None) -> Sampler:
         """Unshuffled, as for evaluation, it gives each step once. With a crew, this worker's rows."""
         assert settings.batch_size is not None
-        sizes = Counter(map(source_of, self.survey.keys)) if shuffle and len(settings.mix) > 1 else {}
+        sizes = Counter(map(source_of, self.scan.keys)) if shuffle and len(settings.mix) > 1 else {}
         return Sampler(
-            self.survey.keys,
+            self.scan.keys,
             settings.batch_size,
             seed=settings.seed,
             shuffle=shuffle,
             window=settings.window,
-            lengths=self.survey.lengths,
+            lengths=self.scan.lengths,
             by_length=settings.by_length,
             stride=settings.stride if shuffle else None,
             pad=settings.pad or not shuffle,
             lead=settings.lead,
-            rank=crew.rank if crew else 0,
-            ranks=crew.size if crew else 1,
+            rank=group.rank if group else 0,
+            ranks=group.size if group else 1,
             shares=[Share(count, settings.mix[label]) for label, count in sizes.items()],
         )
 
@@ -75,12 +75,12 @@ class Plan:
     settings: Settings
     task: Task
     train: Split
-    held_out: Split
+    validation: Split
     sample: dict[str, np.ndarray] | None  # real inputs to check a twin on, if they could be read
 
     @property
     def splits(self) -> tuple[Split, Split]:
-        return self.train, self.held_out
+        return self.train, self.validation
 
     @property
     def sources(self) -> list[str]:
@@ -103,26 +103,26 @@ class Plan:
         It rounds differently, so the choice must not depend on how long the run is or where it runs.
         """
         longest = self.train.sampler(self.settings, shuffle=False).longest or 0
-        if sum(self.train.survey.lengths) < _LEAST_STEPS_TO_COMPILE or longest < _CHUNKS.start:
+        if sum(self.train.scan.lengths) < _LEAST_STEPS_TO_COMPILE or longest < _CHUNKS.start:
             return 0
         return (
             min(_CHUNKS, key=lambda chunk: (-longest % chunk, -chunk))
             if self.settings.window
-            else _USUAL_CHUNK
+            else _DEFAULT_CHUNK
         )
 
     def layout(self) -> str:
         """A digest of all that decides which steps batch k holds."""
-        survey, settings = self.train.survey, self.settings
+        scan, settings = self.train.scan, self.settings
         order: list[object] = [settings.batch_size, settings.window, settings.seed, settings.by_length]
         order += [settings.stride, settings.pad, settings.mix, settings.epoch_updates]
-        return digest([survey.keys, survey.lengths, *order])
+        return digest([scan.keys, scan.lengths, *order])
 
     def dataset_record(self) -> dict[str, Any]:
-        contents = [(split.survey.keys, split.survey.digests) for split in self.splits]
+        contents = [(split.scan.keys, split.scan.digests) for split in self.splits]
         record: dict[str, Any] = {"fingerprint": digest(contents)}
         for split in self.splits:
-            record[split.name] = {"episodes": len(split.survey.keys), "steps": sum(split.survey.lengths)}
+            record[split.name] = {"episodes": len(split.scan.keys), "steps": sum(split.scan.lengths)}
         return record
 
 
@@ -136,26 +136,26 @@ def make_plan(
     known: Mapping[str, Summary],
 ) -> Plan:
     """Look at every episode once, in the pool, but for those that are `known`."""
-    datasets = {"train": episodes.train, "val": episodes.held_out}
+    datasets = {"train": episodes.train, "val": episodes.validation}
     total = sum(map(len, datasets.values()))
-    faults = {  # keys are unique only within a loader
-        id(dataset.loader): Faults(settings.on_error == "skip", int(settings.max_skipped * total))
+    error_policy = {  # keys are unique only within a loader
+        id(dataset.loader): ErrorPolicy(settings.on_error == "skip", int(settings.max_skipped * total))
         for dataset in datasets.values()
     }
     splits = []
     with display.counting("checking episodes", total) as advance:
         for name, dataset in datasets.items():
             reader = fields.reader(dataset.loader, spec)
-            own, keys = faults[id(dataset.loader)], dataset.episode_keys
+            own, keys = error_policy[id(dataset.loader)], dataset.episode_keys
             if settings.trim_idle:
                 reader.idle = idle_starts(pool, fields.plain().reader(dataset.loader, spec), keys)
-            splits.append(Split(name, reader, own, keys, survey(pool, reader, keys, own, advance, known)))
-    train, held_out = splits
-    if not train.survey.keys:
+            splits.append(Split(name, reader, own, keys, scan(pool, reader, keys, own, advance, known)))
+    train, validation = splits
+    if not train.scan.keys:
         raise StreamtrainError("every training episode is unusable")
-    if not held_out.survey.keys and settings.val_fraction != 0:
+    if not validation.scan.keys and settings.val_fraction != 0:
         warn("no episode is held out, so there is no held-out loss")
-    if settings.patience and settings.patience_on == "loss" and not held_out.survey.keys:
+    if settings.patience and settings.patience_on == "loss" and not validation.scan.keys:
         raise StreamtrainError("--patience watches the held-out loss, but no episode is held out")
     embeddings = embeddings_behind(train.reader.loader)
     embedded = embeddings.record["cameras"] if embeddings else ()
@@ -167,13 +167,13 @@ def make_plan(
         raise StreamtrainError(
             f"--define cannot use the embedded {used[0]}. Give it to `streamtrain embed` instead."
         )
-    task = define_task(train.reader, train.survey.statistics, held_out.survey.statistics, embedded)
-    ((_, sample),) = visit(pool, train.reader, train.survey.keys[:1], _first_steps)
+    task = define_task(train.reader, train.scan.statistics, validation.scan.statistics, embedded)
+    ((_, sample),) = visit(pool, train.reader, train.scan.keys[:1], _first_steps)
     return Plan(
         _settled(settings, fields, train),
         task,
         train,
-        held_out,
+        validation,
         None if isinstance(sample, EpisodeError) else sample,
     )
 
@@ -188,7 +188,7 @@ def idle_starts(pool: Pool, reader: ExampleReader, keys: Sequence[str]) -> dict[
 def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -> dict[str, str]:
     """What was picked and what was left out, as rows of the summary."""
     source = " ".join(plan.settings.episodes_dir) or getattr(dataset.loader, "path", "")
-    train, held_out = (split.survey for split in plan.splits)
+    train, validation = (split.scan for split in plan.splits)
     inputs = aligned((name, repr(field)) for name, field in plan.task.inputs.items())
     outputs = aligned(
         (
@@ -202,7 +202,7 @@ def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -
     return {
         "data": f"{source} ({format_of(dataset)}, {len(dataset)} episodes)".strip(),
         "episodes": f"{len(train.keys)} to train on ({sum(train.lengths):,} steps), "
-        f"{len(held_out.keys)} held out ({sum(held_out.lengths):,} steps); {episodes.how}",
+        f"{len(validation.keys)} held out ({sum(validation.lengths):,} steps); {episodes.how}",
         "sources": _sources(plan),
         "trimmed": f"{sum(idle):,} idle steps, from {len(idle)} episodes" * plan.settings.trim_idle,
         "inputs": inputs,
@@ -214,7 +214,7 @@ def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -
 
 def _sources(plan: Plan) -> str:
     steps = Counter[str]()
-    for key, length in zip(plan.train.survey.keys, plan.train.survey.lengths, strict=True):
+    for key, length in zip(plan.train.scan.keys, plan.train.scan.lengths, strict=True):
         steps[source_of(key)] += length
     weights = plan.settings.mix or steps
     return aligned(
@@ -242,15 +242,15 @@ def _settled(settings: Settings, fields: Fields, train: Split) -> Settings:
         history=fields.history,
         epochs=None if settings.updates or settings.steps else settings.epochs or DEFAULT_EPOCHS,
     )
-    cameras = any(picture_layout(name, train.reader.spec[name]) for name in train.reader.inputs)
+    cameras = any(image_layout(name, train.reader.spec[name]) for name in train.reader.inputs)
     batch_size = settings.batch_size or (4 if cameras else 16)
     window = settings.window or 0
     if cameras and settings.window is None and settings.batch_size is None:
-        steps = min(batch_size, len(train.survey.keys)) * max(train.survey.lengths)
+        steps = min(batch_size, len(train.scan.keys)) * max(train.scan.lengths)
         if (
             steps * (train.reader.step_bytes + working_bytes(train.reader, settings))
             > _LARGEST_WHOLE_BATCH_BYTES
         ):
-            window = _USUAL_WINDOW
+            window = _DEFAULT_WINDOW
     check_windows(window, settings.stride, settings.burn_in, settings.pad)
     return replace(settings, batch_size=batch_size, window=window)

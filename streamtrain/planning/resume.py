@@ -12,16 +12,16 @@ from streamtrain.data.summary import Summary
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.blend import definitions_for, source_labels, source_of
 from streamtrain.planning.plan import Plan
-from streamtrain.planning.sources import anchored, labelled_paths
+from streamtrain.planning.sources import labelled_paths, with_absolute_paths
 from streamtrain.planning.splits import Episodes
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.mirror import Mirror
 from streamtrain.runs.progress import Progress
-from streamtrain.settings.definitions import Settings, overridden, quickened
+from streamtrain.settings.definitions import Settings, overridden, quick_settings
 from streamtrain.settings.options import flag
 from streamtrain.storage.tables import read_csv
-from streamtrain.training.distributed.group import PLACEMENT, Crew
+from streamtrain.training.distributed.group import PLACEMENT, WorkerGroup
 
 # These say how long, where and with what a run goes on; what the data holds is compared by digest.
 _FREE = {
@@ -74,29 +74,31 @@ def check_folders(run: RunFolder, settings: Settings, resume: bool, writes: bool
         Mirror(run, settings.mirror).check()
 
 
-def settled(given: Mapping[str, Any], resumable: str | os.PathLike[str] | None, crew: Crew) -> Settings:
+def settled(
+    given: Mapping[str, Any], resumable: str | os.PathLike[str] | None, group: WorkerGroup
+) -> Settings:
     """The given settings of `fit`, over those of the run that it resumes or takes its first weights from."""
     given = {name: value for name, value in given.items() if value is not None}
     settings = Settings.from_values(
         {name: given.get(name) for name in ("mirror", "init_from", "episodes_dir")}
     )
-    if crew.is_chief:
+    if group.is_chief:
         restore_from_mirror(resumable, settings.mirror)
-    crew.meet()
+    group.all_gather()
     base = {}
     if resumed := run_to_resume(resumable, "fit"):
         base = without_placement(resumed.record["settings"])
     elif settings.init_from:
         base = _inherited_network(settings.init_from)
         base["define"] = definitions_for(labelled_paths(settings), base["define"])
-    return anchored(quickened(Settings.from_values(overridden(base, given))))
+    return with_absolute_paths(quick_settings(Settings.from_values(overridden(base, given))))
 
 
 def without_placement(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in PLACEMENT}
 
 
-def common_ground(plan: Plan, start: Checkpoint | None) -> dict[str, Any]:
+def shared_facts(plan: Plan, start: Checkpoint | None) -> dict[str, Any]:
     """What all workers of a run must agree on, by what to call it."""
     settings = plan.settings.to_values()
     lengths = ("epochs", "updates", "steps")
@@ -155,16 +157,16 @@ def keep_sides(episodes: Episodes, dataset: Dataset, run: RunFolder, settings: S
         return episodes
     sides = {row["episode"]: row["split"] for row in read_csv(run / "episodes.csv")}
     now = dict.fromkeys(episodes.train.episode_keys, "train") | dict.fromkeys(
-        episodes.held_out.episode_keys, "val"
+        episodes.validation.episode_keys, "val"
     )
     order = (dataset.select(settings.select) if settings.select else dataset).episode_keys
     if labels := source_labels(dataset.loader):
         order.sort(key=lambda key: labels.index(source_of(key)))
-    train, held_out = (
+    train, validation = (
         dataset.select(key for key in order if key in now and sides.get(key, now[key]) == side)
         for side in ("train", "val")
     )
-    return replace(episodes, train=train, held_out=held_out) if train else episodes
+    return replace(episodes, train=train, validation=validation) if train else episodes
 
 
 def check_unchanged(run: RunFolder, plan: Plan, allow_changes: bool) -> None:
@@ -240,7 +242,7 @@ def _data_differences(run: RunFolder, plan: Plan) -> list[str]:
     now = {
         key: (split.name, digest)
         for split in plan.splits
-        for key, digest in zip(split.survey.keys, split.survey.digests, strict=True)
+        for key, digest in zip(split.scan.keys, split.scan.digests, strict=True)
     }
     kept = [key for key in now if key in before]
     kinds = {

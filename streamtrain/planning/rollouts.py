@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.planning.sources import NO_TWIN
-from streamtrain.settings.definitions import ENVIRONMENTS, TRIALS, Settings, in_group, quickened
+from streamtrain.settings.definitions import ENVIRONMENTS, ROLLOUTS, Settings, in_group, quick_settings
 from streamtrain.settings.options import flag
 
 
@@ -17,11 +17,11 @@ def check_rollouts(settings: Settings, has_envs: bool, earlier: Sequence[str]) -
         raise StreamtrainError(
             f"the run was given its environments in Python ({listing(earlier)}). Give them again."
         )
-    usual = quickened(Settings(quick=settings.quick))
-    for name in () if has_envs else (*in_group(ENVIRONMENTS), *in_group(TRIALS), "patience_on"):
-        if getattr(settings, name) != getattr(usual, name):
+    default = quick_settings(Settings(quick=settings.quick))
+    for name in () if has_envs else (*in_group(ENVIRONMENTS), *in_group(ROLLOUTS), "patience_on"):
+        if getattr(settings, name) != getattr(default, name):
             raise StreamtrainError(f"{flag(name)} needs --env")
-    if settings.patience_on != usual.patience_on and not settings.patience:
+    if settings.patience_on != default.patience_on and not settings.patience:
         raise StreamtrainError("--patience-on needs --patience")
     for name, value in settings.env_options.items():
         if repr(json.loads(json.dumps(value, default=repr))) != repr(value):

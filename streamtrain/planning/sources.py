@@ -27,7 +27,7 @@ _LABEL = re.compile(r"[\w.-]+")
 _TEXT_TYPE = re.compile(r"(^|'|\| |Optional\[|Union\[)str\b")  # and not list[str]
 
 
-def anchored(settings: Settings) -> Settings:
+def with_absolute_paths(settings: Settings) -> Settings:
     """With absolute paths, so that the saved settings mean the same from any folder."""
     own_twin = settings.twin not in (NO_TWIN, DERIVED_TWIN)
     return replace(

@@ -7,14 +7,14 @@ from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.blend import source_labels, source_of
 from streamtrain.settings.definitions import QUICK_EPISODES, Settings
 
-_USUAL_VAL_FRACTION = 0.1
-_HELD_OUT_NAMES = ("valid", "val", "validation", "test")
+_DEFAULT_VAL_FRACTION = 0.1
+_VALIDATION_NAMES = ("valid", "val", "validation", "test")
 
 
 @dataclass(frozen=True)
 class Episodes:
     train: Dataset
-    held_out: Dataset
+    validation: Dataset
     how: str  # they were told apart
     random: bool = False
 
@@ -37,15 +37,15 @@ def choose_episodes(dataset: Dataset, validation: Dataset | None, settings: Sett
     episodes = next(iter(each.values()))
     if len(each) > 1:
         train = dataset.select(key for part in each.values() for key in part.train.episode_keys)
-        held_out = validation or dataset.select(
-            key for part in each.values() for key in part.held_out.episode_keys
+        validation = validation or dataset.select(
+            key for part in each.values() for key in part.validation.episode_keys
         )
         how = ", ".join(dict.fromkeys(part.how for part in each.values())) + ", in each source"
-        episodes = Episodes(train, held_out, how, any(part.random for part in each.values()))
-    if settings.quick and len(episodes.held_out) > QUICK_EPISODES:
-        episodes = replace(episodes, held_out=episodes.held_out.sample(QUICK_EPISODES, settings.seed))
-    if episodes.train.loader is episodes.held_out.loader and (
-        shared := sorted(set(episodes.train.episode_keys) & set(episodes.held_out.episode_keys))
+        episodes = Episodes(train, validation, how, any(part.random for part in each.values()))
+    if settings.quick and len(episodes.validation) > QUICK_EPISODES:
+        episodes = replace(episodes, validation=episodes.validation.sample(QUICK_EPISODES, settings.seed))
+    if episodes.train.loader is episodes.validation.loader and (
+        shared := sorted(set(episodes.train.episode_keys) & set(episodes.validation.episode_keys))
     ):
         raise StreamtrainError(
             f"{len(shared)} episode(s) are both trained on and held out ({episodes.how}): "
@@ -88,17 +88,19 @@ def _split(dataset: Dataset, settings: Settings) -> Episodes:
         if train_name is None and val_name is None and dataset.splits.get("train"):
             train_name = "train"
         if train_name is not None and val_name is None and train_name.endswith("train"):
-            names = (train_name.removesuffix("train") + name for name in _HELD_OUT_NAMES)
+            names = (train_name.removesuffix("train") + name for name in _VALIDATION_NAMES)
             val_name = next((name for name in names if dataset.splits.get(name)), None)
-    train, held_out = _named(dataset, train_name, "--train-split"), _named(dataset, val_name, "--val-split")
-    if held_out is not None:
+    train, validation = _named(dataset, train_name, "--train-split"), _named(dataset, val_name, "--val-split")
+    if validation is not None:
         if train is None:
-            kept_out = set(held_out.episode_keys)
+            kept_out = set(validation.episode_keys)
             train = dataset.select(key for key in dataset.episode_keys if key not in kept_out)
         return Episodes(
-            _limited(train, settings), held_out, f"the data's splits {train_name or '(rest)'} and {val_name}"
+            _limited(train, settings),
+            validation,
+            f"the data's splits {train_name or '(rest)'} and {val_name}",
         )
-    fraction = _USUAL_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
+    fraction = _DEFAULT_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
     parts = _limited(dataset if train is None else train, settings).split(1 - fraction, settings.seed)
     how = f"--val-fraction {fraction:g}" + (f" of the data's split {train_name}" if train_name else "")
     return Episodes(*parts, how, random=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.runs.folder import RunFolder
-from streamtrain.storage.atomic import publish_arrays, writing
+from streamtrain.storage.atomic import write_arrays, writing
 
 _BEST = {"best": "loss", **{f"best-{reason}": reason for reason in ("loss", "success", "return")}}
 CHOICES = "last|best|best-success|best-return|UPDATE"
@@ -47,7 +47,7 @@ class Checkpoints:
             "array_counts": {owner: len(arrays) for owner, arrays in checkpoint.arrays.items()},
         }
         text = np.frombuffer(json.dumps(state).encode(), np.uint8)
-        publish_arrays(self.folder / _name(checkpoint.update), {"state": text, **members})
+        write_arrays(self.folder / _name(checkpoint.update), {"state": text, **members})
 
     def load(self, which: str | int = "last") -> Checkpoint:
         """`last`, an update, a milestone, `best-success`, `best-return`, or `best-loss` (also `best`)."""

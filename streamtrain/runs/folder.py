@@ -15,7 +15,7 @@ from typing import Any
 from streamtrain import __version__
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.settings.definitions import Settings
-from streamtrain.storage.atomic import locking, publish_text, remove_drafts, writing
+from streamtrain.storage.atomic import locking, remove_temporary_files, write_text, writing
 
 FORMAT_VERSION = 1
 REPLAY = "replay"  # the folder of the episodes that an algorithm has collected
@@ -96,7 +96,7 @@ class RunFolder:
         with locking(self / ".lock", wait=False) as is_held:
             if is_held is False:
                 raise StreamtrainError(f"another process is using the run folder {self.path}")
-            remove_drafts(self.path)
+            remove_temporary_files(self.path)
             yield
 
     @contextmanager
@@ -108,7 +108,7 @@ class RunFolder:
 
     def update(self, **entries: Any) -> None:
         self.record = {"format_version": FORMAT_VERSION, **self.record, **entries}
-        publish_text(self / "run.json", json.dumps(self.record, indent=2) + "\n")
+        write_text(self / "run.json", json.dumps(self.record, indent=2) + "\n")
 
 
 def _what_else(path: Path) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import REPLAY, RunFolder
-from streamtrain.storage.atomic import publishing, remove_drafts, writing
+from streamtrain.storage.atomic import atomic_file, remove_temporary_files, writing
 
 
 class Mirror:
@@ -67,7 +67,7 @@ def _newest(run: RunFolder) -> int:
 def _synchronize(source: Path, target: Path) -> None:
     """Everything but run.json. Checkpoints come last, since they refer to the other files."""
     with writing(target):
-        remove_drafts(target)
+        remove_temporary_files(target)
         files = [path for path in source.rglob("[!.]*") if path.is_file() and path != source / "run.json"]
         for file in sorted(
             files, key=lambda path: (path.parent.name == "checkpoints" and path.suffix == ".npz", path)
@@ -85,8 +85,8 @@ def _synchronize(source: Path, target: Path) -> None:
 def _copy_changed(source: Path, target: Path) -> None:
     with writing(target):
         if not target.exists() or _stamp(source) != _stamp(target):
-            with publishing(target) as draft:
-                shutil.copy2(source, draft)
+            with atomic_file(target) as temporary:
+                shutil.copy2(source, temporary)
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Pictures of a run. Drawn without pyplot, so that no window opens and no global state is touched."""
+"""Images of a run. Drawn without pyplot, so that no window opens and no global state is touched."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from streamtrain.storage.atomic import publishing
+from streamtrain.storage.atomic import atomic_file
 
 # By episode, then by output: predictions and labels as [T, columns], NaN where there is no label.
 Traces = dict[str, dict[str, tuple[np.ndarray, np.ndarray]]]
@@ -29,8 +29,8 @@ def grid(rows: int, columns: int) -> tuple[Figure, Any]:
 
 
 def save(figure: Figure, path: Path) -> None:
-    with publishing(path) as draft:
-        figure.savefig(draft)
+    with atomic_file(path) as temporary:
+        figure.savefig(temporary)
 
 
 def title(axes: Any, text: str) -> None:

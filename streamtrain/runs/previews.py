@@ -1,4 +1,4 @@
-"""Pictures of a dataset, in which a person sees swapped colours, upside-down frames or a dead joint."""
+"""Images of a dataset, in which a person sees swapped colours, upside-down frames or a dead joint."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.episode import open_episode
-from streamtrain.data.fields import picture_layout
+from streamtrain.data.fields import image_layout
 from streamtrain.runs.plots import grid, save, title
 
 _EPISODES = 4
@@ -22,7 +22,7 @@ _MOST_COLUMNS = 16
 def write_previews(dataset: Dataset, keys: Sequence[str], actions: Sequence[str], folder: Path) -> list[Path]:
     """frames.png and actions.png, as far as there are such fields, from episodes spread over `keys`."""
     keys = [keys[index] for index in _spread(len(keys), _EPISODES)]
-    cameras = [name for name, field in dataset.spec.items() if picture_layout(name, field)][:_MOST_CAMERAS]
+    cameras = [name for name, field in dataset.spec.items() if image_layout(name, field)][:_MOST_CAMERAS]
     actions = [name for name in actions if name not in cameras]
     written = []
     for file, draw, names in (
@@ -50,7 +50,7 @@ def _contact_sheet(dataset: Dataset, keys: Sequence[str], cameras: Sequence[str]
         try:
             column = open_episode(dataset.loader, key, [name], None)[name]
             for axes, step in zip(panels, _spread(column.shape[0], _FRAMES), strict=False):
-                _show(axes, column.read(step, step + 1)[0], picture_layout(name, dataset.spec[name]))
+                _show(axes, column.read(step, step + 1)[0], image_layout(name, dataset.spec[name]))
                 title(axes, f"step {step}")
         except Exception:  # a camera that training does not need; the list of problems has the cause
             heading += "  (unreadable)"

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.plots import curves_figure, rollouts_figure
-from streamtrain.storage.atomic import publish_text
+from streamtrain.storage.atomic import write_text
 from streamtrain.storage.tables import read_csv
 
 _COUNTERS = ("update", "epoch", "episodes", "steps", "seconds")
@@ -34,7 +34,7 @@ meter { width: 20rem }
 def write_report(run: RunFolder) -> None:
     record = run.record
     evaluation = read_csv(run / "evaluation.csv")
-    trials = read_csv(run / "rollouts.csv")
+    rollouts = read_csv(run / "rollouts.csv")
     values = record.get("algorithm", {}).get("config") or record["settings"]
     settings = {name: value for name, value in values.items() if value not in (None, [], {})}
     best = [
@@ -49,19 +49,19 @@ def write_report(run: RunFolder) -> None:
         "Outcome": _pairs({"status": record["status"], **record["counters"], "twin": record.get("twin")}),
         "Best checkpoints": _table(best),
         "Learning curves": _curves(read_csv(run / "history.csv")),
-        "Rollouts during training": _figure(rollouts_figure(trials)) + _table(trials) if trials else "",
+        "Rollouts during training": _figure(rollouts_figure(rollouts)) + _table(rollouts) if rollouts else "",
         "Rollouts after training": _table(_later_rollouts(run)),
-        "Videos": _videos(run, trials),
+        "Videos": _videos(run, rollouts),
         "Results, in total and by episode": _table(evaluation[-1:] + evaluation[:-1][:_MOST_ROWS]),
-        "Predictions and labels": _picture_file(run, "predictions.png"),
+        "Predictions and labels": _image_file(run, "predictions.png"),
         "Time and memory": _time_split(record.get("seconds", {})) + _curves(read_csv(run / "usage.csv")),
-        "Model": _picture_file(run, "model.png"),
+        "Model": _image_file(run, "model.png"),
         "Settings": _pairs(settings),
         "Versions": _pairs(record["versions"]),
     }
     name = escape(run.path.absolute().name)
     body = "\n".join(f"<h2>{heading}</h2>\n{content}" for heading, content in sections.items() if content)
-    publish_text(
+    write_text(
         run / "report.html",
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{name}</title>\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
@@ -127,10 +127,10 @@ def _later_rollouts(run: RunFolder) -> list[dict[str, Any]]:
     ]
 
 
-def _videos(run: RunFolder, trials: Sequence[Mapping[str, str]]) -> str:
+def _videos(run: RunFolder, rollouts: Sequence[Mapping[str, str]]) -> str:
     """Those made after training, and of those made during it the last and the first, as far as they fit."""
     folders = sorted(file.parent for file in run.path.glob("rollouts/*/results.json"))
-    folders += [run / "rollouts" / f"update-{row['update']}" for row in (*trials[-1:], *trials[:1])]
+    folders += [run / "rollouts" / f"update-{row['update']}" for row in (*rollouts[-1:], *rollouts[:1])]
     shown, room = [], _MOST_VIDEO_BYTES
     for file in (file for folder in dict.fromkeys(folders) for file in sorted(folder.glob("[!.]*.mp4"))):
         if file.stat().st_size <= room:
@@ -145,18 +145,18 @@ def _video(file: Path) -> str:
     return f'<figure><video controls loop muted src="{source}"></video>{caption}</figure>'
 
 
-def _picture(data: bytes, description: str) -> str:
+def _image(data: bytes, description: str) -> str:
     return f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(data).decode()}">'
 
 
-def _picture_file(run: RunFolder, name: str) -> str:
-    return _picture((run / name).read_bytes(), name) if (run / name).exists() else ""
+def _image_file(run: RunFolder, name: str) -> str:
+    return _image((run / name).read_bytes(), name) if (run / name).exists() else ""
 
 
 def _figure(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer)
-    return _picture(buffer.getvalue(), "curves")
+    return _image(buffer.getvalue(), "curves")
 
 
 def _curves(rows: list[dict[str, str]]) -> str:

@@ -21,8 +21,8 @@ _RIVALS = (
 )
 _NEEDS = {"execute": "chunk", "ensemble": "chunk", "finetune": "encoder"}
 _DATA, _MODEL, _TRAINING, _RESOURCES = "data", "model", "training", "resources"
-_HEADS, _PICTURES, CHECKPOINTS = "continuous outputs", "pictures", "checkpoints"
-ENVIRONMENTS, TRIALS = "environments", "rollouts during training"
+_HEADS, _IMAGES, CHECKPOINTS = "continuous outputs", "images", "checkpoints"
+ENVIRONMENTS, ROLLOUTS = "environments", "rollouts during training"
 _QUICK = {"epochs": 2, "epoch_updates": 5, "rollout_episodes": 2}
 QUICK_EPISODES = 5
 
@@ -89,22 +89,22 @@ class Settings(Options):
     ids: tuple[str, ...] = option((), _MODEL, "FIELD", "integer inputs to embed, such as grids and ids")
     id_size: int = option(8, _MODEL, "N", "width of each integer's embedding", least=1)
 
-    image_size: int = option(128, _PICTURES, "N", "they are shrunk to this on their longer side", least=8)
+    image_size: int = option(128, _IMAGES, "N", "they are shrunk to this on their longer side", least=8)
     encoder: str | None = option(
-        None, _PICTURES, "PRESET|FILE.keras", "a pretrained backbone for colour pictures"
+        None, _IMAGES, "PRESET|FILE.keras", "a pretrained backbone for colour images"
     )
-    finetune: bool = option(False, _PICTURES, None, "train that backbone too")
-    shift: int = option(0, _PICTURES, "PIXELS", "shift them at random by up to this, in training", least=0)
+    finetune: bool = option(False, _IMAGES, None, "train that backbone too")
+    shift: int = option(0, _IMAGES, "PIXELS", "shift them at random by up to this, in training", least=0)
     crop: float | None = option(
         None,
-        _PICTURES,
+        _IMAGES,
         "X",
         "share of each side to keep: at random in training, else central",
         above=0.1,
         below=1,
     )
     jitter: float = option(
-        0.0, _PICTURES, "X", "vary their colours by up to this share, in training", least=0, below=1
+        0.0, _IMAGES, "X", "vary their colours by up to this share, in training", least=0, below=1
     )
 
     chunk: int | None = option(None, _HEADS, "H", "predict this many steps at once", least=1, below=256)
@@ -206,14 +206,14 @@ class Settings(Options):
     videos: int = option(0, ENVIRONMENTS, "N", "film the first N episodes", least=0)
     frame_skip: int = option(1, ENVIRONMENTS, "N", "film every N-th step", least=1)
 
-    rollout_episodes: int = option(20, TRIALS, "N", "in each --env, each time", least=1)
+    rollout_episodes: int = option(20, ROLLOUTS, "N", "in each --env, each time", least=1)
     rollout_every: int | None = option(
-        None, TRIALS, "UPDATES", "between them (default: a fifth of the run)", least=1
+        None, ROLLOUTS, "UPDATES", "between them (default: a fifth of the run)", least=1
     )
     rollout_at: tuple[int, ...] = option(
-        (), TRIALS, "UPDATE", "or at these; always at the start and the end", least=0
+        (), ROLLOUTS, "UPDATE", "or at these; always at the start and the end", least=0
     )
-    rollout_seed: int = option(500_000, TRIALS, "N", "of the first episode", least=0, below=2**31)
+    rollout_seed: int = option(500_000, ROLLOUTS, "N", "of the first episode", least=0, below=2**31)
 
     workers: int | None = option(
         None, _RESOURCES, "N", "loader or simulator processes (default: by cores)", least=0
@@ -289,7 +289,7 @@ def in_group(group: str) -> list[str]:
     return [field.name for field in fields(Settings) if field.metadata["rule"].group == group]
 
 
-def quickened(settings: Settings) -> Settings:
+def quick_settings(settings: Settings) -> Settings:
     """With `quick`, the settings of a trial that takes seconds."""
     if not settings.quick:
         return settings

@@ -14,7 +14,7 @@ import numpy as np
 
 from streamtrain.errors import StreamtrainError
 
-_DRAFT_PREFIX = ".draft-"
+_TEMPORARY_PREFIX = ".draft-"
 
 
 @contextmanager
@@ -28,58 +28,60 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def publishing(path: Path, durable: bool = True) -> Iterator[Path]:
+def atomic_file(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a draft path with the same suffix. After the block it is flushed and renamed to `path`.
 
     Unless `durable`, it is left to the caller to `flush` it before relying on it after a power cut.
     """
-    draft = path.with_name(f"{_DRAFT_PREFIX}{os.getpid()}-{path.name}")
+    temporary = path.with_name(f"{_TEMPORARY_PREFIX}{os.getpid()}-{path.name}")
     with writing(path):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            yield draft
+            yield temporary
             if durable:
-                flush(draft)
-            draft.replace(path)
+                flush(temporary)
+            temporary.replace(path)
             if durable:
                 flush(path.parent)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 @contextmanager
-def publishing_folder(path: Path, last: str) -> Iterator[Path]:
-    """As `publishing`. A folder that exists stays, since it may be mounted, and `last` enters it last."""
+def atomic_folder(path: Path, last: str) -> Iterator[Path]:
+    """As `atomic_file`. A folder that exists stays, since it may be mounted, and `last` enters it last."""
     path = path.absolute()
     made = [place for place in path.parents if not place.exists()]
-    draft = (path if path.is_dir() else path.parent) / f"{_DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}"
+    temporary = (
+        path if path.is_dir() else path.parent
+    ) / f"{_TEMPORARY_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}"
     with writing(path):
         try:
             _remove_abandoned(path)
-            draft.mkdir(parents=True)
-            with locking(draft, wait=True):
-                yield draft
-                for entry in (*draft.rglob("*"), draft):
+            temporary.mkdir(parents=True)
+            with locking(temporary, wait=True):
+                yield temporary
+                for entry in (*temporary.rglob("*"), temporary):
                     flush(entry)
-                _move_in(draft, path, last)
-            flush(draft.parent)
+                _move_in(temporary, path, last)
+            flush(temporary.parent)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
             for place in made:
                 with suppress(OSError):  # it holds the published folder
                     place.rmdir()
 
 
-def _move_in(draft: Path, path: Path, last: str) -> None:
-    is_inside = draft.parent == path
+def _move_in(temporary: Path, path: Path, last: str) -> None:
+    is_inside = temporary.parent == path
     with locking(path, wait=True) if is_inside else nullcontext():  # one rename needs no lock
         if (path / last).exists():
             raise StreamtrainError(f"another process has written {path} meanwhile, and that is left as it is")
         if is_inside:
-            for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == last):
+            for entry in sorted(temporary.iterdir(), key=lambda entry: entry.name == last):
                 entry.replace(path / entry.name)
         else:
-            draft.replace(path)
+            temporary.replace(path)
 
 
 @contextmanager
@@ -105,20 +107,20 @@ def locking(path: Path, wait: bool) -> Iterator[bool | None]:
 def _remove_abandoned(path: Path) -> None:
     """The drafts of the folder `path` whose writers were killed."""
     for place in filter(Path.is_dir, (path, path.parent)):
-        for draft in place.glob(f"{_DRAFT_PREFIX}*"):
-            if draft.is_dir() and draft.name.split("-", 2)[-1] == path.name:
-                with locking(draft, wait=False) as is_held:
+        for temporary in place.glob(f"{_TEMPORARY_PREFIX}*"):
+            if temporary.is_dir() and temporary.name.split("-", 2)[-1] == path.name:
+                with locking(temporary, wait=False) as is_held:
                     if is_held:
-                        shutil.rmtree(draft, ignore_errors=True)
+                        shutil.rmtree(temporary, ignore_errors=True)
 
 
-def remove_drafts(folder: Path) -> None:
+def remove_temporary_files(folder: Path) -> None:
     """Those that a killed process left. Only for a folder that nobody else is writing to."""
-    for draft in list(folder.rglob(f"{_DRAFT_PREFIX}*")):
-        if draft.is_dir():
-            shutil.rmtree(draft)
+    for temporary in list(folder.rglob(f"{_TEMPORARY_PREFIX}*")):
+        if temporary.is_dir():
+            shutil.rmtree(temporary)
         else:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def flush(path: Path) -> None:
@@ -129,14 +131,14 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def publish_text(path: Path, text: str) -> None:
-    with publishing(path) as draft:
-        draft.write_text(text, "utf-8", "surrogateescape", newline="")
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as temporary:
+        temporary.write_text(text, "utf-8", "surrogateescape", newline="")
 
 
-def publish_arrays(path: Path, arrays: Mapping[str, Any], durable: bool = True) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, Any], durable: bool = True) -> None:
     """As an npz. `np.savez` refuses a field called `file`, and in NumPy 2.0 leaves a failed file open."""
-    with publishing(path, durable) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with atomic_file(path, durable) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)

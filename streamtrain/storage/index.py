@@ -23,8 +23,8 @@ _open = Lru(4)
 
 
 def _folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "streamtrain")
-    return Path(os.environ.get("STREAMTRAIN_CACHE_HOME") or usual, "index")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "streamtrain")
+    return Path(os.environ.get("STREAMTRAIN_CACHE_HOME") or default, "index")
 
 
 def _digest(value: object) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from streamtrain.storage.atomic import publish_text, writing
+from streamtrain.storage.atomic import write_text, writing
 
 
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], header: bool = True) -> str:
@@ -32,7 +32,7 @@ class Table:
     def __init__(self, path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]] = ()) -> None:
         self.path = path
         self.columns = list(columns)
-        publish_text(path, csv_text(self.columns, rows))
+        write_text(path, csv_text(self.columns, rows))
 
     def append(self, row: Mapping[str, Any]) -> None:
         with writing(self.path), self.path.open("a", encoding="utf-8", newline="") as file:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from streamtrain.data.fields import Spec
-from streamtrain.stream.sampler import Piece
+from streamtrain.stream.sampler import Segment
 
 _ALIGNMENT = 64  # TensorFlow aborts the process when handed a buffer that is aligned any less
 
@@ -23,20 +23,20 @@ class Batch(Mapping[str, np.ndarray]):
     """
 
     def __init__(
-        self, arrays: dict[str, np.ndarray], pieces: Sequence[Piece], lengths: Sequence[int]
+        self, arrays: dict[str, np.ndarray], segments: Sequence[Segment], lengths: Sequence[int]
     ) -> None:
         self._arrays = arrays
-        self._pieces = pieces
+        self._segments = segments
         self.mask = np.arange(next(iter(arrays.values())).shape[1]) < np.array(lengths)[:, None]
-        self.episode_keys = [piece.key for piece in pieces]
+        self.episode_keys = [segment.key for segment in segments]
 
     @property
     def starts(self) -> np.ndarray:
-        return np.array([piece.start for piece in self._pieces])
+        return np.array([segment.start for segment in self._segments])
 
     @property
     def loss_mask(self) -> np.ndarray:
-        leads = np.array([piece.lead for piece in self._pieces])
+        leads = np.array([segment.lead for segment in self._segments])
         return self.mask & (np.arange(self.mask.shape[1]) >= leads[:, None])
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -58,7 +58,7 @@ def blank_batch(spec: Spec) -> Batch:
     arrays = carve(aligned_copy(np.zeros(batch_bytes(spec, 1, 1), np.uint8)), spec, 1, 1)
     for array in arrays.values():
         array.fill(1)  # a Masking layer would take zeros for an empty sequence, which cuDNN refuses
-    return Batch(arrays, [Piece("", 0, 1, lead=1)], [1])
+    return Batch(arrays, [Segment("", 0, 1, lead=1)], [1])
 
 
 def batch_bytes(spec: Spec, rows: int, steps: int) -> int:

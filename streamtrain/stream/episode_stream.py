@@ -9,8 +9,8 @@ from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError, check_whole, unknown
 from streamtrain.stream.batch import Batch
 from streamtrain.stream.cache.episodes import make_cache
-from streamtrain.stream.error_policy import Faults
-from streamtrain.stream.feed import Feed, usual_buffer_bytes
+from streamtrain.stream.error_policy import ErrorPolicy
+from streamtrain.stream.feed import Feed, default_buffer_bytes
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler, check_windows
 from streamtrain.stream.scan import find_spec, measure
@@ -69,7 +69,7 @@ class EpisodeStream:
         check_windows(window, stride, burn_in, pad)
         if on_error not in ("raise", "skip"):
             raise StreamtrainError(unknown("on_error", on_error, ("raise", "skip")))
-        self._faults = Faults(skip=on_error == "skip")
+        self._error_policy = ErrorPolicy(skip=on_error == "skip")
         self._pool = Pool(workers, load_timeout)
         try:
             keys, lengths, self._count = dataset.episode_keys, None, 0
@@ -78,7 +78,7 @@ class EpisodeStream:
                 return
             reader = Reader(dataset.loader, find_spec(self._pool, dataset))
             if window or by_length:
-                measured = measure(self._pool, reader, keys, self._faults)
+                measured = measure(self._pool, reader, keys, self._error_policy)
                 keys, lengths = list(measured), list(measured.values())
             sampler = Sampler(
                 keys,
@@ -92,13 +92,13 @@ class EpisodeStream:
                 lead=burn_in,
                 by_length=by_length,
             )
-            buffer_bytes = buffer_bytes or usual_buffer_bytes()
+            buffer_bytes = buffer_bytes or default_buffer_bytes()
             self._count = epochs * sampler.batches_per_epoch
             size = 0 if cache_bytes is None and epochs == 1 else cache_bytes
             cache = make_cache(
-                reader, keys, size, usual_buffer_bytes(), os.fspath(cache_dir) if cache_dir else None
+                reader, keys, size, default_buffer_bytes(), os.fspath(cache_dir) if cache_dir else None
             )
-            feed = Feed(self._pool, reader, sampler, self._faults, buffer_bytes, augment, cache)
+            feed = Feed(self._pool, reader, sampler, self._error_policy, buffer_bytes, augment, cache)
             self._batches = feed.batches(0, self._count)
         except BaseException:
             self.close()
@@ -107,7 +107,7 @@ class EpisodeStream:
     @property
     def skipped(self) -> dict[str, str]:
         """The reason for each episode skipped so far, by key."""
-        return dict(self._faults.skipped)
+        return dict(self._error_policy.skipped)
 
     def __len__(self) -> int:
         """Batches over all epochs, if nothing is skipped."""

@@ -5,7 +5,7 @@ from streamtrain.errors import EpisodeError, StreamtrainError, warn
 _WARNINGS = 5
 
 
-class Faults:
+class ErrorPolicy:
     """Raises an episode's error, or with `skip` records it.
 
     Attributes:

@@ -10,8 +10,8 @@ from streamtrain.data.reader import Reader
 from streamtrain.errors import EpisodeError
 from streamtrain.stream.batch import Batch, aligned_copy, batch_bytes, carve
 from streamtrain.stream.cache.episodes import Cache
-from streamtrain.stream.error_policy import Faults
-from streamtrain.stream.filler import Filled, Filler, Order
+from streamtrain.stream.error_policy import ErrorPolicy
+from streamtrain.stream.filler import BatchRequest, Filled, Filler
 from streamtrain.stream.memory import capacity
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
@@ -22,7 +22,7 @@ _LARGE_BYTES = 16 << 20  # the first use of a larger slot costs many times as mu
 _MOST_LENT = 4  # slots in the consumer's hands; further batches are copied out, so that none runs short
 
 
-def usual_buffer_bytes() -> int:
+def default_buffer_bytes() -> int:
     """A quarter of the memory that is available."""
     return capacity().available // 4
 
@@ -30,7 +30,7 @@ def usual_buffer_bytes() -> int:
 @dataclass
 class _Pending:
     index: int
-    order: Order
+    order: BatchRequest
     future: "Future[Filled] | None"  # None if every piece has been skipped
 
 
@@ -50,7 +50,7 @@ class Feed:
         pool: Pool,
         reader: Reader,
         sampler: Sampler,
-        faults: Faults,
+        error_policy: ErrorPolicy,
         buffer_bytes: int,
         augment: bool,
         cache: Cache | None = None,
@@ -61,7 +61,7 @@ class Feed:
         self._buffer_bytes = buffer_bytes
         self._pool = pool
         self._reader = reader
-        self._faults = faults
+        self._error_policy = error_policy
         self._most_ahead = 2 * pool.workers + 1
         self._slots = [Slot() for _ in range(self._most_ahead + _MOST_LENT + 1)]
         self._free = deque(range(len(self._slots)))  # finalizers append to it from any thread
@@ -104,35 +104,37 @@ class Feed:
 
     def _order(self, index: int) -> _Pending:
         epoch = index // self.sampler.batches_per_epoch
-        entry = _Pending(index, Order(self._free.pop(), self.sampler.batch(index), epoch), None)
+        entry = _Pending(index, BatchRequest(self._free.pop(), self.sampler.batch(index), epoch), None)
         self._submit(entry)
         return entry
 
     def _submit(self, entry: _Pending) -> None:
-        if skipped := self._faults.skipped:
-            entry.order = entry.order._replace(pieces=[p for p in entry.order.pieces if p.key not in skipped])
-        entry.future = self._pool.submit(self._job, entry.order) if entry.order.pieces else None
+        if skipped := self._error_policy.skipped:
+            entry.order = entry.order._replace(
+                segments=[p for p in entry.order.segments if p.key not in skipped]
+            )
+        entry.future = self._pool.submit(self._job, entry.order) if entry.order.segments else None
 
     def _result(self, entry: _Pending) -> Filled | None:
         while entry.future is not None:
             try:
                 filled = self._pool.result(entry.future)
             except EpisodeError as error:
-                self._faults.report(error)
+                self._error_policy.report(error)
             else:
                 # It may have been ordered before one of its episodes was skipped. What a batch holds
                 # must not depend on how far ahead the pool was.
-                skipped = self._faults.skipped
-                if not skipped or not any(piece.key in skipped for piece in entry.order.pieces):
+                skipped = self._error_policy.skipped
+                if not skipped or not any(segment.key in skipped for segment in entry.order.segments):
                     return filled
             self._submit(entry)
         return None
 
-    def _lend(self, order: Order, filled: Filled | None) -> Batch | None:
+    def _lend(self, order: BatchRequest, filled: Filled | None) -> Batch | None:
         if filled is None:
             self._free.append(order.slot)
             return None
-        spec, rows = self._reader.spec, len(order.pieces)
+        spec, rows = self._reader.spec, len(order.segments)
         size = batch_bytes(spec, rows, filled.steps)
         self._largest = max(self._largest, size)
         memory = self._slots[order.slot].view(size)
@@ -144,7 +146,7 @@ class Feed:
         else:
             memory = aligned_copy(memory)
             self._free.append(order.slot)
-        return Batch(carve(memory, spec, rows, filled.steps), order.pieces, filled.lengths)
+        return Batch(carve(memory, spec, rows, filled.steps), order.segments, filled.lengths)
 
 
 def _take_back(slot: int, lent: set[int], free: deque[int]) -> None:

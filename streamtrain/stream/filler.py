@@ -13,25 +13,25 @@ from streamtrain.errors import StreamtrainError
 from streamtrain.stream.batch import batch_bytes, carve
 from streamtrain.stream.cache.episodes import Cache
 from streamtrain.stream.cache.open_episodes import Openings
-from streamtrain.stream.sampler import Piece
+from streamtrain.stream.sampler import Segment
 from streamtrain.stream.slots import Slot
 from streamtrain.stream.worker import announce
 
 _MOST_ROUNDING = 1e-3
 
 
-class Order(NamedTuple):
+class BatchRequest(NamedTuple):
     slot: int
-    pieces: list[Piece]
+    segments: list[Segment]
     epoch: int
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain tuples, which pickle much faster than named ones."""
-        return _order, (self.slot, list(map(tuple, self.pieces)), self.epoch)
+        return _order, (self.slot, list(map(tuple, self.segments)), self.epoch)
 
 
-def _order(slot: int, pieces: list[tuple[Any, ...]], epoch: int) -> Order:
-    return Order(slot, [tuple.__new__(Piece, piece) for piece in pieces], epoch)
+def _order(slot: int, segments: list[tuple[Any, ...]], epoch: int) -> BatchRequest:
+    return BatchRequest(slot, [tuple.__new__(Segment, segment) for segment in segments], epoch)
 
 
 class Filled(NamedTuple):
@@ -63,49 +63,49 @@ class Filler:
         self._openings = Openings(reader)
         self._in_hand = ""
 
-    def __call__(self, order: Order) -> Filled:
+    def __call__(self, order: BatchRequest) -> Filled:
         self._openings.begin_batch()
         try:
             return self._episodes(order) if self._steps is None else self._windows(order, self._steps)
         except Exception as error:
             raise blame(self._reader.loader, self._in_hand, error) from error
 
-    def _episodes(self, order: Order) -> Filled:
-        episodes = [self._open(piece, order.epoch) for piece in order.pieces]
+    def _episodes(self, order: BatchRequest) -> Filled:
+        episodes = [self._open(segment, order.epoch) for segment in order.segments]
         lengths = [length_of(columns) for columns in episodes]
-        self._take_up(order.pieces[lengths.index(max(lengths))].key)
+        self._take_up(order.segments[lengths.index(max(lengths))].key)
         check_size(f"its {max(lengths):,} steps", max(lengths) * self._reader.step_bytes)
         arrays = self._arrays(order, max(lengths))
-        for row, piece in enumerate(order.pieces):
-            self._take_up(piece.key)
+        for row, segment in enumerate(order.segments):
+            self._take_up(segment.key)
             _copy(episodes[row], 0, lengths[row], arrays, row)
             episodes[row] = {}  # the slot's pages replace this episode's, rather than add to them
         return Filled(max(lengths), lengths)
 
-    def _windows(self, order: Order, steps: int) -> Filled:
+    def _windows(self, order: BatchRequest, steps: int) -> Filled:
         """One episode is open at a time, and its windows share one load."""
-        steps = steps or max((piece.stop or 0) - piece.start for piece in order.pieces)
+        steps = steps or max((segment.stop or 0) - segment.start for segment in order.segments)
         arrays = self._arrays(order, steps)
-        lengths = [0] * len(order.pieces)
+        lengths = [0] * len(order.segments)
         key = None
         columns: Columns = {}
-        for row in sorted(range(len(lengths)), key=order.pieces.__getitem__):
-            piece = order.pieces[row]
-            if piece.key != key:
+        for row in sorted(range(len(lengths)), key=order.segments.__getitem__):
+            segment = order.segments[row]
+            if segment.key != key:
                 columns = {}  # the last episode goes before the next is loaded
-                key, columns = piece.key, self._open(piece, order.epoch)
-            assert piece.stop is not None
-            if length_of(columns) < piece.stop:
+                key, columns = segment.key, self._open(segment, order.epoch)
+            assert segment.stop is not None
+            if length_of(columns) < segment.stop:
                 raise StreamtrainError(
-                    f"it now has {length_of(columns)} steps, but had at least {piece.stop} when the windows "
-                    "were laid out. With windows, neither the file nor augment() may shorten an episode."
+                    f"it now has {length_of(columns)} steps, but had at least {segment.stop} when the "
+                    "windows were laid out. With windows, neither the file nor augment() may shorten an episode."
                 )
-            lengths[row] = piece.stop - piece.start
-            _copy(columns, piece.start, lengths[row], arrays, row)
+            lengths[row] = segment.stop - segment.start
+            _copy(columns, segment.start, lengths[row], arrays, row)
         return Filled(steps, lengths)
 
-    def _arrays(self, order: Order, steps: int) -> dict[str, np.ndarray]:
-        spec, rows = self._reader.spec, len(order.pieces)
+    def _arrays(self, order: BatchRequest, steps: int) -> dict[str, np.ndarray]:
+        spec, rows = self._reader.spec, len(order.segments)
         return carve(
             self._slots[order.slot].view(batch_bytes(spec, rows, steps), to_fill=True), spec, rows, steps
         )
@@ -114,15 +114,17 @@ class Filler:
         self._in_hand = key
         announce(key)
 
-    def _open(self, piece: Piece, epoch: int) -> Columns:
-        self._take_up(piece.key)
+    def _open(self, segment: Segment, epoch: int) -> Columns:
+        self._take_up(segment.key)
         if self._cache is None and self._augment_seed is None:
-            return self._openings.open(piece.key)
+            return self._openings.open(segment.key)
         if self._cache and self._augment_seed is None and self._steps is not None:
-            return self._openings.open_cached(piece.key, epoch, self._cache)
-        rng = None if self._augment_seed is None else episode_generator(piece.key, self._augment_seed, epoch)
-        entries = self._cache.entries(piece.key, epoch, rng is not None) if self._cache else None
-        return self._reader.open(piece.key, rng, entries)
+            return self._openings.open_cached(segment.key, epoch, self._cache)
+        rng = (
+            None if self._augment_seed is None else episode_generator(segment.key, self._augment_seed, epoch)
+        )
+        entries = self._cache.entries(segment.key, epoch, rng is not None) if self._cache else None
+        return self._reader.open(segment.key, rng, entries)
 
 
 def _copy(columns: Columns, start: int, length: int, arrays: dict[str, np.ndarray], row: int) -> None:

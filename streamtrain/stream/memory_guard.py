@@ -20,7 +20,7 @@ class OutOfMemoryError(StreamtrainError):
     """Raised between batches, so the run can still be saved."""
 
 
-class Relief:
+class MemoryGuard:
     """Acts on the watch's readings in the consumer's thread, whenever `check` is called."""
 
     def __init__(self, watch: RamWatch, pool: Pool) -> None:
@@ -83,12 +83,12 @@ class Relief:
 @contextmanager
 def watched_pool(
     workers: int | None, load_timeout: float | None, budget: int | None
-) -> Iterator[tuple[Pool, Relief]]:
+) -> Iterator[tuple[Pool, MemoryGuard]]:
     """A pool whose every wait also acts on the memory that is in use."""
     with Pool(workers, load_timeout) as pool, RamWatch(budget) as watch:
-        relief = Relief(watch, pool)
-        with pool.checking(relief.check):
-            yield pool, relief
+        guard = MemoryGuard(watch, pool)
+        with pool.checking(guard.check):
+            yield pool, guard
 
 
 def _trim_heap() -> None:

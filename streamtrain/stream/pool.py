@@ -35,7 +35,7 @@ def default_workers() -> int:
     return max(min(cores, 2), min(cores // 2, 16))
 
 
-class Duty(NamedTuple):
+class PoolRole(NamedTuple):
     """What a pool's processes are for.
 
     Attributes:
@@ -47,7 +47,7 @@ class Duty(NamedTuple):
     most_crashes: int = 5
 
 
-class Job:
+class WorkerFunction:
     """A function of one argument, sent to each process once. They drop it when this object dies."""
 
     _numbers = itertools.count()
@@ -67,33 +67,33 @@ class Pool:
     """
 
     def __init__(
-        self, workers: int | None, load_timeout: float | None = None, duty: Duty | None = None
+        self, workers: int | None, load_timeout: float | None = None, role: PoolRole | None = None
     ) -> None:
         self.workers = workers = default_workers() if workers is None else workers
         self._checks: list[Callable[[], None]] = []
         self._entries: _Entries = queue.SimpleQueue()
-        self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
-        self._keepers = [
-            _Keeper(self._entries, self._jobs, load_timeout, duty or Duty()) for _ in range(workers)
+        self._jobs: weakref.WeakValueDictionary[int, WorkerFunction] = weakref.WeakValueDictionary()
+        self._supervisors = [
+            _Supervisor(self._entries, self._jobs, load_timeout, role or PoolRole()) for _ in range(workers)
         ]
-        self._finalizer = weakref.finalize(self, _stop, self._keepers, self._entries)
+        self._finalizer = weakref.finalize(self, _stop, self._supervisors, self._entries)
 
     @property
     def episodes_in_hand(self) -> list[str]:
-        processes = [keeper.process for keeper in self._keepers]
+        processes = [supervisor.process for supervisor in self._supervisors]
         return [key for process in processes if process and (key := process.activity.read()[0]) is not None]
 
     @property
     def replacements(self) -> int:
         """How many processes have died and been replaced."""
-        return sum(keeper.deaths for keeper in self._keepers)
+        return sum(supervisor.deaths for supervisor in self._supervisors)
 
-    def job(self, function: Callable[[Any], Any]) -> Job:
-        job = Job(function, shipped=self.workers > 0)
+    def job(self, function: Callable[[Any], Any]) -> WorkerFunction:
+        job = WorkerFunction(function, shipped=self.workers > 0)
         self._jobs[job.number] = job
         return job
 
-    def submit(self, job: Job, argument: object) -> "Future[Any]":
+    def submit(self, job: WorkerFunction, argument: object) -> "Future[Any]":
         """Queue one call. If an episode keeps crashing or times out, the result is its `EpisodeError`."""
         if not self._finalizer.alive:
             raise StreamtrainError("the stream is closed")
@@ -136,18 +136,18 @@ class Pool:
         self.close()
 
 
-_Entries = queue.SimpleQueue[tuple[Job, object, Future[Any]] | None]
+_Entries = queue.SimpleQueue[tuple[WorkerFunction, object, Future[Any]] | None]
 
 
-class _Keeper(threading.Thread):
+class _Supervisor(threading.Thread):
     """Keeps one process alive and busy."""
 
     def __init__(
         self,
         entries: _Entries,
-        jobs: "weakref.WeakValueDictionary[int, Job]",
+        jobs: "weakref.WeakValueDictionary[int, WorkerFunction]",
         load_timeout: float | None,
-        duty: Duty,
+        role: PoolRole,
     ) -> None:
         super().__init__(name="streamtrain-loader", daemon=True)
         self.process: LoaderProcess | None = None
@@ -156,7 +156,7 @@ class _Keeper(threading.Thread):
         self._entries = entries
         self._jobs = jobs
         self._load_timeout = load_timeout
-        self._duty = duty
+        self._role = role
         self.start()
 
     def run(self) -> None:
@@ -170,7 +170,7 @@ class _Keeper(threading.Thread):
             self.process.end()
             self.process = None
 
-    def _serve(self, entry: tuple[Job, object, "Future[Any]"] | None) -> bool:
+    def _serve(self, entry: tuple[WorkerFunction, object, "Future[Any]"] | None) -> bool:
         if entry is None:
             return False
         job, argument, future = entry
@@ -181,7 +181,7 @@ class _Keeper(threading.Thread):
                 future.set_exception(error)
         return True
 
-    def _call(self, job: Job, argument: object) -> Any:
+    def _call(self, job: WorkerFunction, argument: object) -> Any:
         crashes: Counter[str | None] = Counter()
         while not self.stopping:
             process = self.process = self.process or LoaderProcess()
@@ -197,7 +197,7 @@ class _Keeper(threading.Thread):
             raise value
         raise StreamtrainError("the stream is closed")
 
-    def _send(self, process: LoaderProcess, job: Job, argument: object) -> None:
+    def _send(self, process: LoaderProcess, job: WorkerFunction, argument: object) -> None:
         for number in [number for number in process.jobs if number not in self._jobs]:
             process.connection.send(("forget", number))
             process.jobs.remove(number)
@@ -218,12 +218,12 @@ class _Keeper(threading.Thread):
                 process.end()
                 self.process = None
                 raise EpisodeError(
-                    key, f"it was still {self._duty.doing} after {self._load_timeout:g} s (--load-timeout)"
+                    key, f"it was still {self._role.doing} after {self._load_timeout:g} s (--load-timeout)"
                 )
             if seconds > SLOW_SECONDS and key != reported:
                 reported = key
                 warn(
-                    f"episode {key!r} has been {self._duty.doing} for {seconds:.0f} s in process "
+                    f"episode {key!r} has been {self._role.doing} for {seconds:.0f} s in process "
                     f"{process.pid}. Still waiting; --load-timeout sets a limit."
                 )
 
@@ -235,23 +235,23 @@ class _Keeper(threading.Thread):
             return
         self.deaths += 1
         crashes[key] += 1
-        if key is not None and crashes[key] == self._duty.most_crashes:
+        if key is not None and crashes[key] == self._role.most_crashes:
             hint = "; the system may be out of memory" if cause == "SIGKILL" else ""
             raise EpisodeError(
-                key, f"it ended its {self._duty.noun} process {self._duty.most_crashes} times ({cause}{hint})"
+                key, f"it ended its {self._role.noun} process {self._role.most_crashes} times ({cause}{hint})"
             )
         if crashes[None] == _MOST_IDLE_CRASHES:
-            raise StreamtrainError(f"{self._duty.noun} processes keep ending before they begin ({cause})")
+            raise StreamtrainError(f"{self._role.noun} processes keep ending before they begin ({cause})")
 
 
-def _stop(keepers: list[_Keeper], entries: _Entries) -> None:
+def _stop(supervisors: list[_Supervisor], entries: _Entries) -> None:
     """Loaders hold nothing that needs saving, so they are killed rather than waited for."""
-    for keeper in keepers:
-        keeper.stopping = True
-    for keeper in keepers:
+    for supervisor in supervisors:
+        supervisor.stopping = True
+    for supervisor in supervisors:
         entries.put(None)
-        if process := keeper.process:
+        if process := supervisor.process:
             process.kill()
-    for keeper in keepers:
-        if keeper is not threading.current_thread():
-            keeper.join()
+    for supervisor in supervisors:
+        if supervisor is not threading.current_thread():
+            supervisor.join()

@@ -11,7 +11,7 @@ _BATCHES_SORTED_TOGETHER = 20
 _BLUR = 0.03
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """One row of a batch."""
 
     key: str
@@ -74,26 +74,26 @@ class Sampler:
         if window:
             covered = self._lengths if pad else np.maximum(self._lengths - window, 0) + self._stride
             counts = -(-covered // self._stride)
-        self._first_piece = np.concatenate([[0], np.cumsum(counts)])
+        self._first_segment = np.concatenate([[0], np.cumsum(counts)])
         self._order: tuple[int, np.ndarray] | None = None
         self._weights = [share.weight for share in shares]  # of pieces
         if shares and self._lengths.size:
             firsts = np.cumsum([0, *(share.episodes for share in shares)])[:-1]
-            pieces, steps = (np.add.reduceat(part, firsts) for part in (counts, self.steps_by_episode()))
-            self._weights = (np.array(self._weights) * pieces / steps).tolist()
+            segments, steps = (np.add.reduceat(part, firsts) for part in (counts, self.steps_by_episode()))
+            self._weights = (np.array(self._weights) * segments / steps).tolist()
 
     @property
-    def pieces_per_epoch(self) -> int:
-        return int(self._first_piece[-1])
+    def segments_per_epoch(self) -> int:
+        return int(self._first_segment[-1])
 
     @property
     def batches_per_epoch(self) -> int:
-        return -(-self.pieces_per_epoch // self.batch_size)
+        return -(-self.segments_per_epoch // self.batch_size)
 
     @property
     def most_rows(self) -> int:
         """That `batch` gives."""
-        return -(-min(self.batch_size, self.pieces_per_epoch or self.batch_size) // self._ranks)
+        return -(-min(self.batch_size, self.segments_per_epoch or self.batch_size) // self._ranks)
 
     @property
     def longest(self) -> int | None:
@@ -107,42 +107,42 @@ class Sampler:
         """How many target steps all pieces of each episode have together."""
         if not self.window:
             return self._lengths
-        lengths, counts = self._lengths, np.diff(self._first_piece)
+        lengths, counts = self._lengths, np.diff(self._first_segment)
         if not self._pad:
             return counts * np.minimum(lengths, self.window)
         full = np.maximum((lengths - self.window) // self._stride + 1, 0)
         starts_of_the_rest = self._stride * (counts * (counts - 1) - full * (full - 1)) // 2
         return full * self.window + (counts - full) * lengths - starts_of_the_rest
 
-    def batch(self, index: int) -> list[Piece]:
+    def batch(self, index: int) -> list[Segment]:
         """The rows of a batch; `index` runs on through the epochs."""
         epoch, place = divmod(index, self.batches_per_epoch)
         numbers = self._epoch_order(epoch)[place * self.batch_size :][
             self._rank : self.batch_size : self._ranks
         ]
         if not self.window:
-            return [Piece(self.keys[number]) for number in numbers.tolist()]
+            return [Segment(self.keys[number]) for number in numbers.tolist()]
         episodes, starts, stops = self._windows(numbers)
         leads = np.minimum(starts, self._lead)
         keys = [self.keys[episode] for episode in episodes.tolist()]
-        return list(map(Piece, keys, (starts - leads).tolist(), stops.tolist(), leads.tolist()))
+        return list(map(Segment, keys, (starts - leads).tolist(), stops.tolist(), leads.tolist()))
 
     def _windows(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         assert self.window
-        episodes = np.searchsorted(self._first_piece, numbers, side="right") - 1
+        episodes = np.searchsorted(self._first_segment, numbers, side="right") - 1
         lengths = self._lengths[episodes]
-        starts = (numbers - self._first_piece[episodes]) * self._stride
+        starts = (numbers - self._first_segment[episodes]) * self._stride
         if not self._pad:
             starts = np.minimum(starts, np.maximum(lengths - self.window, 0))
         return episodes, starts, np.minimum(starts + self.window, lengths)
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
         if self._order is None or self._order[0] != epoch:
-            dtype = np.min_scalar_type(self.pieces_per_epoch)
+            dtype = np.min_scalar_type(self.segments_per_epoch)
             order = (
                 self._mixed(epoch).astype(dtype)
                 if self._shares
-                else np.arange(self.pieces_per_epoch, dtype=dtype)
+                else np.arange(self.segments_per_epoch, dtype=dtype)
             )
             if self._shuffle:
                 rng = np.random.default_rng([self.seed, epoch])
@@ -153,8 +153,8 @@ class Sampler:
 
     def _mixed(self, epoch: int) -> np.ndarray:
         """Each source is an endless series of shuffled rounds, of which this pass takes its stretch."""
-        bounds = self._first_piece[np.cumsum([0, *(share.episodes for share in self._shares)])].tolist()
-        before, after = (self._drawn(passes * self.pieces_per_epoch) for passes in (epoch, epoch + 1))
+        bounds = self._first_segment[np.cumsum([0, *(share.episodes for share in self._shares)])].tolist()
+        before, after = (self._drawn(passes * self.segments_per_epoch) for passes in (epoch, epoch + 1))
         parts = []
         for number, (first, last) in enumerate(zip(before, after, strict=True)):
             size = bounds[number + 1] - bounds[number]
@@ -185,13 +185,13 @@ class Listed(Sampler):
 
     def __init__(self, batch_size: int) -> None:
         super().__init__([], batch_size, window=1)
-        self.source: Callable[[int], list[Piece]] = lambda index: []
+        self.source: Callable[[int], list[Segment]] = lambda index: []
 
     @property
     def batches_per_epoch(self) -> int:
         return 1
 
-    def batch(self, index: int) -> list[Piece]:
+    def batch(self, index: int) -> list[Segment]:
         return self.source(index)
 
 

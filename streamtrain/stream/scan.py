@@ -14,7 +14,7 @@ from streamtrain.data.reader import Reader
 from streamtrain.data.statistics import Statistics, merge_into
 from streamtrain.data.summary import Summary, summarize
 from streamtrain.errors import EpisodeError
-from streamtrain.stream.error_policy import Faults
+from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.worker import announce
 
@@ -25,7 +25,7 @@ _LARGEST_CHUNK = 32
 
 
 @dataclass
-class Survey:
+class DatasetScan:
     """The usable episodes of a dataset, in order."""
 
     keys: list[str] = field(default_factory=list)
@@ -35,22 +35,22 @@ class Survey:
     heaviest: tuple[int, str] = (0, "")  # the most bytes that loading one episode holds, and its key
 
 
-def survey(
+def scan(
     pool: Pool,
     reader: Reader,
     keys: Sequence[str],
-    faults: Faults,
+    error_policy: ErrorPolicy,
     advance: Callable[[], None],
     known: Mapping[str, Summary] | None = None,
-) -> Survey:
+) -> DatasetScan:
     """Check every episode and gather statistics. `advance` is called once for each."""
-    result = Survey()
+    result = DatasetScan()
     known = known or {}
     found = visit(pool, reader, [key for key in keys if key not in known], summarize)
     for key in keys:
         summary = known.get(key) or next(found)[1]
         if isinstance(summary, EpisodeError):
-            faults.report(summary)
+            error_policy.report(summary)
         else:
             result.keys.append(key)
             result.lengths.append(summary.length)
@@ -77,12 +77,12 @@ def _describe(loader: EpisodeLoader, key: str) -> Description:
         raise blame(loader, key, error) from None
 
 
-def measure(pool: Pool, reader: Reader, keys: Sequence[str], faults: Faults) -> dict[str, int]:
+def measure(pool: Pool, reader: Reader, keys: Sequence[str], error_policy: ErrorPolicy) -> dict[str, int]:
     """The length of every usable episode. Built-in readers find it without reading any field."""
     lengths = {}
     for key, length in visit(pool, reader, keys, _length):
         if isinstance(length, EpisodeError):
-            faults.report(length)
+            error_policy.report(length)
         else:
             lengths[key] = length
     return lengths

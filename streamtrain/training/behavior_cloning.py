@@ -16,7 +16,7 @@ from streamtrain.runtime.signature import Signature
 from streamtrain.training.objective import TARGET, Objective, Term
 
 
-class Cloning(Objective):
+class BehaviorCloningLoss(Objective):
     """With several `sources`, the loss on the steps of each is reported as `loss/<label>`."""
 
     def __init__(

@@ -25,7 +25,7 @@ from streamtrain.models.layers.pretrained import Pretrained
 from streamtrain.models.network import build_network
 from streamtrain.models.saving import copy_model, load_model
 from streamtrain.models.twin import parity
-from streamtrain.models.twin.model import Twin, derive_twin, refuse_training
+from streamtrain.models.twin.model import Twin, derive_twin, reject_training
 from streamtrain.planning.plan import Plan
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
@@ -45,7 +45,7 @@ _NEEDED_LAYERS: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltModel:
     model: keras.Model
     signature: Signature
     is_default: bool
@@ -112,7 +112,7 @@ def build(
     twin: ModelSource | bool,
     resumed: RunFolder | None,
     initial: Checkpoint | None,
-) -> Built:
+) -> BuiltModel:
     """Make the model, and refuse it now if it does not fit the data or could not be deployed.
 
     Args:
@@ -143,7 +143,7 @@ def build(
         if own_twin is not None:
             raise StreamtrainError("the encoder of embedded episodes can be attached to a derived twin only")
         deployed = attached(*deployed, cameras_in(embeddings.record["cameras"]), embeddings.path / ENCODER)
-    built = Built(
+    built = BuiltModel(
         model,
         signature,
         source is None,
@@ -165,7 +165,7 @@ def checked_signature(
 ) -> Signature:
     """Refuses a model that does not fit the task or the settings, or that cannot be trained."""
     if isinstance(model, Twin):
-        refuse_training()
+        reject_training()
     for layer in all_layers(model):
         if getattr(layer, "stateful", False):
             raise StreamtrainError(
@@ -180,7 +180,7 @@ def checked_signature(
     for name, kind in _NEEDED_LAYERS.items():
         if getattr(settings, name) and not any(isinstance(layer, kind) for layer in all_layers(model)):
             raise StreamtrainError(
-                f"--{name} works through a Blueprint's vectors and pictures, which this model does not use"
+                f"--{name} works through a Blueprint's vectors and images, which this model does not use"
             )
     _warn_about(model)
     return signature

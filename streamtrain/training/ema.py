@@ -11,7 +11,7 @@ import tensorflow as tf
 _WARM_UP = 10
 
 
-class Average:
+class MovingAverage:
     """With no `decay` it holds nothing, and the weights are used as they are."""
 
     def __init__(self, model: keras.Model, decay: float | None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from streamtrain.data.examples import label_key, reach_key, valid_key
 from streamtrain.errors import StreamtrainError
 from streamtrain.runs import plots
-from streamtrain.storage.atomic import publish_text
+from streamtrain.storage.atomic import write_text
 from streamtrain.storage.tables import csv_text
 from streamtrain.stream.feed import Feed
 from streamtrain.training.step import MeasureStep
@@ -32,7 +32,7 @@ class Evaluation:
             {"episode": key, "split": split, **{name: f"{value:.7g}" for name, value in results.items()}}
             for key, results in [*self.episodes.items(), ("total", self.total)]
         ]
-        publish_text(folder / "evaluation.csv", csv_text(list(rows[-1]), rows))
+        write_text(folder / "evaluation.csv", csv_text(list(rows[-1]), rows))
         plots.save(plots.predictions_figure(self.traces), folder / "predictions.png")
 
 
@@ -40,7 +40,7 @@ def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluatio
     """One pass over an unshuffled feed. None if every episode of it has been skipped."""
     totals: dict[str, Any] = defaultdict(float)
     steps: dict[str, int] = defaultdict(int)
-    pieces: dict[str, dict[str, list[np.ndarray]]] = {}
+    segments: dict[str, dict[str, list[np.ndarray]]] = {}
     for _, batch in feed.batches(0, feed.sampler.batches_per_epoch):
         if batch is None:
             continue
@@ -48,7 +48,7 @@ def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluatio
         for row, (key, targets) in enumerate(zip(batch.episode_keys, batch.loss_mask, strict=True)):
             totals[key] += sums[row]
             steps[key] += int(targets.sum())
-            if trace and (key in pieces or len(pieces) < _PLOTTED_EPISODES):
+            if trace and (key in segments or len(segments) < _PLOTTED_EPISODES):
                 for name, predicted in predictions.items():
                     labels = batch[label_key(name)][row]
                     if reach_key(name) in batch:  # of a chunk, the first step
@@ -56,7 +56,7 @@ def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluatio
                     pair = np.stack([predicted[row].numpy(), labels]).astype(np.float64)
                     pair[1, ~batch[valid_key(name)][row]] = np.nan
                     pair = pair.reshape(2, len(targets), -1)[:, targets, :_PLOTTED_COLUMNS]
-                    pieces.setdefault(key, {}).setdefault(name, []).append(pair)
+                    segments.setdefault(key, {}).setdefault(name, []).append(pair)
     if not totals:
         return None
     means, whole = measure.objective.means, np.sum(list(totals.values()), axis=0)
@@ -64,7 +64,7 @@ def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluatio
         {key: {"steps": steps[key], **means(totals[key])} for key in totals},
         {"steps": sum(steps.values()), **means(whole)},
         whole,
-        {key: {name: _joined(parts) for name, parts in outputs.items()} for key, outputs in pieces.items()},
+        {key: {name: _joined(parts) for name, parts in outputs.items()} for key, outputs in segments.items()},
     )
 
 

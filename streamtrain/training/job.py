@@ -12,14 +12,14 @@ from streamtrain.runs.progress import Progress
 from streamtrain.runtime.policy import Policy
 from streamtrain.settings.definitions import Settings
 from streamtrain.stream.batch import Batch
-from streamtrain.training.distributed.group import Crew
+from streamtrain.training.distributed.group import WorkerGroup
 from streamtrain.training.logs.monitor import Monitor
 from streamtrain.training.objective import Objective
 from streamtrain.training.state import ArrayLists
 from streamtrain.training.step import MeasureStep
 
 
-class Course(ABC):
+class TrainingJob(ABC):
     """Passes over a dataset are one; the rounds of an algorithm that acts are another.
 
     Attributes:
@@ -43,9 +43,9 @@ class Course(ABC):
     epochs: int | None = None
     policy: Policy | None = None  # if it acts, for rollouts to use too
 
-    def __init__(self, settings: Settings, crew: Crew, strategy: tf.distribute.Strategy) -> None:
+    def __init__(self, settings: Settings, group: WorkerGroup, strategy: tf.distribute.Strategy) -> None:
         self.settings = settings
-        self.crew = crew
+        self.group = group
         self.strategy = strategy
         self.is_savable = True
         self.milestones: list[str] = []

@@ -5,8 +5,8 @@ import numpy as np
 
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.training import state
-from streamtrain.training.ema import Average
-from streamtrain.training.job import Course
+from streamtrain.training.ema import MovingAverage
+from streamtrain.training.job import TrainingJob
 from streamtrain.training.optimization import make_optimizer
 from streamtrain.training.step import MeasureStep, TrainStep
 
@@ -14,23 +14,24 @@ from streamtrain.training.step import MeasureStep, TrainStep
 class Learner:
     """Every worker of a run has one, and they stay alike."""
 
-    def __init__(self, course: Course, model: keras.Model, start: Checkpoint | None) -> None:
-        settings, objective = course.settings, course.objective
+    def __init__(self, job: TrainingJob, model: keras.Model, start: Checkpoint | None) -> None:
+        settings, objective = job.settings, job.objective
         trained = model if objective.trained is None else objective.trained
         self.model = model
-        self.average = Average(model, settings.ema)
-        self.measure = MeasureStep(model, objective, course.spec)
-        course.crew.meet()  # making a variable waits for the chief's value, and would not hear of a failure
-        with course.strategy.scope():
+        self.average = MovingAverage(model, settings.ema)
+        self.measure = MeasureStep(model, objective, job.spec)
+        # Creating a variable waits for the chief's value, and would not notice that a worker has failed.
+        job.group.all_gather()
+        with job.strategy.scope():
             self.optimizer = make_optimizer(settings, trained)
             self.step = TrainStep(
                 trained,
                 self.optimizer,
                 objective,
-                course.spec,
+                job.spec,
                 settings.clip_norm,
                 settings.precision,
-                course.chunk,
+                job.chunk,
                 self.average,
             )
         self._variables = state.training_variables(model, self.optimizer)

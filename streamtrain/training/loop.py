@@ -18,38 +18,38 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.stream.batch import Batch
 from streamtrain.stream.watch import RamWatch
 from streamtrain.training import state
-from streamtrain.training.checkpointer import Keeper
+from streamtrain.training.checkpointer import Checkpointer
 from streamtrain.training.distributed.worker_loop import LOAD, UPDATE, VALIDATE
-from streamtrain.training.job import Course
+from streamtrain.training.job import TrainingJob
 from streamtrain.training.learner import Learner
 from streamtrain.training.logs import history
 from streamtrain.training.logs.monitor import Monitor
 from streamtrain.training.optimization import rate_factor
-from streamtrain.training.periodic_rollouts import Trials
+from streamtrain.training.periodic_rollouts import PeriodicRollouts
 from streamtrain.training.signals import SignalledError
 
 
 class Loop:
     def __init__(
         self,
-        course: Course,
+        job: TrainingJob,
         model: keras.Model,
         run: RunFolder,
         watch: RamWatch,
         display: Display,
         start: Checkpoint | None,
-        trials: Trials | None,
+        rollouts: PeriodicRollouts | None,
     ) -> None:
-        self._trials = trials
-        self._course = course
-        self._settings = course.settings
+        self._rollouts = rollouts
+        self._job = job
+        self._settings = job.settings
         self._model = model
-        self._objective = course.objective
-        self._crew = course.crew
-        self._learner = learner = Learner(course, model, start)
+        self._objective = job.objective
+        self._group = job.group
+        self._learner = learner = Learner(job, model, start)
         self._optimizer, self._average, self.measure = learner.optimizer, learner.average, learner.measure
-        self.keeper = Keeper(course, learner, run)
-        self.progress = course.progress
+        self.checkpointer = Checkpointer(job, learner, run)
+        self.progress = job.progress
         self._run = run
         self._start = start
         self._monitor = Monitor(watch, run.record.get("seconds", {}) if start else {})
@@ -61,7 +61,7 @@ class Loop:
         """Go on until all that was asked for is done, or until `time.monotonic()` reaches `deadline`."""
         start, progress = self._start, self.progress
         rows = start.state["history_rows"] if start else 0
-        self._journal = history.Journal(self._run, self._course, rows)
+        self._history = history.History(self._run, self._job, rows)
         for callback in callbacks:
             state.settle_direction(callback)
         self._model.stop_training = False
@@ -69,7 +69,7 @@ class Loop:
         self._callbacks = keras.callbacks.CallbackList(
             list(callbacks),
             model=self._model,
-            epochs=self._course.epochs,
+            epochs=self._job.epochs,
             steps=progress.per_epoch,
             verbose=0,
         )
@@ -80,14 +80,14 @@ class Loop:
             state.restore_generators(start.state["generators"])
             self._start = None
         with self._display.bar(1.0) as show:
-            batches = self._course.batches(self._monitor)
+            batches = self._job.batches(self._monitor)
             if self._take_stock():
                 self._save()
             while not progress.is_over(self._settings) and time.monotonic() < deadline:
                 self._advance(batches)
                 self._monitor.note(progress.done(self._settings), progress.steps)
                 show(progress.done(self._settings), self._status)
-                if self._take_stock() or self.keeper.is_due():
+                if self._take_stock() or self.checkpointer.is_due():
                     self._save()
         self._save()
         self._wind_up()
@@ -96,20 +96,20 @@ class Loop:
         """Validate and roll out, if either is due. True if the present weights are the best at something."""
         best = self.progress.best
         self._close_epoch_if_due()
-        if self._trials and self._trials.are_due(self.progress, self._course.epochs):
+        if self._rollouts and self._rollouts.are_due(self.progress, self._job.epochs):
             with self._saving_if_stopped():
-                self._roll_out(self._trials)
+                self._roll_out(self._rollouts)
         return self.progress.best is not best
 
-    def _roll_out(self, trials: Trials) -> None:
+    def _roll_out(self, rollouts: PeriodicRollouts) -> None:
         with self._monitor.spending("rollouts"), self._average.applied():
-            rows = trials.run(self.progress)
-        self._journal.write_rollouts(rows)
+            rows = rollouts.run(self.progress)
+        self._history.write_rollouts(rows)
 
     def _save(self) -> None:
         with self._monitor.spending("checkpoints"):
             self._run.record["seconds"] = self._monitor.seconds()
-            self.keeper.save(self._journal, self._callback_states)
+            self.checkpointer.save(self._history, self._callback_states)
 
     @contextmanager
     def _saving_if_stopped(self) -> Iterator[None]:
@@ -117,19 +117,19 @@ class Loop:
         try:
             yield
         except (StreamtrainError, SignalledError):
-            if self._course.is_savable:
+            if self._job.is_savable:
                 self._save()
             raise
 
     def _advance(self, batches: Iterator[Batch | None]) -> None:
         progress = self.progress
         with self._saving_if_stopped():
-            self._crew.chiefs([LOAD])
+            self._group.broadcast([LOAD])
             batch = next(batches)
         place = progress.place
         if place == 0:
             self._callbacks.on_epoch_begin(progress.epochs)
-        elif self._course.row_every and place % self._course.row_every == 0 and progress.row_sums:
+        elif self._job.row_every and place % self._job.row_every == 0 and progress.row_sums:
             self._write_row({})
         if batch is not None:
             self._update(batch, place)
@@ -147,9 +147,9 @@ class Loop:
             progress.skipping = False
             return
         factor = rate_factor(self._settings, progress.update, progress.done(self._settings))
-        if self._crew.size > 1:
-            self._crew.chiefs([UPDATE, self._learner.learning_rate, factor])
-        with self._monitor.spending("updates"), self._crew.watching():
+        if self._group.size > 1:
+            self._group.broadcast([UPDATE, self._learner.learning_rate, factor])
+        with self._monitor.spending("updates"), self._group.watching():
             result = self._learner.step(batch, factor)
         if not (math.isfinite(result.loss) and math.isfinite(result.gradient_norm)):
             raise StreamtrainError(
@@ -162,7 +162,7 @@ class Loop:
         progress.rate_factor = factor
         progress.row_sums = history.added(progress.row_sums, result)
         progress.epoch_sums = history.added(progress.epoch_sums, result)
-        self._course.note_update()
+        self._job.note_update()
         self._loss = result.loss
         if self._callbacks.callbacks:
             self._callbacks.on_train_batch_end(place, self._objective.means(result.totals))
@@ -174,15 +174,15 @@ class Loop:
     def _write_row(self, results: dict[str, float]) -> None:
         progress = self.progress
         usage = self._monitor.row(progress.update, progress.steps)
-        self._journal.write(progress.counters(), self._means(progress.row_sums) | results, usage)
+        self._history.write(progress.counters(), self._means(progress.row_sums) | results, usage)
         progress.row_sums = []
 
     def _close_epoch_if_due(self) -> None:
         progress = self.progress
         if progress.epoch_is_through:
             with self._saving_if_stopped():
-                held_out = self._validate()
-            self._close_epoch(held_out)
+                validation = self._validate()
+            self._close_epoch(validation)
             progress.close_epoch()
             self._note_a_callbacks_stop()
 
@@ -190,8 +190,8 @@ class Loop:
         """What only the end calls for comes after the last checkpoint, so that training on undoes it."""
         if self.progress.place:
             self._close_epoch(self._validate())
-        if self._trials and self.progress.tried_at != self.progress.update:
-            self._roll_out(self._trials)
+        if self._rollouts and self.progress.tried_at != self.progress.update:
+            self._roll_out(self._rollouts)
         self._run.update(best=self.progress.best, seconds=self._monitor.seconds())
         if (
             self._settings.patience
@@ -204,12 +204,12 @@ class Loop:
             )
         self._average.swap()  # for good
         self._callbacks.on_train_end(self._logs)
-        self.keeper.note_milestones()
+        self.checkpointer.note_milestones()
         self._run.update(milestones=self.progress.milestones)
 
-    def _close_epoch(self, held_out: dict[str, float]) -> None:
+    def _close_epoch(self, validation: dict[str, float]) -> None:
         progress = self.progress
-        results = held_out | self._course.results()
+        results = validation | self._job.results()
         self._logs = logs = self._means(progress.epoch_sums) | results
         self._write_row(results)
         progress.note_result("loss", logs.get("val_loss"), self._settings)
@@ -218,25 +218,25 @@ class Loop:
             name for name in self._objective.weights if name.endswith("_loss") and f"val_{name}" in logs
         ]
         heads = [f"{name.removesuffix('_loss')} {logs[f'val_{name}']:.4g}" for name in losses]
-        result = f"  held out {logs['val_loss']:.4g}" if held_out else ""
+        result = f"  held out {logs['val_loss']:.4g}" if validation else ""
         result += f" ({', '.join(heads)})" if len(heads) > 1 else ""
-        if self._course.is_news():
+        if self._job.is_news():
             self._display.say(self._position() + result if self._display.live else self._status(result))
         with self._average.applied():  # a callback that keeps weights must get those that were measured
             self._callbacks.on_epoch_end(progress.epochs, logs)
 
     def _validate(self) -> dict[str, float]:
-        if not self._course.validates:
+        if not self._job.validates:
             return {}
         self._callbacks.on_test_begin()
         with self._monitor.spending("validation"), self._average.applied():
-            self._crew.chiefs([VALIDATE])
-            results = self._course.validate(self.measure)
+            self._group.broadcast([VALIDATE])
+            results = self._job.validate(self.measure)
         self._callbacks.on_test_end(results)
         return {f"val_{name}": value for name, value in results.items()}
 
     def _position(self) -> str:
-        return self._course.position() + ("" if math.isnan(self._loss) else f"  loss {self._loss:.4g}")
+        return self._job.position() + ("" if math.isnan(self._loss) else f"  loss {self._loss:.4g}")
 
     def _status(self, result: str = "") -> str:
         return (

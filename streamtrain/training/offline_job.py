@@ -13,26 +13,26 @@ from streamtrain.data.fields import fields_record
 from streamtrain.errors import EpisodeError, warn
 from streamtrain.formats.embeddings import ENCODER
 from streamtrain.models.interception import all_layers
-from streamtrain.planning.memory_budget import share_out
+from streamtrain.planning.memory_budget import divide_budget
 from streamtrain.planning.plan import Plan, Split
 from streamtrain.planning.sources import own_loader_name
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
-from streamtrain.storage.atomic import publishing
+from streamtrain.storage.atomic import atomic_file
 from streamtrain.stream.batch import Batch, blank_batch
 from streamtrain.stream.cache.episodes import Cache, make_cache
 from streamtrain.stream.feed import Feed
-from streamtrain.stream.memory_guard import Relief
+from streamtrain.stream.memory_guard import MemoryGuard
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
-from streamtrain.training.behavior_cloning import Cloning
-from streamtrain.training.building import Built
+from streamtrain.training.behavior_cloning import BehaviorCloningLoss
+from streamtrain.training.building import BuiltModel
 from streamtrain.training.distributed import devices
-from streamtrain.training.distributed.group import Crew
+from streamtrain.training.distributed.group import WorkerGroup
 from streamtrain.training.evaluation import evaluate, evaluate_fully
-from streamtrain.training.job import Course
-from streamtrain.training.logs.coverage import Entry, Ledger
+from streamtrain.training.job import TrainingJob
+from streamtrain.training.logs.coverage import Coverage, Entry
 from streamtrain.training.logs.monitor import Monitor
 from streamtrain.training.state import ArrayLists
 from streamtrain.training.step import MeasureStep
@@ -42,26 +42,34 @@ _TRAINING_SHARE = 0.7  # of the buffer, where held-out batches need the rest
 _ENDLESS = 2**62
 
 
-class Passes(Course):
+class OfflineJob(TrainingJob):
     command = "fit"
     row_every = 100
 
     def __init__(
-        self, plan: Plan, built: Built, pool: Pool, relief: Relief, start: Checkpoint | None, crew: Crew
+        self,
+        plan: Plan,
+        built: BuiltModel,
+        pool: Pool,
+        guard: MemoryGuard,
+        start: Checkpoint | None,
+        group: WorkerGroup,
     ) -> None:
-        super().__init__(settings := plan.settings, crew, devices.strategy_of(crew, settings))
+        super().__init__(settings := plan.settings, group, devices.strategy_of(group, settings))
         _warn_of_untrained_memory(built.model, plan)
         self._plan = plan
         self._pool = pool
-        self._relief = relief
-        self._shares = share_out(plan, relief.watch, pool.workers, built.is_default, crew)
+        self._guard = guard
+        self._shares = divide_budget(plan, guard.watch, pool.workers, built.is_default, group)
         self._feed = self._own_share_of(plan.train, training=True)
-        self._ledger = Ledger(plan)
+        self._coverage = Coverage(plan)
         self._entries: list[Entry] = []  # of the latest batch
-        self._told = {split.name: set(split.faults.skipped) for split in plan.splits}
-        self.validates = bool(plan.held_out.survey.keys)
-        self._held_out = self._own_share_of(plan.held_out, training=False) if self.validates else None
-        self.objective = Cloning(built.model, built.signature, settings.loss_weights, plan.sources)
+        self._told = {split.name: set(split.error_policy.skipped) for split in plan.splits}
+        self.validates = bool(plan.validation.scan.keys)
+        self._validation = self._own_share_of(plan.validation, training=False) if self.validates else None
+        self.objective = BehaviorCloningLoss(
+            built.model, built.signature, settings.loss_weights, plan.sources
+        )
         self.spec = plan.train.reader.spec
         self.chunk = plan.recurrent_chunk()
         self.progress = Progress(plan.layout(), plan.updates_per_epoch)
@@ -83,8 +91,8 @@ class Passes(Course):
             f"batches of {settings.batch_size} {rows}; "
             f"{settings.optimizer} {settings.learning_rate:g} {settings.schedule}; "
             f"{self._pool.workers} loader(s)",
-            "devices": devices.describe(self.strategy, self.crew),
-            "RAM": f"budget {format_bytes(self._relief.watch.budget)}{cached}",
+            "devices": devices.describe(self.strategy, self.group),
+            "RAM": f"budget {format_bytes(self._guard.watch.budget)}{cached}",
         }
 
     def record(self, run: RunFolder) -> dict[str, Any]:
@@ -105,10 +113,10 @@ class Passes(Course):
         }
 
     def begin(self, run: RunFolder) -> None:
-        self._ledger.write(run)
+        self._coverage.write(run)
         if embeddings := self._plan.embeddings:
-            with publishing(Checkpoints(run).encoder) as draft:
-                shutil.copyfile(embeddings.path / ENCODER, draft)
+            with atomic_file(Checkpoints(run).encoder) as temporary:
+                shutil.copyfile(embeddings.path / ENCODER, temporary)
 
     def batches(self, monitor: Monitor) -> Iterator[Batch | None]:
         last = self.settings.epochs * self.progress.per_epoch if self.settings.epochs else _ENDLESS
@@ -117,12 +125,12 @@ class Passes(Course):
 
     def note_update(self) -> None:
         for entry in self._entries:
-            self._ledger.add(entry, self.progress)
+            self._coverage.add(entry, self.progress)
 
     def validate(self, measure: MeasureStep) -> dict[str, float]:
-        assert self._held_out is not None
-        own = evaluate(measure, self._held_out)
-        parts = self._gathered(own and own.sums.tolist(), self._plan.held_out)
+        assert self._validation is not None
+        own = evaluate(measure, self._validation)
+        parts = self._gathered(own and own.sums.tolist(), self._plan.validation)
         return self.objective.means(np.sum(parts, axis=0)) if parts else {}
 
     def position(self) -> str:
@@ -130,40 +138,40 @@ class Passes(Course):
         return f"epoch {counters['epoch']}/{self.epochs}  episodes {counters['episodes']}"
 
     def capture(self) -> tuple[dict[str, Any], ArrayLists]:
-        skipped = {split.name: split.faults.skipped for split in self._plan.splits}
-        return {"skipped": skipped}, {"ledger": [self._ledger.trained]}
+        skipped = {split.name: split.error_policy.skipped for split in self._plan.splits}
+        return {"skipped": skipped}, {"ledger": [self._coverage.trained]}
 
     def stopped(self, run: RunFolder) -> None:
-        self._ledger.write(run)
+        self._coverage.write(run)
 
     def finish(self, run: RunFolder, measure: MeasureStep) -> str:
         self._feed.release()
-        account = self._ledger.reconcile(self.progress)
-        split = self._plan.held_out if self.validates else self._plan.train
-        earlier = self._held_out or self._feed
+        account = self._coverage.reconcile(self.progress)
+        split = self._plan.validation if self.validates else self._plan.train
+        earlier = self._validation or self._feed
         earlier.release()
         # The chief alone takes every row, in batches no larger than the share that its budget is for.
         sampler = split.sampler(replace(self.settings, batch_size=earlier.sampler.most_rows), shuffle=False)
         feed = self._feed_of(split, sampler, earlier.cache, training=False)
         evaluate_fully(measure, feed).write(run.path, split.name)
-        self._ledger.write(run)
+        self._coverage.write(run)
         return account
 
     def _with_the_others(self, batch: Batch | None) -> Batch | None:
         """There is an update if any worker has a row."""
-        self._entries = self._gathered(batch and self._ledger.entry(batch), self._plan.train)
+        self._entries = self._gathered(batch and self._coverage.entry(batch), self._plan.train)
         return blank_batch(self.spec) if batch is None and self._entries else batch
 
     def _gathered(self, value: Any, split: Split) -> list[Any]:
         """The values of the workers that have one. All learn of the episodes that any has had to skip."""
-        if self.crew.size == 1:
+        if self.group.size == 1:
             return [value] if value else []
         told = self._told[split.name]
-        news = {key: reason for key, reason in split.faults.skipped.items() if key not in told}
-        everyone = self.crew.meet([value, news])
+        news = {key: reason for key, reason in split.error_policy.skipped.items() if key not in told}
+        everyone = self.group.all_gather([value, news])
         for key, reason in (pair for _, theirs in everyone for pair in theirs.items()):
             told.add(key)
-            split.faults.report(EpisodeError(key, reason))
+            split.error_policy.report(EpisodeError(key, reason))
         return [theirs for theirs, _ in everyone if theirs]
 
     def _restore(self, start: Checkpoint) -> None:
@@ -171,38 +179,38 @@ class Passes(Course):
         if self.progress.layout != fresh.layout:
             self.progress.lay_out_anew(fresh.layout, fresh.per_epoch)
             return
-        self._ledger.trained = start.arrays["ledger"][0].copy()
+        self._coverage.trained = start.arrays["ledger"][0].copy()
         for split in self._plan.splits:
-            split.faults.skipped.update(start.state["skipped"][split.name])
+            split.error_policy.skipped.update(start.state["skipped"][split.name])
 
     def _own_share_of(self, split: Split, training: bool) -> Feed:
-        sampler = split.sampler(self.settings, training, self.crew)
+        sampler = split.sampler(self.settings, training, self.group)
         return self._feed_of(split, sampler, self._cache_of(split), training)
 
     def _feed_of(self, split: Split, sampler: Sampler, cache: Cache | None, training: bool) -> Feed:
         share = _TRAINING_SHARE if training else 1 - _TRAINING_SHARE
         buffer = int(self._shares.buffer * share)
-        return self._relief.add(
-            Feed(self._pool, split.reader, sampler, split.faults, buffer, training, cache)
+        return self._guard.add(
+            Feed(self._pool, split.reader, sampler, split.error_policy, buffer, training, cache)
         )
 
     def _cache_of(self, split: Split) -> Cache | None:
         """Each split has a part of the room in proportion to its steps."""
         settings = self.settings
-        share = sum(split.survey.lengths) / sum(sum(other.survey.lengths) for other in self._plan.splits)
+        share = sum(split.scan.lengths) / sum(sum(other.scan.lengths) for other in self._plan.splits)
         size = settings.cache
         if size and not settings.cache_dir:
             size = min(size, self._shares.cache)
         elif size is None and settings.epochs == 1 and not (settings.stride or settings.epoch_updates):
             size = 0
-        usual = int(self._shares.cache * share)
+        default = int(self._shares.cache * share)
         return make_cache(
-            split.reader, split.survey.keys, size and int(size * share), usual, settings.cache_dir
+            split.reader, split.scan.keys, size and int(size * share), default, settings.cache_dir
         )
 
 
 def _warn_of_untrained_memory(model: keras.Model, plan: Plan) -> None:
-    longest = min(plan.settings.window or float("inf"), max(plan.train.survey.lengths))
+    longest = min(plan.settings.window or float("inf"), max(plan.train.scan.lengths))
     remembers = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
     if remembers and longest + plan.settings.burn_in == 1:
         warn(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from streamtrain.envs.results import in_words, table_row
-from streamtrain.envs.runner import Ground
+from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.twin.model import TwinPolicy
 from streamtrain.runs.display import Display
@@ -12,47 +12,47 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
 from streamtrain.runtime.policy import Policy
 from streamtrain.settings.definitions import Settings
-from streamtrain.training.building import Built
+from streamtrain.training.building import BuiltModel
 
-_USUAL_COUNT = 5
+_DEFAULT_COUNT = 5
 
 
-class Trials:
+class PeriodicRollouts:
     """Only the first environment chooses checkpoints, so the results in the others stay unbiased."""
 
     def __init__(
         self,
-        grounds: Sequence[Ground],
-        built: Built,
+        runners: Sequence[EnvRunner],
+        built: BuiltModel,
         settings: Settings,
         run: RunFolder,
         display: Display,
         policy: Policy | None,
     ) -> None:
-        self._grounds = grounds
+        self._runners = runners
         self._built = built
         self._settings = settings
         self._run = run
         self._display = display
         self._policy = policy or TwinPolicy(built.live_twin())
-        for ground in grounds:
-            ground.try_out(self._policy, settings.rollout_seed)
+        for runner in runners:
+            runner.try_out(self._policy, settings.rollout_seed)
 
     def are_due(self, progress: Progress, epochs: int | None) -> bool:
         settings, update = self._settings, progress.update
         if settings.rollout_every:
             regular = update % settings.rollout_every == 0
         else:
-            usual = not settings.rollout_at and not settings.quick
-            regular = usual and progress.is_at_one_of(_USUAL_COUNT, settings, epochs)
+            default = not settings.rollout_at and not settings.quick
+            regular = default and progress.is_at_one_of(_DEFAULT_COUNT, settings, epochs)
         return (regular or update in (0, *settings.rollout_at)) and update != progress.tried_at
 
     def run(self, progress: Progress) -> list[dict[str, Any]]:
         settings, rows = self._settings, []
         self._built.refresh_own_twin()
         seeds = range(settings.rollout_seed, settings.rollout_seed + settings.rollout_episodes)
-        for ground in self._grounds:
-            result = ground.measure(self._policy, seeds, self._run / "rollouts" / f"update-{progress.update}")
+        for runner in self._runners:
+            result = runner.measure(self._policy, seeds, self._run / "rollouts" / f"update-{progress.update}")
             self._display.say(f"test at update {progress.update}: {in_words(result)}")
             rows.append({"update": progress.update, **table_row(result)})
         if rows[0]["success_rate"] is None and settings.patience and settings.patience_on == "success":

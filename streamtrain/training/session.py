@@ -9,7 +9,7 @@ from pathlib import Path
 
 import keras
 
-from streamtrain.envs.runner import Ground
+from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.diagram import draw_model
 from streamtrain.models.saving import own_layers, save_model
@@ -19,17 +19,17 @@ from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.folder import RunFolder, versions
 from streamtrain.runs.report import write_report
 from streamtrain.settings.config_file import config_text
-from streamtrain.storage.atomic import publish_text, publishing
-from streamtrain.stream.memory_guard import Relief
+from streamtrain.storage.atomic import atomic_file, write_text
+from streamtrain.stream.memory_guard import MemoryGuard
 from streamtrain.stream.pool import Pool
-from streamtrain.training.building import Built, outline
-from streamtrain.training.job import Course
+from streamtrain.training.building import BuiltModel, outline
+from streamtrain.training.job import TrainingJob
 from streamtrain.training.loop import Loop
-from streamtrain.training.periodic_rollouts import Trials
+from streamtrain.training.periodic_rollouts import PeriodicRollouts
 from streamtrain.training.signals import SignalledError, Signals, exception_for
 
 
-class Fitting:
+class TrainingSession:
     """The chief's part of a run.
 
     Args:
@@ -38,32 +38,34 @@ class Fitting:
 
     def __init__(
         self,
-        course: Course,
-        built: Built,
+        job: TrainingJob,
+        built: BuiltModel,
         pool: Pool,
-        relief: Relief,
+        guard: MemoryGuard,
         run: RunFolder,
         display: Display,
         start: Checkpoint | None,
-        grounds: Sequence[Ground],
+        runners: Sequence[EnvRunner],
         has_objects: bool,
     ) -> None:
-        trials = Trials(grounds, built, course.settings, run, display, course.policy) if grounds else None
-        self._envs = [ground.name for ground in grounds]
-        self._course = course
+        rollouts = (
+            PeriodicRollouts(runners, built, job.settings, run, display, job.policy) if runners else None
+        )
+        self._envs = [runner.name for runner in runners]
+        self._job = job
         self._built = built
         self._pool = pool
-        self._relief = relief
+        self._guard = guard
         self._run = run
         self._display = display
         self._start = start
         self._has_objects = has_objects
-        self._loop = Loop(course, built.model, run, relief.watch, display, start, trials)
+        self._loop = Loop(job, built.model, run, guard.watch, display, start, rollouts)
 
     def _summary(self) -> dict[str, str]:
         return {
-            "model": self._built.describe(self._course.settings),
-            **self._course.describe(),
+            "model": self._built.describe(self._job.settings),
+            **self._job.describe(),
             "run": f"{self._run.path}{f', resumed at update {self._start.update}' if self._start else ''}",
             "note": self._changed_versions(),
         }
@@ -97,48 +99,48 @@ class Fitting:
             vars(self._built.model).pop("optimizer", None)
 
     def _begin(self) -> None:
-        course, run, checkpoints = self._course, self._run, Checkpoints(self._run)
+        job, run, checkpoints = self._job, self._run, Checkpoints(self._run)
         if self._start:
             checkpoints.set_aside_after(self._start.update)
         run.update(
             id=run.record.get("id") or uuid.uuid4().hex,
             status="running",
             error=None,
-            settings=course.settings.to_values(),
+            settings=job.settings.to_values(),
             signature=self._built.signature.to_json(),
             envs=self._envs,
-            **course.record(run),
-            **course.progress.record(),
+            **job.record(run),
+            **job.progress.record(),
             versions=versions(),
         )
-        publish_text(run / "config.yaml", config_text(course.config()))
-        course.begin(run)
+        write_text(run / "config.yaml", config_text(job.config()))
+        job.begin(run)
         if not self._start:
-            _publish_model(self._built.model, checkpoints.network)
-            publish_text(checkpoints.outline, json.dumps(outline(self._built.model)))
+            _write_model(self._built.model, checkpoints.network)
+            write_text(checkpoints.outline, json.dumps(outline(self._built.model)))
             draw_model(self._built.model, run / "model.png")
         if self._built.own_twin is not None:
-            _publish_model(self._built.own_twin, checkpoints.own_twin)
+            _write_model(self._built.own_twin, checkpoints.own_twin)
 
     def _finish(self) -> Twin | None:
         """The model is saved first: whatever fails later, the training is not lost."""
-        course, run = self._course, self._run
-        _publish_model(self._built.model, run / "model.keras")
+        job, run = self._job, self._run
+        _write_model(self._built.model, run / "model.keras")
         twin = self._built.twin() if self._built.has_twin else None
         if twin is not None:
-            _publish_model(twin, run / "twin.keras")
-        account = course.finish(run, self._loop.measure)
-        over = course.progress.is_over(course.settings)
+            _write_model(twin, run / "twin.keras")
+        account = job.finish(run, self._loop.measure)
+        over = job.progress.is_over(job.settings)
         run.record |= {
             "status": "finished" if over else "out of time",
             "account": account,
             "twin": "checked" if twin else None,
-            "peak_ram": self._relief.watch.peak,
+            "peak_ram": self._guard.watch.peak,
             "replaced_loaders": self._pool.replacements,
         }
         write_report(run)
         run.update()  # last: a run that calls itself finished has all of its files
-        self._loop.keeper.mirror.update()
+        self._loop.checkpointer.mirror.update()
         self._display.say(account if over else f"{account}\nstopped by --max-time. {self._how_to_resume()}")
         self._display.say(f"results: {run / 'report.html'}")
         if twin is not None:
@@ -155,19 +157,19 @@ class Fitting:
         folder = str(self._run.path)
         if self._has_objects:
             return f"To go on, run your program again with\n  run_dir={folder!r}, resume=True"
-        return f"Go on with:\n  streamtrain {self._course.command} --resume --run-dir {shlex.quote(folder)}"
+        return f"Go on with:\n  streamtrain {self._job.command} --resume --run-dir {shlex.quote(folder)}"
 
     def _record_stop(self, status: str, error: BaseException) -> None:
         # The disk may be what failed, and the first error says so.
         with contextlib.suppress(StreamtrainError):
-            self._course.stopped(self._run)
+            self._job.stopped(self._run)
             self._run.update(
-                status=status, error=str(error) or type(error).__name__, peak_ram=self._relief.watch.peak
+                status=status, error=str(error) or type(error).__name__, peak_ram=self._guard.watch.peak
             )
         if updates := Checkpoints(self._run).updates():
             self._display.say(f"the last checkpoint is at update {updates[-1]}. {self._how_to_resume()}")
 
 
-def _publish_model(model: keras.Model, path: Path) -> None:
-    with publishing(path) as draft:
-        save_model(model, draft)
+def _write_model(model: keras.Model, path: Path) -> None:
+    with atomic_file(path) as temporary:
+        save_model(model, temporary)

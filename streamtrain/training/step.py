@@ -16,7 +16,7 @@ from streamtrain.models.acceleration import accelerated
 from streamtrain.models.layers.padding import ignoring_padding, real_steps
 from streamtrain.stream.batch import Batch
 from streamtrain.training.distributed.devices import drawing_apart, pool_statistics
-from streamtrain.training.ema import Average
+from streamtrain.training.ema import MovingAverage
 from streamtrain.training.objective import REAL, TARGET, Objective
 
 _PASS_BYTES = 8 << 20  # of inputs at once; a camera's activations take forty times as much
@@ -79,7 +79,7 @@ class TrainStep:
         clip_norm: float,
         precision: str = "float32",
         chunk: int = 0,
-        average: Average | None = None,
+        average: MovingAverage | None = None,
     ) -> None:
         self._average = average
         self._model = model

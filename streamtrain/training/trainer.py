@@ -12,7 +12,7 @@ from streamtrain import user_code
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.envs.factory import env_makers, take_own_envs
-from streamtrain.envs.runner import Ground
+from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.blend import source_labels
 from streamtrain.planning.fields import check_named_fields, choose_fields, warn_of_leaks
@@ -21,12 +21,12 @@ from streamtrain.planning.resume import (
     check_folders,
     check_resume_flags,
     check_unchanged,
-    common_ground,
     initial_weights,
     is_finished,
     keep_sides,
     resume_point,
     settled,
+    shared_facts,
     skipped_in_training,
 )
 from streamtrain.planning.rollouts import check_rollouts
@@ -44,7 +44,7 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
 from streamtrain.settings.definitions import Settings
 from streamtrain.storage.tables import read_csv
-from streamtrain.stream.memory_guard import Relief, watched_pool
+from streamtrain.stream.memory_guard import MemoryGuard, watched_pool
 from streamtrain.stream.pool import Pool
 from streamtrain.training.distributed.setup import assemble
 from streamtrain.training.signals import SignalledError
@@ -110,24 +110,24 @@ class Trainer:
         self._has_objects = bool(own_envs or self._callbacks) or any(it is not None for it in objects)
         self.model: Any = None
         self.twin: Any = None
-        self._crew = crew = assemble(settings)
-        self._display = Display(quiet or not crew.is_chief)
-        with crew.together():
-            self._settings = settled(settings, run_dir if resume else None, crew)
+        self._group = group = assemble(settings)
+        self._display = Display(quiet or not group.is_chief)
+        with group.together():
+            self._settings = settled(settings, run_dir if resume else None, group)
             could_start = self._settings.episodes_dir or self._settings.loader
             if dataset is None and resume and run_dir and (RunFolder(run_dir).has_run or not could_start):
                 check_loader_given(RunFolder.open(run_dir).record, self._settings)
             self._dataset = open_source(self._settings, dataset)
-            held_out = None if validation is None else self._opened_validation(validation)
+            val_data = None if validation is None else self._opened_validation(validation)
             self._envs = env_makers(own_envs, self._settings)
             name = source_name(self._settings) or type(self._dataset.loader).__name__
-            usual = crew.chiefs(str(RunFolder.named_after(name).path))
-            self._run = RunFolder(usual if run_dir is None else run_dir)
-            check_folders(self._run, self._settings, resume, writes=crew.is_chief)
+            default = group.broadcast(str(RunFolder.named_after(name).path))
+            self._run = RunFolder(default if run_dir is None else run_dir)
+            check_folders(self._run, self._settings, resume, writes=group.is_chief)
             check_rollouts(self._settings, bool(self._envs), self._run.record.get("envs", ()))
-            self._episodes = choose_episodes(self._dataset, held_out, self._settings)
+            self._episodes = choose_episodes(self._dataset, val_data, self._settings)
             self._choose_model(model, twin)
-            crew.meet()  # or the others would check every episode before they heard of a refusal
+            group.all_gather()  # or the others would check every episode before they heard of a refusal
 
     @property
     def run_dir(self) -> Path:
@@ -146,20 +146,20 @@ class Trainer:
         """
         if misplaced:
             raise StreamtrainError(f"fit() takes no settings. Give {listing(misplaced)} to Trainer(...).")
-        settings, run, crew = self._settings, self._run, self._crew
+        settings, run, group = self._settings, self._run, self._group
         deadline = time.monotonic() + (settings.max_time or math.inf)
-        with crew.together(), ExitStack() as stack:
+        with group.together(), ExitStack() as stack:
             resuming = self._resume and run.has_run
-            if resuming and crew.is_chief:
+            if resuming and group.is_chief:
                 stack.enter_context(run.locked())
-            check_folders(run, settings, resuming, writes=crew.is_chief)
+            check_folders(run, settings, resuming, writes=group.is_chief)
             start = resume_point(run) if resuming else None
             initial = initial_weights(settings.init_from) if settings.init_from and not start else None
-            pool, relief = stack.enter_context(
+            pool, guard = stack.enter_context(
                 watched_pool(settings.workers, settings.load_timeout, settings.memory_limit)
             )
             if plan := self._plan(pool, start):
-                self._train(plan, start, initial, pool, relief, deadline)
+                self._train(plan, start, initial, pool, guard, deadline)
         return run.path
 
     def _train(
@@ -168,7 +168,7 @@ class Trainer:
         start: Checkpoint | None,
         initial: Checkpoint | None,
         pool: Pool,
-        relief: Relief,
+        guard: MemoryGuard,
         deadline: float,
     ) -> None:
         """Build the model, and take the chief's part or a follower's."""
@@ -176,30 +176,32 @@ class Trainer:
         from streamtrain.training.building import build, outline
         from streamtrain.training.distributed import devices
         from streamtrain.training.distributed.worker_loop import follow
-        from streamtrain.training.offline_job import Passes
-        from streamtrain.training.session import Fitting
+        from streamtrain.training.offline_job import OfflineJob
+        from streamtrain.training.session import TrainingSession
 
-        run, crew = self._run, self._crew
-        devices.refuse_a_scope()
+        run, group = self._run, self._group
+        devices.reject_a_scope()
         built = build(plan, self._model_source, self._twin_source, run if start else None, initial)
-        course = Passes(plan, built, pool, relief, start, crew)
+        job = OfflineJob(plan, built, pool, guard, start, group)
         network = digest([outline(built.model), [list(weight.shape) for weight in built.model.weights]])
-        crew.check_alike({"the digest of its network": network, "its number of GPUs": devices.gpu_count()})
-        with devices.mirrored(built.model, course.strategy), ExitStack() as stack:
-            if not crew.is_chief:
-                follow(course, built.model, start, pool, relief.watch)
+        group.check_alike({"the digest of its network": network, "its number of GPUs": devices.gpu_count()})
+        with devices.mirrored(built.model, job.strategy), ExitStack() as stack:
+            if not group.is_chief:
+                follow(job, built.model, start, pool, guard.watch)
                 return
             self.model = built.model
-            grounds = [stack.enter_context(Ground(maker, plan.settings, pool.check)) for maker in self._envs]
-            fitting = Fitting(
-                course, built, pool, relief, run, self._display, start, grounds, self._has_objects
+            runners = [
+                stack.enter_context(EnvRunner(maker, plan.settings, pool.check)) for maker in self._envs
+            ]
+            fitting = TrainingSession(
+                job, built, pool, guard, run, self._display, start, runners, self._has_objects
             )
             if not run.record:
                 stack.enter_context(run.claimed())
             self.twin = fitting.run(self._callbacks, deadline)
             # The run is whole, whatever has befallen the others.
             with suppress(StreamtrainError, SignalledError):
-                crew.chiefs(None)
+                group.broadcast(None)
 
     def _plan(self, pool: Pool, start: Checkpoint | None) -> Plan | None:
         """Check the episodes, and say what is made of them. None if the run has nothing left to do."""
@@ -207,7 +209,7 @@ class Trainer:
         episodes = keep_sides(self._episodes, self._dataset, run, settings) if start else self._episodes
         known = skipped_in_training(run, start)
         plan = make_plan(pool, self._dataset.spec, episodes, self._fields, settings, display, known)
-        self._crew.check_alike(common_ground(plan, start))
+        self._group.check_alike(shared_facts(plan, start))
         if start:
             check_unchanged(run, plan, self._allow_changes)
             if is_finished(run, Progress(**start.state["progress"]), plan.settings):
@@ -222,12 +224,12 @@ class Trainer:
         return plan
 
     def _opened_validation(self, validation: object) -> Dataset:
-        held_out = open_source(self._settings, validation)
-        if source_labels(held_out.loader) != (labels := source_labels(self._dataset.loader)):
+        val_data = open_source(self._settings, validation)
+        if source_labels(val_data.loader) != (labels := source_labels(self._dataset.loader)):
             raise StreamtrainError(
                 f"`validation` must have the sources of the training data, in order: {labels or 'one'}"
             )
-        return held_out
+        return val_data
 
     def _choose_model(self, model: Any, twin: Any) -> None:
         settings = self._settings

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from streamtrain.envs.action_source import Conduct, Expert, expert_from
+from streamtrain.envs.action_source import ActionSource, Expert, expert_from
 from streamtrain.envs.factory import env_makers, take_own_envs
-from streamtrain.envs.runner import Ground, NoPolicy
-from streamtrain.envs.simulator import Outcome, Trial
+from streamtrain.envs.runner import EnvRunner, NoPolicy
+from streamtrain.envs.simulator import EpisodeConfig, Outcome
 from streamtrain.envs.success import NO_MEASURE
 from streamtrain.envs.writer import EpisodeWriter, episode_files
 from streamtrain.errors import StreamtrainError
-from streamtrain.planning.sources import anchored
+from streamtrain.planning.sources import with_absolute_paths
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.policy import Policy
@@ -83,13 +83,13 @@ def collect(
     }
     own = take_own_envs(given)
     stored = None if policy is None or isinstance(policy, Policy) else policy
-    chosen = anchored(
+    chosen = with_absolute_paths(
         Settings.from_values((settings_of_the_run(stored, given, bool(own)) if stored else {}) | given)
     )
     makers = env_makers(own, chosen)
     if not makers or (len(makers) > 1 and env is not None):
         raise StreamtrainError("give one environment, with --env ID or --env FILE.py:FUNCTION")
-    conduct = _conduct(options, expert is not None, policy is not None)
+    action_source = _action_source(options, expert is not None, policy is not None)
     if checkpoint is not None and not stored:
         raise StreamtrainError("--checkpoint needs the path of a run as --policy")
     writer = EpisodeWriter(out)
@@ -103,10 +103,10 @@ def collect(
     )
     assert isinstance(acting, Policy)
     tally = _Tally(options)
-    with Ground(makers[0], chosen, expert=expert) as ground, Display(quiet, stderr=True).bar(1.0) as show:
+    with EnvRunner(makers[0], chosen, expert=expert) as runner, Display(quiet, stderr=True).bar(1.0) as show:
         seeds = itertools.count(max(options.seed, max(earlier, default=-1) + 1))
-        for outcome in _outcomes(ground, acting, conduct, seeds, chosen.parallel, tally):
-            if tally.takes(outcome, ground.succeeded(outcome)):
+        for outcome in _outcomes(runner, acting, action_source, seeds, chosen.parallel, tally):
+            if tally.takes(outcome, runner.succeeded(outcome)):
                 writer.write(outcome.episode or {}, number=outcome.seed)
             show(tally.done, lambda: f"collected {tally.episodes} episodes, {tally.steps:,} steps")
             if tally.done >= 1:
@@ -114,12 +114,12 @@ def collect(
     return tally.result()
 
 
-def _conduct(options: CollectOptions, has_expert: bool, has_policy: bool) -> Conduct:
+def _action_source(options: CollectOptions, has_expert: bool, has_policy: bool) -> ActionSource:
     if not options.episodes and not options.steps:
         raise StreamtrainError("say how much to collect, with --episodes N or --steps N")
     if options.expert_share is not None and not (has_expert and has_policy):
         raise StreamtrainError("--expert-share needs both --expert and --policy")
-    return Conduct(has_expert, (options.expert_share or 0.0) if has_policy else 1.0, options.noise)
+    return ActionSource(has_expert, (options.expert_share or 0.0) if has_policy else 1.0, options.noise)
 
 
 class _Tally:
@@ -167,11 +167,17 @@ class _Tally:
 
 
 def _outcomes(
-    ground: Ground, policy: Policy, conduct: Conduct, seeds: Iterator[int], parallel: int, tally: _Tally
+    runner: EnvRunner,
+    policy: Policy,
+    action_source: ActionSource,
+    seeds: Iterator[int],
+    parallel: int,
+    tally: _Tally,
 ) -> Iterator[Outcome]:
     """In the order of their seeds, so that no budget favours short episodes."""
     while True:
         count = int(min(parallel, tally.most_episodes - tally.episodes))
-        yield from ground.collect(
-            policy, [Trial(seed, conduct=conduct) for seed in itertools.islice(seeds, count)]
+        yield from runner.collect(
+            policy,
+            [EpisodeConfig(seed, action_source=action_source) for seed in itertools.islice(seeds, count)],
         )

@@ -12,7 +12,7 @@ import numpy as np
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.episode import length_of
-from streamtrain.data.fields import Spec, check_numeric, is_colour, picture_layout, shrunk
+from streamtrain.data.fields import Spec, check_numeric, image_layout, is_colour, shrunk
 from streamtrain.data.reader import Reader
 from streamtrain.data.summary import blocks
 from streamtrain.errors import EpisodeError, StreamtrainError, listing
@@ -21,9 +21,9 @@ from streamtrain.planning.sources import labelled_paths
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.settings.definitions import Settings
-from streamtrain.storage.atomic import publish_arrays, publish_text, publishing
-from streamtrain.stream.error_policy import Faults
-from streamtrain.stream.feed import Feed, usual_buffer_bytes
+from streamtrain.storage.atomic import atomic_file, write_arrays, write_text
+from streamtrain.stream.error_policy import ErrorPolicy
+from streamtrain.stream.feed import Feed, default_buffer_bytes
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.scan import visit
@@ -63,41 +63,41 @@ def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> 
         cameras,
     ):
         raise StreamtrainError(
-            f"{out} holds features from other weights, pictures or sizes. Choose another --out."
+            f"{out} holds features from other weights, images or sizes. Choose another --out."
         )
     spec = {
         name: field
         for name, field in dataset.spec.items()
-        if name in cameras or not picture_layout(name, field)
+        if name in cameras or not image_layout(name, field)
     }
-    reader, faults = Reader(dataset.loader, spec), Faults(settings.on_error == "skip")
+    reader, error_policy = Reader(dataset.loader, spec), ErrorPolicy(settings.on_error == "skip")
     with Pool(settings.workers, settings.load_timeout) as pool:
-        files, due = _take_stock(pool, reader, dataset.episode_keys, out, faults, display)
+        files, due = _take_stock(pool, reader, dataset.episode_keys, out, error_policy, display)
         with RunFolder(out).locked(), display.counting("embedding episodes", len(due)) as advance:
-            with publishing(out / ENCODER) as draft:
-                save_encoder(encoder, draft)
-            publish_text(out / RECORD, json.dumps(record))
+            with atomic_file(out / ENCODER) as temporary:
+                save_encoder(encoder, temporary)
+            write_text(out / RECORD, json.dumps(record))
             sampler = Sampler(list(due), 1, shuffle=False, window=_FRAMES_AT_ONCE, lengths=list(due.values()))
-            feed = Feed(pool, reader, sampler, faults, usual_buffer_bytes(), augment=False)
+            feed = Feed(pool, reader, sampler, error_policy, default_buffer_bytes(), augment=False)
             for key, episode in _encoded(feed, cameras, out / ENCODER) if due else ():
-                if key not in faults.skipped:
-                    publish_arrays(out / files[key], episode)
+                if key not in error_policy.skipped:
+                    write_arrays(out / files[key], episode)
                 advance()
-            done = {key: file for key, file in files.items() if key not in faults.skipped}
+            done = {key: file for key, file in files.items() if key not in error_policy.skipped}
             splits = {
                 name: [key for key in part.episode_keys if key in done]
                 for name, part in dataset.splits.items()
             }
-            publish_text(
+            write_text(
                 out / RECORD, json.dumps(record | {"complete": True, "episodes": done, "splits": splits})
             )
-    skipped = f", {len(faults.skipped)} skipped" if faults.skipped else ""
+    skipped = f", {len(error_policy.skipped)} skipped" if error_policy.skipped else ""
     before = f"; {len(files) - len(due)} were done before" if len(due) < len(files) else ""
     return f"embedded {listing(cameras)} of {len(due)} episode(s){before}{skipped}"
 
 
 def _take_stock(
-    pool: Pool, reader: Reader, keys: list[str], out: Path, faults: Faults, display: Display
+    pool: Pool, reader: Reader, keys: list[str], out: Path, error_policy: ErrorPolicy, display: Display
 ) -> tuple[dict[str, str], dict[str, int]]:
     """The file of each usable episode, and the length of each whose file is missing."""
     files: dict[str, str] = {}
@@ -105,7 +105,7 @@ def _take_stock(
     with display.counting("reading episodes", len(keys)) as advance:
         for key, found in visit(pool, reader, keys, _contents):
             if isinstance(found, EpisodeError):
-                faults.report(found)
+                error_policy.report(found)
             else:
                 files[key] = f"episodes/{found[0]}.npz"  # so one that has changed is not taken for done
                 due |= {} if (out / files[key]).exists() else {key: found[1]}
@@ -120,16 +120,16 @@ def _contents(reader: Reader, key: str) -> tuple[str, int]:
     return _digest(chain([np.array([key, *columns])], values)), length_of(columns)
 
 
-def _cameras(spec: Spec, settings: Settings, usual: tuple[str, ...]) -> dict[str, Camera]:
+def _cameras(spec: Spec, settings: Settings, default: tuple[str, ...]) -> dict[str, Camera]:
     check_numeric(settings.inputs, spec)
     cameras = {}
-    for name in settings.inputs or usual:
-        if (layout := picture_layout(name, spec[name])) and is_colour(name, spec[name]):
+    for name in settings.inputs or default:
+        if (layout := image_layout(name, spec[name])) and is_colour(name, spec[name]):
             cameras[name] = Camera(spec[name].shape, layout, shrunk(spec[name], layout, settings.image_size))
     if not cameras:
         colour = [name for name, field in spec.items() if is_colour(name, field)]
         remedy = f"Choose --inputs from: {listing(colour)}" if colour else "The dataset has none."
-        raise StreamtrainError(f"no input holds uint8 colour pictures. {remedy}")
+        raise StreamtrainError(f"no input holds uint8 colour images. {remedy}")
     return cameras
 
 

@@ -20,10 +20,10 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.signature import Signature
 from streamtrain.settings.definitions import Settings
 from streamtrain.storage.tables import read_csv
-from streamtrain.stream.error_policy import Faults
-from streamtrain.stream.feed import Feed, usual_buffer_bytes
+from streamtrain.stream.error_policy import ErrorPolicy
+from streamtrain.stream.feed import Feed, default_buffer_bytes
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.scan import survey
+from streamtrain.stream.scan import scan
 from streamtrain.training.loading import code_of
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Assessment:
+class RunEvaluation:
     evaluation: "Evaluation"
     split: str  # `val`, `train` or `all`
 
@@ -43,7 +43,7 @@ def assess(
     split: str | None,
     checkpoint: str | None,
     display: Display,
-) -> Assessment:
+) -> RunEvaluation:
     """Without a `split`: the held-out episodes if the dataset holds them unchanged, else all of it."""
     weights = Checkpoints(run).chosen(checkpoint)  # a wrong name is refused before TensorFlow is imported
     spec = {
@@ -66,18 +66,25 @@ def assess(
         chosen = _choose(pool, run, reader, dataset.episode_keys, split, settings, display)
 
         import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
-        from streamtrain.training.behavior_cloning import Cloning
+        from streamtrain.training.behavior_cloning import BehaviorCloningLoss
         from streamtrain.training.evaluation import evaluate_fully
         from streamtrain.training.saved_models import stored_model
         from streamtrain.training.step import MeasureStep
 
         model = stored_model(run, weights, **code_of(settings.model))
         signature = Signature.from_json(run.record["signature"])
-        objective = Cloning(model, signature, settings.loss_weights, source_labels(dataset.loader))
-        feed = Feed(
-            pool, reader, chosen.sampler(settings, shuffle=False), chosen.faults, usual_buffer_bytes(), False
+        objective = BehaviorCloningLoss(
+            model, signature, settings.loss_weights, source_labels(dataset.loader)
         )
-        return Assessment(evaluate_fully(MeasureStep(model, objective, reader.spec), feed), chosen.name)
+        feed = Feed(
+            pool,
+            reader,
+            chosen.sampler(settings, shuffle=False),
+            chosen.error_policy,
+            default_buffer_bytes(),
+            False,
+        )
+        return RunEvaluation(evaluate_fully(MeasureStep(model, objective, reader.spec), feed), chosen.name)
 
 
 def _choose(
@@ -89,10 +96,10 @@ def _choose(
     settings: Settings,
     display: Display,
 ) -> Split:
-    def surveyed(name: str, asked: list[str]) -> Split:
-        faults = Faults(settings.on_error == "skip")
+    def scanned(name: str, asked: list[str]) -> Split:
+        error_policy = ErrorPolicy(settings.on_error == "skip")
         with display.counting("checking episodes", len(asked)) as advance:
-            found = Split(name, reader, faults, asked, survey(pool, reader, asked, faults, advance))
+            found = Split(name, reader, error_policy, asked, scan(pool, reader, asked, error_policy, advance))
         _check_labels(run, found)
         return found
 
@@ -110,18 +117,18 @@ def _choose(
         if absent or not digests:
             why = f"this dataset lacks {listing(sorted(absent), 5)}" if absent else "the run had none"
             raise StreamtrainError(f"cannot evaluate on the run's {split} episodes: {why}. Use --split all.")
-        return surveyed(split, list(digests))
+        return scanned(split, list(digests))
     if split is None and digests and not absent:
-        held_out = surveyed("val", list(digests))
-        if held_out.survey.digests == list(digests.values()):
-            return held_out
+        validation = scanned("val", list(digests))
+        if validation.scan.digests == list(digests.values()):
+            return validation
         warn("these episodes have the keys of the run's own but other values, so all of them are evaluated")
-    return surveyed("all", keys)
+    return scanned("all", keys)
 
 
 def _check_labels(run: RunFolder, split: Split) -> None:
     for output in split.reader.outputs:
-        moments = split.survey.statistics.get(label_key(output.name))
+        moments = split.scan.statistics.get(label_key(output.name))
         known = run.record["classes"].get(output.name, 0)
         if moments and (needed := check_label(output, moments)) > known:
             raise StreamtrainError(

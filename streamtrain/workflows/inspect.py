@@ -95,7 +95,7 @@ def _as_fit_would(dataset: Dataset, settings: Settings) -> tuple[Reader, dict[st
     }
     try:
         episodes = choose_episodes(dataset, None, settings)
-        fit |= {"train": len(episodes.train), "held_out": len(episodes.held_out), "split": episodes.how}
+        fit |= {"train": len(episodes.train), "held_out": len(episodes.validation), "split": episodes.how}
     except StreamtrainError as error:
         fit["error"] = str(error)
     return fields.reader(dataset.loader, dataset.spec), fit

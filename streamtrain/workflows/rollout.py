@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from streamtrain.envs.factory import env_makers, take_own_envs
-from streamtrain.envs.runner import Ground
+from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, check_whole
-from streamtrain.planning.sources import anchored
+from streamtrain.planning.sources import with_absolute_paths
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime import exported
@@ -17,15 +17,15 @@ from streamtrain.settings.definitions import ENVIRONMENTS, Settings, in_group
 from streamtrain.training.loading import code_of, load_policy, model_source
 
 SETTINGS = (*in_group(ENVIRONMENTS), "model", "workers", "load_timeout")
-USUAL_EPISODES, USUAL_SEED = 50, 1_000_000  # apart from the seeds on which `fit` chooses checkpoints
+DEFAULT_EPISODES, DEFAULT_SEED = 50, 1_000_000  # apart from the seeds on which `fit` chooses checkpoints
 
 
 def rollout(
     policy: Policy | str | os.PathLike[str],
     env: Any = None,
     *,
-    episodes: int = USUAL_EPISODES,
-    seed: int = USUAL_SEED,
+    episodes: int = DEFAULT_EPISODES,
+    seed: int = DEFAULT_SEED,
     checkpoint: str | int | None = None,
     out: str | os.PathLike[str] | None = None,
     save_episodes: str | os.PathLike[str] | None = None,
@@ -52,7 +52,7 @@ def rollout(
     given = {name: value for name, value in {**settings, "env": env}.items() if value is not None}
     own = take_own_envs(given)
     inherited = {} if isinstance(policy, Policy) else settings_of_the_run(policy, given, bool(own))
-    chosen = anchored(Settings.from_values(inherited | given))
+    chosen = with_absolute_paths(Settings.from_values(inherited | given))
     _check(chosen, episodes, seed, out, render)
     if not (makers := env_makers(own, chosen)):
         raise StreamtrainError("say where the policy is to act, with --env ID or --env FILE.py:FUNCTION")
@@ -68,10 +68,10 @@ def rollout(
     results = {}
     for maker in makers:
         with (
-            Ground(maker, chosen, live=render) as ground,
+            EnvRunner(maker, chosen, live=render) as runner,
             Display(quiet, stderr=True).counting(f"{maker.name}: episodes", episodes) as advance,
         ):
-            results[maker.name] = ground.measure(policy, range(seed, seed + episodes), videos, files, advance)
+            results[maker.name] = runner.measure(policy, range(seed, seed + episodes), videos, files, advance)
     return {**results[makers[0].name], "environments": results}
 
 
@@ -85,7 +85,7 @@ def settings_of_the_run(
         return {}
     folder = RunFolder.open(path)
     run = folder.settings
-    asked = anchored(Settings.from_values({"env": given.get("env")})).env
+    asked = with_absolute_paths(Settings.from_values({"env": given.get("env")})).env
     names = (
         [name for name in in_group(ENVIRONMENTS) if name != "videos"]
         if not has_own and set(asked) <= set(run.env)

@@ -12,7 +12,7 @@ from streamtrain.algorithms import Callback
 from streamtrain.algorithms.dqn import DoubleQ
 from streamtrain.algorithms.replay import Traces
 from streamtrain.models.binding import own_signature
-from streamtrain.training.building import Built
+from streamtrain.training.building import BuiltModel
 from streamtrain.training.objective import REAL, TARGET
 from tests.algorithms.toy_envs import QUICK, Echo, history, score
 
@@ -21,7 +21,7 @@ def test_targets_are_the_lagging_value_of_the_present_choice():
     keras.utils.set_random_seed(0)
     x = keras.Input((None, 2), name="observation")
     model = keras.Model(x, {"action": keras.layers.GRU(3, return_sequences=True)(x)})
-    objective = DoubleQ(Built(model, own_signature(model), False, True, None, None, None), discount=0.9)
+    objective = DoubleQ(BuiltModel(model, own_signature(model), False, True, None, None, None), discount=0.9)
     rng = np.random.default_rng(0)
     model.set_weights([rng.normal(size=weight.shape) for weight in model.weights])
     observations, rewards, actions = (
@@ -56,9 +56,9 @@ def test_targets_are_the_lagging_value_of_the_present_choice():
 def test_traces_give_every_step_alike_with_its_burn_in_and_the_row_after():
     lengths = {"short": 2, "long": 20, "demonstration 0": 6}
     counts = {key: np.zeros(steps + 1) for key, steps in lengths.items()}
-    for piece in Traces(lengths, window=4, lead=3, final=True).draw(37_000, np.random.default_rng(0)):
-        assert piece.lead == min(3, piece.start + piece.lead)
-        counts[piece.key][piece.start + piece.lead : piece.stop - 1] += 1
+    for segment in Traces(lengths, window=4, lead=3, final=True).draw(37_000, np.random.default_rng(0)):
+        assert segment.lead == min(3, segment.start + segment.lead)
+        counts[segment.key][segment.start + segment.lead : segment.stop - 1] += 1
     for key in ("short", "long"):
         np.testing.assert_allclose(counts[key][:-1], 4000, rtol=0.06)
     assert counts["demonstration 0"].nonzero()[0].max() == 4  # it has no final observation

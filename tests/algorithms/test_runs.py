@@ -135,7 +135,7 @@ def test_a_plateau_ends_the_run(tmp_path):
         (["dqn", "--env", "Blackjack-v1", "--streak", "3"], "does not say what success is"),
     ],
 )
-def test_bad_input_is_refused_before_a_folder_is_made(tmp_path, monkeypatch, arguments, message, capsys):
+def test_bad_input_is_rejected_before_a_folder_is_made(tmp_path, monkeypatch, arguments, message, capsys):
     monkeypatch.chdir(tmp_path)
     assert main([*arguments, "--workers", "0"]) == 2
     assert message in capsys.readouterr().err

@@ -67,13 +67,13 @@ def test_a_run_repeats_from_its_saved_settings_and_shows_a_bar_on_a_terminal(tra
     assert (again / "history.csv").read_text() == (folder / "run" / "history.csv").read_text()
 
 
-def test_evaluate_on_the_held_out_split_and_on_another_folder(trained, tmp_path):
+def test_evaluate_on_the_validation_split_and_on_another_folder(trained, tmp_path):
     folder, _ = trained
-    held_out = json.loads(
+    validation = json.loads(
         run_command("evaluate", folder / "run", "--episodes-dir", folder / "data", "--json").stdout
     )
-    assert (held_out["split"], len(held_out["episodes"])) == ("val", 2)
-    assert held_out["total"]["loss"] == pytest.approx(
+    assert (validation["split"], len(validation["episodes"])) == ("val", 2)
+    assert validation["total"]["loss"] == pytest.approx(
         float(read_csv(folder / "run" / "history.csv")[-1]["val_loss"])
     )
 

@@ -195,9 +195,9 @@ def test_a_dataset_ten_times_the_budget_trains_within_it(tmp_path):
         "--epochs",
         1,
     ]
-    refused = run_command(*flags, "--window", 0, "--run-dir", "run", cwd=tmp_path)
-    assert refused.returncode == 2 and not (tmp_path / "run").exists()
-    assert all(word in refused.stderr for word in ("--window", "--batch-size", "episode_0.hdf5"))
+    rejected = run_command(*flags, "--window", 0, "--run-dir", "run", cwd=tmp_path)
+    assert rejected.returncode == 2 and not (tmp_path / "run").exists()
+    assert all(word in rejected.stderr for word in ("--window", "--batch-size", "episode_0.hdf5"))
     with start_command(*flags, "--window", 16, "--run-dir", "run", cwd=tmp_path) as process:
         samples, output, errors = memory_over_time(process, lambda part: part.memory_full_info().pss)
     assert process.returncode == 0, errors

@@ -19,11 +19,11 @@ def test_a_dataset_shows_its_episodes_and_fields():
 
 def test_split_and_sample_are_seeded_and_disjoint():
     dataset = st.Dataset(Counting([1] * 20))
-    train, held_out = dataset.split(0.9, seed=1)
-    assert (len(train), len(held_out)) == (18, 2)
-    assert sorted(train.episode_keys + held_out.episode_keys) == sorted(dataset.episode_keys)
-    assert dataset.split(0.9, seed=1)[1].episode_keys == held_out.episode_keys
-    assert dataset.split(0.9, seed=2)[1].episode_keys != held_out.episode_keys
+    train, validation = dataset.split(0.9, seed=1)
+    assert (len(train), len(validation)) == (18, 2)
+    assert sorted(train.episode_keys + validation.episode_keys) == sorted(dataset.episode_keys)
+    assert dataset.split(0.9, seed=1)[1].episode_keys == validation.episode_keys
+    assert dataset.split(0.9, seed=2)[1].episode_keys != validation.episode_keys
     assert [len(part) for part in dataset.sample(2).split(0.99)] == [1, 1]
     assert len(set(dataset.sample(7, seed=3).episode_keys)) == 7
     with pytest.raises(st.StreamtrainError, match="21 of the 20"):
@@ -89,7 +89,7 @@ def test_a_malformed_episode_is_named_with_its_field(episode, message):
 @pytest.mark.parametrize(
     ("keys", "message"), [([], "no episodes"), ([1], "strings"), (["a", "a"], "more than once")]
 )
-def test_bad_keys_are_refused(keys, message):
+def test_bad_keys_are_rejected(keys, message):
     loader = Counting([])
     loader.list_episodes = lambda: keys
     with pytest.raises(st.StreamtrainError, match=message):
@@ -147,7 +147,7 @@ def test_bad_output_specs(text, message):
         Output.parse(text, {"a": VECTOR})
 
 
-def test_claimed_sizes_are_refused_before_anything_is_allocated(monkeypatch):
+def test_claimed_sizes_are_rejected_before_anything_is_allocated(monkeypatch):
     def claiming(*shape):
         return st.Dataset(InMemory([{"x": np.broadcast_to(0.0, shape)}]))
 

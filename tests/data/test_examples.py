@@ -76,14 +76,14 @@ def test_later_goals_lie_ahead_vary_in_training_and_are_fixed_outside_it():
         ({"ids": "action"}, "--ids: unknown input"),
         ({"normalize": "state=none"}, "--normalize: unknown"),
         ({"normalize": "observation=robust"}, "standard"),
-        ({"shift": 4}, "--shift needs a picture"),
+        ({"shift": 4}, "--shift needs an image"),
         ({"execute": 2}, "--execute needs --chunk"),
         ({"ensemble": 0}, "--ensemble needs --chunk"),
         ({"chunk": 2, "execute": 3}, "cannot --execute 3"),
         ({"chunk": 2, "outputs": "action:binary"}, "continuous outputs"),
     ],
 )
-def test_settings_that_do_not_fit_the_data_are_refused(fit, settings, message):
+def test_settings_that_do_not_fit_the_data_are_rejected(fit, settings, message):
     with pytest.raises(st.StreamtrainError, match=message):
         fit(Counting([4, 4]), **settings)
 

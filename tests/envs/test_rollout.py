@@ -100,7 +100,7 @@ def test_a_simulator_that_hangs_is_given_up():
 
 def test_an_undeclared_error_names_the_seed_and_the_flag():
     with pytest.raises(
-        st.StreamtrainError, match=r"(?s)seed 3.*worlds.py.*flew apart.*--env-errors UnstableError"
+        st.StreamtrainError, match=r"(?s)seed 3.*toy_envs.py.*flew apart.*--env-errors UnstableError"
     ):
         roll(env_options={"faults": {3: "error"}}, workers=1)
 
@@ -183,8 +183,8 @@ def test_the_command_prints_json_alone(fit, tmp_path):
         [[], "--env ID"],
         [["--env", "CartPole-v1", "--success", "a>b"], "--success"],
     ):
-        refused = run_command("rollout", run, *flags)
-        assert (refused.returncode, message in refused.stderr, "Traceback" in refused.stderr) == (
+        rejected = run_command("rollout", run, *flags)
+        assert (rejected.returncode, message in rejected.stderr, "Traceback" in rejected.stderr) == (
             2,
             True,
             False,

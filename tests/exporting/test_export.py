@@ -90,7 +90,7 @@ def test_the_description_is_enough_to_drive_the_model(run, litert):
     assert described["origin"]["update"] == 20
 
 
-def test_policies_share_no_state_and_a_refused_step_changes_none(litert):
+def test_policies_share_no_state_and_a_rejected_step_changes_none(litert):
     expected = play(st.load_policy(litert), EPISODES[1])
     first, second = st.load_policy(litert), st.load_policy(litert)
     kept = []
@@ -176,7 +176,7 @@ def test_a_run_without_its_episodes_is_checked_on_random_inputs(run, tmp_path):
         (["--format", "onnx", "--out", "."], "is not empty"),
     ],
 )
-def test_bad_flags_are_refused(run, tmp_path, monkeypatch, flags, message, capsys):
+def test_bad_flags_are_rejected(run, tmp_path, monkeypatch, flags, message, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.txt").touch()
     assert main(["export", str(run), "--out", "out", *flags]) == 2
@@ -200,7 +200,7 @@ def test_bad_flags_are_refused(run, tmp_path, monkeypatch, flags, message, capsy
         ),
     ],
 )
-def test_a_damaged_copy_is_refused(litert, tmp_path, name, change, message):
+def test_a_damaged_copy_is_rejected(litert, tmp_path, name, change, message):
     copy = shutil.copytree(litert, tmp_path / "copy")
     (copy / name).write_bytes(change((copy / name).read_bytes())) if change else (copy / name).unlink()
     with pytest.raises(st.StreamtrainError, match=message):
@@ -214,7 +214,7 @@ def test_the_model_is_hashed_once_on_loading(litert, monkeypatch):
     assert hashed == [(litert / "policy.tflite").read_bytes()]
 
 
-def test_the_runner_refuses_a_bad_seed_or_count_of_threads(litert):
+def test_the_runner_rejects_a_bad_seed_or_count_of_threads(litert):
     runner = runpy.run_path(str(litert / "runner.py"))
     with pytest.raises(runner["StreamtrainError"], match=r"`threads` .* at least 1, not 0"):
         runner["load_policy"](litert, threads=0)

@@ -12,7 +12,7 @@ def runner(tmp_path):
     return runpy.run_path(str(tmp_path / "runner.py"))
 
 
-def test_pictures_from_0_to_1_are_refused_where_whole_pixels_were_trained_on(runner):
+def test_images_from_0_to_1_are_rejected_where_whole_pixels_were_trained_on(runner):
     signature = runner["Signature"]((runner["InputPort"]("camera", (16, 16, 3), "uint8"),), ())
     pixels = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
     for raw in (pixels, 0 * pixels):

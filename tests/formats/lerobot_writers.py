@@ -46,7 +46,7 @@ def write_lerobot(root, version="v2.1", camera=None, lengths=(5, 3, 4, 6)):
     return root
 
 
-def _steps(number, steps, pictures):
+def _steps(number, steps, images):
     columns = {
         "observation.state": pa.array([[n] * 3 for n in steps], pa.list_(pa.float32())),
         "action": pa.array([[n, -n] for n in steps], pa.list_(pa.float32(), 2)),
@@ -56,7 +56,7 @@ def _steps(number, steps, pictures):
         "index": np.array(steps),
         "task_index": np.full(len(steps), number % 2),
     }
-    if pictures:
+    if images:
         columns[CAMERA] = [{"bytes": encoded(frame_of(n)), "path": f"frame_{n}.png"} for n in steps]
     return pa.table(columns)
 

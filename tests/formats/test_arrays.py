@@ -105,7 +105,7 @@ def test_npz_windows(tmp_path, dtype, order, compressed):
     assert_every_window(read_members(File.at(tmp_path / "a.npz"))["x"], array)
 
 
-def test_npz_header_that_claims_too_much_is_refused_before_allocating(tmp_path):
+def test_npz_header_that_claims_too_much_is_rejected_before_allocating(tmp_path):
     writers.write_npz(tmp_path / "0.npz", writers.plain_episode())
     with zipfile.ZipFile(tmp_path / "0.npz", "a") as archive, archive.open("huge.npy", "w") as member:
         np.lib.format.write_array_header_1_0(

@@ -190,7 +190,7 @@ def test_damaged_frame_matters_only_when_it_is_read(tmp_path):
         column.read()
 
 
-def test_frames_outside_aloha_are_ordinary_pictures(tmp_path):
+def test_frames_outside_aloha_are_ordinary_images(tmp_path):
     frames = np.broadcast_to(np.array([200, 90, 10], np.uint8), (3, 16, 20, 3))
     wide = np.arange(300, dtype=np.uint8).reshape(3, 100)
     jpeg = writers.padded_rows([writers.encoded(frame, "jpeg") for frame in frames])

@@ -197,7 +197,7 @@ def test_nested_text_and_language_columns(tmp_path):
     assert not defaults.outputs and "--outputs observation.state@1" in defaults.notes[0]
 
 
-def test_pictures_that_are_named_but_not_embedded(tmp_path):
+def test_images_that_are_named_but_not_embedded(tmp_path):
     folder = write_lerobot(tmp_path, camera="image", lengths=(1,)) / f"images/{CAMERA}/episode_000000"
     folder.mkdir(parents=True)
     (folder / "f.png").write_bytes(encoded(frame_of(9)))

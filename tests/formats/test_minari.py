@@ -78,8 +78,8 @@ def to_arrow(value, rows):
 
 def episode(observations, length=3, **others):
     ends = np.arange(length) == length - 1
-    usual = {"actions": np.arange(length) + 1, "rewards": np.ones(length, int), "terminations": ends}
-    return {"observations": observations, **usual, "truncations": ends & False, **others}
+    default = {"actions": np.arange(length) + 1, "rewards": np.ones(length, int), "terminations": ends}
+    return {"observations": observations, **default, "truncations": ends & False, **others}
 
 
 def numbered(count):
@@ -100,7 +100,7 @@ def test_order_rows_and_paths(tmp_path, storage):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-def test_nested_spaces_pictures_text_and_infos(tmp_path, storage):
+def test_nested_spaces_images_text_and_infos(tmp_path, storage):
     plain = np.full((4, 32, 32, 3), (200, 30, 30), np.uint8)
     noisy = np.random.default_rng(0).integers(0, 256, (4, 32, 32), np.uint8)
     observations = {

@@ -66,7 +66,7 @@ def test_one_episode_per_file_is_opened_from_a_few(tmp_path, monkeypatch):
     assert_same(dataset[10], plain_episode(6, 10) | rows)
 
 
-def test_several_lists_with_a_refused_one(tmp_path):
+def test_several_lists_with_a_rejected_one(tmp_path):
     for number in range(1, 8):
         write_pickle(tmp_path / f"part{number}.pkl", [plain_episode()] * 2)
     write_pickle(tmp_path / "part0.pkl", [plain_episode() | {"when": datetime.date(2020, 1, 1)}])

@@ -49,7 +49,7 @@ def test_numpy_1_spelling(tmp_path):
     assert read(tmp_path, pickle.dumps(np.arange(3), 2).replace(b"numpy._core", b"numpy.core")).sum() == 3
 
 
-def test_other_globals_are_refused_by_name_and_not_called(tmp_path):
+def test_other_globals_are_rejected_by_name_and_not_called(tmp_path):
     with pytest.raises(StreamtrainError, match=r"a\.pkl asks for \w+\.mkdir, which is not on the allow-list"):
         read(tmp_path, pickle.dumps(Reduces(os.mkdir, (str(tmp_path / "made"),))))
     assert not (tmp_path / "made").exists()

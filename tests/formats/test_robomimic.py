@@ -49,7 +49,7 @@ def test_several_files_with_a_bad_and_a_foreign_one(tmp_path):
         dataset[0]
 
 
-def test_two_conversions_of_the_same_demos_are_refused(tmp_path):
+def test_two_conversions_of_the_same_demos_are_rejected(tmp_path):
     writers.write_robomimic(tmp_path / "low_dim.hdf5")
     writers.write_robomimic(tmp_path / "image.hdf5", images=True)
     with pytest.raises(StreamtrainError, match=r"image\.hdf5 and low_dim\.hdf5.*same demos"):

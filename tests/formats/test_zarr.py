@@ -159,7 +159,7 @@ def test_shards(tmp_path):
 
 
 @pytest.mark.parametrize("codec", ["jpegxl", "jpeg2k", "png", "jpeg", "webp"])
-def test_a_picture_in_each_chunk(tmp_path, codec):
+def test_a_image_in_each_chunk(tmp_path, codec):
     add(write_buffer(tmp_path), "data/img", np.zeros((12, 32, 32, 3), np.uint8), (1, 32, 32, 3))
     edit_header(tmp_path, "data/img", compressor={"id": f"imagecodecs_{codec}", "level": 50})
     encode = getattr(imagecodecs, f"{codec}_encode")

@@ -116,7 +116,7 @@ def test_augmentation_is_for_training_only(fit):
     assert not np.array_equal(first, second)
 
 
-def test_augmentation_that_a_model_would_ignore_is_refused(fit):
+def test_augmentation_that_a_model_would_ignore_is_rejected(fit):
     def model():
         frames = keras.Input((None, 24, 24, 3), name="front_rgb")
         return keras.Model(frames, keras.layers.Dense(2, name="action")(keras.ops.mean(frames, axis=(2, 3))))
@@ -126,7 +126,7 @@ def test_augmentation_that_a_model_would_ignore_is_refused(fit):
 
 
 @pytest.mark.parametrize("channels_first", [False, True])
-def test_the_next_picture_can_be_a_label(fit, channels_first):
+def test_the_next_image_can_be_a_label(fit, channels_first):
     episodes = camera_episodes()
     for episode in episodes * channels_first:
         episode["front_rgb"] = np.moveaxis(episode["front_rgb"], -1, 1)

@@ -71,7 +71,7 @@ def embed(data, backbone, out, *more):
     )
 
 
-def test_a_policy_trained_on_embeddings_takes_pictures(fit, backbone, tmp_path):
+def test_a_policy_trained_on_embeddings_takes_images(fit, backbone, tmp_path):
     episodes, out = two_cameras(), tmp_path / "embedded"
     assert embed(write_npz(tmp_path / "demos", episodes), backbone, out) == 0
     features = st.open_dataset(out)["episode_0.npz"]
@@ -123,9 +123,9 @@ def test_embedding_goes_on_where_it_was_killed_and_redoes_what_has_changed(backb
     assert json.loads(record)["complete"] and (out / "embeddings.json").read_text() == record
 
 
-def test_bad_encoders_are_refused_by_name(tmp_path):
+def test_bad_encoders_are_rejected_by_name(tmp_path):
     keras.Sequential([keras.Input((5,)), keras.layers.Dense(1)]).save(tmp_path / "vector.keras")
-    with pytest.raises(st.StreamtrainError, match="must take one batch of pictures"):
+    with pytest.raises(st.StreamtrainError, match="must take one batch of images"):
         load_encoder(str(tmp_path / "vector.keras"), False)
     with pytest.raises(st.StreamtrainError, match="no file"):
         load_encoder(str(tmp_path / "absent.keras"), False)

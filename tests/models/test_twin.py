@@ -98,7 +98,7 @@ UNSTEPPABLE = {
 
 
 @pytest.mark.parametrize("kind", UNSTEPPABLE)
-def test_a_model_that_cannot_be_stepped_is_refused_by_layer_name(kind):
+def test_a_model_that_cannot_be_stepped_is_rejected_by_layer_name(kind):
     model = model_of(lambda x: UNSTEPPABLE[kind](layers.GRU(3, return_sequences=True)(x)))
     with pytest.raises(st.StreamtrainError, match=r"layer 'culprit'.*--twin none"):
         st.stateful_twin(model)
@@ -144,7 +144,7 @@ def test_frame_history_repeats_the_first_frame():
         (np.zeros(3), "takes a dict"),
     ],
 )
-def test_a_refused_observation_leaves_the_state_untouched(observation, message):
+def test_a_rejected_observation_leaves_the_state_untouched(observation, message):
     policy = TwinPolicy(st.stateful_twin(model_of(lambda x: layers.GRU(2, return_sequences=True)(x))))
     good = {"x": [1, 2, 3]}
     expected = [policy(good)["y"] for _ in range(2)]

@@ -128,7 +128,7 @@ def test_by_size_every_episode_comes_once_and_the_source_can_be_an_input(fit):
         ({"define": DEFINE, "mix": {"sim": 1, "real": 0}}, "above 0"),
     ],
 )
-def test_sources_that_do_not_agree_are_refused(fit, settings, message):
+def test_sources_that_do_not_agree_are_rejected(fit, settings, message):
     with pytest.raises(st.StreamtrainError, match=message):
         fit({"sim": InMemory(random_episodes([3, 3])), "real": InMemory(other_robot([3, 3]))}, **settings)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import streamtrain as st
-from streamtrain.storage.atomic import publishing_folder
+from streamtrain.storage.atomic import atomic_folder
 
 KILLED = """
 import os, pathlib, sys
@@ -23,11 +23,11 @@ fcntl.flock = refuse
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_the_draft_of_a_killed_writer_goes_and_that_of_a_live_one_stays(tmp_path, exists):
+def test_the_temporary_of_a_killed_writer_goes_and_that_of_a_live_one_stays(tmp_path, exists):
     out = tmp_path / "my-policy"
     if exists:
         out.mkdir()
-    with publishing_folder(out, "last") as live:
+    with atomic_folder(out, "last") as live:
         for _ in range(2):
             assert subprocess.run([sys.executable, "-c", KILLED, out]).returncode == -9
         assert live.exists() and len(list(tmp_path.rglob("half"))) == 1
@@ -46,19 +46,19 @@ def test_of_two_writers_of_one_folder_the_first_to_end_keeps_it(tmp_path, exists
     out = tmp_path / "my-policy"
     if exists:
         out.mkdir()
-    refused = pytest.raises(st.StreamtrainError, match="another process has written")
-    with refused, publishing_folder(out, "last") as draft:
-        (draft / "last").write_text("ours")
-        with publishing_folder(out, "last") as other:  # of the same process id, as in two containers
+    rejected = pytest.raises(st.StreamtrainError, match="another process has written")
+    with rejected, atomic_folder(out, "last") as temporary:
+        (temporary / "last").write_text("ours")
+        with atomic_folder(out, "last") as other:  # of the same process id, as in two containers
             (other / "last").write_text("theirs")
     assert [(path.name, path.read_text()) for path in tmp_path.rglob("*") if path != out] == [
         ("last", "theirs")
     ]
 
 
-def test_without_file_locks_no_draft_is_taken_for_abandoned(tmp_path):
+def test_without_file_locks_no_temporary_is_taken_for_abandoned(tmp_path):
     out = tmp_path / "my-policy"
-    with publishing_folder(out, "last") as live:
+    with atomic_folder(out, "last") as live:
         assert subprocess.run([sys.executable, "-c", NO_LOCKS + KILLED, out]).returncode == -9
         (live / "last").touch()
     assert (out / "last").exists()

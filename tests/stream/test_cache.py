@@ -9,9 +9,9 @@ from streamtrain.data.columns import ArrayColumn, LazyEpisode
 from streamtrain.data.reader import Reader
 from streamtrain.storage.versions import recording
 from streamtrain.stream.cache.episodes import make_cache
-from streamtrain.stream.error_policy import Faults
+from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.feed import Feed
-from streamtrain.stream.memory_guard import Relief
+from streamtrain.stream.memory_guard import MemoryGuard
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.watch import RamWatch
@@ -113,9 +113,9 @@ def test_pressure_empties_the_cache_in_mid_stream_and_it_fills_again(tmp_path):
     cache = make_cache(reader, dataset.episode_keys, 1 << 20, 0, None)
     expected = dict(zip(dataset.episode_keys, dataset, strict=True))
     with Pool(2) as pool, pytest.warns(UserWarning, match="memory is short"):
-        relief = Relief(watch, pool)
-        feed = relief.add(
-            Feed(pool, reader, Sampler(dataset.episode_keys, 1), Faults(), 1 << 20, False, cache)
+        guard = MemoryGuard(watch, pool)
+        feed = guard.add(
+            Feed(pool, reader, Sampler(dataset.episode_keys, 1), ErrorPolicy(), 1 << 20, False, cache)
         )
         held = []
         for index, batch in feed.batches(0, 90):
@@ -124,7 +124,7 @@ def test_pressure_empties_the_cache_in_mid_stream_and_it_fills_again(tmp_path):
                 held.append(cache.arena.held_bytes >= 160_000)
                 watch.budget = int(watch.look().used / 0.94) if index == 29 else 1 << 50
                 watch.look()
-                relief.check()
+                guard.check()
     assert held == [True, False, True]
 
 

@@ -100,7 +100,7 @@ def test_kept_batches_and_kept_slices_stay_valid(workers, platform):
     with st.EpisodeStream(dataset, 1, workers=workers, buffer_bytes=1) as stream:
         slices = [batch["action"][0, :1] for batch in stream]
     gc.collect()
-    assert [piece.tolist() for piece in slices] == [rows[0][:1] for rows in expected]
+    assert [segment.tolist() for segment in slices] == [rows[0][:1] for rows in expected]
 
 
 def test_arrays_are_aligned_writable_and_reuse_their_slots():

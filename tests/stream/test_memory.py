@@ -6,10 +6,10 @@ import pytest
 
 import streamtrain as st
 from streamtrain.data.reader import Reader
-from streamtrain.stream.error_policy import Faults
+from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.memory import capacity
-from streamtrain.stream.memory_guard import Relief
+from streamtrain.stream.memory_guard import MemoryGuard
 from streamtrain.stream.platform import usable_cores
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
@@ -61,13 +61,13 @@ def test_pressure_sheds_prefetch_once_recovers_and_at_last_stops(tmp_path, versi
     watch = RamWatch(64 * GIB, root=tmp_path)
     dataset = st.Dataset(Counting([4] * 200))
     with Pool(2) as pool:
-        relief = Relief(watch, pool)
-        feed = relief.add(
+        guard = MemoryGuard(watch, pool)
+        feed = guard.add(
             Feed(
                 pool,
                 Reader(dataset.loader, dataset.spec),
                 Sampler(dataset.episode_keys, 1),
-                Faults(),
+                ErrorPolicy(),
                 GIB,
                 False,
             )
@@ -78,7 +78,7 @@ def test_pressure_sheds_prefetch_once_recovers_and_at_last_stops(tmp_path, versi
             container.use(gib)
             for _ in range(12):
                 watch.look()
-                relief.check()
+                guard.check()
                 index, batch = next(batches)
                 seen.append(index)
                 assert batch["action"][0, 0, 0] == 1000 * int(batch.episode_keys[0][1:]) + 0.5

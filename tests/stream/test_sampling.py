@@ -57,7 +57,7 @@ def test_overlapping_windows_do_not_depend_on_the_loaders():
         ({"window": 2, "stride": 3}, "leave steps out"),
     ],
 )
-def test_window_options_that_make_no_sense_are_refused(options, message):
+def test_window_options_that_make_no_sense_are_rejected(options, message):
     with pytest.raises(st.StreamtrainError, match=message):
         windows([5], **options)
 
@@ -67,8 +67,8 @@ def test_the_sampler_knows_how_many_steps_it_gives(pad):
     sampler = Sampler("abc", 4, window=5, stride=2, pad=pad, lead=1, lengths=[1, 12, 31])
     given = Counter()
     for index in range(sampler.batches_per_epoch):
-        for piece in sampler.batch(index):
-            given[piece.key] += piece.stop - piece.start - piece.lead
+        for segment in sampler.batch(index):
+            given[segment.key] += segment.stop - segment.start - segment.lead
     assert sampler.steps_by_episode().tolist() == [given[key] for key in "abc"]
 
 
@@ -80,7 +80,7 @@ def test_sources_come_by_weight_and_each_goes_round_evenly(weights):
         for number in range(count)
     ]
     sampler = Sampler(keys, 10, shares=list(map(Share, (40, 3, 7), weights)))
-    seen = Counter(piece.key for index in range(100 * 5) for piece in sampler.batch(index))
+    seen = Counter(segment.key for index in range(100 * 5) for segment in sampler.batch(index))
     for source, weight in zip("abc", weights, strict=True):
         counts = [seen[key] for key in keys if key[0] == source]
         assert sum(counts) == pytest.approx(5000 * weight / sum(weights), abs=1)
@@ -90,7 +90,7 @@ def test_sources_come_by_weight_and_each_goes_round_evenly(weights):
 def test_weights_share_out_steps_however_long_the_episodes():
     lengths = {"a": 200, "b": 200, "c": 10, "d": 10}
     sampler = Sampler("abcd", 4, lengths=list(lengths.values()), shares=[Share(2, 1), Share(2, 1)])
-    steps = [lengths[piece.key] for index in range(1000) for piece in sampler.batch(index)]
+    steps = [lengths[segment.key] for index in range(1000) for segment in sampler.batch(index)]
     assert 200 * steps.count(200) / sum(steps) == pytest.approx(0.5, abs=0.01)
 
 
@@ -99,7 +99,8 @@ def test_batching_by_length_pads_little_and_stays_mixed():
     keys = list(map(str, range(403)))
     sampler = Sampler(keys, 16, lengths=lengths, by_length=True)
     epochs = [
-        [[int(piece.key) for piece in sampler.batch(26 * epoch + k)] for k in range(26)] for epoch in (0, 1)
+        [[int(segment.key) for segment in sampler.batch(26 * epoch + k)] for k in range(26)]
+        for epoch in (0, 1)
     ]
     for batches in epochs:
         assert sorted(number for batch in batches for number in batch) == list(range(403))

@@ -113,7 +113,9 @@ def test_the_shares_of_a_batch_make_up_the_whole(window):
     shares = [Sampler(keys, 5, window=window, lengths=lengths, rank=rank, ranks=3) for rank in range(3)]
     assert {(share.batches_per_epoch, share.most_rows) for share in shares} == {(whole.batches_per_epoch, 2)}
     for index in range(3 * whole.batches_per_epoch):
-        assert sorted(piece for share in shares for piece in share.batch(index)) == sorted(whole.batch(index))
+        assert sorted(segment for share in shares for segment in share.batch(index)) == sorted(
+            whole.batch(index)
+        )
 
 
 TWO_DEVICES = """
@@ -181,10 +183,10 @@ def test_two_tasks_of_slurm_each_load_their_share_and_train_as_one_does(launcher
     job |= {"SLURM_STEP_TASKS_PER_NODE": "2"}
     script = ["-c", f"import sys\n{WITH_CALLBACK}", json.dumps(SETTINGS)]
     tasks = [launcher.start(job | {"SLURM_PROCID": rank, "RANK": rank}, *script) for rank in "01"]
-    (chiefs, _), (others, _) = ended(tasks, [0, 0])
+    (broadcast, _), (others, _) = ended(tasks, [0, 0])
     (run,) = (launcher.folder / "runs").iterdir()
-    assert "2 CPUs on 2 workers" in chiefs and "as asked" in chiefs
-    assert chiefs.endswith(f"runs/{run.name} True True\n") and others == f"runs/{run.name} True False\n"
+    assert "2 CPUs on 2 workers" in broadcast and "as asked" in broadcast
+    assert broadcast.endswith(f"runs/{run.name} True True\n") and others == f"runs/{run.name} True False\n"
     loaded = [(launcher.folder / f"loaded-{rank}").read_text().split() for rank in "01"]
     assert list(map(len, loaded)) == [3 * 5, 3 * 4]
     halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
@@ -229,9 +231,9 @@ def test_one_workers_bad_episode_stops_all_with_its_cause_and_a_checkpoint(launc
     workers = launcher.fit(2, "--updates", 10**6)
     wait_until(lambda: checkpoints(launcher), 240)
     (launcher.folder / "fail-1").touch()
-    (_, chiefs), (_, others) = ended(workers, [2, 2])
-    assert "worker 1 (localhost:2223) has stopped: episode 'episode_" in chiefs
-    assert "the disk has gone" in chiefs and "the disk has gone" in others
+    (_, broadcast), (_, others) = ended(workers, [2, 2])
+    assert "worker 1 (localhost:2223) has stopped: episode 'episode_" in broadcast
+    assert "the disk has gone" in broadcast and "the disk has gone" in others
     record = RunFolder.open(launcher.folder / "run").record
     assert (record["status"], record["counters"]["update"]) == ("failed", checkpoints(launcher)[-1])
 
@@ -257,8 +259,8 @@ def test_a_chief_task_rolls_out_and_all_skip_the_episodes_that_any_finds_bad(lau
     (launcher.folder / "spoilt").touch()
     flags = ["--epochs", 3, "--on-error", "skip", "--env", "world.py:Still"]
     flags += ["--rollout-every", 3, "--rollout-episodes", 2]
-    (chiefs, _), (others, _) = ended(launcher.fit(2, *flags, has_chief=True), [0, 0])
-    assert "2 CPUs on 2 workers" in chiefs and not others
+    (broadcast, _), (others, _) = ended(launcher.fit(2, *flags, has_chief=True), [0, 0])
+    assert "2 CPUs on 2 workers" in broadcast and not others
     run = (launcher.folder / "run").rename(launcher.folder / "together")
     ended(launcher.fit(1, *flags), [0])
     assert_same_training(run, launcher.folder / "run")
@@ -309,7 +311,7 @@ def test_a_worker_says_whom_it_waits_for_and_heeds_a_signal_meanwhile(launcher):
     ended([worker], [143], seconds=60)
 
 
-def test_workers_that_disagree_are_refused_before_anything_is_written(launcher):
+def test_workers_that_disagree_are_rejected_before_anything_is_written(launcher):
     workers = launcher.fit(2, each=lambda rank: ["--seed", rank])
     for _, errors in ended(workers, [2, 2]):
         assert "worker 1 differs from the chief in --seed: 1, not 0" in errors
@@ -328,7 +330,7 @@ def test_workers_that_disagree_are_refused_before_anything_is_written(launcher):
         ({"cluster": {"worker": ["a:1", "a:1"]}, "task": {"type": "worker", "index": 0}}, "same address"),
     ],
 )
-def test_a_wrong_tf_config_is_refused_unless_it_is_to_be_ignored(
+def test_a_wrong_tf_config_is_rejected_unless_it_is_to_be_ignored(
     config, cause, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setenv("TF_CONFIG", config if isinstance(config, str) else json.dumps(config))
@@ -338,7 +340,7 @@ def test_a_wrong_tf_config_is_refused_unless_it_is_to_be_ignored(
     assert st.Trainer(data, run_dir=tmp_path / "run", distribute="none").run_dir == tmp_path / "run"
 
 
-def test_a_program_that_has_used_tensorflow_is_refused_without_waiting_for_the_others(tmp_path, monkeypatch):
+def test_a_program_that_has_used_tensorflow_is_rejected_without_waiting_for_the_others(tmp_path, monkeypatch):
     from streamtrain.training.distributed import cluster
 
     cluster.tf.constant(0)
@@ -352,7 +354,7 @@ def test_a_program_that_has_used_tensorflow_is_refused_without_waiting_for_the_o
         st.Trainer(tmp_path)
 
 
-def test_slurm_is_refused_outside_a_job_step(tmp_path, monkeypatch):
+def test_slurm_is_rejected_outside_a_job_step(tmp_path, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     with pytest.raises(st.StreamtrainError, match=r"srun.*SLURM_JOB_ID"):
         st.Trainer(tmp_path, distribute="slurm")

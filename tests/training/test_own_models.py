@@ -42,9 +42,9 @@ class Subclassed(keras.Model):
 def test_a_subclassed_model_gets_a_twin(fit, capsys):
     trainer = fit(EPISODES, Subclassed())
     assert ", custom_objects={'Subclassed': Subclassed})\n" in capsys.readouterr().out
-    with pytest.raises(st.StreamtrainError, match=r"custom class Subclassed.*custom_objects") as refusal:
+    with pytest.raises(st.StreamtrainError, match=r"custom class Subclassed.*custom_objects") as rejection:
         st.load_policy(trainer.run_dir)
-    assert refusal.value.__cause__ is None
+    assert rejection.value.__cause__ is None
     policy = st.load_policy(trainer.run_dir, custom_objects={"Subclassed": Subclassed})
     expected = trainer.model({"observation": EPISODES[0]["observation"][None]})["action"][0]
     np.testing.assert_allclose(play(policy, EPISODES[0]), expected, atol=1e-5)
@@ -72,7 +72,7 @@ def test_a_softmax_or_sigmoid_at_the_end_is_not_applied_twice(fit):
         lambda: layers.Conv1D(2, 3, padding="causal", name="culprit"),
     ],
 )
-def test_a_model_that_cannot_be_stepped_is_refused_before_training_unless_opted_out(fit, tmp_path, layer):
+def test_a_model_that_cannot_be_stepped_is_rejected_before_training_unless_opted_out(fit, tmp_path, layer):
     with pytest.raises(st.StreamtrainError, match="layer 'culprit'"):
         fit(EPISODES, around(layer()), run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -126,7 +126,7 @@ def test_an_own_twin_gets_the_weights_and_the_same_check(fit):
         (lambda: [keras.Input((1, 3), 1), layers.LSTM(2, stateful=True)], "is stateful"),
     ],
 )
-def test_a_model_that_does_not_fit_the_data_is_refused(fit, parts, message):
+def test_a_model_that_does_not_fit_the_data_is_rejected(fit, parts, message):
     with pytest.raises(st.StreamtrainError, match=message):
         fit(EPISODES, keras.Sequential(parts()))
 

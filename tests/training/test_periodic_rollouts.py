@@ -29,8 +29,8 @@ def test_rollouts_come_first_last_and_at_chosen_points(fit):
     assert [(row["update"], row["env"]) for row in rollouts(run)] == [
         (str(u), env) for u in (0, 3, 4, 8, 10) for env in envs
     ]
-    usual = fit(demos(), env=Line, epochs=5, **LEARNING).run_dir
-    assert [int(row["update"]) for row in rollouts(usual)] == [0, 2, 4, 6, 8, 10]
+    default = fit(demos(), env=Line, epochs=5, **LEARNING).run_dir
+    assert [int(row["update"]) for row in rollouts(default)] == [0, 2, 4, 6, 8, 10]
 
 
 def test_loss_and_success_peak_at_different_times_and_all_three_checkpoints_are_kept(fit):
@@ -76,7 +76,7 @@ def test_training_stops_early_when_success_no_longer_rises(fit):
     assert (record(run)["status"], record(run)["counters"]["update"]) == ("finished", 40 * (len(rates) - 1))
 
 
-def test_training_stops_early_when_the_held_out_loss_no_longer_falls(fit):
+def test_training_stops_early_when_the_validation_loss_no_longer_falls(fit):
     trainer = fit(demos(), epochs=500, patience=3, learning_rate=0.3)
     losses = [row["val_loss"] for row in trainer.history]
     assert len(losses) == losses.index(min(losses)) + 4 < 500
@@ -121,7 +121,7 @@ def test_a_signal_during_rollouts_loses_and_doubles_nothing(fit, tmp_path):
         ({"patience": 2, "val_fraction": 0}, "no episode is held out"),
     ],
 )
-def test_rollouts_that_cannot_work_are_refused_before_there_is_a_run(fit, tmp_path, settings, message):
+def test_rollouts_that_cannot_work_are_rejected_before_there_is_a_run(fit, tmp_path, settings, message):
     with pytest.raises(st.StreamtrainError, match=message):
         fit(demos(), run_dir=tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()

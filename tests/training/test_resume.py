@@ -123,8 +123,8 @@ def test_retention_fallback_and_loading_any_checkpoint(fit):
         EPISODES[4] | {"action": -10 * EPISODES[4]["action"]},
     ]  # so the first epoch is the best
     data = st.Dataset(InMemory(episodes))
-    train, held_out = data.select(range(4)), data.select([4])
-    options = {"validation": held_out, "memory": "none", "learning_rate": 0.01, "batch_size": 2}
+    train, validation = data.select(range(4)), data.select([4])
+    options = {"validation": validation, "memory": "none", "learning_rate": 0.01, "batch_size": 2}
     run = fit(train, epochs=6, checkpoint_every=1, keep_checkpoints=2, **options).run_dir
     best = min(read_csv(run / "history.csv"), key=lambda row: float(row["val_loss"]))
     assert checkpoints(run).updates() == [2, 11, 12] and best["update"] == "2"
@@ -146,7 +146,7 @@ def test_retention_fallback_and_loading_any_checkpoint(fit):
     damaged[len(damaged) // 3] ^= 1
     newest.write_bytes(damaged)
     with pytest.warns(UserWarning, match=r"00000012\.npz is damaged.*Falling back"):
-        resume(run, train, validation=held_out)
+        resume(run, train, validation=validation)
     assert outcome(run) == expected
 
 
@@ -263,7 +263,7 @@ def test_an_episode_that_was_skipped_in_mid_run_does_not_block_the_resume(fit, t
     assert "1 skipped" in resume(run, epochs=3)["account"]
 
 
-def test_an_episode_that_a_loader_cannot_hold_is_refused_by_name(fit):
+def test_an_episode_that_a_loader_cannot_hold_is_rejected_by_name(fit):
     episodes = [EPISODES[0] | {"unused": np.empty((4, 1 << 31), np.uint8)}, *EPISODES[1:]]
     with pytest.raises(st.StreamtrainError, match=r"episode 'e0' takes 8\.0 GiB in each loader"):
         fit(episodes, inputs=["observation"], window=2, memory_limit="8GiB")
@@ -272,8 +272,8 @@ def test_an_episode_that_a_loader_cannot_hold_is_refused_by_name(fit):
 @pytest.mark.parametrize("given", ["dataset", "validation"])
 def test_a_run_of_python_objects_is_not_told_to_resume_by_command(given, fit, tmp_path, capsys):
     data = EPISODES if given == "dataset" else write_npz(tmp_path / "data", EPISODES)
-    held_out = write_npz(tmp_path / "held-out", random_episodes([5], 9)) if given == "validation" else None
-    run = fit(data, validation=held_out, memory="none", epochs=10**6, max_time=1e-3).run_dir
+    validation = write_npz(tmp_path / "held-out", random_episodes([5], 9)) if given == "validation" else None
+    run = fit(data, validation=validation, memory="none", epochs=10**6, max_time=1e-3).run_dir
     assert f"run your program again with\n  run_dir={str(run)!r}, resume=True" in capsys.readouterr().out
 
 

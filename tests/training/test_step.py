@@ -13,11 +13,11 @@ from streamtrain.models.binding import bind
 from streamtrain.models.layers.core import replace_time_distributed
 from streamtrain.planning.fields import choose_fields
 from streamtrain.settings.definitions import Settings
-from streamtrain.stream.error_policy import Faults
+from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
-from streamtrain.training.behavior_cloning import Cloning
+from streamtrain.training.behavior_cloning import BehaviorCloningLoss
 from streamtrain.training.step import MeasureStep, TrainStep, as_tensors
 from tests.episodes import Counting, InMemory, random_episodes
 
@@ -32,7 +32,7 @@ class Bench:
         self.reader = ExampleReader(dataset.loader, dataset.spec, ["observation"], parsed)
         replace_time_distributed(model)
         task = define_task(self.reader, summarize(self.reader, self.keys[-1]).statistics, {})
-        self.objective = Cloning(model, bind(model, task), {})
+        self.objective = BehaviorCloningLoss(model, bind(model, task), {})
         optimizer = keras.optimizers.SGD(1.0)
         optimizer.build(model.trainable_variables)
         self.step = TrainStep(model, optimizer, self.objective, self.reader.spec, clip_norm=0)
@@ -42,7 +42,7 @@ class Bench:
             longest = padded_to or Sampler.longest
 
         sampler = Padded(self.keys, batch_size, window=window or padded_to, lengths=self.lengths)
-        feed = Feed(Pool(0), self.reader, sampler, Faults(), 1 << 20, augment=False)
+        feed = Feed(Pool(0), self.reader, sampler, ErrorPolicy(), 1 << 20, augment=False)
         return [batch for _, batch in feed.batches(0, sampler.batches_per_epoch)]
 
 
@@ -85,12 +85,12 @@ def test_padding_changes_nothing_for_chunks_and_sampling_heads(head):
     for padded_to in (10, 32):
         keras.utils.set_random_seed(0)
         model = st.build_network(Blueprint(task, settings))
-        objective, optimizer = Cloning(model, bind(model, task), {}), keras.optimizers.SGD(0.1)
+        objective, optimizer = BehaviorCloningLoss(model, bind(model, task), {}), keras.optimizers.SGD(0.1)
         optimizer.build(model.trainable_variables)
         sampler = type("Padded", (Sampler,), {"longest": padded_to})(
             ["e0", "e1"], 2, window=32, lengths=[3, 10]
         )
-        ((_, batch),) = Feed(Pool(0), reader, sampler, Faults(), 1 << 20, augment=False).batches(0, 1)
+        ((_, batch),) = Feed(Pool(0), reader, sampler, ErrorPolicy(), 1 << 20, augment=False).batches(0, 1)
         update = TrainStep(model, optimizer, objective, reader.spec, clip_norm=0)(batch)
         measured, _ = MeasureStep(model, objective, reader.spec)(batch)
         results.append(

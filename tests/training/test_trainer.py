@@ -223,7 +223,7 @@ def test_the_gradient_is_clipped_and_its_norm_logged(fit):
     assert np.sqrt(sum((weight**2).sum() for weight in model.get_weights())) == pytest.approx(0.01, rel=1e-4)
 
 
-def test_fit_refuses_settings_and_a_second_call_before_it_does_anything(fit, capsys):
+def test_fit_rejects_settings_and_a_second_call_before_it_does_anything(fit, capsys):
     trainer = fit(random_episodes([4, 5]), memory="none")
     model, _ = trainer.model, capsys.readouterr()
     with pytest.raises(st.StreamtrainError, match=r"Give epochs to Trainer\("):

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from streamtrain.data.columns import Column
-from streamtrain.data.episode import blame, check_against, each_column, usual_field
+from streamtrain.data.episode import blame, check_against, default_field, each_column
 from streamtrain.data.examples import ExampleReader
-from streamtrain.data.fields import FieldSpec, Spec, picture_layout
+from streamtrain.data.fields import FieldSpec, Spec, image_layout
 from streamtrain.data.health.idleness import idle_steps
 from streamtrain.data.reader import Reader
 from streamtrain.data.summary import blocks, check_finite, summarize
 from streamtrain.errors import EpisodeError, StreamtrainError
 
-Range = tuple[np.ndarray, np.ndarray]  # lowest and highest, per element; for pictures one of each
+Range = tuple[np.ndarray, np.ndarray]  # lowest and highest, per element; for images one of each
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def examine(spec: Spec, reader: Reader, key: str) -> Examination:
     if not any(isinstance(column, EpisodeError) for column in found.values()) and not any(lengths.values()):
         note("empty", None, "it is empty")
         return result
-    result.length = lengths[usual_field(lengths)] if lengths else 0
+    result.length = lengths[default_field(lengths)] if lengths else 0
     digest = hashlib.blake2b(digest_size=16)
     for name, expected in spec.items():
         column = found.get(name)
@@ -93,7 +93,7 @@ def _read(
 ) -> str | None:
     """Add to the ranges and the digest. Returns where the first NaN or infinity lies, if anywhere."""
     shape = FieldSpec(column.shape[1:], column.dtype)
-    axis = None if picture_layout(name, shape) else 0
+    axis = None if image_layout(name, shape) else 0
     for steps, rows in blocks(column, shape, None):
         try:
             check_finite(name, steps, rows)

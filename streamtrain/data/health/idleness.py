@@ -4,7 +4,7 @@ import numpy as np
 
 from streamtrain.data.episode import Columns, length_of
 from streamtrain.data.examples import ExampleReader, label_key
-from streamtrain.data.fields import picture_layout
+from streamtrain.data.fields import image_layout
 
 _NOISE_SHARE = 0.01  # of a field's widest swing in the episode
 _LEAST_IDLE_STEPS = 5
@@ -18,14 +18,14 @@ def idle_steps(reader: ExampleReader, columns: Columns) -> int:
     """
     steps = min(length_of(columns), _MOST_STEPS_READ)
     output = reader.outputs[0]
-    if steps - output.shift <= 0 or picture_layout(output.field, reader.source_spec[output.field]):
+    if steps - output.shift <= 0 or image_layout(output.field, reader.source_spec[output.field]):
         return 0
     command = _rows(columns, label_key(output.name), steps - max(0, output.shift))
     idle = _leading_still(command)
     switches = (np.diff(np.sort(command, axis=0), axis=0) != 0).sum(axis=0) <= 1  # a gripper's open and shut
     at_rest = np.abs(command[0]) <= _NOISE_SHARE * np.ptp(command, axis=0).max()
     if output.head in ("categorical", "binary") or not at_rest.any() or not (at_rest | switches).all():
-        vectors = [name for name in reader.inputs if not picture_layout(name, reader.spec[name])]
+        vectors = [name for name in reader.inputs if not image_layout(name, reader.spec[name])]
         idle = (
             min([idle, *(_leading_still(_rows(columns, name, steps)) for name in vectors)]) if vectors else 0
         )

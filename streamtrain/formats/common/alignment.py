@@ -23,7 +23,7 @@ _PER_EPISODE_NAME = re.compile(
 _OBSERVED = re.compile(r"(obs|observations?)[/._]", re.IGNORECASE)
 _MATRIX_SHAPES = ((3, 3), (3, 4), (4, 4))
 _LONGEST_VECTOR = 16  # values in a per-episode vector that its name does not give away
-_SHORTEST_PICTURE_BYTES = 64
+_SHORTEST_IMAGE_BYTES = 64
 
 _role = lru_cache(maxsize=1024)(role)
 
@@ -107,7 +107,7 @@ def holds_bytes(column: Column) -> bool:
     if isinstance(column, Deferred):
         return False
     if len(column.shape) == 2:
-        return column.shape[1] >= _SHORTEST_PICTURE_BYTES and column.dtype == np.uint8
+        return column.shape[1] >= _SHORTEST_IMAGE_BYTES and column.dtype == np.uint8
     return isinstance(_vlen(column.dtype), np.dtype)
 
 
@@ -157,7 +157,7 @@ def _may_be_encoded(column: Column) -> bool:
 
 
 def decoded(column: Column, label: str, swap_jpeg: bool = False) -> Column:
-    """Encoded frames as pictures and byte strings as text; any other column as it is."""
+    """Encoded frames as images and byte strings as text; any other column as it is."""
     if not _may_be_encoded(column) or not _is_usable(column.dtype):
         return column
     one_per_row = len(column.shape) == (2 if column.dtype == np.uint8 else 1) and column.shape[0] > 0

@@ -63,7 +63,7 @@ def flagged(stored: Stored, names: Sequence[str], rows: int, path: str) -> np.nd
     return np.any(flags, axis=0) if flags else np.broadcast_to(False, rows)
 
 
-def jumps(stored: Stored, rows: int, pictures: bool = False) -> np.ndarray | None:
+def jumps(stored: Stored, rows: int, images: bool = False) -> np.ndarray | None:
     """Bool [rows]: where the next observation is not the following row's. None if that cannot be told.
 
     Both arrays are read through, so unless `pictures` is set only vectors are compared.
@@ -73,7 +73,7 @@ def jumps(stored: Stored, rows: int, pictures: bool = False) -> np.ndarray | Non
         for name, column in stored.items()
         if name.lower().partition("/")[0] in _OBSERVATIONS and (later := stored.get(f"next_{name}"))
         if _is_numeric(column) and _is_numeric(later) and column.shape == later.shape
-        if column.shape[:1] == (rows,) and (pictures or _row_bytes(column) <= _LARGEST_VECTOR_BYTES)
+        if column.shape[:1] == (rows,) and (images or _row_bytes(column) <= _LARGEST_VECTOR_BYTES)
     ]
     if not pairs:
         return None

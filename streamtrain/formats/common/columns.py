@@ -42,10 +42,10 @@ class Deferred(Column):
 
 def broken(reason: str) -> Deferred:
     """A field that raises `reason` if it is ever asked for."""
-    return Deferred(_refuse, reason)
+    return Deferred(_reject, reason)
 
 
-def _refuse(reason: str) -> Column:
+def _reject(reason: str) -> Column:
     raise StreamtrainError(reason)
 
 

@@ -44,27 +44,27 @@ class Marks:
 
     decimal: frozenset[str]  # marks that are certainly decimal in some cell
     grouping: frozenset[str]  # marks that certainly part thousands
-    usual: str | None  # the decimal mark to assume where nothing tells
+    default: str | None  # the decimal mark to assume where nothing tells
 
     @classmethod
     def given(cls, decimal: str) -> "Marks":
         return cls(frozenset(decimal), frozenset(".,") - {decimal}, decimal)
 
     @classmethod
-    def of(cls, cells: Iterable[str], usual: str | None) -> "Marks":
+    def of(cls, cells: Iterable[str], default: str | None) -> "Marks":
         decimal: set[str] = set()
         grouping: set[str] = set()
         for cell in cells:
             if (match := _matched(cell)) and (read := _split(match)) and not read.unsure:
                 decimal.update(read.decimal)
                 grouping.update(read.grouping)
-        return cls(frozenset(decimal), frozenset(grouping), usual)
+        return cls(frozenset(decimal), frozenset(grouping), default)
 
     def is_decimal(self, mark: str) -> bool | None:
         """Whether the lone mark in a value such as 1,234 is decimal. None if the file does not tell."""
         if (mark in self.decimal) != (mark in self.grouping):
             return mark in self.decimal
-        return True if mark == self.usual and not self.decimal else None
+        return True if mark == self.default and not self.decimal else None
 
 
 @dataclass(frozen=True)

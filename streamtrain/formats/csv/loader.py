@@ -121,7 +121,7 @@ class CSVLoader(FileLoader):
         key = file, self._dialect, self._vectors
         if (fields := _parsed.get(key)) is None:
             fields = read_table(file, self._dialect)
-            _refuse_several_episodes(file.path, fields)
+            _reject_several_episodes(file.path, fields)
             if self._vectors:
                 fields = _with_vectors(fields)
             _parsed.put(key, fields, sum(COLUMN_BYTES + getattr(it, "nbytes", 0) for it in fields.values()))
@@ -133,14 +133,14 @@ class CSVLoader(FileLoader):
         suspects = [name for name in names if not _HAS_NUMBER.search(name)]
         if not suspects or len(suspects) > len(numbered):
             return []
-        usual: set[str] = set()
+        default: set[str] = set()
         with suppress(StreamtrainError):
-            usual = set(self._fields(numbered[0]))
-        return [name for name in suspects if usual and not self._resembles(name, usual)]
+            default = set(self._fields(numbered[0]))
+        return [name for name in suspects if default and not self._resembles(name, default)]
 
-    def _resembles(self, name: str, usual: set[str]) -> bool:
+    def _resembles(self, name: str, default: set[str]) -> bool:
         try:
-            return 2 * len(usual.intersection(self._fields(name))) > len(usual)
+            return 2 * len(default.intersection(self._fields(name))) > len(default)
         except StreamtrainError:
             return False
 
@@ -182,7 +182,7 @@ def _joined(members: list[np.ndarray | str]) -> np.ndarray | str | None:
     return np.stack(numbers, axis=1)
 
 
-def _refuse_several_episodes(path: str, columns: Fields) -> None:
+def _reject_several_episodes(path: str, columns: Fields) -> None:
     for name, column in columns.items():
         if _EPISODE_NUMBER.fullmatch(name) and not isinstance(column, str):
             filled = column[column == column] if column.dtype.kind == "f" else column[column != ""]

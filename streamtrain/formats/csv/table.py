@@ -224,8 +224,8 @@ def _data_rows(path: str, text: str, layout: _Layout) -> list[_Row]:
         rows.pop()
     if not rows:
         raise StreamtrainError(f"{path} has no rows of numbers")
-    usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    width = len(header) if header else usual
+    default = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    width = len(header) if header else default
     has_quotes = '"' in text
     for row in rows:
         if has_quotes and any(_swallows_rows(cell, layout) for cell in row.cells if "\n" in cell):
@@ -300,18 +300,18 @@ def _marks(columns: list[tuple[str, ...]], separator: str, decimal: str | None) 
     if decimal:
         return Marks.given(decimal)
     # Semicolons are what spreadsheets use where the comma is decimal, so there a point proves nothing.
-    usual = None if separator == ";" else "."
+    default = None if separator == ";" else "."
     joined = "\n".join(chain.from_iterable(columns))
     for mark, other in (".,", ",."):
         if other not in joined and re.search(rf"(?m)^-?0[{mark}][0-9]+$", joined):
-            return Marks(frozenset(mark), frozenset(), usual)
-    return Marks.of(set(chain.from_iterable(columns)), usual)
+            return Marks(frozenset(mark), frozenset(), default)
+    return Marks.of(set(chain.from_iterable(columns)), default)
 
 
 def _column(name: str, cells: Sequence[str], marks: Marks) -> np.ndarray:
     if _FREE_TEXT.fullmatch(name):  # "3" in one episode must not make it numbers there
         return np.array(cells, str)
-    certain = marks.decimal or {marks.usual}
+    certain = marks.decimal or {marks.default}
     for mark in ".,":
         if (
             certain == {mark}

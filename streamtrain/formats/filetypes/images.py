@@ -25,7 +25,7 @@ PngDecoder = Callable[[bytes, np.ndarray], None]
 
 
 def png_header(data: bytes) -> tuple[tuple[int, int], int]:
-    """(height, width), and the bits per pixel of a greyscale picture or else 0."""
+    """(height, width), and the bits per pixel of a greyscale image or else 0."""
     if len(data) < _PNG_HEADER.size or not data.startswith(_PNG_START):
         raise ValueError("no PNG header")
     _, width, height, bits, colour_type = _PNG_HEADER.unpack_from(data)

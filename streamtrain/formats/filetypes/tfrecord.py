@@ -1,6 +1,6 @@
 """TFRecord files of `tf.train.Example` messages, read by offset.
 
-A record can hold a gigabyte of pictures, and a protobuf library would parse all of it to give one
+A record can hold a gigabyte of images, and a protobuf library would parse all of it to give one
 value. So the wire format is walked here, from header to header, and only what is asked for is read.
 """
 

@@ -1,4 +1,4 @@
-"""LeRobot's cameras: pictures inside the Parquet file, or videos whose frames must be matched to rows."""
+"""LeRobot's cameras: images inside the Parquet file, or videos whose frames must be matched to rows."""
 
 import os
 from functools import partial
@@ -16,23 +16,23 @@ from streamtrain.formats.lerobot.table import StepTable
 from streamtrain.storage.files import COLUMN_BYTES, File, known, read_bytes
 
 _DEPTH_LEVELS = 4096
-_USUAL_DEPTH = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5}  # metres
+_DEFAULT_DEPTH = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5}  # metres
 _CLOCK_SLACK = 1e-4  # seconds
 
 
-def pictures(catalog: Catalog, number: int, table: StepTable, rows: range, name: str) -> Column:
+def images(catalog: Catalog, number: int, table: StepTable, rows: range, name: str) -> Column:
     encoded = table.column(name if name in table.types else f"{name}/bytes", rows.start, rows.stop)
     frames = as_frames(encoded, table.label(name), False)
     if frames is None and f"{name}/path" in table.types and not encoded.read(0, 1)[0]:
         paths = table.numpy(f"{name}/path", rows.start, rows.stop)
         frames = as_frames(_Files(catalog, number, name, paths), table.label(name), False)
     if frames is None:
-        raise StreamtrainError(f"{table.label(name)} holds neither PNG nor JPEG pictures")
+        raise StreamtrainError(f"{table.label(name)} holds neither PNG nor JPEG images")
     return frames
 
 
 class _Files(Column):
-    """The bytes of pictures that the writer named but did not embed."""
+    """The bytes of images that the writer named but did not embed."""
 
     def __init__(self, catalog: Catalog, number: int, name: str, paths: np.ndarray) -> None:
         self.root = catalog.root
@@ -114,7 +114,7 @@ def _depth_levels(catalog: Catalog, name: str) -> np.ndarray | None:
     if not (info.get("is_depth_map") and quantized):
         return None
     try:
-        near, far, shift = (float(info.get(key, usual)) for key, usual in _USUAL_DEPTH.items())
+        near, far, shift = (float(info.get(key, default)) for key, default in _DEFAULT_DEPTH.items())
         logarithmic = info.get("use_log", True)
         if not near < far < np.inf or (logarithmic and not near + shift > 0):
             raise ValueError(f"from {near} to {far} m with a shift of {shift}")

@@ -20,7 +20,7 @@ from streamtrain.storage.files import File
 
 INFO = "meta/info.json"
 
-_USUAL_PATHS = {
+_DEFAULT_PATHS = {
     2: {
         "data_path": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
         "video_path": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
@@ -30,7 +30,7 @@ _USUAL_PATHS = {
         "video_path": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
     },
 }
-_USUAL_CHUNK_EPISODES = 1000
+_DEFAULT_CHUNK_EPISODES = 1000
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(0?[0-9]{0,2})d?)?\}")
 _EPISODE_FILE = re.compile(r"episode[_-]?([0-9]{1,18})\.parquet$", re.IGNORECASE)
 _PLACE_COLUMN = re.compile(
@@ -146,7 +146,9 @@ class Catalog:
             raise StreamtrainError(
                 f"{self.info_path} is of LeRobot {stated}. Versions v2.0, v2.1 and v3.0 can be read."
             )
-        return {name: str(self.info.get(name) or usual) for name, usual in _USUAL_PATHS[version].items()}
+        return {
+            name: str(self.info.get(name) or default) for name, default in _DEFAULT_PATHS[version].items()
+        }
 
     def _episode_rows(self) -> Iterator[Row]:
         lines, folder = self.root / "meta/episodes.jsonl", self.root / "meta/episodes"
@@ -154,7 +156,7 @@ class Catalog:
         if lines.exists() and not (names and self.shares_files):  # a conversion may leave the old list
             yield from read_json_lines(str(lines))
             return
-        faults = []
+        error_policy = []
         for name in names:
             try:
                 table = StepTable(File.at(folder / name))
@@ -164,11 +166,11 @@ class Catalog:
                 ]
                 yield from pyarrow().table({field: table.whole(field) for field in wanted}).to_pylist()
             except StreamtrainError as error:
-                faults.append(error)
-        if faults and len(faults) == len(names):
-            raise faults[0]
-        if faults:
-            warn(f"some episodes have no metadata, and so no video: {listing(faults, 2)}")
+                error_policy.append(error)
+        if error_policy and len(error_policy) == len(names):
+            raise error_policy[0]
+        if error_policy:
+            warn(f"some episodes have no metadata, and so no video: {listing(error_policy, 2)}")
 
     def _find_episodes(self) -> dict[int, str]:
         declared = {number: self._fill("data_path", number) for number in self._positions}
@@ -225,7 +227,7 @@ class Catalog:
     def _fill(self, which: str, number: int, camera: str = "") -> str:
         """A path template filled in. `str.format` would let a file reach into Python objects."""
         template, size = self._templates[which], self.info.get("chunks_size")
-        chunk = number // (size if type(size) is int and size > 0 else _USUAL_CHUNK_EPISODES)
+        chunk = number // (size if type(size) is int and size > 0 else _DEFAULT_CHUNK_EPISODES)
         values: dict[str, Any] = {"episode_index": number, "episode_chunk": chunk, "video_key": camera}
         if "{episode_index" in template:  # hand-made datasets mix the names of the two generations
             values["chunk_index"] = chunk

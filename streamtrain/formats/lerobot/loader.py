@@ -1,4 +1,4 @@
-"""LeRobot datasets v2.0, v2.1 and v3.0: steps in Parquet, and pictures in Parquet or in video."""
+"""LeRobot datasets v2.0, v2.1 and v3.0: steps in Parquet, and images in Parquet or in video."""
 
 import json
 import os
@@ -12,14 +12,14 @@ import numpy as np
 
 from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
 from streamtrain.data.defaults import Defaults, guess_defaults, role
-from streamtrain.data.fields import Spec, picture_layout
+from streamtrain.data.fields import Spec, image_layout
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.formats.base import FileLoader, choice, on_or_off
 from streamtrain.formats.common.columns import Deferred, broken, constant
 from streamtrain.formats.common.folders import PathLike, Survey, in_order, splits_by_folder, suffix, walk
 from streamtrain.formats.filetypes.arrow_values import is_array, is_binary
-from streamtrain.formats.lerobot.cameras import pictures, video
+from streamtrain.formats.lerobot.cameras import images, video
 from streamtrain.formats.lerobot.catalog import INFO, Catalog
 from streamtrain.formats.lerobot.table import StepTable
 
@@ -47,16 +47,16 @@ class LeRobotLoader(FileLoader):
         self._instructions = on_or_off("instructions", instructions)
         self._match = choice("match", match, ("auto", "frame", "timestamp"))
         self._catalogs: dict[str, Catalog] = {}  # by the start of their keys
-        self._faults: dict[str, str] = {}  # datasets that cannot be opened
+        self._error_policy: dict[str, str] = {}  # datasets that cannot be opened
         roots = list(_roots(self.path))
         for root in roots:
             name = root.relative_to(self.path).as_posix() if len(roots) > 1 else ""
             try:
                 self._catalogs[name and f"{name}/"] = Catalog(root)
             except StreamtrainError as error:
-                self._faults[name] = str(error)
+                self._error_policy[name] = str(error)
         if not self._catalogs:
-            raise StreamtrainError(next(iter(self._faults.values()), f"found no {INFO} at {self.path}"))
+            raise StreamtrainError(next(iter(self._error_policy.values()), f"found no {INFO} at {self.path}"))
         absent = sum(catalog.absent for catalog in self._catalogs.values())
         if not any(catalog.files for catalog in self._catalogs.values()):
             raise StreamtrainError(
@@ -75,8 +75,10 @@ class LeRobotLoader(FileLoader):
 
     def list_episodes(self) -> list[str]:
         keys = []
-        for prefix in in_order([*self._catalogs, *self._faults]):
-            if prefix in self._faults:  # listed as one episode, to be reported or skipped like any other
+        for prefix in in_order([*self._catalogs, *self._error_policy]):
+            if (
+                prefix in self._error_policy
+            ):  # listed as one episode, to be reported or skipped like any other
                 keys.append(prefix)
             else:
                 keys += [f"{prefix}{number}" for number in self._numbers(self._catalogs[prefix])]
@@ -92,26 +94,26 @@ class LeRobotLoader(FileLoader):
         for prefix, catalog in self._catalogs.items():
             for name, numbers in (named[prefix] or {"train": list(catalog.files)}).items():
                 splits.setdefault(name, []).extend(f"{prefix}{number}" for number in numbers)
-        if self._faults and "train" in splits:  # otherwise they would be left out in silence
-            splits["train"] += self._faults
+        if self._error_policy and "train" in splits:  # otherwise they would be left out in silence
+            splits["train"] += self._error_policy
         return splits
 
     def load(self, key: str) -> Episode:
-        if key in self._faults:
-            raise StreamtrainError(self._faults[key])
+        if key in self._error_policy:
+            raise StreamtrainError(self._error_policy[key])
         folder, slash, index = key.rpartition("/")
         catalog, number = self._catalogs[folder + slash], int(index)
         table, rows = catalog.steps(number)
         if not rows:
             raise StreamtrainError(f"it is empty: {table.file.path} has no rows")
         kinds = {name: feature.get("dtype") for name, feature in catalog.features.items()}
-        stored, picture = partial(_stored, table, rows), partial(pictures, catalog, number, table, rows)
+        stored, image = partial(_stored, table, rows), partial(images, catalog, number, table, rows)
         columns: dict[str, Column] = {}
         for name, kind in table.types.items():
             parent = name.rpartition("/")[0]
             if "image" in (kinds.get(name), kinds.get(parent)) and (is_binary(kind) or parent in kinds):
                 whole = parent if parent in kinds else name
-                columns[whole] = Deferred(picture, whole)
+                columns[whole] = Deferred(image, whole)
             elif not is_binary(kind) and "video" not in (kinds.get(name), kinds.get(parent)):
                 columns[name] = Deferred(stored, name)
         for name, kind in kinds.items():
@@ -127,7 +129,7 @@ class LeRobotLoader(FileLoader):
         allowed = {name: field for name, field in spec.items() if not _NEVER_INPUT.match(name)}
         guess = guess_defaults(allowed)
         seen = [name for name in allowed if role(name) in ("observation", "other")]
-        cameras = [name for name in seen if picture_layout(name, spec[name])]
+        cameras = [name for name in seen if image_layout(name, spec[name])]
         # Like LeRobot's policies. Efforts and velocities beside the state often give the action away.
         states = [name for name in _STATES if name in guess.inputs] if _STATES[0] in guess.inputs else []
         inputs = tuple(dict.fromkeys((*(states or guess.inputs), *cameras)))
@@ -165,11 +167,11 @@ def _stored(table: StepTable, rows: range, name: str) -> Column:
 
 
 def _instructions(catalog: Catalog, table: StepTable, rows: range, number: int) -> Column:
-    usual = catalog.first_task(number)
+    default = catalog.first_task(number)
     if "task_index" not in table.types:
-        return constant(usual, len(rows))
+        return constant(default, len(rows))
     indices = table.numpy("task_index", rows.start, rows.stop).ravel().tolist()
-    return ArrayColumn(np.array([catalog.tasks.get(index, usual) for index in indices]))
+    return ArrayColumn(np.array([catalog.tasks.get(index, default) for index in indices]))
 
 
 def _is_root(folder: Path) -> bool:

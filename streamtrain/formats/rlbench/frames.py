@@ -70,7 +70,7 @@ def _paths(folder: str, length: int) -> Callable[[int], str]:
 
 
 def _decode_depth(data: bytes, out: np.ndarray) -> None:
-    """24 bits with red as the high byte; or, before 2021, thousandths in a greyscale picture."""
+    """24 bits with red as the high byte; or, before 2021, thousandths in a greyscale image."""
     if images.png_header(data)[1]:
         out[...] = images.decode_grey(data)
         out /= _GREY_DEPTH_STEPS

@@ -85,7 +85,7 @@ def _items(example: Example, key: str, feature: Feature, count: int, label: str,
             raise StreamtrainError(f"the steps of {label} differ in shape")
     dtype = _dtype(feature, label)
     if feature.encoding == "image":
-        return _Pictures(values, shape, dtype, label)
+        return _Images(values, shape, dtype, label)
     return _Tensors(values, shape, dtype, label, feature.encoding == "zlib")
 
 
@@ -196,7 +196,7 @@ class _Tensors(_Encoded):
         out[...] = np.frombuffer(data, self.dtype.newbyteorder("<")).reshape(out.shape)
 
 
-class _Pictures(_Encoded):
+class _Images(_Encoded):
     """JPEGs and PNGs, with the declared number of channels whatever each of them stores."""
 
     def measure(self, data: bytes, declared: tuple[int, ...]) -> tuple[int, ...]:
@@ -220,7 +220,7 @@ class _Pictures(_Encoded):
         elif grey and channels == 1:
             out[..., 0] = decode_grey(data)
         else:
-            raise ValueError(f"this picture cannot be read as {channels} channel(s) of {self.dtype}")
+            raise ValueError(f"this image cannot be read as {channels} channel(s) of {self.dtype}")
 
     @staticmethod
     def _header(data: bytes) -> tuple[tuple[int, int], bool]:

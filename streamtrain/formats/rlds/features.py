@@ -44,7 +44,7 @@ def _features(node: dict[str, Any], key: str, sequences: int) -> Iterator[tuple[
         yield from _features(content["feature"], key, sequences + (kind == "sequence"))
     elif kind in _OF_FIXED_SHAPE:
         yield key, Feature(sequences, *_OF_FIXED_SHAPE[kind], "none")
-    elif kind == "video":  # a sequence of pictures
+    elif kind == "video":  # a sequence of images
         yield key, Feature(sequences + 1, str(content.get("dtype", "uint8")), _shape(content)[1:], "image")
     elif kind == "image":
         yield key, Feature(sequences, str(content.get("dtype", "uint8")), _shape(content), "image")

@@ -17,7 +17,7 @@ from streamtrain.storage.files import File
 FEATURES = "features.json"
 INFO = "dataset_info.json"
 
-_USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _TEMPLATE_PARTS = {
     "DATASET": r"[^/]+?",
     "FILEFORMAT": r"(?P<container>tfrecord|parquet|array_record|riegeli)",
@@ -88,7 +88,7 @@ def shards_by_split(folder: Path, only: Path | None) -> dict[str, list[Shard]]:
 def _shard_files(folder: Path, files: list[str], entry: dict[str, Any]) -> dict[int, tuple[str, bool]]:
     """By shard index: its path, and whether it is a Parquet file."""
     parts = _TEMPLATE_PARTS | {"SPLIT": re.escape(entry["name"])}
-    pieces = re.split(r"\{(\w+)\}", entry.get("filepathTemplate") or _USUAL_TEMPLATE)
+    pieces = re.split(r"\{(\w+)\}", entry.get("filepathTemplate") or _DEFAULT_TEMPLATE)
     source = "".join(parts[piece] if index % 2 else re.escape(piece) for index, piece in enumerate(pieces))
     shards = {}
     for match in filter(None, map(re.compile(source, re.IGNORECASE).fullmatch, files)):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamtrain.data.columns import Column, Mapped, Rows
-from streamtrain.data.fields import FieldSpec, picture_layout
+from streamtrain.data.fields import FieldSpec, image_layout
 from streamtrain.formats.common.alignment import follows_action
 from streamtrain.formats.filetypes.hdf5 import attribute
 from streamtrain.storage.files import COLUMN_BYTES, File, known
@@ -45,7 +45,7 @@ def has_libero_fields(names: Collection[str]) -> bool:
 
 def upright(name: str, column: Column) -> Column:
     """Frames with their rows of pixels reversed; any other field as it is."""
-    layout = picture_layout(name, FieldSpec(column.shape[1:], column.dtype))
+    layout = image_layout(name, FieldSpec(column.shape[1:], column.dtype))
     if not layout and not (len(column.shape) >= 3 and _FRAMES.search(name)):
         return column
     return Mapped(column, lambda frames: np.flip(frames, 2 if layout == "CHW" else 1))

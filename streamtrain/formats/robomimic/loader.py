@@ -11,7 +11,7 @@ import numpy as np
 
 from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
 from streamtrain.data.defaults import Defaults, guess_defaults, role
-from streamtrain.data.fields import Spec, picture_layout
+from streamtrain.data.fields import Spec, image_layout
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader, switch
@@ -81,7 +81,7 @@ class RobomimicLoader(FileLoader):
         if foreign:
             warn(f"left out, having no data/demo_<N> groups: {listing(foreign, 5)}")
         if len(self._demos) > 1:
-            self._refuse_conversions()
+            self._reject_conversions()
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
@@ -135,8 +135,8 @@ class RobomimicLoader(FileLoader):
         observed = [name for name in numeric if _OBSERVED.match(name) and role(name) == "observation"]
         inputs = [name for name in observed if _PROPRIOCEPTION.fullmatch(name)]
         if inputs:
-            # With cameras the policy is meant to find the object in the pictures.
-            cameras = [name for name in observed if picture_layout(name, spec[name])]
+            # With cameras the policy is meant to find the object in the images.
+            cameras = [name for name in observed if image_layout(name, spec[name])]
             inputs += cameras or [name for name in observed if name == "obs/object"]
         elif libero.has_libero_fields(spec):
             inputs = [name for name in libero.INPUTS if name in observed]
@@ -182,7 +182,7 @@ class RobomimicLoader(FileLoader):
     def _keys(self, name: str, demos: list[str]) -> list[str]:
         return demos if len(self._demos) == 1 else [f"{name}/{demo}" for demo in demos]
 
-    def _refuse_conversions(self) -> None:
+    def _reject_conversions(self) -> None:
         """robomimic keeps the raw, low-dimensional and image versions of the same demos side by side."""
         seen: dict[bytes, tuple[str, tuple[str, ...]]] = {}
         for name, demos in self._demos.items():

@@ -16,7 +16,7 @@ from streamtrain.formats.zarr.store import HEADERS, Store
 from streamtrain.storage.files import LFS_START
 from streamtrain.storage.lru import Lru
 
-_LARGEST_IN_MEMORY = 24 * 2**20  # Push-T's chunks of pictures take 18 MB
+_LARGEST_IN_MEMORY = 24 * 2**20  # Push-T's chunks of images take 18 MB
 _ENTRY_BYTES = 600  # of the key and the array object
 _TEXT_BYTES = 100  # a guess, for weighing
 

@@ -25,7 +25,7 @@ _COMPRESSORS: dict[str, dict[str, Any]] = {
     "zlib": {},
     "zstd": {},
 }
-_PICTURES: dict[str, dict[str, Any]] = {
+_IMAGES: dict[str, dict[str, Any]] = {
     "imagecodecs_jpeg": {},
     "imagecodecs_jpeg2k": {"numthreads": 1},
     "imagecodecs_jpegxl": {"numthreads": 1},
@@ -34,7 +34,7 @@ _PICTURES: dict[str, dict[str, Any]] = {
 }
 _FILTERS = ("adler32", "astype", "bitround", "crc32", "delta", "fixedscaleoffset", "fletcher32", "packbits",
             "quantize", "shuffle", "vlen-utf8")  # fmt: skip
-_ALLOWED = {*_COMPRESSORS, *_PICTURES, *_FILTERS, *(_PREFIX + name for name in ("blosc", "zlib", "zstd"))}
+_ALLOWED = {*_COMPRESSORS, *_IMAGES, *_FILTERS, *(_PREFIX + name for name in ("blosc", "zlib", "zstd"))}
 _ALLOWED_V3 = {"blosc", "bytes", "crc32c", "gzip", "sharding_indexed", "transpose", "vlen-utf8", "zstd"}
 _MOST_TEXT_BYTES = 64 * 2**20  # in one chunk
 _BLOSC_HEADER = struct.Struct("<4xI4xI")  # the sizes, decoded and stored
@@ -63,8 +63,8 @@ def decode_v2(
     most = _MOST_TEXT_BYTES if dtype.hasobject else size + 1 if len(codecs) == 1 else 8 * size + 64
     for codec in reversed(codecs):
         name = codec["id"]
-        if name in _PICTURES:
-            data = _picture(name, data, shape if order == "C" else shape[::-1], dtype)
+        if name in _IMAGES:
+            data = _image(name, data, shape if order == "C" else shape[::-1], dtype)
         elif name in _FILTERS:
             if name == "vlen-utf8" and int.from_bytes(bytes(data[:4]), "little") != count:
                 raise ValueError(f"it does not hold {count} texts")
@@ -107,11 +107,11 @@ def _decompress(name: str, data: Any, most: int) -> Any:
     return decode(data, out=most, **_COMPRESSORS[name])
 
 
-def _picture(name: str, data: bytes, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _image(name: str, data: bytes, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     if name == "imagecodecs_jpeg2k":  # the others compare the header with `out` before they decode
         claimed = _JPEG2K_HEADER.unpack_from(data, data.index(_JPEG2K_START))
         if math.prod(claimed) != math.prod(shape):
-            raise ValueError(f"its header claims a picture of {'x'.join(map(str, claimed))}")
+            raise ValueError(f"its header claims an image of {'x'.join(map(str, claimed))}")
     out = np.empty([side for side in shape if side > 1], dtype)
     decode = getattr(require("imagecodecs", "zarr", _PURPOSE), f"{name.removeprefix(_PREFIX)}_decode")
-    return decode(data, out=out, **_PICTURES[name])
+    return decode(data, out=out, **_IMAGES[name])

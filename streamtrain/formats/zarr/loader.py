@@ -12,7 +12,7 @@ import numpy as np
 
 from streamtrain.data.columns import Column, LazyEpisode, Rows
 from streamtrain.data.defaults import Defaults, guess_defaults, role
-from streamtrain.data.fields import Spec, picture_layout
+from streamtrain.data.fields import Spec, image_layout
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader, choice
@@ -45,7 +45,7 @@ class ZarrLoader(FileLoader):
         super().__init__(path, **options)
         fill_missing = choice("missing_chunks", missing_chunks, ("error", "fill")) == "fill"
         self._buffers: dict[str, _Buffer] = {}
-        self._faults: dict[str, str] = {}  # stores that cannot be opened
+        self._error_policy: dict[str, str] = {}  # stores that cannot be opened
         for place in _places(self.path):
             name = place.relative_to(self.path).as_posix() if self.path in place.parents else place.name
             try:
@@ -55,10 +55,10 @@ class ZarrLoader(FileLoader):
                     self._buffers[name + inner] = _Buffer(store, fill_missing)
             except StreamtrainError as error:
                 if place.is_dir() or place == self.path or _named_as_store(place):
-                    self._faults[name] = str(error)
+                    self._error_policy[name] = str(error)
         if not self._buffers:
             raise StreamtrainError(
-                next(iter(self._faults.values()), f"found no Zarr store with {ENDS} at {self.path}")
+                next(iter(self._error_policy.values()), f"found no Zarr store with {ENDS} at {self.path}")
             )
         self._drop_copies()
         for store in (buffer.store for buffer in self._buffers.values() if not buffer.cameras):
@@ -84,10 +84,10 @@ class ZarrLoader(FileLoader):
         return False
 
     def list_episodes(self) -> list[str]:
-        several = len(self._buffers) + len(self._faults) > 1
+        several = len(self._buffers) + len(self._error_policy) > 1
         keys = []
-        for name in in_order([*self._buffers, *self._faults]):
-            if name in self._faults:  # listed as one episode, to be reported or skipped like any other
+        for name in in_order([*self._buffers, *self._error_policy]):
+            if name in self._error_policy:  # listed as one episode, to be reported or skipped like any other
                 keys.append(name)
             else:
                 keys += [f"{name}/{n}" if several else str(n) for n in range(self._buffers[name].present)]
@@ -99,8 +99,8 @@ class ZarrLoader(FileLoader):
         return {name: [plain[key] for key in keys] for name, keys in splits_by_folder(plain).items()}
 
     def load(self, key: str) -> Episode:
-        if key in self._faults:
-            raise StreamtrainError(self._faults[key])
+        if key in self._error_policy:
+            raise StreamtrainError(self._error_policy[key])
         name, _, number = key.rpartition("/")
         return LazyEpisode(self._buffers[name or next(iter(self._buffers))].episode(int(number)))
 
@@ -108,7 +108,7 @@ class ZarrLoader(FileLoader):
         constant = {name for buffer in self._buffers.values() for name in buffer.per_episode}
         allowed = {n: field for n, field in spec.items() if not (_NEVER_INPUT.fullmatch(n) or n in constant)}
         guess = guess_defaults(allowed)
-        cameras = [name for name in allowed if role(name) == "other" and picture_layout(name, spec[name])]
+        cameras = [name for name in allowed if role(name) == "other" and image_layout(name, spec[name])]
         inputs = tuple(dict.fromkeys((*guess.inputs, *cameras)))
         if guess.outputs:
             return Defaults(inputs, guess.outputs)
@@ -137,15 +137,17 @@ class _Buffer:
         self.store = store
         self.ends = _episode_ends(store)
         self.arrays: dict[str, ZarrArray] = {}
-        self.faults: dict[str, str] = {}
+        self.error_policy: dict[str, str] = {}
         for node in in_order(store.nodes()):
             try:
                 if array := open_array(store, node, fill_missing):
                     self.arrays[node.removeprefix("data/")] = array
             except StreamtrainError as error:
-                self.faults[node.removeprefix("data/")] = str(error)
+                self.error_policy[node.removeprefix("data/")] = str(error)
         if not self.arrays:
-            raise StreamtrainError(next(iter(self.faults.values()), f"{store.name('data')} holds no arrays"))
+            raise StreamtrainError(
+                next(iter(self.error_policy.values()), f"{store.name('data')} holds no arrays")
+            )
         total, count = int(self.ends[-1]), len(self.ends)
         rows = {name: array.shape[0] if array.shape else 1 for name, array in self.arrays.items()}
         longest = max(rows.values())
@@ -160,7 +162,7 @@ class _Buffer:
         # Other surplus rows are harmless: an interrupted recording extends the arrays before the ends.
         for name in rows:
             if count > 1 and rows[name] == total + count and total in rows.values():
-                self.faults[name] = (
+                self.error_policy[name] = (
                     f"{store.name(f'data/{name}')} has {rows[name]:,} rows for {total:,} steps, one too many "
                     f"for each episode, so {ENDS} does not apply to it"
                 )
@@ -183,7 +185,7 @@ class _Buffer:
             else:
                 column = Rows(array, start, stop)
             columns[name] = column if array.dtype.kind in "biuf" else Deferred(as_text, column)
-        columns |= {name: broken(reason) for name, reason in self.faults.items()}
+        columns |= {name: broken(reason) for name, reason in self.error_policy.items()}
         for name, file in self.cameras.items():
             make = partial(camera_column, stop - start, columns.get("timestamp"))
             columns.setdefault(name, Deferred(make, f"{self.videos}/{number}/{file}"))

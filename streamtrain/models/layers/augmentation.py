@@ -1,4 +1,4 @@
-"""Random changes to pictures, in training only."""
+"""Random changes to images, in training only."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,16 +14,16 @@ _LUMA = (0.299, 0.587, 0.114)
 
 @serializable
 class Augment(keras.Layer):
-    """Takes the pictures of one camera as a list of float `[B, T, height, width, channels]`.
+    """Takes the images of one camera as a list of float `[B, T, height, width, channels]`.
 
-    One draw holds for a whole row of the batch, and for all of the pictures: so motion stays motion, and
+    One draw holds for a whole row of the batch, and for all of the images: so motion stays motion, and
     depth stays on its colours. Outside training there is only the crop, which is then central.
 
     Args:
         size: height and width after the crop.
         shift: the most pixels to move by. The edge fills the gap.
         jitter: the most by which brightness, contrast and saturation are scaled.
-        coloured: which of the pictures are RGB, from 0 to 255.
+        coloured: which of the images are RGB, from 0 to 255.
     """
 
     def __init__(
@@ -36,31 +36,31 @@ class Augment(keras.Layer):
         self.coloured = tuple(coloured)
         self.seeds = keras.random.SeedGenerator()
 
-    def call(self, pictures: list[Any], training: bool = False) -> list[Any]:
-        sides = pictures[0].shape[2:4]
+    def call(self, images: list[Any], training: bool = False) -> list[Any]:
+        sides = images[0].shape[2:4]
         if not training:
             top, left = ((side - kept) // 2 for side, kept in zip(sides, self.size, strict=True))
-            return [frames[:, :, top : top + self.size[0], left : left + self.size[1]] for frames in pictures]
-        rows = tf.shape(pictures[0])[0]
+            return [frames[:, :, top : top + self.size[0], left : left + self.size[1]] for frames in images]
+        rows = tf.shape(images[0])[0]
         for axis, side, kept in zip((2, 3), sides, self.size, strict=True):
             if kept < side or self.shift:
                 first = keras.random.randint(
                     (rows, 1), -self.shift, side - kept + self.shift + 1, seed=self.seeds
                 )
                 places = tf.clip_by_value(first + tf.range(kept), 0, side - 1)
-                pictures = [tf.gather(frames, places, axis=axis, batch_dims=1) for frames in pictures]
+                images = [tf.gather(frames, places, axis=axis, batch_dims=1) for frames in images]
         if self.jitter:
             factors = keras.random.uniform(
                 (3, rows, 1, 1, 1, 1), 1 - self.jitter, 1 + self.jitter, seed=self.seeds
             )
-            pictures = [
+            images = [
                 _recoloured(frames, *tf.unstack(factors, 3)) if coloured else frames
-                for frames, coloured in zip(pictures, self.coloured, strict=True)
+                for frames, coloured in zip(images, self.coloured, strict=True)
             ]
-        return [tf.ensure_shape(frames, [None, None, *self.size, frames.shape[-1]]) for frames in pictures]
+        return [tf.ensure_shape(frames, [None, None, *self.size, frames.shape[-1]]) for frames in images]
 
-    def compute_output_spec(self, pictures: list[Any], training: bool = False) -> list[Any]:
-        return [keras.KerasTensor((*frames.shape[:2], *self.size, frames.shape[-1])) for frames in pictures]
+    def compute_output_spec(self, images: list[Any], training: bool = False) -> list[Any]:
+        return [keras.KerasTensor((*frames.shape[:2], *self.size, frames.shape[-1])) for frames in images]
 
     def get_config(self) -> dict[str, Any]:
         own = {"size": self.size, "shift": self.shift, "jitter": self.jitter, "coloured": self.coloured}

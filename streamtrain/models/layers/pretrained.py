@@ -63,7 +63,7 @@ def load_encoder(name: str, trainable: bool) -> Pretrained:
     shapes = [tuple(tensor.shape) for tensor in getattr(backbone, "inputs", None) or ()]
     if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][-1] != 3:
         raise StreamtrainError(
-            f"--encoder {name} must take one batch of pictures, (None, height, width, 3), "
+            f"--encoder {name} must take one batch of images, (None, height, width, 3), "
             f"but it takes {' and '.join(map(str, shapes)) or 'no declared input'}"
         )
     # As a plain functional model it is whole as soon as it is loaded, which a Sequential is not. It also

@@ -92,10 +92,10 @@ class Twin(keras.Model):
 
     def _advance(self, inputs: Mapping[str, Any]) -> Step:
         """One step of the episode that the twin itself remembers."""
-        usual = {
+        default = {
             port.name: tf.ones(port.shape, port.dtype) for port in self.signature.inputs if port.optional
         }
-        inputs = {**usual, **inputs}
+        inputs = {**default, **inputs}
         given = {port.name: tf.reshape(inputs[port.name], (1, *port.shape)) for port in self.signature.inputs}
         for port in self.signature.noise:
             shape, draw = (1, *port.shape), getattr(tf.random, port.distribution)
@@ -125,7 +125,7 @@ class Twin(keras.Model):
                 layer.reset_state()
 
     def compile(self, *args: Any, **kwargs: Any) -> NoReturn:
-        refuse_training()
+        reject_training()
 
     fit = train_on_batch = train_step = compile
 
@@ -144,7 +144,7 @@ class Twin(keras.Model):
         return cls(model, signature, config["keeps_state"], name=config["name"])
 
 
-def refuse_training() -> NoReturn:
+def reject_training() -> NoReturn:
     raise StreamtrainError(
         "a twin sees one step at a time, so it cannot be trained. Train the sequence model (model.keras), "
         "and derive a new twin from it."

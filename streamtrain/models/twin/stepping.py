@@ -77,11 +77,11 @@ class Stepper:
         return stacked[:, None]
 
     def _recurrence(self, layer: keras.layers.RNN, inputs: Any, initial_state: Any, mask: Any) -> Any:
-        usual = layer.get_initial_state(tf.shape(inputs)[0])
+        default = layer.get_initial_state(tf.shape(inputs)[0])
         stock = all(type(part).__module__.startswith("keras.") for part in all_layers(layer))
         recall = self._recall if initial_state is None and stock else self._recall_or
-        first = keras.tree.flatten(usual if initial_state is None else initial_state)
-        states = keras.tree.pack_sequence_as(usual, [recall(tf.convert_to_tensor(part)) for part in first])
+        first = keras.tree.flatten(default if initial_state is None else initial_state)
+        states = keras.tree.pack_sequence_as(default, [recall(tf.convert_to_tensor(part)) for part in first])
         before = keras.tree.flatten(states)
         output, states = layer.cell(inputs, states)
         after = keras.tree.flatten(states)

@@ -44,15 +44,15 @@ class _Place(NamedTuple):
 
 
 def make_cache(
-    reader: Reader, keys: Sequence[str], size: int | None, usual_size: int, folder: str | None
+    reader: Reader, keys: Sequence[str], size: int | None, default_size: int, folder: str | None
 ) -> "Cache | None":
-    """A cache of `size` bytes. With None: half of the disk of `folder`, or `usual_size` if it is worth it."""
+    """A cache of `size` bytes. With None: half of the disk of `folder`, or `default_size` if it helps."""
     if size == 0 or not keys or (size is None and folder is None and not _is_worth_caching(reader, keys[0])):
         return None
     try:
         slot = Slot(folder=folder)
-        usual_size = usual_size if folder is None else shutil.disk_usage(folder).free // 2
-        return Cache(reader, keys, slot, size or usual_size, in_memory=folder is None)
+        default_size = default_size if folder is None else shutil.disk_usage(folder).free // 2
+        return Cache(reader, keys, slot, size or default_size, in_memory=folder is None)
     except OSError as error:
         raise StreamtrainError(f"cannot keep a cache in {folder}: {error.strerror}") from None
 

@@ -14,7 +14,7 @@ from tensorflow.python.eager import context
 
 from streamtrain.errors import LostWorkerError, StreamtrainError
 from streamtrain.training.distributed.devices import gpu_count
-from streamtrain.training.distributed.group import Crew
+from streamtrain.training.distributed.group import WorkerGroup
 from streamtrain.training.distributed.rendezvous import await_others, limited_handshake
 from streamtrain.training.signals import SignalledError, exception_for, signal_behind
 from streamtrain.training.step import cause_of
@@ -82,16 +82,16 @@ def _joined(config: str) -> tf.distribute.Strategy:
         raise LostWorkerError(f"cannot join the cluster: {cause_of(error)}") from None
 
 
-def crew_under(strategy: Any) -> Crew:
+def group_for(strategy: Any) -> WorkerGroup:
     if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-        crew = Cluster(strategy)
-        return crew if crew.size > 1 else Crew(strategy)
+        group = Cluster(strategy)
+        return group if group.size > 1 else WorkerGroup(strategy)
     if not isinstance(strategy, tf.distribute.MirroredStrategy | None):
         raise StreamtrainError(
             "`distribute` is auto, slurm, none, a MirroredStrategy or a MultiWorkerMirroredStrategy, "
             f"not {type(strategy).__name__}"
         )
-    return Crew(strategy)
+    return WorkerGroup(strategy)
 
 
 def _addresses(jobs: dict[str, list[str]]) -> list[str]:
@@ -99,7 +99,7 @@ def _addresses(jobs: dict[str, list[str]]) -> list[str]:
     return [*jobs.get("chief", ()), *jobs.get("worker", ())]
 
 
-class Cluster(Crew):
+class Cluster(WorkerGroup):
     """Messages are JSON, and travel as the gradients do. TensorFlow's heartbeats break a wait on the dead."""
 
     def __init__(self, strategy: tf.distribute.MultiWorkerMirroredStrategy) -> None:
@@ -112,7 +112,7 @@ class Cluster(Crew):
         self._device = f"/job:{resolver.task_type}/task:{resolver.task_id}/device:CPU:0"
         self._has_parted = False
 
-    def meet(self, value: Any = None) -> list[Any]:
+    def all_gather(self, value: Any = None) -> list[Any]:
         with self.watching():
             everyone = self._exchange({"value": value})
         for rank, message in enumerate(everyone):
@@ -120,7 +120,7 @@ class Cluster(Crew):
                 self._has_parted = True
                 if message["signal"]:
                     raise SignalledError(message["signal"])
-                kind = StreamtrainError if message["mendable"] else LostWorkerError
+                kind = StreamtrainError if message["is_user_error"] else LostWorkerError
                 raise kind(f"{self._name(rank)} has stopped: {message['error']}")
         return [message["value"] for message in everyone]
 
@@ -150,11 +150,12 @@ class Cluster(Crew):
     def _take_leave(self, error: BaseException) -> None:
         if self._has_parted:
             return
-        self._has_parted, mendable = True, isinstance(error, StreamtrainError)
-        text = str(error) if mendable else f"{type(error).__name__}: {error}"
+        self._has_parted, is_user_error = True, isinstance(error, StreamtrainError)
+        text = str(error) if is_user_error else f"{type(error).__name__}: {error}"
         with contextlib.suppress(tf.errors.OpError):
             self._exchange(
-                {"error": text, "mendable": mendable, "signal": signal_behind(error)}, _FAREWELL_SECONDS
+                {"error": text, "is_user_error": is_user_error, "signal": signal_behind(error)},
+                _FAREWELL_SECONDS,
             )
 
     def _name(self, rank: int) -> str:

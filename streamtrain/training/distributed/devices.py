@@ -11,7 +11,7 @@ import tensorflow as tf
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.interception import all_layers
 from streamtrain.settings.definitions import Settings
-from streamtrain.training.distributed.group import Crew
+from streamtrain.training.distributed.group import WorkerGroup
 
 
 def hide_gpus() -> None:
@@ -24,10 +24,10 @@ def hide_gpus() -> None:
         ) from None
 
 
-def strategy_of(crew: Crew, settings: Settings) -> tf.distribute.Strategy:
+def strategy_of(group: WorkerGroup, settings: Settings) -> tf.distribute.Strategy:
     """That of the crew; or else one over all GPUs, or over the CPU's parts if it has been divided."""
-    if crew.strategy is not None:
-        return crew.strategy
+    if group.strategy is not None:
+        return group.strategy
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     if len(devices) == 1 or settings.distribute == "none":
         return tf.distribute.get_strategy()
@@ -39,7 +39,7 @@ def _mirrored_strategy(*devices: str) -> tf.distribute.Strategy:
     return tf.distribute.MirroredStrategy(list(devices))
 
 
-def refuse_a_scope() -> None:
+def reject_a_scope() -> None:
     if tf.distribute.has_strategy():
         raise StreamtrainError(
             "training cannot run within a strategy's scope, where the twin would be spread over the devices "
@@ -51,12 +51,12 @@ def gpu_count() -> int:
     return len(tf.config.get_visible_devices("GPU"))
 
 
-def describe(strategy: tf.distribute.Strategy, crew: Crew) -> str:
+def describe(strategy: tf.distribute.Strategy, group: WorkerGroup) -> str:
     """Nothing for a lone CPU."""
     count, has_gpus = strategy.num_replicas_in_sync, bool(gpu_count())
     if count == 1:
         return "1 GPU" * has_gpus
-    machines = f" on {crew.size} workers" * (crew.size > 1)
+    machines = f" on {group.size} workers" * (group.size > 1)
     return f"{count} {'GPUs' if has_gpus else 'CPUs'}{machines}, which share each batch"
 
 

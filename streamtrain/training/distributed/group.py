@@ -13,7 +13,7 @@ from streamtrain.errors import StreamtrainError
 PLACEMENT = ("distribute", "cpu_only")  # settings of one start of a run, which a resume does not inherit
 
 
-class Crew:
+class WorkerGroup:
     """A process on its own. `Cluster` is the same with company.
 
     Attributes:
@@ -29,13 +29,13 @@ class Crew:
     def is_chief(self) -> bool:
         return self.rank == 0
 
-    def meet(self, value: Any = None) -> list[Any]:
+    def all_gather(self, value: Any = None) -> list[Any]:
         """Wait for all, and give each one's plain value, by rank. Raises if one has stopped instead."""
         return [value]
 
-    def chiefs(self, value: Any = None) -> Any:
+    def broadcast(self, value: Any = None) -> Any:
         """The value of the chief, as an order or as news."""
-        return self.meet(value)[0]
+        return self.all_gather(value)[0]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -49,7 +49,7 @@ class Crew:
 
     def check_alike(self, facts: Mapping[str, Any]) -> None:
         """Refuse to go on unless all have the same values, which are given by what to call them."""
-        everyone = self.meet(facts)
+        everyone = self.all_gather(facts)
         for rank, theirs in enumerate(everyone):
             for name, value in everyone[0].items():
                 if theirs.get(name) != value:

@@ -6,19 +6,19 @@ from typing import Any
 
 from streamtrain.errors import StreamtrainError
 from streamtrain.settings.definitions import Settings
-from streamtrain.training.distributed.group import PLACEMENT, Crew
+from streamtrain.training.distributed.group import PLACEMENT, WorkerGroup
 
 _JOBS = ("chief", "worker")
 
 
-def assemble(given: dict[str, Any]) -> Crew:
+def assemble(given: dict[str, Any]) -> WorkerGroup:
     """The crew that the given settings ask for. A strategy that is given as `distribute` is taken out."""
     strategy = None if isinstance(given.get("distribute"), str | None) else given.pop("distribute")
     settings = Settings.from_values({name: given.get(name) for name in PLACEMENT})
     config = _tf_config() if settings.distribute == "auto" and strategy is None else None
     hide_gpus_if_asked(settings)
     if strategy is None and config is None and settings.distribute != "slurm":
-        return Crew()
+        return WorkerGroup()
     import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
     from streamtrain.training.distributed import cluster
 
@@ -26,7 +26,7 @@ def assemble(given: dict[str, Any]) -> Crew:
         config = cluster.slurm_config()
     if config is not None and sum(map(len, config["cluster"].values())) > 1:
         strategy = cluster.join(config)
-    return cluster.crew_under(strategy)
+    return cluster.group_for(strategy)
 
 
 def hide_gpus_if_asked(settings: Settings) -> None:

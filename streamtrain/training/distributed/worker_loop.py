@@ -5,7 +5,7 @@ import keras
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.watch import RamWatch
-from streamtrain.training.job import Course
+from streamtrain.training.job import TrainingJob
 from streamtrain.training.learner import Learner
 from streamtrain.training.logs.monitor import Monitor
 from streamtrain.training.signals import Signals
@@ -13,12 +13,14 @@ from streamtrain.training.signals import Signals
 LOAD, UPDATE, VALIDATE = "load", "update", "validate"
 
 
-def follow(course: Course, model: keras.Model, start: Checkpoint | None, pool: Pool, watch: RamWatch) -> None:
+def follow(
+    job: TrainingJob, model: keras.Model, start: Checkpoint | None, pool: Pool, watch: RamWatch
+) -> None:
     """Returns when the chief has nothing more to order, which is once its files are written."""
-    learner, signals = Learner(course, model, start), Signals()
-    batches = course.batches(Monitor(watch, {}))
+    learner, signals = Learner(job, model, start), Signals()
+    batches = job.batches(Monitor(watch, {}))
     with signals.held(), pool.checking(signals.check):
-        while order := course.crew.chiefs():
+        while order := job.group.broadcast():
             if order[0] == LOAD:
                 pool.check()  # which a worker with no rows to load would never come to
                 batch = None  # so that its slot can be filled again
@@ -29,4 +31,4 @@ def follow(course: Course, model: keras.Model, start: Checkpoint | None, pool: P
                 learner.step(batch, order[2])
             else:
                 with learner.average.applied():
-                    course.validate(learner.measure)
+                    job.validate(learner.measure)

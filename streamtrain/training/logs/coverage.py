@@ -10,7 +10,7 @@ from streamtrain.formats.blend import source_of
 from streamtrain.planning.plan import Plan
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
-from streamtrain.storage.atomic import publish_text
+from streamtrain.storage.atomic import write_text
 from streamtrain.storage.tables import csv_text
 from streamtrain.stream.batch import Batch
 
@@ -18,12 +18,12 @@ EPISODE_COLUMNS = ("episode", "split", "steps", "digest", "steps_trained", "skip
 Entry = tuple[list[int], list[int], int]  # the episode and the steps of each row, and the episodes begun
 
 
-class Ledger:
+class Coverage:
     """Counts the steps of each episode that the model has really been given."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._places = {key: place for place, key in enumerate(plan.train.survey.keys)}
+        self._places = {key: place for place, key in enumerate(plan.train.scan.keys)}
         self.trained = np.zeros(len(self._places), np.int64)
 
     def entry(self, batch: Batch) -> Entry:
@@ -53,11 +53,13 @@ class Ledger:
         else:  # `augment` may have changed the lengths
             right = self.trained >= epochs
         wrong = [
-            key for key, place in self._places.items() if not right[place] and key not in train.faults.skipped
+            key
+            for key, place in self._places.items()
+            if not right[place] and key not in train.error_policy.skipped
         ]
         if wrong:
             return f"NOT trained on as asked, so they changed in mid-run: {listing(wrong)} (see episodes.csv)"
-        skipped = len({key for split in self._plan.splits for key in split.faults.skipped})
+        skipped = len({key for split in self._plan.splits for key in split.error_policy.skipped})
         return (
             f"trained on {np.count_nonzero(self.trained)} of {len(lengths)} episodes: "
             f"{self.trained.sum():,} steps in {epochs} full "
@@ -77,16 +79,16 @@ class Ledger:
         """episodes.csv: every episode that was asked for, and what became of it."""
         rows = []
         for split in self._plan.splits:
-            survey, skipped = split.survey, split.faults.skipped
-            usable = {key: place for place, key in enumerate(survey.keys)}
+            scan, skipped = split.scan, split.error_policy.skipped
+            usable = {key: place for place, key in enumerate(scan.keys)}
             for key in split.asked:
                 row: dict[str, object] = {"episode": key, "split": split.name, "skipped": skipped.get(key)}
                 if (place := usable.get(key)) is not None:
                     trained = self.trained[place] if split is self._plan.train else 0
                     row |= {
-                        "steps": survey.lengths[place],
-                        "digest": survey.digests[place],
+                        "steps": scan.lengths[place],
+                        "digest": scan.digests[place],
                         "steps_trained": trained,
                     }
                 rows.append(row)
-        publish_text(run / "episodes.csv", csv_text(EPISODE_COLUMNS, rows))
+        write_text(run / "episodes.csv", csv_text(EPISODE_COLUMNS, rows))

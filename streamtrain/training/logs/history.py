@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from streamtrain.runs.folder import RunFolder
-from streamtrain.storage.atomic import flush, publish_text, writing
+from streamtrain.storage.atomic import flush, write_text, writing
 from streamtrain.storage.tables import Table, csv_text, read_csv
-from streamtrain.training.job import Course
+from streamtrain.training.job import TrainingJob
 from streamtrain.training.logs.monitor import USAGE_COLUMNS
-from streamtrain.training.logs.tensorboard import Board
+from streamtrain.training.logs.tensorboard import TensorBoardWriter
 from streamtrain.training.objective import Objective
 from streamtrain.training.step import Update
 
@@ -25,19 +25,19 @@ def means(objective: Objective, sums: list[float]) -> dict[str, float]:
     return {**objective.means(np.reshape(sums[:-2], (2, -1))), "gradient_norm": sums[-2] / sums[-1]}
 
 
-class Journal:
+class History:
     """What is the same in every repeat of a run goes in the history; timings go beside it.
 
     Args:
         rows: how many earlier rows to keep. Later ones belong to updates that will be made again.
     """
 
-    def __init__(self, run: RunFolder, course: Course, rows: int) -> None:
-        names, held_out, tried_at = course.objective.reported, course.validates, course.progress.tried_at
-        columns = ["update", "epoch", "episodes", "steps", *course.columns, *names]
+    def __init__(self, run: RunFolder, job: TrainingJob, rows: int) -> None:
+        names, validation, tried_at = job.objective.reported, job.validates, job.progress.tried_at
+        columns = ["update", "epoch", "episodes", "steps", *job.columns, *names]
         columns += ["gradient_norm", "learning_rate"]
         earlier = read_csv(run / "history.csv")[:rows]
-        columns += [f"val_{name}" for name in names if held_out or (earlier and "val_loss" in earlier[0])]
+        columns += [f"val_{name}" for name in names if validation or (earlier and "val_loss" in earlier[0])]
         self.rows = len(earlier)
         self._history = Table(run / "history.csv", columns, earlier)
         usage = read_csv(run / "usage.csv")[:rows]
@@ -46,27 +46,27 @@ class Journal:
         self._rollouts: list[dict[str, Any]] = [
             row for row in read_csv(self._rollouts_file) if int(row["update"]) <= tried_at
         ]
-        self.board = Board(run / "tensorboard")
+        self.tensorboard = TensorBoardWriter(run / "tensorboard")
         for group, table in (("train", earlier), ("usage", usage)):
             for row in table:
-                self.board.write(group, row)
+                self.tensorboard.write(group, row)
         if self._rollouts_file.exists():
             self.write_rollouts([], replay=True)
 
     def write(self, counters: dict[str, int], values: dict[str, float], usage: dict[str, float]) -> None:
         self._history.append({**counters, **{name: f"{value:.8g}" for name, value in values.items()}})
         self._usage.append(usage)
-        self.board.write("train", {**counters, **values})
-        self.board.write("usage", usage)
+        self.tensorboard.write("train", {**counters, **values})
+        self.tensorboard.write("usage", usage)
         self.rows += 1
 
     def write_rollouts(self, rows: list[dict[str, Any]], replay: bool = False) -> None:
         """Written whole, since an environment may name its measures of success only as it goes."""
         self._rollouts += rows
         columns = dict.fromkeys(name for row in self._rollouts for name in row) or ["update"]
-        publish_text(self._rollouts_file, csv_text(list(columns), self._rollouts))
+        write_text(self._rollouts_file, csv_text(list(columns), self._rollouts))
         for row in self._rollouts if replay else rows:
-            self.board.write(f"rollouts/{row['env']}", row)
+            self.tensorboard.write(f"rollouts/{row['env']}", row)
 
     def flush(self) -> None:
         with writing(self._history.path):

@@ -13,7 +13,7 @@ from streamtrain.storage.atomic import writing
 _NOT_PLOTTED = ("update", "env")
 
 
-class Board:
+class TensorBoardWriter:
     """One event file. It replaces earlier ones, which may hold updates that a resumed run makes again."""
 
     def __init__(self, folder: Path) -> None:

@@ -1,6 +1,6 @@
-"""The README's picture: a run of `pusht.py --out DIR` on the first three test seeds, whatever comes of them.
+"""The README's image: a run of `pusht.py --out DIR` on the first three test seeds, whatever comes of them.
 
-python benchmarks/pusht_picture.py DIR/flow-0 docs/pusht.png
+python benchmarks/pusht_figure.py DIR/flow-0 docs/pusht.png
 """
 
 import argparse
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from pusht import make_env
 
 import streamtrain as st
-from streamtrain.workflows.rollout import USUAL_SEED
+from streamtrain.workflows.rollout import DEFAULT_SEED
 
 EPISODES, FRAMES = 3, 8
 
@@ -33,18 +33,18 @@ def best_part(policy: Any, seed: int) -> tuple[list[np.ndarray], float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("run")
-    parser.add_argument("picture")
+    parser.add_argument("image")
     arguments = parser.parse_args()
     policy = st.load_policy(arguments.run)
     figure = Figure((1.2 * FRAMES, 1.35 * EPISODES), dpi=100, layout="constrained")
-    for seed, panels in enumerate(figure.subplots(EPISODES, FRAMES), USUAL_SEED):
+    for seed, panels in enumerate(figure.subplots(EPISODES, FRAMES), DEFAULT_SEED):
         frames, score = best_part(policy, seed)
         for axes, step in zip(panels, np.linspace(0, len(frames) - 1, FRAMES).astype(int), strict=True):
             axes.imshow(frames[step])
             axes.set_axis_off()
             axes.set_title(f"step {step}", fontsize=8, color="#555", pad=2)
         axes.set_title(f"score {score:.2f}", fontsize=8, fontweight="bold", pad=2)
-    figure.savefig(arguments.picture)
+    figure.savefig(arguments.image)
 
 
 if __name__ == "__main__":
