@@ -98,7 +98,8 @@ class Filler:
             if length_of(columns) < segment.stop:
                 raise StreamtrainError(
                     f"it now has {length_of(columns)} steps, but had at least {segment.stop} when the "
-                    "windows were laid out. With windows, neither the file nor augment() may shorten an episode."
+                    "windows were laid out. With windows, neither the file nor augment() may shorten an "
+                    "episode."
                 )
             lengths[row] = segment.stop - segment.start
             _copy(columns, segment.start, lengths[row], arrays, row)
