@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.errors import StreamtrainError, unknown
-from streamtrain.formats.common.folders import PathLike, Survey, existing, splits_by_folder
+from streamtrain.formats.common.folders import Survey, existing, splits_by_folder
+from streamtrain.storage.files import Location
 
 _FLAG_WORDS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -27,7 +28,7 @@ class FileLoader(EpisodeLoader):
 
     format_name: ClassVar[str] = "custom"
 
-    def __init__(self, path: PathLike, **options: Any) -> None:
+    def __init__(self, path: Location, **options: Any) -> None:
         self.path = existing(path)
         for name in options:
             raise StreamtrainError(unknown(f"{self.format_name} option", name, self._option_names()))

@@ -18,9 +18,9 @@ from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.common.columns import Deferred, read_whole
 from streamtrain.formats.common.default_fields import guessed
-from streamtrain.formats.common.folders import PathLike, Survey, walk
+from streamtrain.formats.common.folders import Survey, walk
 from streamtrain.formats.filetypes.npz import read_members, read_npy
-from streamtrain.storage.files import COLUMN_BYTES, File, known
+from streamtrain.storage.files import COLUMN_BYTES, File, Location, exists, is_folder, known
 
 _RANGES_FILE = "ep_start_end_ids.npy"
 _STEP_FILE = re.compile(r"(?P<prefix>\D*)(?P<number>\d{1,18})(?P<suffix>\.npz)", re.IGNORECASE)
@@ -39,7 +39,7 @@ class _Steps(NamedTuple):
 
     def file(self, row: int) -> File:
         path = f"{self.prefix}{self.first + row:0{self.digits}}"
-        other_case = not os.path.exists(path + self.suffix) and os.path.exists(path + self.suffix.swapcase())
+        other_case = not exists(path + self.suffix) and exists(path + self.suffix.swapcase())
         return File.at(path + (self.suffix.swapcase() if other_case else self.suffix))
 
 
@@ -51,14 +51,14 @@ class CalvinLoader(FileLoader):
 
     format_name = "calvin"
 
-    def __init__(self, path: PathLike, **options: Any) -> None:
+    def __init__(self, path: Location, **options: Any) -> None:
         super().__init__(path, **options)
-        root = self.path if self.path.is_dir() else self.path.parent
+        root = self.path if is_folder(self.path) else self.path.parent
         self._episodes: dict[str, _Steps] = {}
         absent: list[str] = []
         for prefix, folders, files in walk(root):
             ranges = next((name for name in files if name.lower() == _RANGES_FILE), None)
-            if ranges or not self.path.is_dir():
+            if ranges or not is_folder(self.path):
                 folders.clear()
             if ranges:
                 absent += self._add(root / prefix / ranges, prefix, files)
@@ -78,7 +78,7 @@ class CalvinLoader(FileLoader):
         if any(file.name.lower() == _RANGES_FILE for file in survey.files):
             return True
         steps = [file for file in survey.ending(".npz") if _STEP_FILE.fullmatch(file.name)]
-        return any((file.parent / _RANGES_FILE).exists() or _is_step(file) for file in steps[:2])
+        return any(exists(file.parent / _RANGES_FILE) or _is_step(file) for file in steps[:2])
 
     def list_episodes(self) -> list[str]:
         return list(self._episodes)

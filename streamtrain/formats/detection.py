@@ -9,7 +9,8 @@ from typing import Any
 from streamtrain.data.dataset import Dataset
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.formats.base import FileLoader
-from streamtrain.formats.common.folders import PathLike, Survey, existing
+from streamtrain.formats.common.folders import Survey, existing
+from streamtrain.storage.files import Location, is_folder
 
 FORMATS = {
     "rlbench": "streamtrain.formats.rlbench.loader:RLBenchLoader",
@@ -31,7 +32,7 @@ _FALLBACKS = ("flat", "pickles", "episodes", "csv")
 
 
 def open_dataset(
-    path: PathLike, fields: Iterable[str] | None = None, *, format: str | None = None, **options: Any
+    path: Location, fields: Iterable[str] | None = None, *, format: str | None = None, **options: Any
 ) -> Dataset:
     """The episodes under a folder or in a file.
 
@@ -44,7 +45,7 @@ def open_dataset(
     return Dataset(open_loader(path, format=format, **options), fields)
 
 
-def open_loader(path: PathLike, *, format: str | None = None, **options: Any) -> FileLoader:
+def open_loader(path: Location, *, format: str | None = None, **options: Any) -> FileLoader:
     """The loader for `path`. The arguments are those of `open_dataset`."""
     path = existing(path)
     return loader_class(_detected(Survey.of(path)) if format is None else format)(path, **options)
@@ -98,6 +99,6 @@ def _detected(survey: Survey) -> str:
         return found
     seen = f"It holds {listing(dict.fromkeys(file.name for file in survey.files), 5)}. "
     raise StreamtrainError(
-        f"found no episodes of a known format at {survey.path}. {seen if survey.path.is_dir() else ''}"
+        f"found no episodes of a known format at {survey.path}. {seen if is_folder(survey.path) else ''}"
         f"Known formats: {listing(FORMATS, len(FORMATS))}. For any other, subclass EpisodeLoader."
     )

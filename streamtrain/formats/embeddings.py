@@ -12,9 +12,9 @@ from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode, EpisodeLoader, leaves
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.base import FileLoader
-from streamtrain.formats.common.folders import PathLike, Survey
+from streamtrain.formats.common.folders import Survey
 from streamtrain.formats.filetypes.named_arrays import stored_arrays
-from streamtrain.storage.files import File
+from streamtrain.storage.files import File, Location, exists, read_bytes
 
 RECORD, ENCODER = "embeddings.json", "encoder.keras"
 FORMAT_VERSION = 1
@@ -41,9 +41,9 @@ def cameras_in(record: Mapping[str, Any]) -> dict[str, Camera]:
 
 def read_record(folder: Path) -> dict[str, Any]:
     try:
-        record = json.loads((folder / RECORD).read_bytes())
+        record = json.loads(read_bytes(str(folder / RECORD)))
         version = int(record["format_version"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise StreamtrainError(f"cannot read {folder / RECORD}: {error!r}") from None
     if version > FORMAT_VERSION:
         raise StreamtrainError(f"{folder} has format version {version}, which is newer than this streamtrain")
@@ -58,7 +58,7 @@ class EmbeddingsLoader(FileLoader):
 
     format_name = "embeddings"
 
-    def __init__(self, path: PathLike, **options: Any) -> None:
+    def __init__(self, path: Location, **options: Any) -> None:
         super().__init__(path, **options)
         self.path = _folder_in(Survey.of(self.path)) or self.path
         self.record = read_record(self.path)
@@ -78,7 +78,7 @@ class EmbeddingsLoader(FileLoader):
         return self.record["splits"]
 
     def load(self, key: str) -> Episode:
-        return LazyEpisode(stored_arrays(File.at(str(self.path / self.record["episodes"][key]))))
+        return LazyEpisode(stored_arrays(File.at(self.path / self.record["episodes"][key])))
 
     def default_fields(self, spec: Spec) -> Defaults:
         saved = self.record["defaults"]
@@ -91,7 +91,7 @@ class EmbeddingsLoader(FileLoader):
 def _folder_in(survey: Survey) -> Path | None:
     """One below the path counts only if it is all there is, since it may lie beside its own source."""
     for folder in (survey.path, *(file.parent for file in survey.files if file.name == RECORD)):
-        if (folder / RECORD).is_file() and (folder / ENCODER).is_file():
+        if exists(folder / RECORD) and exists(folder / ENCODER):
             return folder if all(folder in file.parents for file in survey.files) else None
     return None
 

@@ -26,12 +26,12 @@ from streamtrain.formats.common.alignment import (
 )
 from streamtrain.formats.common.columns import Deferred, broken
 from streamtrain.formats.common.default_fields import guessed
-from streamtrain.formats.common.folders import PathLike, Survey, find_files, suffix
+from streamtrain.formats.common.folders import Survey, find_files, suffix
 from streamtrain.formats.common.shards import ShardsLoader
 from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored, stored_arrays
 from streamtrain.formats.filetypes.npz import inflated_once
 from streamtrain.formats.filetypes.pickle_records import PICKLE_SUFFIXES, contents
-from streamtrain.storage.files import COLUMN_BYTES, File, known
+from streamtrain.storage.files import COLUMN_BYTES, File, Location, known
 
 _SUFFIXES = (*ARRAY_SUFFIXES, *PICKLE_SUFFIXES)
 _PROBED_FILES = 4
@@ -63,7 +63,7 @@ class FlatLoader(ShardsLoader):
 
     def __init__(
         self,
-        path: PathLike,
+        path: Location,
         *,
         max_steps: int | str | None = None,
         end_flags: str | Sequence[str] | None = None,
@@ -78,7 +78,7 @@ class FlatLoader(ShardsLoader):
         self._root = str(root)
         self._counts = {}
         self._ends: dict[str, np.ndarray] = {}
-        self._error_policy: dict[str, str] = {}
+        self._errors: dict[str, str] = {}
         self._notes: dict[str, None] = {}
         foreign = []
         for name in names:
@@ -90,10 +90,10 @@ class FlatLoader(ShardsLoader):
                 self._ends[name] = self._cut(table, file.path)
                 self._counts[name] = len(self._ends[name])
             except StreamtrainError as error:
-                self._counts[name], self._error_policy[name] = None, str(error)
+                self._counts[name], self._errors[name] = None, str(error)
         if not self._ends:
             absent = f"found no arrays of steps in HDF5, npz or pickle files at {self.path}"
-            raise StreamtrainError(next(iter(self._error_policy.values()), absent))
+            raise StreamtrainError(next(iter(self._errors.values()), absent))
         if foreign:
             warn(f"left out, having neither actions nor flags: {listing(foreign, 5)}")
 
@@ -120,7 +120,7 @@ class FlatLoader(ShardsLoader):
     def load(self, key: str) -> Episode:
         name, index = self._place(key)
         if index is None:
-            raise StreamtrainError(self._error_policy[name])
+            raise StreamtrainError(self._errors[name])
         file, ends = self._file(name), self._ends[name]
         table = _table(file)
         if table.rows != ends[-1]:

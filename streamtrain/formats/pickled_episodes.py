@@ -12,11 +12,11 @@ from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.common.alignment import Rule, actions_among, apply_plan, plan_rows
 from streamtrain.formats.common.default_fields import guessed
-from streamtrain.formats.common.folders import CSV_SUFFIXES, PathLike, Survey, find_files
+from streamtrain.formats.common.folders import CSV_SUFFIXES, Survey, find_files
 from streamtrain.formats.common.shards import ShardsLoader
 from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored
 from streamtrain.formats.filetypes.pickle_records import PICKLE_SUFFIXES, Contents, contents
-from streamtrain.storage.files import File
+from streamtrain.storage.files import File, Location
 
 _PROBED_FILES = 4
 _PROBED_UNNUMBERED = 16
@@ -32,7 +32,7 @@ class PickledEpisodesLoader(ShardsLoader):
 
     format_name = "pickles"
 
-    def __init__(self, path: PathLike, **options: Any) -> None:
+    def __init__(self, path: Location, **options: Any) -> None:
         super().__init__(path, **options)
         root, names = find_files(self.path, PICKLE_SUFFIXES)
         self._root = str(root)

@@ -1,64 +1,106 @@
-"""Reading bytes by offset, and remembering where they lie.
+"""The one way in which formats read bytes and list folders. A location is a local path or a URL.
 
-Open files and known layouts belong to the process, never to a loader. So a loader can always be
-pickled, and the bounds hold however many loaders and episodes there are.
+Open files and parsed headers are cached per process, never in a loader. So a loader can always be
+pickled, and the caches stay bounded however many loaders and episodes there are.
 """
 
+import hashlib
 import os
+import shutil
 import stat
 import struct
+import threading
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
 from streamtrain.errors import StreamtrainError
+from streamtrain.storage.atomic import atomic_file
 from streamtrain.storage.lru import Lru
+from streamtrain.storage.remote import Url, describe, filesystem, is_url
 from streamtrain.storage.versions import note_file
 
-COLUMN_BYTES = 350  # about what one remembered column costs
+Location = str | os.PathLike[str]
 
-# What has been learned about files, weighed in bytes. Every key holds a File, so none can be stale.
+COLUMN_BYTES = 350  # the approximate memory of one cached column
+
+# Parsed headers and offsets, weighed in bytes. Every key includes a File, so no entry can be stale.
 known = Lru(32 * 2**20)
 _descriptors = Lru(32)
+_downloading = threading.Lock()
 
 LFS_START = b"version https://git-lfs"
-ZIP_HEADER = struct.Struct("<26xHH")  # of a member; ends with the lengths of its name and its extra field
+ZIP_HEADER = struct.Struct("<26xHH")  # a member's header; ends with the lengths of its name and extra field
 
 
 class File(NamedTuple):
-    """One version of a file: it compares unequal once the file is replaced or written to."""
+    """One version of a file. After the file is modified or replaced, `File.at` returns an unequal value."""
 
-    path: str
+    path: str  # for messages and names; libraries get `open()` or `local_path()`
     size: int
-    modified_ns: int
-    identity: tuple[int, int]  # device and inode
+    version: int | str  # the modification time in nanoseconds, or a remote file's ETag
+    identity: Hashable  # the device and inode, or the URL
 
-    @classmethod
-    def at(cls, path: str | os.PathLike[str]) -> "File":
+    @staticmethod
+    def at(location: Location) -> "File":
+        path = os.fspath(location)
         note_file(path)
         try:
-            status = os.stat(path)
+            if is_url(path):
+                kind, size, version = describe(path)
+                if kind == "file":
+                    return _RemoteFile(path, size, version, path)
+            elif stat.S_ISREG((status := os.stat(path)).st_mode):  # opening a pipe would block forever
+                return File(path, status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino))
         except OSError as error:
             raise _inaccessible(path, error) from None
-        if not stat.S_ISREG(status.st_mode):  # opening a pipe would block for ever
-            raise StreamtrainError(f"{path} is not an ordinary file")
-        return cls(os.fspath(path), status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino))
+        raise StreamtrainError(f"{path} is not an ordinary file")
 
     def read_into(self, out: np.ndarray, offset: int) -> None:
-        """Fill the C-contiguous `out` with the bytes from `offset` on."""
+        """Fill the C-contiguous array `out` with the bytes that start at `offset`."""
         descriptor = _descriptors.get(self) or _descriptors.put(self, _Descriptor(self))
         buffers: list[Any] = [out]  # NumPy's types call an array a buffer only from Python 3.12 on
         done = os.preadv(descriptor.number, buffers, offset)
         while done < out.nbytes:  # one call moves 2 GiB at most, and less on some network file systems
             count = os.preadv(descriptor.number, [out.reshape(-1).view(np.uint8)[done:].data], offset + done)
             if not count:
-                raise StreamtrainError(f"{self.path} is truncated: it ends before byte {offset + out.nbytes}")
+                raise _truncated(self, offset + out.nbytes)
             done += count
+
+    def open(self) -> IO[bytes]:
+        """A seekable binary stream, for libraries that read file objects. Raises OSError."""
+        return open(self.path, "rb")
+
+    def local_path(self) -> str:
+        """A path on this machine, for libraries that open files themselves. A remote file is downloaded."""
+        return self.path
+
+
+class _RemoteFile(File):
+    def read_into(self, out: np.ndarray, offset: int) -> None:
+        data = _read_remote(self.path, offset, offset + out.nbytes)
+        if len(data) < out.nbytes:
+            raise _truncated(self, offset + out.nbytes)
+        out.reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
+
+    def open(self) -> IO[bytes]:
+        return filesystem(self.path).open(self.path, "rb")
+
+    def local_path(self) -> str:
+        copy = cache_folder("downloads") / digest(tuple(self)) / os.path.basename(self.path)
+        with _downloading:  # threads of one process would write the same temporary file
+            if not copy.exists():
+                with self.open() as source, atomic_file(copy) as temporary, temporary.open("wb") as target:
+                    shutil.copyfileobj(source, target)
+        return str(copy)
 
 
 class _Descriptor:
-    """Closed with its last reference."""
+    """An open file descriptor, which is closed when the last reference to it is dropped."""
 
     def __init__(self, file: File) -> None:
         try:
@@ -67,13 +109,15 @@ class _Descriptor:
             raise _inaccessible(file.path, error) from None
         weakref.finalize(self, os.close, self.number)
         status = os.fstat(self.number)
-        if (status.st_size, status.st_mtime_ns) != (file.size, file.modified_ns):
+        if (status.st_size, status.st_mtime_ns) != (file.size, file.version):
             raise StreamtrainError(f"{file.path} changed while it was being read")
 
 
 def read_bytes(path: str, count: int = -1) -> bytes:
-    """A whole file, or its first `count` bytes."""
+    """Read a whole file, or its first `count` bytes."""
     note_file(path)
+    if is_url(path):
+        return _read_remote(path, 0, None if count < 0 else count)
     try:
         with open(path, "rb", buffering=0) as stream:
             return stream.read(count)
@@ -81,8 +125,63 @@ def read_bytes(path: str, count: int = -1) -> bytes:
         raise _inaccessible(path, error) from None
 
 
+def list_folder(location: Location) -> Iterator[tuple[str, bool]]:
+    """Yield the name of each entry, and whether it is a folder, in any order."""
+    path = os.fspath(location)
+    try:
+        if is_url(path):
+            for info in filesystem(path).ls(path, detail=True):
+                yield os.path.basename(info["name"].rstrip("/")), info["type"] == "directory"
+        else:
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    yield entry.name, entry.is_dir()
+    except OSError as error:
+        raise StreamtrainError(f"cannot list {path}: {error.strerror or error}") from None
+
+
+def exists(location: Location, follow_links: bool = True) -> bool:
+    """Whether there is a file or folder. Without `follow_links`, a broken link counts too."""
+    if is_url(location):
+        return filesystem(str(location)).exists(str(location))
+    return os.path.exists(location) if follow_links else os.path.lexists(location)
+
+
+def is_folder(location: Location) -> bool:
+    return filesystem(str(location)).isdir(str(location)) if is_url(location) else os.path.isdir(location)
+
+
+def folder_identity(location: Location) -> Hashable:
+    """A value that is equal for all the links to one folder."""
+    if not is_url(location):
+        with suppress(OSError):  # listing the folder reports it
+            status = os.stat(location)
+            return status.st_dev, status.st_ino
+    return str(location)
+
+
+def as_path(location: Location, resolve_links: bool = False) -> Path:
+    """An absolute `Path`. A URL becomes a `Url`, which has a path's name operations but none of its I/O."""
+    if is_url(location):
+        return cast(Path, Url(location))
+    return (
+        Path(os.path.realpath(location)) if resolve_links else Path(os.path.expanduser(location)).absolute()
+    )
+
+
+def cache_folder(name: str) -> Path:
+    """A folder within streamtrain's cache on this machine. It may not exist yet."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "streamtrain")
+    return Path(os.environ.get("STREAMTRAIN_CACHE_HOME") or default, name)
+
+
+def digest(value: object) -> str:
+    """A short hash of `repr(value)`, to name a file in the cache."""
+    return hashlib.blake2b(repr(value).encode(errors="surrogateescape"), digest_size=12).hexdigest()
+
+
 def unreadable(path: str, kind: str, cause: object, magic: bytes = b"") -> StreamtrainError:
-    """The error for a file that failed to parse as `kind` ("an HDF5 file"), which starts with `magic`."""
+    """The error for a file that failed to parse as `kind` ("an HDF5 file"). Valid ones start with `magic`."""
     start = read_bytes(path, 64)
     if start.startswith(LFS_START):
         return StreamtrainError(f"{path} is a Git LFS pointer, not the data. Fetch it with: git lfs pull")
@@ -93,7 +192,18 @@ def unreadable(path: str, kind: str, cause: object, magic: bytes = b"") -> Strea
     return StreamtrainError(f"{path} is truncated or damaged, and cannot be read as {kind} ({cause})")
 
 
-def _inaccessible(path: object, error: OSError) -> StreamtrainError:
+def _read_remote(url: str, start: int, stop: int | None) -> bytes:
+    try:
+        return filesystem(url).cat_file(url, start=start, end=stop)
+    except OSError as error:
+        raise _inaccessible(url, error) from None
+
+
+def _truncated(file: File, end: int) -> StreamtrainError:
+    return StreamtrainError(f"{file.path} is truncated: it ends before byte {end}")
+
+
+def _inaccessible(path: str, error: OSError) -> StreamtrainError:
     if isinstance(error, FileNotFoundError):
         return StreamtrainError(f"{path} is missing")
-    return StreamtrainError(f"cannot open {path}: {error.strerror}")
+    return StreamtrainError(f"cannot open {path}: {error.strerror or error}")

@@ -5,14 +5,12 @@ version. It is only ever a shortcut: a line that is missing, torn or cannot be w
 """
 
 import contextlib
-import hashlib
 import os
 import sys
 import weakref
 import zlib
-from pathlib import Path
 
-from streamtrain.storage.files import File
+from streamtrain.storage.files import File, as_path, cache_folder, digest
 from streamtrain.storage.lru import Lru
 from streamtrain.storage.versions import stamp
 
@@ -22,22 +20,13 @@ _LAYOUT = 1
 _open = Lru(4)
 
 
-def _folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "streamtrain")
-    return Path(os.environ.get("STREAMTRAIN_CACHE_HOME") or default, "index")
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(repr(value).encode(errors="surrogateescape"), digest_size=12).hexdigest()
-
-
 class Index:
     def __init__(self, file: File) -> None:
         self._groups: dict[str, dict[str, str]] = {}
         self._read = 0  # bytes of the log
         self._log = None
-        name = _digest(os.path.realpath(file.path))
-        path = _folder() / f"{name}-{_digest((_LAYOUT, file[1:], stamp(file.path)))}"
+        name = digest(str(as_path(file.path, resolve_links=True)))
+        path = cache_folder("index") / f"{name}-{digest((_LAYOUT, file[1:], stamp(file.path)))}"
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             if not path.exists():

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-Stamp = tuple[int, int, int, int] | None
+from streamtrain.storage.remote import describe, is_url
+
+Stamp = tuple[int | str, ...] | None
 Stamps = dict[str, Stamp]
 
 _recording: ContextVar[Stamps | None] = ContextVar("recording", default=None)
@@ -14,6 +16,8 @@ _recording: ContextVar[Stamps | None] = ContextVar("recording", default=None)
 def stamp(path: str) -> Stamp:
     """Changes whenever the file is written to, replaced or removed."""
     try:
+        if is_url(path):
+            return describe(path)
         status = os.stat(path)
     except OSError:
         return None

@@ -1,27 +1,8 @@
-import json
-
 import pytest
 
 import streamtrain as st
 from tests.formats import writers
-
-RECORD = {
-    "format_version": 1,
-    "complete": True,
-    "encoder": "tiny",
-    "encoder_digest": "00",
-    "cameras": {},
-    "defaults": {"inputs": ["observation"], "outputs": ["action"], "history": 1, "no_loss": None},
-    "episodes": {"demo_7": "episodes/0a.npz"},
-    "splits": {},
-}
-
-
-def write_embeddings(folder, record=RECORD):
-    writers.write_npz(folder / "episodes" / "0a.npz", writers.plain_episode())
-    (folder / "embeddings.json").write_text(json.dumps(record))
-    (folder / "encoder.keras").touch()
-    return folder
+from tests.formats.writers import EMBEDDINGS_RECORD, write_embeddings
 
 
 def test_embeddings_are_found_from_above_unless_other_data_lies_beside_them(tmp_path):
@@ -36,6 +17,6 @@ def test_embeddings_are_found_from_above_unless_other_data_lies_beside_them(tmp_
 
 @pytest.mark.parametrize("lost", ["complete", "cameras", "episodes"])
 def test_a_record_that_lacks_an_entry_is_named(tmp_path, lost):
-    write_embeddings(tmp_path, {name: value for name, value in RECORD.items() if name != lost})
+    write_embeddings(tmp_path, {name: value for name, value in EMBEDDINGS_RECORD.items() if name != lost})
     with pytest.raises(st.StreamtrainError, match=rf"embeddings\.json is damaged: it lacks {lost}"):
         st.open_dataset(tmp_path)

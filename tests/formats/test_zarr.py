@@ -1,4 +1,3 @@
-import json
 import pickle
 import shutil
 import zipfile
@@ -8,7 +7,6 @@ import imagecodecs
 import numcodecs
 import numpy as np
 import pytest
-import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
@@ -20,44 +18,7 @@ from tests.episodes import defaults_of
 from tests.formats.faults import read_every_field
 from tests.formats.video_writers import frame_of, numbers_in, write_video
 from tests.formats.writers import LFS_POINTER
-
-ENDS = [5, 8, 12]
-ACTION = np.arange(1, 25, dtype=np.float32).reshape(12, 2)
-BLOSC = numcodecs.Blosc("zstd", shuffle=numcodecs.Blosc.BITSHUFFLE)
-
-
-def add(root, node, values, chunks=None, version=2, **options):
-    values = np.asarray(values)
-    options = ({"compressors": BLOSC} if version == 2 else {}) | options
-    zarr.create_array(
-        root,
-        name=node,
-        data=values,
-        chunks=chunks or (7, *values.shape[1:])[: values.ndim],
-        zarr_format=version,
-        overwrite=True,
-        config={"write_empty_chunks": True},
-        **options,
-    )
-
-
-def write_buffer(root, ends=ENDS, version=2, **arrays):
-    add(root, "meta/episode_ends", ends, version=version)
-    for name, values in ({"action": ACTION, "state": -ACTION} | arrays).items():
-        add(root, f"data/{name}", values, version=version)
-    return root
-
-
-def edit_header(root, node, **entries):
-    path = root / node / ".zarray"
-    path.write_text(json.dumps(json.loads(path.read_text()) | entries))
-
-
-def zipped(root, path, top="", method=zipfile.ZIP_STORED):
-    with zipfile.ZipFile(path, "a", method) as archive:
-        for file in sorted(root.rglob("*")):
-            archive.write(file, top + str(file.relative_to(root)))
-    return path
+from tests.formats.zarr_writers import ACTION, BLOSC, ENDS, add, edit_header, write_buffer, zipped
 
 
 def joined(dataset, name="action"):

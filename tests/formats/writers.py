@@ -1,6 +1,7 @@
 """Small datasets in each on-disk format. Every writer returns what a reader should give back."""
 
 import io
+import json
 import pickle
 import sys
 from contextlib import contextmanager
@@ -195,6 +196,25 @@ def write_rlbench(root, lengths=None, **options):
         key = f"reach/variation0/episodes/episode{number}"
         episodes[key] = write_rlbench_episode(Path(root) / key, length, seed=number, **options)
     return episodes
+
+
+EMBEDDINGS_RECORD = {
+    "format_version": 1,
+    "complete": True,
+    "encoder": "tiny",
+    "encoder_digest": "00",
+    "cameras": {},
+    "defaults": {"inputs": ["observation"], "outputs": ["action"], "history": 1, "no_loss": None},
+    "episodes": {"demo_7": "episodes/0a.npz"},
+    "splits": {},
+}
+
+
+def write_embeddings(folder, record=EMBEDDINGS_RECORD):
+    write_npz(folder / "episodes" / "0a.npz", plain_episode())
+    (folder / "embeddings.json").write_text(json.dumps(record))
+    (folder / "encoder.keras").touch()
+    return folder
 
 
 def assert_same(episode, expected):

@@ -9,8 +9,8 @@ from streamtrain.storage.atomic import atomic_folder
 
 KILLED = """
 import os, pathlib, sys
-from streamtrain.storage.atomic import publishing_folder
-with publishing_folder(pathlib.Path(sys.argv[1]), "last") as draft:
+from streamtrain.storage.atomic import atomic_folder
+with atomic_folder(pathlib.Path(sys.argv[1]), "last") as draft:
     (draft / "half").touch()
     os.kill(os.getpid(), 9)
 """

@@ -4,14 +4,13 @@ import difflib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from streamtrain.errors import StreamtrainError, listing
-
-PathLike = str | os.PathLike[str]
+from streamtrain.storage.files import Location, as_path, exists, folder_identity, is_folder, list_folder
 
 CSV_SUFFIXES = (".csv", ".tsv")
 HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf", ".he5")
@@ -28,22 +27,23 @@ _SPLIT_FOLDERS = {
 }
 
 
-def existing(path: PathLike) -> Path:
+def existing(path: Location) -> Path:
     """`path` made absolute, or an error that names what lies nearest to it."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise StreamtrainError(f"expected the path of a folder or a file, not {path!r}")
-    whole = Path(os.path.expanduser(path)).absolute()
+    whole = as_path(path)
     if ".." in whole.parts:
-        whole = Path(os.path.realpath(whole))
-    if os.path.exists(whole):
+        whole = as_path(whole, resolve_links=True)
+    if exists(whole):
         return whole
-    if os.path.islink(whole):
-        raise StreamtrainError(f"{whole} is a link to {os.readlink(whole)}, which does not exist")
-    absent = next(part for part in (whole, *whole.parents) if os.path.exists(part.parent))
+    if exists(whole, follow_links=False):
+        target = as_path(whole, resolve_links=True)
+        raise StreamtrainError(f"{whole} is a link to {target}, which does not exist")
+    absent = next(part for part in (whole, *whole.parents) if exists(part.parent))
     try:
-        siblings = in_order(name for name in os.listdir(absent.parent) if not _STRAY.search(name))
-    except OSError as error:
-        raise StreamtrainError(f"cannot reach {whole}: {absent.parent}: {error.strerror}") from None
+        siblings = in_order(name for name, _ in list_folder(absent.parent) if not _STRAY.search(name))
+    except StreamtrainError as error:
+        raise StreamtrainError(f"cannot reach {whole}: {error}") from None
     near = [str(absent.parent / name) for name in difflib.get_close_matches(absent.name, siblings)]
     if near:
         raise StreamtrainError(f"{whole} does not exist. Did you mean {' or '.join(near)}?")
@@ -69,23 +69,17 @@ def walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
     Folders come in numeric order and may be pruned in place; files come in any order. Links are
     followed, but never back into a folder that is being walked.
     """
-    pending: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
+    pending: list[tuple[str, tuple[Hashable, ...]]] = [("", ())]
     while pending:
         prefix, ancestors = pending.pop()
         folder = os.path.join(root, prefix)
+        if (identity := folder_identity(folder)) in ancestors:
+            continue
         folders: list[str] = []
         files: list[str] = []
-        try:
-            status = os.stat(folder)
-            identity = status.st_dev, status.st_ino
-            if identity in ancestors:
-                continue
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    if not _STRAY.search(entry.name):
-                        (folders if entry.is_dir() else files).append(entry.name)
-        except OSError as error:
-            raise StreamtrainError(f"cannot list {folder}: {error.strerror}") from None
+        for name, is_subfolder in list_folder(folder):
+            if not _STRAY.search(name):
+                (folders if is_subfolder else files).append(name)
         folders = in_order(folders)
         yield prefix, folders, files
         pending.extend((f"{prefix}{name}/", (*ancestors, identity)) for name in reversed(folders))
@@ -93,7 +87,7 @@ def walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
 
 def find_files(path: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:
     """A folder, and the matching files relative to it in numeric order. A file stands for itself."""
-    if not path.is_dir():
+    if not is_folder(path):
         return path.parent, [path.name]
     found = (prefix + name for prefix, _, files in walk(path) for name in files if suffix(name) in suffixes)
     return path, in_order(found)
@@ -125,7 +119,7 @@ class Survey:
 
     @classmethod
     def of(cls, path: Path) -> "Survey":
-        if not path.is_dir():
+        if not is_folder(path):
             return cls(path, (path,))
         found: list[Path] = []
         for prefix, folders, files in islice(walk(path), _SURVEY_FOLDERS):

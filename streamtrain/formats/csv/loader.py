@@ -15,10 +15,10 @@ from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader, choice, on_or_off
 from streamtrain.formats.common.columns import broken
-from streamtrain.formats.common.folders import CSV_SUFFIXES, PathLike, Survey, find_files
+from streamtrain.formats.common.folders import CSV_SUFFIXES, Survey, find_files
 from streamtrain.formats.csv.cells import is_missing
 from streamtrain.formats.csv.table import SEPARATORS, Dialect, read_table
-from streamtrain.storage.files import COLUMN_BYTES, File
+from streamtrain.storage.files import COLUMN_BYTES, File, Location
 from streamtrain.storage.lru import Lru
 
 CSV_SUFFIXES_ON_REQUEST = (".txt", ".dat", ".log")
@@ -60,7 +60,7 @@ class CSVLoader(FileLoader):
 
     def __init__(
         self,
-        path: PathLike,
+        path: Location,
         *,
         vectors: bool | str = True,
         separator: str = "auto",

@@ -1,6 +1,5 @@
 """A CSV file as people and their tools write it: finding its encoding, separator, header and rows."""
 
-import codecs
 import csv
 import io
 import re
@@ -17,16 +16,16 @@ from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.csv.cells import CellError, Marks, is_missing, is_value, plain_numbers, to_array
 from streamtrain.storage.files import LFS_START, File, read_bytes, unreadable
+from streamtrain.storage.text import decode
 
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16",
-}  # fmt: skip
 _SAMPLED_ROWS = 200
 _SAMPLED_CHARACTERS = 2**18
 _HOLE = "\0" * 8
+# Loggers in C may write the zero that ends each string, and UTF-16 without a byte-order mark has one beside
+# every Western character. Only a lone zero between two digits is kept, since dropping it would join numbers.
+_PADDING = re.compile(r"\0(?:(?<![0-9]\0)|(?![0-9])|(?<=\0.\0)|(?=.\0))")
 _MEMORY_PER_BYTE = 12  # cells are Python strings while a file is parsed
 _DECLARED = re.compile(r"\"?sep=(.)\"?[,;\t]*\n", re.IGNORECASE)
 _COMMENT = re.compile(r"(#(?![A-Z]+[/!?]|N[AV]$)|%|//)+\s*")
@@ -96,25 +95,18 @@ def _text(path: str, encoding: str | None) -> str:
         raise unreadable(path, "a CSV file", "")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise StreamtrainError(f"{path} is a workbook or an archive, not text. Save or unpack it as CSV.")
-    encoding = encoding or next(
-        (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), None
-    )
-    start = data[:64].rstrip(b"\0")
-    if encoding is None and start.count(0) > len(start) // 3:  # UTF-16 without its mark
-        encoding = "utf-16-le" if start[0] else "utf-16-be"
     try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeError as error:
-        if encoding:
-            raise unreadable(path, f"{encoding} text", error) from None
-        text = data.decode("cp1252", errors="replace")  # only names and notes depend on this guess
+        # Latin-1 accepts every byte, so the numbers of a file in another code page are still read.
+        text = data.decode(encoding) if encoding else decode(data, ["latin_1"])
+    except ValueError as error:
+        raise unreadable(path, f"{encoding or 'CSV'} text", error) from None
     # A power cut leaves zeros at the end, and DOS tools a Ctrl-Z.
-    text = text.replace("\ufeff", "").rstrip("\0\x1a")
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    if _HOLE in text:
-        line = text.count("\n", 0, text.index(_HOLE)) + 1
+    text, hole, _ = text.replace("\ufeff", "").rstrip("\0\x1a").partition(_HOLE)
+    text = _PADDING.sub("", text).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if hole:
+        line = text.count("\n") + 1
         raise StreamtrainError(f"{path}, line {line} holds zero bytes: the file is damaged, or is not text")
-    return re.sub(r"(?<![0-9])\0|\0(?![0-9])", "", text)  # a logger in C may write its strings' ends too
+    return text
 
 
 def _rows(text: str, separator: str) -> Iterator[_Row]:

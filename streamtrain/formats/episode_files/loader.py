@@ -27,14 +27,13 @@ from streamtrain.formats.common.default_fields import guessed
 from streamtrain.formats.common.folders import (
     CSV_SUFFIXES,
     HDF5_SUFFIXES,
-    PathLike,
     Survey,
     find_files,
     suffix,
 )
 from streamtrain.formats.episode_files import aloha
 from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored, stored_arrays
-from streamtrain.storage.files import COLUMN_BYTES, File, known
+from streamtrain.storage.files import COLUMN_BYTES, File, Location, known
 
 _PROBED_FILES = 8  # whose contents decide what holds for the whole dataset
 _NUMBERED = re.compile(r"\d.*\.")  # the digit in .hdf5 does not count
@@ -60,7 +59,7 @@ class EpisodeFilesLoader(FileLoader):
 
     def __init__(
         self,
-        path: PathLike,
+        path: Location,
         *,
         jpeg_order: str = "auto",
         shift_actions: bool | str = "auto",

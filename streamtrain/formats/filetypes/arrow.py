@@ -197,9 +197,8 @@ class Table:
         library = pyarrow()
         try:
             # Mapped, an IPC file costs only the pages that are touched, until the last array of it goes.
-            with (library.memory_map if self.is_ipc else library.OSFile)(
-                os.fsencode(self.file.path)
-            ) as source:
+            opener = library.memory_map if self.is_ipc else library.OSFile
+            with opener(os.fsencode(self.file.local_path())) as source:
                 yield source
         except (library.ArrowException, OSError, ValueError, KeyError) as error:
             kind, magic = ("an Arrow file", _IPC_START) if self.is_ipc else ("a Parquet file", _PARQUET_START)

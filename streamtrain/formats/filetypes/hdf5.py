@@ -265,7 +265,7 @@ def _handle(file: File) -> Any:
     del handle
     _handles.put(file.identity, None)
     try:
-        handle = h5f.open(os.fsencode(file.path), h5f.ACC_RDONLY, _access())
+        handle = h5f.open(os.fsencode(file.local_path()), h5f.ACC_RDONLY, _access())
     except OSError as error:
         raise unreadable(file.path, "an HDF5 file", error, _MAGIC) from None
     return _handles.put(file.identity, (file, handle))[1]

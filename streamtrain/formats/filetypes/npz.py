@@ -39,7 +39,7 @@ def read_members(file: File, names: Collection[str] | None = None) -> dict[str, 
     """Each array as stored, from its header alone. A damaged one raises only when it is asked for."""
     columns: dict[str, Column] = {}
     try:
-        with open(file.path, "rb") as stream, zipfile.ZipFile(stream) as archive:
+        with file.open() as stream, zipfile.ZipFile(stream) as archive:
             for member in archive.infolist():
                 name = member.filename.removesuffix(".npy")
                 if name == member.filename or (names is not None and name not in names):
@@ -58,7 +58,7 @@ def read_members(file: File, names: Collection[str] | None = None) -> dict[str, 
 def read_npy(file: File) -> np.ndarray:
     """A whole `.npy` file of plain values."""
     try:
-        with open(file.path, "rb") as stream:
+        with file.open() as stream:
             shape, fortran, stored = _header(stream)
             size = _claimed(shape, stored, file.size - stream.tell())
             check_size(file.path, size)
@@ -133,7 +133,11 @@ class _ZippedColumn(RawColumn):
     def blocks(self, offset: int, size: int) -> Iterator[bytes]:
         """`size` inflated bytes, from `offset` on."""
         try:
-            with zipfile.ZipFile(self.file.path) as archive, archive.open(self.member) as content:
+            with (
+                self.file.open() as stream,
+                zipfile.ZipFile(stream) as archive,
+                archive.open(self.member) as content,
+            ):
                 for skipped in range(0, offset, _BLOCK_BYTES):
                     content.read(min(_BLOCK_BYTES, offset - skipped))
                 for done in range(0, size, _BLOCK_BYTES):

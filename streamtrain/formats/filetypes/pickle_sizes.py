@@ -45,7 +45,8 @@ _HARMLESS = _harmless_run()
 def check_claims(file: File) -> None:
     """Raise ValueError for a claim that the file cannot bear out. Other faults are the unpickler's."""
     check_size(f"{file.path}, which can only be read whole,", file.size)
-    with open(file.path, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    local = File.at(file.local_path())
+    with local.open() as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         at = 0
         while run := _HARMLESS.match(data, at):
             start, at = at, run.end()

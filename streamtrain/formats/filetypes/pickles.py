@@ -33,7 +33,7 @@ def read_pickle(file: File, classes: Collection[str] = ()) -> Any:
     """
     try:
         check_claims(file)
-        with open(file.path, "rb") as stream:
+        with file.open() as stream:
             return _built(_Unpickler(stream, file.path, classes).load(), {})
     except StreamtrainError:
         raise

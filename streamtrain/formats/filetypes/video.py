@@ -14,7 +14,7 @@ import numpy as np
 from streamtrain.data.columns import Column
 from streamtrain.data.limits import MOST_PIXELS
 from streamtrain.errors import StreamtrainError, require
-from streamtrain.storage.files import COLUMN_BYTES, File, known, unreadable
+from streamtrain.storage.files import COLUMN_BYTES, File, exists, known, unreadable
 from streamtrain.storage.lru import Lru
 
 _OPENING = {
@@ -121,7 +121,7 @@ def video_file(path: str) -> File:
     """The file at `path`, whose extension may be in upper case."""
     stem, extension = os.path.splitext(path)
     upper = stem + extension.upper()
-    return File.at(upper if not os.path.lexists(path) and os.path.lexists(upper) else path)
+    return File.at(next((name for name in (path, upper) if exists(name, follow_links=False)), path))
 
 
 def _frame_size(file: File) -> tuple[int, int]:
@@ -168,7 +168,7 @@ class _Decoder:
     def _open(self, av: Any, options: dict[str, str]) -> Any:
         # Before PyAV 19, a title that is not UTF-8 makes the whole file an error.
         lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
-        self.container = av.open(self.file.path, container_options=options, **lenient)
+        self.container = av.open(self.file.local_path(), container_options=options, **lenient)
         if not self.container.streams.video:
             raise ValueError("it has no video stream")
         self.stream = self.container.streams.video[0]

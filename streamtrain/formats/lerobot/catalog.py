@@ -16,7 +16,7 @@ from streamtrain.formats.common.folders import find_files
 from streamtrain.formats.filetypes.arrow_values import pyarrow
 from streamtrain.formats.filetypes.json_files import read_json, read_json_lines
 from streamtrain.formats.lerobot.table import StepTable
-from streamtrain.storage.files import File
+from streamtrain.storage.files import File, exists, is_folder
 
 INFO = "meta/info.json"
 
@@ -109,8 +109,8 @@ class Catalog:
     def tasks(self) -> dict[int, str]:
         """The text of each `task_index`."""
         lines, table = self.root / "meta/tasks.jsonl", self.root / "meta/tasks.parquet"
-        if not table.exists():
-            rows = read_json_lines(str(lines)) if lines.exists() else ()
+        if not exists(table):
+            rows = read_json_lines(str(lines)) if exists(lines) else ()
             return {_index(row, "task_index", lines): str(row.get("task", "")) for row in rows}
         stored = StepTable(File.at(table))
         # Where pandas wrote the texts as its index, their column has no proper name.
@@ -152,11 +152,11 @@ class Catalog:
 
     def _episode_rows(self) -> Iterator[Row]:
         lines, folder = self.root / "meta/episodes.jsonl", self.root / "meta/episodes"
-        names = find_files(folder, (".parquet",))[1] if folder.is_dir() else []
-        if lines.exists() and not (names and self.shares_files):  # a conversion may leave the old list
+        names = find_files(folder, (".parquet",))[1] if is_folder(folder) else []
+        if exists(lines) and not (names and self.shares_files):  # a conversion may leave the old list
             yield from read_json_lines(str(lines))
             return
-        error_policy = []
+        errors = []
         for name in names:
             try:
                 table = StepTable(File.at(folder / name))
@@ -166,11 +166,11 @@ class Catalog:
                 ]
                 yield from pyarrow().table({field: table.whole(field) for field in wanted}).to_pylist()
             except StreamtrainError as error:
-                error_policy.append(error)
-        if error_policy and len(error_policy) == len(names):
-            raise error_policy[0]
-        if error_policy:
-            warn(f"some episodes have no metadata, and so no video: {listing(error_policy, 2)}")
+                errors.append(error)
+        if errors and len(errors) == len(names):
+            raise errors[0]
+        if errors:
+            warn(f"some episodes have no metadata, and so no video: {listing(errors, 2)}")
 
     def _find_episodes(self) -> dict[int, str]:
         declared = {number: self._fill("data_path", number) for number in self._positions}
@@ -191,13 +191,12 @@ class Catalog:
 
     def _spelled(self, name: str) -> str | None:
         stem, extension = os.path.splitext(name)
-        return next(
-            (n for n in (name, stem + extension.upper()) if os.path.lexists(f"{self.root}/{n}")), None
-        )
+        spellings = name, stem + extension.upper()
+        return next((n for n in spellings if exists(f"{self.root}/{n}", follow_links=False)), None)
 
     def _data_files(self) -> list[str]:
         folder = self.root / "data"
-        return [f"data/{name}" for name in find_files(folder, (".parquet",))[1]] if folder.is_dir() else []
+        return [f"data/{name}" for name in find_files(folder, (".parquet",))[1]] if is_folder(folder) else []
 
     @cached_property
     def _holders(self) -> dict[int, str]:

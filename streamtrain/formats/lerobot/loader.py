@@ -1,7 +1,6 @@
 """LeRobot datasets v2.0, v2.1 and v3.0: steps in Parquet, and images in Parquet or in video."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -17,11 +16,12 @@ from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.formats.base import FileLoader, choice, on_or_off
 from streamtrain.formats.common.columns import Deferred, broken, constant
-from streamtrain.formats.common.folders import PathLike, Survey, in_order, splits_by_folder, suffix, walk
+from streamtrain.formats.common.folders import Survey, in_order, splits_by_folder, suffix, walk
 from streamtrain.formats.filetypes.arrow_values import is_array, is_binary
 from streamtrain.formats.lerobot.cameras import images, video
 from streamtrain.formats.lerobot.catalog import INFO, Catalog
 from streamtrain.formats.lerobot.table import StepTable
+from streamtrain.storage.files import Location, exists, is_folder
 
 _PARTS = ("data", "images", "meta", "videos")
 _STATES = ("observation.state", "observation.environment_state")
@@ -41,22 +41,22 @@ class LeRobotLoader(FileLoader):
     format_name = "lerobot"
 
     def __init__(
-        self, path: PathLike, *, instructions: bool | str = False, match: str = "auto", **options: Any
+        self, path: Location, *, instructions: bool | str = False, match: str = "auto", **options: Any
     ) -> None:
         super().__init__(path, **options)
         self._instructions = on_or_off("instructions", instructions)
         self._match = choice("match", match, ("auto", "frame", "timestamp"))
         self._catalogs: dict[str, Catalog] = {}  # by the start of their keys
-        self._error_policy: dict[str, str] = {}  # datasets that cannot be opened
+        self._errors: dict[str, str] = {}  # datasets that cannot be opened
         roots = list(_roots(self.path))
         for root in roots:
             name = root.relative_to(self.path).as_posix() if len(roots) > 1 else ""
             try:
                 self._catalogs[name and f"{name}/"] = Catalog(root)
             except StreamtrainError as error:
-                self._error_policy[name] = str(error)
+                self._errors[name] = str(error)
         if not self._catalogs:
-            raise StreamtrainError(next(iter(self._error_policy.values()), f"found no {INFO} at {self.path}"))
+            raise StreamtrainError(next(iter(self._errors.values()), f"found no {INFO} at {self.path}"))
         absent = sum(catalog.absent for catalog in self._catalogs.values())
         if not any(catalog.files for catalog in self._catalogs.values()):
             raise StreamtrainError(
@@ -75,10 +75,8 @@ class LeRobotLoader(FileLoader):
 
     def list_episodes(self) -> list[str]:
         keys = []
-        for prefix in in_order([*self._catalogs, *self._error_policy]):
-            if (
-                prefix in self._error_policy
-            ):  # listed as one episode, to be reported or skipped like any other
+        for prefix in in_order([*self._catalogs, *self._errors]):
+            if prefix in self._errors:  # listed as one episode, to be reported or skipped like any other
                 keys.append(prefix)
             else:
                 keys += [f"{prefix}{number}" for number in self._numbers(self._catalogs[prefix])]
@@ -94,13 +92,13 @@ class LeRobotLoader(FileLoader):
         for prefix, catalog in self._catalogs.items():
             for name, numbers in (named[prefix] or {"train": list(catalog.files)}).items():
                 splits.setdefault(name, []).extend(f"{prefix}{number}" for number in numbers)
-        if self._error_policy and "train" in splits:  # otherwise they would be left out in silence
-            splits["train"] += self._error_policy
+        if self._errors and "train" in splits:  # otherwise they would be left out in silence
+            splits["train"] += self._errors
         return splits
 
     def load(self, key: str) -> Episode:
-        if key in self._error_policy:
-            raise StreamtrainError(self._error_policy[key])
+        if key in self._errors:
+            raise StreamtrainError(self._errors[key])
         folder, slash, index = key.rpartition("/")
         catalog, number = self._catalogs[folder + slash], int(index)
         table, rows = catalog.steps(number)
@@ -176,7 +174,7 @@ def _instructions(catalog: Catalog, table: StepTable, rows: range, number: int) 
 
 def _is_root(folder: Path) -> bool:
     marks = ("data", "meta/episodes", "meta/episodes.jsonl", "meta/tasks.jsonl", "meta/tasks.parquet")
-    return os.path.lexists(folder / INFO) and any(os.path.exists(folder / mark) for mark in marks)
+    return exists(folder / INFO, follow_links=False) and any(exists(folder / mark) for mark in marks)
 
 
 def _enclosing(path: Path) -> Path | None:
@@ -188,7 +186,7 @@ def _enclosing(path: Path) -> Path | None:
 def _roots(path: Path) -> Iterator[Path]:
     if root := _enclosing(path):
         yield root
-    elif path.is_dir():
+    elif is_folder(path):
         for prefix, folders, _ in walk(path):
             if _is_root(path / prefix):
                 folders.clear()

@@ -14,7 +14,7 @@ from streamtrain.errors import StreamtrainError, warn
 from streamtrain.formats.common.folders import HDF5_SUFFIXES, Survey, in_order, suffix, walk
 from streamtrain.formats.filetypes.hdf5 import attribute, members
 from streamtrain.formats.filetypes.json_files import read_json
-from streamtrain.storage.files import File
+from streamtrain.storage.files import File, exists, is_folder
 
 _MAIN_FILE = "main_data.hdf5"
 _METADATA = "metadata.json"
@@ -52,7 +52,7 @@ def _data_folder(file: Path, alone: bool = False) -> Path | None:
     """The folder of the dataset whose episodes this file holds. A file given `alone` may be renamed."""
     name = file.name.lower()
     if name in _PART_FILES and file.parent.name.isdecimal():
-        described = (file.parent / _METADATA).exists() or (file.parent.parent / _METADATA).exists()
+        described = exists(file.parent / _METADATA) or exists(file.parent.parent / _METADATA)
         return file.parent.parent if described else None
     if name == _MAIN_FILE:
         return file.parent
@@ -69,7 +69,7 @@ def find_stores(path: Path) -> list[Store]:
     """The datasets at or under `path`, of which there must be one at least."""
     if path.name == _METADATA:
         path = path.parent
-    if path.is_dir():
+    if is_folder(path):
         names = (*_PART_FILES, _MAIN_FILE)
         files = [
             path / prefix / name for prefix, _, found in walk(path) for name in found if name.lower() in names
@@ -93,7 +93,7 @@ def find_stores(path: Path) -> list[Store]:
 def _store(folder: Path, files: list[Path], whole: bool) -> Store:
     """`whole` is false where the user named one episode, and so does not miss the others."""
     described = folder / _METADATA
-    metadata = read_json(str(described)) if described.exists() else {}
+    metadata = read_json(str(described)) if exists(described) else {}
     main_file = str(files[0]) if files[0].parent == folder else None
     if main_file:
         matches = map(_EPISODE_GROUP.fullmatch, in_order(members(File.at(main_file), "/")))

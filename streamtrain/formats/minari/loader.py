@@ -5,7 +5,6 @@ import os
 import re
 from contextlib import suppress
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,13 @@ from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.common.alignment import decoded
 from streamtrain.formats.common.columns import Deferred, Repeated, as_text
-from streamtrain.formats.common.folders import PathLike, Survey, in_order
+from streamtrain.formats.common.folders import Survey, in_order
 from streamtrain.formats.filetypes.arrow import Table
 from streamtrain.formats.filetypes.arrow_values import is_array
 from streamtrain.formats.filetypes.hdf5 import Group
 from streamtrain.formats.filetypes.images import as_frames
 from streamtrain.formats.minari.catalog import Space, find_stores, holds_minari
-from streamtrain.storage.files import File
+from streamtrain.storage.files import File, Location
 
 _TUPLE_MEMBER = re.compile(r"(?<=/)_index_([0-9]+)(?=/|$)")
 _PER_ACTION = ("actions", "rewards", "terminations", "truncations")
@@ -39,11 +38,10 @@ class MinariLoader(FileLoader):
 
     format_name = "minari"
 
-    def __init__(self, path: PathLike, **options: Any) -> None:
+    def __init__(self, path: Location, **options: Any) -> None:
         super().__init__(path, **options)
         stores = find_stores(self.path)
-        names = [Path(os.path.relpath(store.folder, self.path)).as_posix() for store in stores]
-        names = [name.removesuffix("/data") for name in names]
+        names = [os.path.relpath(store.folder, self.path).removesuffix("/data") for store in stores]
         if any(store.spaces != stores[0].spaces for store in stores):
             raise StreamtrainError(
                 f"{self.path} holds Minari datasets with different spaces ({listing(names)}). "

@@ -9,6 +9,7 @@ import numpy as np
 from streamtrain.data.columns import Column
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.filetypes import images
+from streamtrain.storage.files import list_folder
 
 _FRAME = re.compile(r"(?P<prefix>(?:rgb|depth|mask)_)?(?P<number>[0-9]+)(?P<suffix>\.png)", re.IGNORECASE)
 _DEPTH_STEPS = np.float32(2**24 - 1)
@@ -27,9 +28,8 @@ def frames(episode: str, length: int, name: str) -> Column:
 
 def has_frames(folder: str) -> bool:
     try:
-        with os.scandir(folder) as entries:
-            return any(_FRAME.fullmatch(entry.name) for entry in entries)
-    except OSError:
+        return any(_FRAME.fullmatch(name) for name, _ in list_folder(folder))
+    except StreamtrainError:
         return True  # so that the fault is reported if the camera is asked for
 
 
@@ -50,10 +50,7 @@ class Metres(Column):
 
 
 def _paths(folder: str, length: int) -> Callable[[int], str]:
-    try:
-        matches = [match for match in map(_FRAME.fullmatch, os.listdir(folder)) if match]
-    except OSError as error:
-        raise StreamtrainError(f"cannot list {folder}: {error.strerror}") from None
+    matches = [match for name, _ in list_folder(folder) if (match := _FRAME.fullmatch(name))]
     matches.sort(key=lambda match: int(match["number"]))
     if len(matches) == length:  # however they are numbered
         return lambda row: folder + matches[row][0]

@@ -13,10 +13,10 @@ from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.formats.base import FileLoader, choice
 from streamtrain.formats.common.columns import Deferred, broken, constant
-from streamtrain.formats.common.folders import PathLike, Survey, in_order, walk
+from streamtrain.formats.common.folders import Survey, in_order, walk
 from streamtrain.formats.rlbench.frames import Metres, frames, has_frames
 from streamtrain.formats.rlbench.steps import COMMAND, read_number, read_sentences, read_steps
-from streamtrain.storage.files import File
+from streamtrain.storage.files import File, Location, exists, is_folder, list_folder
 
 _STEPS_FILE = "low_dim_obs.pkl"
 _SENTENCES_FILE = "variation_descriptions.pkl"
@@ -46,7 +46,7 @@ class RLBenchLoader(FileLoader):
 
     def __init__(
         self,
-        path: PathLike,
+        path: Location,
         *,
         camera: str | None = None,
         predict: str = "positions",
@@ -57,7 +57,7 @@ class RLBenchLoader(FileLoader):
         self._predict = choice("predict value", predict, ("positions", "velocities", "commands"))
         self._depth = choice("depth unit", str(depth).replace("meters", "metres"), ("fraction", "metres"))
         self._camera = camera
-        folder = self.path if self.path.is_dir() else self.path.parent
+        folder = self.path if is_folder(self.path) else self.path.parent
         found = []
         for prefix, folders, files in walk(folder):
             # An episode that has lost its pickle is still listed, so that the loss is reported.
@@ -149,10 +149,7 @@ class RLBenchLoader(FileLoader):
 
     def _entries(self, key: str) -> list[str]:
         folder = os.path.join(self._root, key)
-        try:
-            names = sorted(os.listdir(folder))
-        except OSError as error:
-            raise StreamtrainError(f"cannot list {folder}: {error.strerror}") from None
+        names = sorted(name for name, _ in list_folder(folder))
         # The bimanual fork makes a folder for everything that it might record, point clouds included.
         if any(name.endswith("_point_cloud") for name in names):
             return [n for n in names if not _FRAMES_FOLDER.fullmatch(n) or has_frames(f"{folder}/{n}")]
@@ -175,7 +172,7 @@ def _above(episode: str) -> str | None:
     """The sentences of a variation lie beside its `episodes` folder."""
     variation = os.path.dirname(os.path.dirname(episode))
     names = (_SENTENCES_FILE, _SENTENCES_FILE.replace(".pkl", ".PKL"))
-    return next(filter(os.path.exists, (os.path.join(variation, name) for name in names)), None)
+    return next(filter(exists, (os.path.join(variation, name) for name in names)), None)
 
 
 def _instructions(path: str | None, length: int) -> dict[str, Column]:

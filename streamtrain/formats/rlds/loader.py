@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from streamtrain.data.columns import Column, LazyEpisode
@@ -17,13 +16,13 @@ from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.base import FileLoader, on_or_off
 from streamtrain.formats.common.columns import Deferred, Repeated
-from streamtrain.formats.common.folders import PathLike, Survey
+from streamtrain.formats.common.folders import Survey
 from streamtrain.formats.filetypes.arrow import Table
 from streamtrain.formats.filetypes.tfrecord import Example, Kind, Record, Span, find_record
 from streamtrain.formats.rlds.columns import count_items, feature_column
 from streamtrain.formats.rlds.features import read_features
 from streamtrain.formats.rlds.shards import FEATURES, INFO, Shard, dataset_folders, shards_by_split
-from streamtrain.storage.files import File
+from streamtrain.storage.files import File, Location, exists, is_folder
 
 _STEPS = "steps/"
 _SHARD = re.compile(r"\.(tfrecord|parquet|array_record|riegeli)-[0-9]+(-of-[0-9]+)?$", re.IGNORECASE)
@@ -44,11 +43,11 @@ class RLDSLoader(FileLoader):
 
     format_name = "rlds"
 
-    def __init__(self, path: PathLike, *, metadata: bool | str = False, **options: Any) -> None:
+    def __init__(self, path: Location, *, metadata: bool | str = False, **options: Any) -> None:
         super().__init__(path, **options)
         self._metadata = on_or_off("metadata", metadata)
         folders = dataset_folders(self.path)
-        names = [Path(os.path.relpath(folder, self.path)).as_posix() for folder in folders]
+        names = [os.path.relpath(folder, self.path) for folder in folders]
         declared = [read_features(str(folder / FEATURES)) for folder in folders]
         self._features = declared[0]
         if any(features != self._features for features in declared):
@@ -66,7 +65,7 @@ class RLDSLoader(FileLoader):
                 f"{folders[0] / FEATURES} declares no sequence of steps, so this TFDS dataset is not RLDS"
             )
         self._shards: dict[str, tuple[str, list[Shard]]] = {}  # by how keys start: the split and its shards
-        only = self.path if self.path.is_file() and self.path.name not in (FEATURES, INFO) else None
+        only = None if is_folder(self.path) or self.path.name in (FEATURES, INFO) else self.path
         for name, folder in zip(names, folders, strict=True):
             for split, shards in shards_by_split(folder, only).items():
                 parts = [name] * (len(folders) > 1) + [split] * (split != "train")
@@ -77,7 +76,7 @@ class RLDSLoader(FileLoader):
         if any(_SHARD.search(file.name) for file in survey.files):
             return True
         described = (file.parent for file in survey.files if file.name in (FEATURES, INFO))
-        return any((folder / FEATURES).exists() and (folder / INFO).exists() for folder in described)
+        return any(exists(folder / FEATURES) and exists(folder / INFO) for folder in described)
 
     def list_episodes(self) -> list[str]:
         return [key for start in self._shards for key in self._keys(start)]

@@ -1,6 +1,5 @@
 """Which TFDS datasets lie under a path, and which of their shards and episodes are present."""
 
-import os
 import re
 from dataclasses import dataclass
 from itertools import islice
@@ -12,7 +11,7 @@ from streamtrain.formats.common.folders import in_order, walk
 from streamtrain.formats.filetypes.arrow import Table
 from streamtrain.formats.filetypes.json_files import read_json
 from streamtrain.formats.filetypes.tfrecord import FRAMING_BYTES, count_records
-from streamtrain.storage.files import File
+from streamtrain.storage.files import File, exists, is_folder
 
 FEATURES = "features.json"
 INFO = "dataset_info.json"
@@ -39,10 +38,10 @@ class Shard:
 
 def dataset_folders(path: Path) -> list[Path]:
     """The folders with a features.json at or under `path`; of several versions, the newest."""
-    if path.is_dir():
+    if is_folder(path):
         found = [path / prefix for prefix, _, files in walk(path) if FEATURES in files]
     else:
-        found = [folder for folder in islice(path.parents, 2) if (folder / FEATURES).exists()][:1]
+        found = [folder for folder in islice(path.parents, 2) if exists(folder / FEATURES)][:1]
     if not found:
         raise StreamtrainError(
             f"found no {FEATURES} for {path}. RLDS records cannot be read without it, "
@@ -57,7 +56,7 @@ def dataset_folders(path: Path) -> list[Path]:
 def shards_by_split(folder: Path, only: Path | None) -> dict[str, list[Shard]]:
     """The shards that are present, `train` first. `only` is the one shard that the user named, if any."""
     files = in_order(prefix + name for prefix, _, names in walk(folder) for name in names)
-    entries = read_json(str(folder / INFO)).get("splits") if (folder / INFO).exists() else None
+    entries = read_json(str(folder / INFO)).get("splits") if exists(folder / INFO) else None
     if not entries:
         matches = filter(None, map(_SPLIT_OF_SHARD.fullmatch, files))
         entries = [{"name": name} for name in dict.fromkeys(match[1] for match in matches)]
@@ -106,7 +105,7 @@ def _counted(
     present: dict[int, tuple[str, bool]], lengths: list[int], payload: int
 ) -> tuple[list[Shard], int]:
     """The shards of a split, and the number of declared episodes that they lack."""
-    sizes = [os.path.getsize(path) if os.path.exists(path) else 0 for path, _ in present.values()]
+    sizes = [File.at(path).size if exists(path) else 0 for path, _ in present.values()]
     # If the sizes add up, the download is whole and no shard needs to be opened.
     whole = payload >= 0 and sum(sizes) == payload + FRAMING_BYTES * sum(lengths)
     whole = whole and sorted(present) == list(range(len(lengths)))

@@ -18,10 +18,10 @@ from streamtrain.formats.base import FileLoader, switch
 from streamtrain.formats.common.alignment import Rule, apply_plan, decoded, plan_rows
 from streamtrain.formats.common.columns import Deferred, as_text, read_whole
 from streamtrain.formats.common.default_fields import no_action_note
-from streamtrain.formats.common.folders import HDF5_SUFFIXES, PathLike, Survey, find_files, in_order
+from streamtrain.formats.common.folders import HDF5_SUFFIXES, Survey, find_files, in_order
 from streamtrain.formats.filetypes.hdf5 import Group, attribute, members
 from streamtrain.formats.robomimic import libero
-from streamtrain.storage.files import File
+from streamtrain.storage.files import File, Location
 
 _PROBED_FILES = 16
 _DEMO = re.compile(r"demo_?\d+")
@@ -54,7 +54,7 @@ class RobomimicLoader(FileLoader):
 
     def __init__(
         self,
-        path: PathLike,
+        path: Location,
         *,
         flip_frames: bool | str = "auto",
         shift_actions: bool | str = "auto",

@@ -1,6 +1,5 @@
 """Diffusion Policy's replay buffer: Zarr arrays of all episodes end to end, cut by `episode_ends`."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -17,10 +16,11 @@ from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader, choice
 from streamtrain.formats.common.columns import Deferred, Repeated, as_text, broken
-from streamtrain.formats.common.folders import PathLike, Survey, in_order, splits_by_folder, suffix, walk
+from streamtrain.formats.common.folders import Survey, in_order, splits_by_folder, suffix, walk
 from streamtrain.formats.zarr.array import ZarrArray, open_array
 from streamtrain.formats.zarr.store import ENDS, FolderStore, Store, ZipStore, zip_stores
 from streamtrain.formats.zarr.videos import camera_column, cameras_in
+from streamtrain.storage.files import Location, exists, is_folder
 
 _PROBED = 8  # zips to detect the format
 # Contacts result from the action, `stage` is the operator's mark, and UMI repeats each demo's first and
@@ -41,24 +41,24 @@ class ZarrLoader(FileLoader):
 
     format_name = "zarr"
 
-    def __init__(self, path: PathLike, *, missing_chunks: str = "error", **options: Any) -> None:
+    def __init__(self, path: Location, *, missing_chunks: str = "error", **options: Any) -> None:
         super().__init__(path, **options)
         fill_missing = choice("missing_chunks", missing_chunks, ("error", "fill")) == "fill"
         self._buffers: dict[str, _Buffer] = {}
-        self._error_policy: dict[str, str] = {}  # stores that cannot be opened
+        self._errors: dict[str, str] = {}  # stores that cannot be opened
         for place in _places(self.path):
             name = place.relative_to(self.path).as_posix() if self.path in place.parents else place.name
             try:
-                stores: Sequence[Store] = [FolderStore(place)] if place.is_dir() else zip_stores(place)
+                stores: Sequence[Store] = [FolderStore(place)] if is_folder(place) else zip_stores(place)
                 for store in stores:
                     inner = f"/{getattr(store, 'prefix', '')}".rstrip("/") if len(stores) > 1 else ""
                     self._buffers[name + inner] = _Buffer(store, fill_missing)
             except StreamtrainError as error:
-                if place.is_dir() or place == self.path or _named_as_store(place):
-                    self._error_policy[name] = str(error)
+                if is_folder(place) or place == self.path or _named_as_store(place):
+                    self._errors[name] = str(error)
         if not self._buffers:
             raise StreamtrainError(
-                next(iter(self._error_policy.values()), f"found no Zarr store with {ENDS} at {self.path}")
+                next(iter(self._errors.values()), f"found no Zarr store with {ENDS} at {self.path}")
             )
         self._drop_copies()
         for store in (buffer.store for buffer in self._buffers.values() if not buffer.cameras):
@@ -84,10 +84,10 @@ class ZarrLoader(FileLoader):
         return False
 
     def list_episodes(self) -> list[str]:
-        several = len(self._buffers) + len(self._error_policy) > 1
+        several = len(self._buffers) + len(self._errors) > 1
         keys = []
-        for name in in_order([*self._buffers, *self._error_policy]):
-            if name in self._error_policy:  # listed as one episode, to be reported or skipped like any other
+        for name in in_order([*self._buffers, *self._errors]):
+            if name in self._errors:  # listed as one episode, to be reported or skipped like any other
                 keys.append(name)
             else:
                 keys += [f"{name}/{n}" if several else str(n) for n in range(self._buffers[name].present)]
@@ -99,8 +99,8 @@ class ZarrLoader(FileLoader):
         return {name: [plain[key] for key in keys] for name, keys in splits_by_folder(plain).items()}
 
     def load(self, key: str) -> Episode:
-        if key in self._error_policy:
-            raise StreamtrainError(self._error_policy[key])
+        if key in self._errors:
+            raise StreamtrainError(self._errors[key])
         name, _, number = key.rpartition("/")
         return LazyEpisode(self._buffers[name or next(iter(self._buffers))].episode(int(number)))
 
@@ -137,17 +137,15 @@ class _Buffer:
         self.store = store
         self.ends = _episode_ends(store)
         self.arrays: dict[str, ZarrArray] = {}
-        self.error_policy: dict[str, str] = {}
+        self.errors: dict[str, str] = {}
         for node in in_order(store.nodes()):
             try:
                 if array := open_array(store, node, fill_missing):
                     self.arrays[node.removeprefix("data/")] = array
             except StreamtrainError as error:
-                self.error_policy[node.removeprefix("data/")] = str(error)
+                self.errors[node.removeprefix("data/")] = str(error)
         if not self.arrays:
-            raise StreamtrainError(
-                next(iter(self.error_policy.values()), f"{store.name('data')} holds no arrays")
-            )
+            raise StreamtrainError(next(iter(self.errors.values()), f"{store.name('data')} holds no arrays"))
         total, count = int(self.ends[-1]), len(self.ends)
         rows = {name: array.shape[0] if array.shape else 1 for name, array in self.arrays.items()}
         longest = max(rows.values())
@@ -162,12 +160,12 @@ class _Buffer:
         # Other surplus rows are harmless: an interrupted recording extends the arrays before the ends.
         for name in rows:
             if count > 1 and rows[name] == total + count and total in rows.values():
-                self.error_policy[name] = (
+                self.errors[name] = (
                     f"{store.name(f'data/{name}')} has {rows[name]:,} rows for {total:,} steps, one too many "
                     f"for each episode, so {ENDS} does not apply to it"
                 )
         self.videos = store.path.parent / "videos"
-        recorded = store.path.name.lower().startswith("replay_buffer") and self.videos.is_dir()
+        recorded = store.path.name.lower().startswith("replay_buffer") and is_folder(self.videos)
         self.cameras = cameras_in(self.videos) if recorded else {}
 
     def episode(self, number: int) -> dict[str, Column]:
@@ -185,7 +183,7 @@ class _Buffer:
             else:
                 column = Rows(array, start, stop)
             columns[name] = column if array.dtype.kind in "biuf" else Deferred(as_text, column)
-        columns |= {name: broken(reason) for name, reason in self.error_policy.items()}
+        columns |= {name: broken(reason) for name, reason in self.errors.items()}
         for name, file in self.cameras.items():
             make = partial(camera_column, stop - start, columns.get("timestamp"))
             columns.setdefault(name, Deferred(make, f"{self.videos}/{number}/{file}"))
@@ -216,24 +214,24 @@ def _episode_ends(store: Store) -> np.ndarray:
 
 def _enclosing(path: Path) -> Path | None:
     """The store that `path` is, or is a part of."""
-    if os.path.isdir(path / ENDS):
+    if is_folder(path / ENDS):
         return path
     for part in (path, *path.parents):
         inside = part.name in ("data", "meta", ".zgroup", ".zattrs", ".zmetadata", "zarr.json")
-        if inside and os.path.isdir(part.parent / ENDS):
+        if inside and is_folder(part.parent / ENDS):
             return part.parent
-        if part.name == "videos" and os.path.isdir(part.parent / "replay_buffer.zarr" / ENDS):
+        if part.name == "videos" and is_folder(part.parent / "replay_buffer.zarr" / ENDS):
             return part.parent / "replay_buffer.zarr"
     return None
 
 
 def _places(path: Path) -> Iterator[Path]:
     """The folders that are stores, and the files that may be zips of some."""
-    if (store := _enclosing(path)) or not path.is_dir():
+    if (store := _enclosing(path)) or not is_folder(path):
         yield store or path
         return
     for prefix, folders, files in walk(path):
-        stores = [name for name in folders if os.path.isdir(path / prefix / name / ENDS)]
+        stores = [name for name in folders if is_folder(path / prefix / name / ENDS)]
         folders[:] = [name for name in folders if name not in stores]
         zips = [name for name in files if suffix(name) == ".zip" and not _is_hdf5_cache(path / prefix / name)]
         yield from (path / prefix / name for name in in_order(stores + zips))
@@ -245,4 +243,4 @@ def _named_as_store(path: Path) -> bool:
 
 def _is_hdf5_cache(path: Path) -> bool:
     """Diffusion Policy leaves `image.hdf5.zarr.zip` beside the robomimic file that it trained on."""
-    return path.name.endswith(".hdf5.zarr.zip") and os.path.exists(str(path).removesuffix(".zarr.zip"))
+    return path.name.endswith(".hdf5.zarr.zip") and exists(str(path).removesuffix(".zarr.zip"))

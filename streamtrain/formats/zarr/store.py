@@ -6,7 +6,6 @@ names, and keeps half a kilobyte in every process for each member of a zip, whic
 
 import io
 import lzma
-import os
 import re
 import zipfile
 import zlib
@@ -18,7 +17,7 @@ import numpy as np
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.folders import suffix, walk
-from streamtrain.storage.files import ZIP_HEADER, File, read_bytes, unreadable
+from streamtrain.storage.files import ZIP_HEADER, File, as_path, exists, is_folder, read_bytes, unreadable
 from streamtrain.storage.versions import note_file
 
 ENDS = "meta/episode_ends"
@@ -40,7 +39,7 @@ class FolderStore:
 
     def version(self, key: str) -> Hashable | None:
         """What to cache the file's content by, or None if it is absent."""
-        return File.at(self.name(key)) if os.path.exists(self.name(key)) else None
+        return File.at(self.name(key)) if exists(self.name(key)) else None
 
     def read(self, key: str) -> bytes:
         check_size(self.name(key), File.at(self.name(key)).size)
@@ -48,7 +47,7 @@ class FolderStore:
 
     def nodes(self) -> list[str]:
         """The arrays under `data/`, and perhaps groups. An array's many files are never listed."""
-        found, pending = [], ["data"] if (self.path / "data").is_dir() else []
+        found, pending = [], ["data"] if is_folder(self.path / "data") else []
         while pending:
             node = pending.pop()
             if self._is_array(node):
@@ -66,14 +65,15 @@ class FolderStore:
         return self.version(f"{node}/.zarray") is not None
 
     def _loops(self, node: str, folder: str) -> bool:
-        return (self.path / node).resolve().is_relative_to((self.path / node / folder).resolve())
+        target = as_path(self.path / node / folder, resolve_links=True)
+        return as_path(self.path / node, resolve_links=True).is_relative_to(target)
 
 
 class ZipStore:
     """The members under `prefix`. Their places are packed into arrays, which travel with the loader."""
 
     def __init__(self, file: File, prefix: str, members: dict[str, zipfile.ZipInfo]) -> None:
-        self.path = Path(file.path)
+        self.path = as_path(file.path)
         self.file = file
         self.prefix = prefix
         beside = prefix[: prefix.rfind("/", 0, -1) + 1] + "videos/"  # where a recording keeps its cameras
@@ -132,7 +132,7 @@ def zip_stores(path: Path) -> list[ZipStore]:
     """The replay buffers in a zip: at its root, or in folders if it was zipped by hand."""
     file = File.at(path)
     try:
-        with zipfile.ZipFile(path) as archive:
+        with file.open() as stream, zipfile.ZipFile(stream) as archive:
             # A name can occur twice, since a zip is updated by appending. The last one counts.
             members = {
                 info.filename.replace("\\", "/").removeprefix("./"): info
