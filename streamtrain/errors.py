@@ -1,4 +1,4 @@
-"""Errors that a user can mend, and the phrases their messages share."""
+"""Errors that a user can fix, and helpers that word their messages."""
 
 import difflib
 import importlib
@@ -29,11 +29,11 @@ class EpisodeError(StreamtrainError):
 
 
 class LostWorkerError(StreamtrainError):
-    """Another machine of the run has died or cannot be reached, which is no fault of the input."""
+    """Another machine of the run has died or cannot be reached. The user's input is not at fault."""
 
 
 class StreamtrainWarning(UserWarning):
-    """The work goes on, but perhaps not as the user meant."""
+    """The work continues, but perhaps not as the user intended."""
 
 
 def warn(message: str) -> None:
@@ -46,24 +46,24 @@ def check_whole(name: str, value: object, least: int) -> None:
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:
-    """`a, b, c and 5 more`."""
+    """Join names for a message, as in `a, b, c and 5 more`."""
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
-    """A message for a name that does not exist, with the nearest ones that do."""
+    """A message for a name that does not exist, which suggests the closest valid ones."""
     valid = list(valid)
     if "," in name and all(part.strip() in valid for part in name.split(",")):
         return f"unknown {kind} {name!r}. Separate them with spaces, not commas."
-    inside = [other for other in valid if name and name.lower() in other.lower()]
-    initials = [
-        other for other in valid if _initials(other) == name.lstrip("-") and len(_initials(other)) > 1
-    ]
-    bare = {other.lstrip("-"): other for other in valid}  # or all flags would be alike in their dashes
-    close = [bare[other] for other in difflib.get_close_matches(name.lstrip("-"), bare)]
-    if near := list(dict.fromkeys(initials or close + inside))[:3]:
+    stem = name.lstrip("-")  # leading dashes would make all flags look similar
+    near = [other for other in valid if len(stem) > 1 and _initials(other) == stem]
+    if not near:
+        stems = {other.lstrip("-"): other for other in valid}
+        near = [stems[other] for other in difflib.get_close_matches(stem, stems)]
+        near += [other for other in valid if name and name.lower() in other.lower()]
+    if near := list(dict.fromkeys(near))[:3]:
         return f"unknown {kind} {name!r}. Did you mean {' or '.join(near)}?"
     return f"unknown {kind} {name!r}. Choose from: {listing(valid, 30) or '(none)'}"
 
@@ -73,12 +73,11 @@ def _initials(name: str) -> str:
 
 
 def own_traceback(error: BaseException) -> str:
-    """The traceback from the user's own code on, without the frames of ours that led there."""
+    """Format a traceback from the user's code on, without the streamtrain frames that led there."""
     trace = traceback.TracebackException.from_exception(error)
     ours = (os.path.dirname(__file__) + os.sep, "<frozen")
-    trace.stack[:] = (
-        list(dropwhile(lambda frame: frame.filename.startswith(ours), trace.stack)) or trace.stack
-    )
+    frames = list(dropwhile(lambda frame: frame.filename.startswith(ours), trace.stack))
+    trace.stack[:] = frames or trace.stack
     return "".join(trace.format()).rstrip()
 
 
@@ -88,7 +87,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         metadata = importlib.import_module("importlib.metadata")  # too slow for every loader to import
-        # By name only where pip will find that installed, and so will not ask an index for it.
+        # Name the package only if it is installed. Otherwise pip would look for it in an index.
         is_installed = any(metadata.distributions(name="streamtrain"))
         project = "streamtrain" if is_installed else os.path.dirname(os.path.dirname(__file__))
         raise StreamtrainError(

@@ -1,4 +1,4 @@
-"""Sizes and durations as people write them."""
+"""Parses and formats sizes, such as `2GiB`, and durations, such as `10m`."""
 
 import re
 
@@ -8,7 +8,7 @@ _QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*([a-z]*)\s*", re.IGNORE
 
 
 def parse_bytes(text: str) -> int:
-    """`2GiB` and `2G` are 2 x 1024^3, `2GB` is 2 x 1000^3, and a bare number is bytes."""
+    """Parse a size. `2GiB` and `2G` are 2 x 1024^3, `2GB` is 2 x 1000^3, and a bare number is bytes."""
     match = _QUANTITY.fullmatch(text)
     unit = match and re.fullmatch(r"(?:([KMGT])(I?))?(B?)", match[2].upper())
     if not match or not unit:

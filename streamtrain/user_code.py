@@ -1,4 +1,4 @@
-"""Loading what `FILE.py:NAME` refers to."""
+"""Loads the user's class or function from a `FILE.py:NAME` or `package.module:NAME` reference."""
 
 import importlib
 import importlib.util
@@ -19,37 +19,35 @@ _IMPORTS_TENSORFLOW = re.compile(rb"^(import\b.*\s|from\s+)(tensorflow|keras)\b"
 
 
 def resolved(reference: str, flag: str) -> str:
-    """`reference` with an absolute path, checked without running any of it."""
-    place, _, name = reference.rpartition(":")
-    if not place or not name.isidentifier():
+    """Check `reference` without running any code, and return it with an absolute path."""
+    location, _, name = reference.rpartition(":")
+    if not location or not name.isidentifier():
         raise StreamtrainError(f"{flag} takes FILE.py:NAME or package.module:NAME, not {reference!r}")
-    if not place.endswith(".py"):
+    if not location.endswith(".py"):
         return reference
-    path = Path(place).expanduser().resolve()
+    path = Path(location).expanduser().resolve()
     if not path.is_file():
-        raise StreamtrainError(f"{flag}: there is no file {place}")
+        raise StreamtrainError(f"{flag}: there is no file {location}")
     return f"{path}:{name}"
 
 
 def module_of(reference: str, flag: str) -> ModuleType:
-    place = resolved(reference, flag).rpartition(":")[0]
-    with reporting(f"{flag}: importing {place}"):
-        return _run_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    location = resolved(reference, flag).rpartition(":")[0]
+    with reporting(f"{flag}: importing {location}"):
+        return _run_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
 
 
 def load(reference: str, flag: str) -> Any:
     module, name = module_of(reference, flag), reference.rpartition(":")[2]
     if not callable(getattr(module, name, None)):
-        own = [
-            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
-        ]
+        own = [key for key, obj in vars(module).items() if getattr(obj, "__module__", "") == module.__name__]
         raise StreamtrainError(f"{flag}: {unknown('class or function', name, own)}")
     return getattr(module, name)
 
 
 @contextmanager
 def reporting(what: str) -> Iterator[None]:
-    """Pass on a failure in the user's own code as bad input, with the traceback that they need."""
+    """Turn an exception in the user's code into a `StreamtrainError` that shows their traceback."""
     try:
         yield
     except StreamtrainError:
@@ -68,7 +66,7 @@ def _run_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for the files beside it
+    sys.path.append(str(path.parent))  # so that it can import the files beside it
     spec.loader.exec_module(module)
     cloudpickle.register_pickle_by_value(module)  # loader processes could not import it by this name
     return module

@@ -1,1 +1,1 @@
-"""Episodes, loaders and datasets. Free of TensorFlow."""
+"""Episodes, loaders and datasets. This package never imports TensorFlow."""

@@ -1,4 +1,4 @@
-"""Fields that are read only when, and only as far as, they are needed."""
+"""Columns: fields of an episode that are read lazily, and only in the rows that are needed."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -12,8 +12,7 @@ from streamtrain.data.limits import check_size
 class Column:  # not an ABC, whose isinstance checks would take a tenth of a small episode's time
     """One field of one episode, not yet read.
 
-    A subclass may make `shape` and `dtype` cached properties, where finding them costs I/O: a column
-    that nobody asks for is never touched.
+    If finding `shape` and `dtype` costs I/O, make them cached properties, so an unused column costs nothing.
     """
 
     shape: tuple[int, ...]  # (T, ...), after decoding
@@ -29,7 +28,7 @@ class Column:  # not an ABC, whose isinstance checks would take a tenth of a sma
         raise NotImplementedError
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Rows `start` to `stop` as a new array."""
+        """Read rows `start` to `stop` into a new array."""
         stop = self.shape[0] if stop is None else stop
         shape = (stop - start, *self.shape[1:])
         check_size(f"an array of shape {shape}", math.prod(shape) * self.dtype.itemsize)
@@ -71,7 +70,7 @@ class Rows(Column):
 
 
 class Mapped(Column):
-    """Columns of one length, seen through a function of `[N, ...]` arrays that treats each row alone."""
+    """The result of a row-wise function of `[N, ...]` arrays, applied to columns of equal length."""
 
     def __init__(self, source: Column, function: Callable[..., np.ndarray], *others: Column) -> None:
         self.sources = sources = (source, *others)
@@ -86,7 +85,7 @@ class Mapped(Column):
 
 
 class Ahead(Column):
-    """Row t holds `count` rows of another column, from `t + shift` on. After `reach[t]`, the last repeats."""
+    """Row t is a chunk of `count` source rows from `t + shift` on, repeating the last after `reach[t]`."""
 
     def __init__(self, source: Column, shift: int, count: int, reach: np.ndarray) -> None:
         self.source = source
@@ -98,8 +97,8 @@ class Ahead(Column):
 
     def read_into(self, out: np.ndarray, start: int) -> None:
         stop = start + len(out)
-        ahead = np.minimum(np.arange(self.shape[1]), np.maximum(self.reach[start:stop, None], 1) - 1)
-        rows = (np.arange(start, stop)[:, None] + self.shift + ahead).clip(0, self.shape[0] - 1)
+        offsets = np.minimum(np.arange(self.shape[1]), np.maximum(self.reach[start:stop, None], 1) - 1)
+        rows = (np.arange(start, stop)[:, None] + self.shift + offsets).clip(0, self.shape[0] - 1)
         low, high = int(rows.min()), int(rows.max())
         self.source.read(low, high + 1).take(rows - low, axis=0, out=out, mode="clip")
 
@@ -122,7 +121,7 @@ class Picked(Column):
 class LazyEpisode(MutableMapping[str, Any]):
     """An episode that acts as a dict of arrays, and reads each field on first access.
 
-    Fields that `format` and `augment` leave alone stay columns in `entries`, so the stream still reads
+    Fields that `format` and `augment` do not access stay columns in `entries`, so the stream still reads
     only the rows and fields that it needs.
     """
 

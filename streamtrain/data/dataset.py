@@ -1,4 +1,4 @@
-"""A loader with a fixed choice of episodes and fields."""
+"""`Dataset`: a loader together with a fixed selection of its episodes and fields."""
 
 import copy
 import os
@@ -12,20 +12,20 @@ import numpy as np
 
 from streamtrain.data.episode import Columns, Description, blame, describe_episode, open_episode
 from streamtrain.data.fields import Spec
-from streamtrain.data.loader import EpisodeLoader, note_attributes
+from streamtrain.data.loader import EpisodeLoader, remember_attributes
 from streamtrain.errors import EpisodeError, StreamtrainError, check_whole, listing, unknown, warn
 
 _Describer = Callable[[str], Description]
 
-_SPEC_EPISODES = 5  # readable episodes that are asked for their fields, at most
+_SPEC_EPISODES = 5  # the most episodes that are compared to find the spec
 
 
 class Dataset:
-    """Episodes by position or by key. Nothing is read until it is asked for.
+    """A collection of episodes, indexed by position or by key. Each is read only when it is accessed.
 
     Args:
-        loader: says which episodes exist and reads them.
-        fields: the only fields to read and return, named as `format` leaves them. Default: all.
+        loader: lists the episodes and reads them.
+        fields: the only fields to read and return, by their names after `format`. Default: all.
     """
 
     def __init__(self, loader: EpisodeLoader, fields: Iterable[str] | None = None) -> None:
@@ -34,13 +34,13 @@ class Dataset:
             hint += f" Call the class: {loader.__name__}(...)." if isinstance(loader, type) else ""
             raise StreamtrainError(f"episodes come from an instance of EpisodeLoader, not {loader!r}.{hint}")
         self.loader = loader
-        note_attributes(loader)
-        self._keys = _listed(loader)
+        remember_attributes(loader)
+        self._keys = _list_keys(loader)
         self._unreadable: dict[str, EpisodeError] = {}
         self._fields: list[str] | None = None
         if fields is not None:
             self._fields = list(dict.fromkeys([fields] if isinstance(fields, str) else fields))
-            self.spec = self._narrowed_spec(self._fields)
+            self.spec = self._spec_of_fields(self._fields)
 
     @property
     def episode_keys(self) -> list[str]:
@@ -49,34 +49,32 @@ class Dataset:
     @cached_property
     def spec(self) -> Spec:
         """Each field's shape and dtype for one step, from the first readable episodes."""
-        return settle_spec(self)
+        return resolve_spec(self)
 
     @cached_property
     def splits(self) -> dict[str, Self]:
-        """The subsets that the data itself names, such as robomimic's `train` and `valid`."""
+        """The subsets that are named in the data itself, such as robomimic's `train` and `valid`."""
         present = set(self._keys)
         named = {name: set(keys) for name, keys in self.loader.list_splits().items()}
         absent = set().union(*named.values()).difference(present)
         absent = absent and absent.difference(self.loader.list_episodes())
         if absent:
-            warn(
-                f"the splits name {len(absent)} episode(s) that the data lacks: {listing(sorted(absent), 5)}"
-            )
-        return {name: self._with([key for key in self._keys if key in keys]) for name, keys in named.items()}
+            examples = listing(sorted(absent), 5)
+            warn(f"the splits name {len(absent)} episode(s) that the data lacks: {examples}")
+        return {name: self._subset(key for key in self._keys if key in keys) for name, keys in named.items()}
 
     def __len__(self) -> int:
         return len(self._keys)
 
     def __getitem__(self, which: int | str) -> dict[str, np.ndarray]:
-        """One formatted episode, never augmented."""
+        """Read one episode, formatted but never augmented."""
         if isinstance(which, slice):
             raise StreamtrainError(
                 "a dataset cannot be sliced. Use select(dataset.episode_keys[START:STOP])."
             )
-        key = self._find(which) if isinstance(which, str) else self._keys[which]
+        key = self._find_key(which) if isinstance(which, str) else self._keys[which]
         try:
-            columns = self._readable_columns(key)
-            return {name: column.read() for name, column in columns.items()}
+            return {name: column.read() for name, column in self._readable_columns(key).items()}
         except Exception as error:
             raise blame(self.loader, key, error) from error
 
@@ -84,25 +82,25 @@ class Dataset:
         return (self[index] for index in range(len(self)))
 
     def select(self, keys: Iterable[str | int] | str | int) -> Self:
-        """These episodes alone. Each is a key, or the number that ends one: 2 for `episode_2.hdf5`."""
+        """A subset of the episodes. Give keys, or the numbers that end them: 2 for `episode_2.hdf5`."""
         wanted = keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
-        return self._with(list(dict.fromkeys(self._find(str(key)) for key in wanted)))
+        return self._subset(dict.fromkeys(self._find_key(str(key)) for key in wanted))
 
     def sample(self, count: int, seed: int = 0) -> Self:
-        """`count` episodes chosen at random, in their present order."""
+        """A random subset of `count` episodes, in their original order."""
         if not isinstance(count, int | np.integer) or not 0 < count <= len(self):
             raise StreamtrainError(f"cannot choose {count} of the {len(self)} episodes")
-        return self._cut(count, seed)[0]
+        return self._random_split(count, seed)[0]
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
-        """Two random, disjoint parts, the first with `fraction` of the episodes.
+        """Split into two random, disjoint datasets, the first with `fraction` of the episodes.
 
         Neither is empty unless `fraction` is 0 or 1, or there is only one episode.
         """
         if not 0 <= fraction <= 1:
-            raise StreamtrainError(f"the fraction of a split lies between 0 and 1, not {fraction}")
+            raise StreamtrainError(f"the fraction of a split must be between 0 and 1, not {fraction}")
         count = round(fraction * len(self))
-        return self._cut(max(1, min(count, len(self) - 1)) if 0 < fraction < 1 else count, seed)
+        return self._random_split(max(1, min(count, len(self) - 1)) if 0 < fraction < 1 else count, seed)
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}: {field}" for name, field in self.spec.items()) if self._keys else ""
@@ -114,26 +112,26 @@ class Dataset:
         except Exception:
             if not unreadable_fields(self):
                 raise
-        return open_episode(self.loader, key, list(self.spec), None)  # less a camera that has no videos
+        return open_episode(self.loader, key, list(self.spec), None)  # without the unreadable fields
 
-    def _with(self, keys: Sequence[str]) -> Self:
+    def _subset(self, keys: Iterable[str]) -> Self:
         part = copy.copy(self)
-        part._keys = keys
+        part._keys = list(keys)
         for derived in ("splits", "_key_set"):
             vars(part).pop(derived, None)
         return part
 
-    def _cut(self, count: int, seed: int) -> tuple[Self, Self]:
+    def _random_split(self, count: int, seed: int) -> tuple[Self, Self]:
         check_whole("`seed`", seed, 0)
         order = np.random.default_rng(seed).permutation(len(self))
         first, second = ([self._keys[i] for i in np.sort(part)] for part in (order[:count], order[count:]))
-        return self._with(first), self._with(second)
+        return self._subset(first), self._subset(second)
 
     @cached_property
     def _key_set(self) -> frozenset[str]:
         return frozenset(self._keys)
 
-    def _find(self, name: str) -> str:
+    def _find_key(self, name: str) -> str:
         if name in self._key_set:
             return name
         matches = [key for key in self._keys if name.isdecimal() and _last_number(key) == int(name)]
@@ -144,7 +142,7 @@ class Dataset:
         return matches[0]
 
     def _describe(self, fields: Sequence[str] | None, describe: _Describer | None = None) -> Description:
-        """The first spec that two episodes agree on, so that one odd episode does not define the rest."""
+        """Find the first spec that two episodes agree on, so that one odd episode does not define it."""
         seen: list[Description] = []
         failure: EpisodeError | None = None
         for key in self._keys:
@@ -166,7 +164,7 @@ class Dataset:
         votes = [_numeric(spec) for spec, _ in seen]
         return max(seen, key=lambda found: (votes.count(_numeric(found[0])), len(found[0])))
 
-    def _narrowed_spec(self, fields: Sequence[str]) -> Spec:
+    def _spec_of_fields(self, fields: Sequence[str]) -> Spec:
         if not fields:
             raise StreamtrainError("`fields` is empty. Name at least one field, or pass None for all.")
         spec, errors = self._describe(fields)
@@ -176,7 +174,7 @@ class Dataset:
         return {name: spec[name] for name in fields}
 
 
-def settle_spec(dataset: Dataset, describe: _Describer | None = None) -> Spec:
+def resolve_spec(dataset: Dataset, describe: _Describer | None = None) -> Spec:
     """Find `dataset.spec` if it is not yet known, with `describe` in place of `describe_episode`."""
     if "spec" not in vars(dataset):
         spec, errors = dataset._describe(None, describe)
@@ -189,8 +187,8 @@ def settle_spec(dataset: Dataset, describe: _Describer | None = None) -> Spec:
 
 
 def unreadable_fields(dataset: Dataset) -> dict[str, EpisodeError]:
-    """Those that `spec` leaves out, since the first episodes cannot give them."""
-    settle_spec(dataset)
+    """The fields that `spec` leaves out because the first episodes fail to read them, with the errors."""
+    resolve_spec(dataset)
     return dataset._unreadable
 
 
@@ -203,7 +201,7 @@ def _numeric(spec: Spec) -> Spec:
     return {name: field for name, field in spec.items() if field.is_numeric}
 
 
-def _listed(loader: EpisodeLoader) -> Sequence[str]:
+def _list_keys(loader: EpisodeLoader) -> Sequence[str]:
     method = f"{type(loader).__name__}.list_episodes()"
     listed = loader.list_episodes()
     if isinstance(listed, str) or not isinstance(listed, Iterable):

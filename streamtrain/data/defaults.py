@@ -1,4 +1,4 @@
-"""Which fields go in and come out when the user does not say, judged by their names."""
+"""Guesses the default inputs and outputs of a policy from the names of a dataset's fields."""
 
 import re
 from dataclasses import dataclass
@@ -25,27 +25,27 @@ _OBSERVATION_WORDS = {"obs", "observation", "observations"}
 
 @dataclass(frozen=True)
 class Defaults:
-    """What `fit` uses for a dataset unless it is told otherwise."""
+    """The inputs, outputs and related settings that `fit` uses for a dataset by default."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]  # as given to --outputs; empty where the data has no action
     history: int = 1  # steps stacked inside the model
     notes: tuple[str, ...] = ()  # shown before training, such as how rows were aligned
-    no_loss: str | None = None  # a field that flags rows whose action means nothing, as RLDS's is_last
+    no_loss: str | None = None  # a field that flags rows with no real action, such as RLDS's is_last
 
 
 def words_of(name: str) -> list[str]:
-    """In lower case, whether the name is in snake case or in camel case."""
+    """Split a snake-case or camel-case name into lower-case words."""
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
 
 
 def role(name: str) -> str:
-    """`future`, `reward`, `action`, `flag`, `bookkeeping`, `observation` or `other`."""
+    """Classify a field as `future`, `reward`, `action`, `flag`, `bookkeeping`, `observation` or `other`."""
     if name == MASK:
         return "bookkeeping"
     words = words_of(name)
-    for found, marks in _ROLES.items():
-        if marks.intersection(words):
+    for found, keywords in _ROLES.items():
+        if keywords.intersection(words):
             return found
     if _BOOKKEEPING.fullmatch(name):
         return "bookkeeping"
@@ -53,7 +53,7 @@ def role(name: str) -> str:
 
 
 def action_fields(spec: Spec) -> tuple[str, ...]:
-    """The field called `action` or the like, or else every field nested under such a name."""
+    """The field named `action` or similar, or else every field nested under such a name."""
     numeric = [name for name, field in spec.items() if field.is_numeric and field.size]
     for stem in _ACTION_NAMES:
         exact = [name for name in numeric if name.lower() == stem]
@@ -64,7 +64,7 @@ def action_fields(spec: Spec) -> tuple[str, ...]:
 
 
 def guess_defaults(spec: Spec) -> Defaults:
-    """Observations in and actions out. Never the label, the future, a reward or a flag in."""
+    """Predict actions from observations. An action, future value, reward or flag is never an input."""
     roles = {name: role(name) for name, field in spec.items() if field.is_numeric and field.size}
     wanted = "observation" if "observation" in roles.values() else "other"
     return Defaults(tuple(name for name in roles if roles[name] == wanted), action_fields(spec))

@@ -1,4 +1,4 @@
-"""The path of one episode through a loader's methods, and the checks on what comes out."""
+"""Runs a loader's `load`, `format` and `augment` on one episode, and checks the results."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,10 +18,10 @@ Description = tuple[Spec, dict[str, EpisodeError]]
 
 
 def formatted(loader: EpisodeLoader, key: str) -> Mapping[str, Any]:
-    """What `load` and `format` give, by field: values, or columns that are still unread."""
+    """Load and format an episode. Each field is a value, or a column that is still unread."""
     formats = overrides(loader, "format")
     episode = _checked(loader.load(key), "load", formats)
-    return _unwrapped(_checked(loader.format(_private(episode)), "format") if formats else episode)
+    return _unwrapped(_checked(loader.format(_mutable_copy(episode)), "format") if formats else episode)
 
 
 def open_episode(
@@ -31,11 +31,7 @@ def open_episode(
     rng: np.random.Generator | None,
     entries: Mapping[str, Any] | None = None,
 ) -> Columns:
-    """Load and format an episode, and augment it if `rng` is given. The columns have equal lengths.
-
-    Args:
-        entries: the formatted episode, if it is at hand.
-    """
+    """Load and format an episode, unless `entries` holds it already, and augment it if `rng` is given."""
     entries = formatted(loader, key) if entries is None else entries
     if rng is not None and overrides(loader, "augment"):
         entries = augmented(loader, entries, rng)
@@ -45,7 +41,7 @@ def open_episode(
 def augmented(
     loader: EpisodeLoader, entries: Mapping[str, Any], rng: np.random.Generator
 ) -> Mapping[str, Any]:
-    episode = _private(dict(entries))
+    episode = _mutable_copy(dict(entries))
     if any(isinstance(value, Column) for value in episode.values()):
         episode = LazyEpisode(episode)
     with generators_seeded(loader, rng):
@@ -53,7 +49,7 @@ def augmented(
 
 
 def columns_of(entries: Mapping[str, Any], fields: Sequence[str] | None) -> Columns:
-    """The named fields of a formatted episode, or all, as columns of equal length."""
+    """Turn the named fields of a formatted episode, or all of them, into columns of equal length."""
     if fields is None or not all(name in entries for name in fields):
         entries = dict(flattened(entries))
     if fields is not None:
@@ -66,7 +62,7 @@ def columns_of(entries: Mapping[str, Any], fields: Sequence[str] | None) -> Colu
 def each_column(
     loader: EpisodeLoader, key: str, fields: Container[str] | None
 ) -> Iterator[tuple[str, Column | EpisodeError]]:
-    """Each field by itself, or its error, so that one bad field hides no other. Lengths are unchecked."""
+    """Yield each field's column or its error, so that one bad field hides no other. Lengths may differ."""
     for name, value in flattened(formatted(loader, key)):
         if fields is None or name in fields:
             try:
@@ -79,7 +75,7 @@ def each_column(
 
 
 def describe_episode(loader: EpisodeLoader, key: str, fields: Container[str] | None) -> Description:
-    """The spec of each field that has one, and the error of each other."""
+    """The spec of an episode's readable fields, and the error of each unreadable field."""
     found = dict(each_column(loader, key, fields))
     if not found and fields is None:
         raise StreamtrainError("it is empty")
@@ -87,8 +83,8 @@ def describe_episode(loader: EpisodeLoader, key: str, fields: Container[str] | N
     return spec, {name: error for name, error in found.items() if isinstance(error, EpisodeError)}
 
 
-def default_field(lengths: Mapping[str, int]) -> str:
-    """The field whose number of rows is the episode's: the action, or else one that most agree with."""
+def reference_field(lengths: Mapping[str, int]) -> str:
+    """The field that defines the episode's length: the action, or else one with the most common length."""
     counts = list(lengths.values())
     return max(lengths, key=lambda name: (role(name) == "action", counts.count(lengths[name])))
 
@@ -102,16 +98,16 @@ def spec_of(columns: Columns) -> Spec:
 
 
 def check_against(columns: Columns, spec: Spec) -> None:
-    """Refuse an episode whose steps cannot share a batch with those of the others."""
+    """Reject an episode whose shapes or dtypes do not match `spec`, since it could not share a batch."""
     for name, column in columns.items():
         expected = spec[name]
-        if column.shape[1:] != expected.shape or not _fits(column.dtype, expected.dtype):
+        if column.shape[1:] != expected.shape or not _dtype_fits(column.dtype, expected.dtype):
             found = FieldSpec(column.shape[1:], column.dtype)
             raise StreamtrainError(f"field {name!r} is {found} here, but {expected} in the first episode")
 
 
 def blame(loader: EpisodeLoader, key: str, error: Exception) -> EpisodeError:
-    """The error to report for `key`. It holds the traceback as text, so it can leave a process."""
+    """Wrap `error` as the `EpisodeError` of `key`, with the traceback as text so that it can be pickled."""
     if isinstance(error, EpisodeError):
         return error
     if isinstance(error, StreamtrainError):
@@ -120,34 +116,34 @@ def blame(loader: EpisodeLoader, key: str, error: Exception) -> EpisodeError:
     trace = own_traceback(error)
     if not is_built_in(loader):
         return EpisodeError(key, f"{summary}\n\n{trace}")
-    # In a built-in reader the fault lies in the file, and the reader's own lines would be noise.
-    blamed = EpisodeError(key, f"cannot be read ({summary})")
-    blamed.add_note(trace)
-    return blamed
+    # With a built-in loader the file is at fault, so the traceback stays out of the message.
+    wrapped = EpisodeError(key, f"cannot be read ({summary})")
+    wrapped.add_note(trace)
+    return wrapped
 
 
 def _unwrapped(episode: Mapping[str, Any]) -> Mapping[str, Any]:
     return episode.entries if isinstance(episode, LazyEpisode) else episode
 
 
-def _fits(found: np.dtype, expected: np.dtype) -> bool:
+def _dtype_fits(found: np.dtype, expected: np.dtype) -> bool:
     if found == expected or found.kind == expected.kind == "f":
         return True
     return found.kind not in "biuf" if expected.kind not in "biuf" else np.can_cast(found, expected)
 
 
-def _checked(episode: Any, method: str, anything_goes: bool = False) -> Any:
-    if not anything_goes and not isinstance(episode, Mapping):
+def _checked(episode: Any, method: str, any_type: bool = False) -> Any:
+    if not any_type and not isinstance(episode, Mapping):
         raise StreamtrainError(f"{method}() must return a dict of arrays, not {type(episode).__name__}")
     return episode
 
 
-def _private(value: Any) -> Any:
-    """A copy that `format` and `augment` may change in place, even if the loader keeps the original."""
+def _mutable_copy(value: Any) -> Any:
+    """Copy an episode so that `format` and `augment` can change it in place, even if the loader keeps it."""
     if isinstance(value, LazyEpisode):
-        return LazyEpisode(_private(value.entries))
+        return LazyEpisode(_mutable_copy(value.entries))
     if isinstance(value, dict):
-        return {name: _private(item) for name, item in value.items()}
+        return {name: _mutable_copy(item) for name, item in value.items()}
     return np.array(value) if isinstance(value, np.ndarray) else value
 
 
@@ -169,10 +165,10 @@ def _column(name: str, value: Any) -> Column:
 
 
 def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
-    """Columns of one length. A single value, such as an instruction, is repeated on every row."""
+    """Make columns of equal length. A single value, such as an instruction, is repeated on every row."""
     columns = {name: _column(name, entries[name]) for name in names}
     counts = {column.shape[:1] for column in columns.values()}
-    if len(counts) == 1 and (0,) < counts.pop() <= (MOST_STEPS,):  # as nearly always
+    if len(counts) == 1 and (0,) < counts.pop() <= (MOST_STEPS,):  # fast path for the common case
         return columns
     lengths = {name: column.shape[0] for name, column in columns.items() if column.shape}
     if not lengths:
@@ -180,7 +176,7 @@ def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
         lengths = {"": next((column.shape[0] for column in others if column.shape), 0)}
     length = max(lengths.values())
     if min(lengths.values()) != length:
-        raise StreamtrainError(_mismatch(lengths))
+        raise StreamtrainError(_mismatch_message(lengths))
     if length == 0:
         raise StreamtrainError("it is empty")
     if length > MOST_STEPS:
@@ -191,11 +187,11 @@ def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
     return columns
 
 
-def _mismatch(lengths: dict[str, int]) -> str:
-    default = default_field(lengths)
-    odd = {name: rows for name, rows in lengths.items() if rows != lengths[default]}
-    message = listing(f"{name!r} has {rows} rows" for name, rows in odd.items())
-    message = f"field {message}, but {default!r} has {lengths[default]}. Every field needs one row per step"
-    if set(odd.values()) == {lengths[default] + 1}:
+def _mismatch_message(lengths: dict[str, int]) -> str:
+    reference = reference_field(lengths)
+    odd = {name: rows for name, rows in lengths.items() if rows != lengths[reference]}
+    found = listing(f"{name!r} has {rows} rows" for name, rows in odd.items())
+    message = f"field {found}, but {reference!r} has {lengths[reference]}. Every field needs one row per step"
+    if set(odd.values()) == {lengths[reference] + 1}:
         message += "; if the extra row is the final observation, drop it in load()"
     return message

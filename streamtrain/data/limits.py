@@ -1,4 +1,4 @@
-"""The limit on what a file may make us allocate. A damaged header can claim any size."""
+"""Limits on the memory that reading a file may allocate. A damaged header can claim any size."""
 
 import os
 
@@ -19,11 +19,11 @@ def _limit() -> int:
 
 
 def check_size(what: str, size: int) -> None:
-    """Call it before allocating `size` bytes on a file's word. `what` names the file or field."""
+    """Reject a size that a file claims, before allocating it. `what` names the file or field."""
     if size < 0:
         raise StreamtrainError(f"{what} claims a negative size, so it is damaged")
     if size > 1 << 20 and size > (limit := _limit()):
         raise StreamtrainError(
             f"{what} would take {format_bytes(size)}, above the limit of {format_bytes(limit)} for one read. "
-            f"If the file is sound, use --window, or raise the limit with {_VARIABLE}."
+            f"If the file is intact, use --window, or raise the limit with {_VARIABLE}."
         )

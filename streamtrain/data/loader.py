@@ -1,4 +1,4 @@
-"""The class that users extend to bring their own episodes."""
+"""`EpisodeLoader`: the class that users extend to read their own episodes."""
 
 import copy
 import os
@@ -15,7 +15,7 @@ Episode = MutableMapping[str, Any]
 
 
 class EpisodeLoader:
-    """Says which episodes exist and how to read one.
+    """Lists the episodes of a dataset and reads them.
 
     An episode maps field names to arrays, time first, all with the same number of rows. Row t holds an
     observation and the action chosen from it.
@@ -46,7 +46,7 @@ class EpisodeLoader:
         return ()
 
     def list_splits(self) -> Mapping[str, Sequence[str]]:
-        """Named subsets of the keys. `fit` trains on `train` and holds out `valid`, `val` or `test`."""
+        """Named subsets of the keys. `fit` trains on `train` and validates on `valid`, `val` or `test`."""
         return {}
 
     def default_fields(self, spec: Spec) -> Defaults:
@@ -55,7 +55,7 @@ class EpisodeLoader:
 
 
 class Wrapping(EpisodeLoader):
-    """A loader that reads through others, and so is only as well known as they are."""
+    """A loader that wraps other loaders. The checks below look at those instead of the wrapper."""
 
     loaders: Sequence[EpisodeLoader]
 
@@ -69,7 +69,7 @@ def is_built_in(loader: EpisodeLoader) -> bool:
 
 
 def has_built_in_load(loader: EpisodeLoader) -> bool:
-    """Only such a `load` is known to be deterministic, and to note the files that it reads."""
+    """Whether `load` is built in. Only then is it known to be deterministic and to record its files."""
     return all(
         str(getattr(leaf.load, "__module__", "")).startswith("streamtrain.") for leaf in leaves(loader)
     )
@@ -81,27 +81,27 @@ def overrides(loader: EpisodeLoader, method: str) -> bool:
     return any(getattr(getattr(leaf, method), "__func__", None) is not default for leaf in leaves(loader))
 
 
-_AT_FIRST = "_attributes_at_first"
+_INITIAL = "_initial_attributes"
 
 
-def note_attributes(loader: EpisodeLoader) -> None:
-    """Before any load: remember which attributes exist, and which of them are still empty."""
+def remember_attributes(loader: EpisodeLoader) -> None:
+    """Record which attributes a loader has before any `load`, and which of them are still empty."""
     attributes = vars(loader)
     empty = {
         name: copy.copy(value)
         for name, value in attributes.items()
         if value is None or (isinstance(value, dict | list | set) and not value)
     }
-    attributes.setdefault(_AT_FIRST, (set(attributes), empty))
+    attributes.setdefault(_INITIAL, (set(attributes), empty))
 
 
-def as_before_loading(loader: EpisodeLoader, can_travel: Callable[[object], bool]) -> dict[str, Any]:
-    """Its attributes, less the files and connections that `load` has opened in this process."""
+def picklable_attributes(loader: EpisodeLoader, can_pickle: Callable[[object], bool]) -> dict[str, Any]:
+    """A loader's attributes, without the files and connections that `load` has opened in this process."""
     attributes = dict(vars(loader))
-    known, empty = attributes.pop(_AT_FIRST, (set(attributes), {}))
+    known, empty = attributes.pop(_INITIAL, (set(attributes), {}))
     for name, value in list(attributes.items()):
-        if name in empty and not can_travel(value):
+        if name in empty and not can_pickle(value):
             attributes[name] = empty[name]
-        elif name not in known and not can_travel(value):
+        elif name not in known and not can_pickle(value):
             del attributes[name]
     return attributes

@@ -1,4 +1,4 @@
-"""What a loader process reads of an episode: its numeric fields, checked against the dataset's."""
+"""`Reader`: opens the numeric fields of an episode and checks them against the dataset's spec."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,19 +30,19 @@ class Reader:
 
     @property
     def is_random(self) -> bool:
-        """Whether `open` has any use for an `rng`."""
+        """Whether the result of `open` depends on its `rng`."""
         return overrides(self.loader, "augment")
 
     def open(
         self, key: str, rng: np.random.Generator | None = None, entries: Mapping[str, Any] | None = None
     ) -> Columns:
-        """Augments if `rng` is given. Callers pass any exception through `episode.blame`."""
+        """Open an episode, augmented if `rng` is given. Callers wrap exceptions with `episode.blame`."""
         columns = self._derive(open_episode(self.loader, key, self.fields, rng, entries), key, rng)
         check_against(columns, self.spec)
         return columns
 
     def counted_rows(self, name: str, columns: Columns) -> np.ndarray | None:
-        """Bool [T]: the rows of a column that hold real values. None if all do."""
+        """A bool `[T]` mask of the rows of a column that hold real values, or None if all do."""
         return None
 
     def is_label(self, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Makes every source of randomness in users' code repeatable, whichever process it runs in."""
+"""Seeds the random generators that users' code draws from, so results are the same in any process."""
 
 import hashlib
 import random
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 _legacy: Any = np.random
-_MAKERS: dict[type, Callable[[int], object]] = {
+_GENERATOR_FACTORIES: dict[type, Callable[[int], object]] = {
     np.random.Generator: np.random.default_rng,
     np.random.RandomState: np.random.RandomState,
     random.Random: random.Random,
@@ -28,11 +28,11 @@ def generators_seeded(loader: object, rng: np.random.Generator) -> Iterator[None
     Otherwise each loader process would repeat the draws of the others.
     """
     saved = _legacy.get_state(), random.getstate()
-    own = {name: value for name, value in vars(loader).items() if type(value) in _MAKERS}
+    own = {name: value for name, value in vars(loader).items() if type(value) in _GENERATOR_FACTORIES}
     seeds = rng.integers(2**32, size=2 + len(own)).tolist()
     _legacy.seed(seeds.pop())
     random.seed(seeds.pop())
-    vars(loader).update({name: _MAKERS[type(value)](seeds.pop()) for name, value in own.items()})
+    vars(loader).update({name: _GENERATOR_FACTORIES[type(value)](seeds.pop()) for name, value in own.items()})
     try:
         yield
     finally:
@@ -42,20 +42,20 @@ def generators_seeded(loader: object, rng: np.random.Generator) -> Iterator[None
 
 
 class GlobalGenerators:
-    """An episode's own copy of NumPy's and Python's global generators, where several share a process."""
+    """One episode's copy of NumPy's and Python's global generators, for episodes that share a process."""
 
     def __init__(self, seed: int) -> None:
         self._numpy = np.random.MT19937([seed, 2])
         self._python = random.Random(seed).getstate()
 
     @contextmanager
-    def standing_in(self) -> Iterator[None]:
-        former = _legacy.get_bit_generator(), random.getstate()
+    def installed(self) -> Iterator[None]:
+        saved = _legacy.get_bit_generator(), random.getstate()
         _legacy.set_bit_generator(self._numpy)
         random.setstate(self._python)
         try:
             yield
         finally:
             self._python = random.getstate()
-            _legacy.set_bit_generator(former[0])
-            random.setstate(former[1])
+            _legacy.set_bit_generator(saved[0])
+            random.setstate(saved[1])

@@ -1,4 +1,4 @@
-"""How users name a part of a field, `FIELD[START:STOP]`, and several joined with commas."""
+"""Parses selections of fields: `FIELD`, `FIELD[START:STOP]`, or several of these joined with commas."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -14,7 +14,7 @@ _PART = re.compile(r"(?P<field>.+)\[(?!\])(?P<start>-?\d+)?(?P<colon>:(?P<stop>-
 @dataclass(frozen=True)
 class Selection:
     field: str
-    part: tuple[int | None, int | None] | None = None  # of the last axis
+    part: tuple[int | None, int | None] | None = None  # start and stop on the last axis
 
     @classmethod
     def parse(cls, text: str, names: Collection[str]) -> "Selection":
@@ -30,7 +30,7 @@ class Selection:
         return cls(field, (start, stop))
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        """From `[N, ...]` values of the field."""
+        """Select from the `[N, ...]` values of the field."""
         if self.part is None:
             return rows
         if rows.ndim < 2 or not range(rows.shape[-1])[slice(*self.part)]:
@@ -43,20 +43,18 @@ class Selection:
 
 
 def parse_joined(text: str, names: Collection[str]) -> tuple[Selection, ...]:
-    """`a,b[0:3]`. A stored name may hold a comma itself."""
-    segments = [text] if text in names else [segment.strip() for segment in text.split(",")]
-    return tuple(Selection.parse(segment, names) for segment in segments)
+    """Parse a list such as `a,b[0:3]`. A field's own name may contain a comma."""
+    parts = [text] if text in names else [part.strip() for part in text.split(",")]
+    return tuple(Selection.parse(part, names) for part in parts)
 
 
 def joined(selections: Sequence[Selection], fields: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The selections of `[N, ...]` fields, side by side on the last axis."""
+    """Concatenate the selections from `[N, ...]` fields along the last axis."""
     parts = [selection.take(fields[selection.field]) for selection in selections]
     if len(parts) == 1:
         return parts[0]
     parts = [part[:, None] if part.ndim == 1 else part for part in parts]
     if len({part.shape[1:-1] for part in parts}) > 1:
-        shapes = " and ".join(
-            f"{name} {list(part.shape[1:])}" for name, part in zip(selections, parts, strict=True)
-        )
-        raise StreamtrainError(f"cannot join {shapes}: all axes but the last must agree")
+        shapes = (f"{name} {list(part.shape[1:])}" for name, part in zip(selections, parts, strict=True))
+        raise StreamtrainError(f"cannot join {' and '.join(shapes)}: all axes but the last must agree")
     return np.concatenate(parts, axis=-1)

@@ -1,4 +1,4 @@
-"""Means and spreads that stay exact for any dtype and magnitude."""
+"""Means and standard deviations that stay accurate for any dtype and magnitude."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -23,16 +23,15 @@ class Moments:
 
     @classmethod
     def of(cls, rows: np.ndarray) -> Self:
-        """From finite rows `[N, ...]` with N > 0."""
+        """Compute the statistics of finite rows `[N, ...]`, with N > 0."""
         values = rows.astype(np.float64)
         low, high = values.min(axis=0), values.max(axis=0)
         whole = rows.dtype.kind != "f" or bool((np.rint(values) == values).all())
-        centre, reach = low / 2 + high / 2, high / 2 - low / 2
+        centre, radius = low / 2 + high / 2, high / 2 - low / 2
         values -= centre
-        values /= np.where(reach > 0, reach, 1)
-        return cls(
-            len(rows), centre + values.mean(axis=0) * reach, values.std(axis=0) * reach, low, high, whole
-        )
+        values /= np.where(radius > 0, radius, 1)
+        mean, std = centre + values.mean(axis=0) * radius, values.std(axis=0) * radius
+        return cls(len(rows), mean, std, low, high, whole)
 
     def merged(self, other: "Moments | None") -> "Moments":
         if other is None:
@@ -56,9 +55,9 @@ class Moments:
 
     @property
     def still(self) -> np.ndarray:
-        """Columns that hardly vary. Dividing by their spread would turn sensor noise into a signal.
+        """A mask of the nearly constant columns. Standardising them would turn sensor noise into a signal.
 
-        The bar is 1e-6, lowered in proportion for a field whose values are all far below 1.
+        The threshold is 1e-6, lowered in proportion for a field whose values are all far below 1.
         """
         return self.std <= STILL_SPREAD * min(1.0, float(self.magnitude.max()))
 

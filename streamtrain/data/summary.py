@@ -1,4 +1,4 @@
-"""One look at an episode: is it usable, how long is it, what does it hold."""
+"""Reads one episode to check that it is usable, and to find its length, digest and statistics."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from streamtrain.data.reader import Reader
 from streamtrain.data.statistics import Moments, Statistics, merge_into
 from streamtrain.errors import StreamtrainError
 
-_BLOCK_VALUES = 1 << 20  # read at a time, so that an episode may be larger than memory
+_BLOCK_VALUES = 1 << 20  # values read at a time, so that an episode may be larger than memory
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class Summary:
     length: int
     digest: str  # of the values read; the same wherever and however the episode is stored
     statistics: Statistics  # per element; for images per channel, and none for uint8 images
-    held_bytes: int = 0  # that `load` and `format` bring into memory, needed or not
+    held_bytes: int = 0  # memory taken by the result of `load` and `format`, including unused fields
 
 
 def summarize(reader: Reader, key: str) -> Summary:
-    """Read an episode in blocks and refuse NaN and infinity.
+    """Read an episode in blocks, and reject NaN and infinity.
 
-    uint8 images need no statistics and are costly to decode, so three frames stand for them.
+    uint8 images need no statistics and are slow to decode, so only three of their frames are read.
     """
     entries = formatted(reader.loader, key)
     columns = reader.open(key, None, entries)
@@ -58,7 +58,7 @@ def _held_bytes(value: object) -> int:
 def blocks(
     column: Column, field: FieldSpec, counted: np.ndarray | None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Step numbers and their rows."""
+    """Read a column in blocks. Yields step numbers and their rows, only where `counted` is true."""
     size = max(1, _BLOCK_VALUES // max(1, field.size))
     for start in range(0, column.shape[0], size):
         stop = min(start + size, column.shape[0])

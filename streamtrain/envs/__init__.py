@@ -1,1 +1,1 @@
-"""Acting in Gymnasium environments."""
+"""Runs policies in Gymnasium environments, and records the episodes."""

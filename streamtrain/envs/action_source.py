@@ -1,4 +1,4 @@
-"""How the actions of a collected episode come about: from a policy, an expert, and chance."""
+"""Chooses the actions of a collected episode: from a policy, from an expert, or at random."""
 
 import copy
 import inspect
@@ -10,33 +10,35 @@ import numpy as np
 
 from streamtrain import user_code
 from streamtrain.data.defaults import MASK
-from streamtrain.envs.mapping import flat, to_action
+from streamtrain.envs.mapping import flat_arrays, non_finite, to_action
 from streamtrain.errors import StreamtrainError
 from streamtrain.runtime.policy import RAW_SUFFIX, Arrays
 
 ACTION, EXECUTED, GUIDED = "action", "executed_action", "guided"
 
-_AGREEING = 0.1  # of half a range: continuous actions that are closer count as the same
-WIDEST = 1e6  # bounds beyond this stand for none
+_AGREEMENT_TOLERANCE = 0.1  # continuous actions agree if closer than this fraction of half their range
+WIDEST = 1e6  # larger bounds are treated as unbounded
 
 Expert = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class ActionSource:
-    """With neither a policy nor an expert, actions are random."""
+    """How to choose an episode's actions. With neither a policy nor an expert, they are random."""
 
     labels: bool = False  # the expert is asked at every step, and its answer is the `action`
-    expert_share: float = 0.0  # of the steps, on which the expert is obeyed
-    noise: float = 0.0  # the chance of a random discrete action; or a deviation, in halves of the range
-    spread: np.ndarray | float | None = None  # draw from the policy's logits, or with this deviation
+    expert_share: float = 0.0  # the fraction of steps on which the expert's action is executed
+    noise: float = (
+        0.0  # the probability of a random discrete action, or a continuous one's std in half-ranges
+    )
+    spread: np.ndarray | float | None = None  # if set, sample the policy: by its logits, or with this std
 
 
 class Choice(NamedTuple):
-    action: Any  # the expert's label, or else what was meant
+    action: Any  # the expert's label, or else the action before noise
     executed: Any
-    guided: bool
-    agreed: bool  # the policy would have done as the expert
+    guided: bool  # the expert's action was used
+    agreed: bool  # the policy chose the same action as the expert
 
 
 def expert_from(given: Expert | str | None, flag: str) -> Expert | None:
@@ -46,49 +48,49 @@ def expert_from(given: Expert | str | None, flag: str) -> Expert | None:
 
 
 def half_range(space: Any) -> np.ndarray:
-    """Of a Box; 1 where it has no bounds."""
+    """Half the range of each element of a Box space, or 1 where it is unbounded."""
     half = space.high.astype(np.float64) / 2 - space.low / 2
     return np.where((half > 0) & (half < WIDEST), half, 1.0)
 
 
-class Actor:
-    """For one episode. All of its draws follow from the seed, so the episode can be played again."""
+class ActionChooser:
+    """Chooses the actions of one episode. Its randomness depends only on the seed, so it can be replayed."""
 
     def __init__(
-        self, action_source: ActionSource, expert: Expert | None, env: Any, seed: int, chosen: str | None
+        self, source: ActionSource, expert: Expert | None, env: Any, seed: int, selection: str | None
     ) -> None:
-        self._action_source = action_source
+        self._source = source
         self._env = env
-        self._chosen = chosen
+        self._selection = selection
         self._rng = np.random.default_rng([seed, 3])
-        self._space = copy.deepcopy(env.action_space)  # which environments may share
+        self._space = copy.deepcopy(env.action_space)  # environments may share one space object
         self._space.seed(int(self._rng.integers(2**31)))
         self._expert: Any = None
-        if expert is not None and (action_source.labels or action_source.expert_share):
+        if expert is not None and (source.labels or source.expert_share):
             with user_code.reporting("making the expert"):
                 self._expert = expert() if inspect.isclass(expert) else expert
             signature = inspect.signature(self._expert)
-            self._wanted = {"env", "info"} & set(signature.parameters)
+            self._expert_keywords = {"env", "info"} & set(signature.parameters)
             try:
-                signature.bind(None, **dict.fromkeys(self._wanted))
+                signature.bind(None, **dict.fromkeys(self._expert_keywords))
             except TypeError:
                 raise StreamtrainError(
                     f"an expert takes the observation, and may also take `env` and `info`, not {signature}"
                 ) from None
 
     def choose(self, outputs: Arrays, observation: Any, info: Mapping[str, Any]) -> Choice:
-        action_source, mask = self._action_source, self._mask(info)
-        advice = self._advice(observation, info, mask)
-        guided = advice is not None and self._rng.random() < action_source.expert_share
-        if action_source.spread is not None:
-            drawn = self._drawn(outputs[ACTION + RAW_SUFFIX], action_source.spread)
-            return Choice(drawn, to_action({ACTION: drawn}, self._space, None), False, False)
-        own = to_action(outputs, self._space, self._chosen) if outputs else _random(self._space, mask)
-        meant = executed = advice if guided else own
-        if action_source.noise and (action_source.labels or not guided):
-            executed = self._disturbed(meant, self._space, mask)
-        agreed = advice is not None and _agree(own, advice, self._space)
-        return Choice(advice if action_source.labels else meant, executed, guided, agreed)
+        source, mask = self._source, self._mask(info)
+        expert_action = self._ask_expert(observation, info, mask)
+        guided = expert_action is not None and self._rng.random() < source.expert_share
+        if source.spread is not None:
+            sampled = self._sample(outputs[ACTION + RAW_SUFFIX], source.spread)
+            return Choice(sampled, to_action({ACTION: sampled}, self._space, None), False, False)
+        proposed = to_action(outputs, self._space, self._selection) if outputs else _random(self._space, mask)
+        intended = executed = expert_action if guided else proposed
+        if source.noise and (source.labels or not guided):
+            executed = self._add_noise(intended, self._space, mask)
+        agreed = expert_action is not None and _agree(proposed, expert_action, self._space)
+        return Choice(expert_action if source.labels else intended, executed, guided, agreed)
 
     def _mask(self, info: Mapping[str, Any]) -> np.ndarray | None:
         if MASK not in info or type(self._space).__name__ != "Discrete":
@@ -98,52 +100,49 @@ class Actor:
             raise StreamtrainError(f"info[{MASK!r}] has shape {mask.shape}, but the action is {self._space}")
         return mask.astype(np.int8) if mask.any() else None
 
-    def _advice(self, observation: Any, info: Mapping[str, Any], mask: np.ndarray | None) -> Any:
+    def _ask_expert(self, observation: Any, info: Mapping[str, Any], mask: np.ndarray | None) -> Any:
         if self._expert is None:
             return None
-        offered = {"env": self._env, "info": info}
+        available = {"env": self._env, "info": info}
         with user_code.reporting("the expert"):
-            answer = self._expert(observation, **{name: offered[name] for name in self._wanted})
-        if answer is None and not self._action_source.labels:
+            answer = self._expert(observation, **{name: available[name] for name in self._expert_keywords})
+        if answer is None and not self._source.labels:
             return None
-        values = dict(flat(list(answer) if isinstance(answer, tuple) else answer, ACTION))
+        values = dict(flat_arrays(list(answer) if isinstance(answer, tuple) else answer, ACTION))
         try:
-            if not values or not all(np.isfinite(value).all() for value in values.values()):
+            if not values or non_finite(values):
                 raise StreamtrainError
-            advice = to_action(values, self._space, None)
+            expert_action = to_action(values, self._space, None)
         except StreamtrainError:
             raise StreamtrainError(f"the expert gave {answer!r}, which is not in {self._space}") from None
-        if mask is not None and not mask[advice - self._space.start]:
-            raise StreamtrainError(f"the expert chose {advice}, which info[{MASK!r}] rules out")
-        return advice
+        if mask is not None and not mask[expert_action - self._space.start]:
+            raise StreamtrainError(f"the expert chose {expert_action}, which info[{MASK!r}] rules out")
+        return expert_action
 
-    def _drawn(self, raw: np.ndarray, spread: np.ndarray | float) -> np.ndarray:
+    def _sample(self, raw: np.ndarray, spread: np.ndarray | float) -> np.ndarray:
         if hasattr(self._space, "low"):
             return (raw + spread * self._rng.standard_normal(raw.shape)).astype(np.float32)
         return np.argmax(raw + self._rng.gumbel(size=raw.shape), axis=-1)
 
-    def _disturbed(self, action: Any, space: Any, mask: np.ndarray | None) -> Any:
+    def _add_noise(self, action: Any, space: Any, mask: np.ndarray | None) -> Any:
         if isinstance(space, Mapping):
-            return {key: self._disturbed(action[key], part, None) for key, part in space.items()}
+            return {key: self._add_noise(action[key], part, None) for key, part in space.items()}
+        noise = self._source.noise
         if hasattr(space, "low") and space.dtype.kind == "f":
-            moved = action + self._action_source.noise * half_range(space) * self._rng.standard_normal(
-                space.shape
-            )
+            moved = action + noise * half_range(space) * self._rng.standard_normal(space.shape)
             return np.clip(moved, space.low, space.high).astype(space.dtype)
-        if self._action_source.noise > 1:
-            raise StreamtrainError(
-                f"--noise is a chance for {space}, so at most 1, not {self._action_source.noise:g}"
-            )
-        return _random(space, mask) if self._rng.random() < self._action_source.noise else action
+        if noise > 1:
+            raise StreamtrainError(f"--noise is a probability for {space}, so at most 1, not {noise:g}")
+        return _random(space, mask) if self._rng.random() < noise else action
 
 
 def _random(space: Any, mask: np.ndarray | None) -> Any:
     return space.sample() if mask is None else space.sample(mask)
 
 
-def _agree(own: Any, advice: Any, space: Any) -> bool:
+def _agree(proposed: Any, expert_action: Any, space: Any) -> bool:
     if isinstance(space, Mapping):
-        return all(_agree(own[key], advice[key], part) for key, part in space.items())
+        return all(_agree(proposed[key], expert_action[key], part) for key, part in space.items())
     if hasattr(space, "low") and space.dtype.kind == "f":
-        return bool((np.abs(own - advice) <= _AGREEING * half_range(space)).all())
-    return bool(np.all(own == advice))
+        return bool((np.abs(proposed - expert_action) <= _AGREEMENT_TOLERANCE * half_range(space)).all())
+    return bool(np.all(proposed == expert_action))

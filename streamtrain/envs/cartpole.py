@@ -18,5 +18,5 @@ def make_env(render_mode: str | None = None) -> Any:
 
 
 def expert(observation: Any, env: Any) -> int:
-    """It sees the velocities."""
+    """A linear controller that also reads the hidden velocities."""
     return int(_EXPERT_GAINS @ env.unwrapped.state > 0)

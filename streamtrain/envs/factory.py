@@ -1,9 +1,9 @@
-"""From an id, a reference or a function to something that makes an environment in any process."""
+"""Turns an environment id, reference or function into a factory that works in any process."""
 
 import contextlib
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,13 @@ from streamtrain.errors import StreamtrainError, require
 from streamtrain.settings.definitions import Settings
 from streamtrain.settings.options import literal
 
-# Packages that register their ids on import, by the start of those ids. A namespace is tried as it is.
-_REGISTRARS = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "Meta-World/": "metaworld", "ALE/": "ale_py"}
+# Packages that register their ids on import. For other ids, the namespace is tried as a package name.
+_ID_PACKAGES = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "Meta-World/": "metaworld", "ALE/": "ale_py"}
 
 
 @dataclass(frozen=True)
-class EnvMaker:
-    """`source` is a function, or an `EnvSpec`: a process that never registered the id can use that."""
+class EnvFactory:
+    """Makes an environment. `source` is a function, or an `EnvSpec`, which needs no registered id."""
 
     name: str
     source: Any
@@ -29,14 +29,12 @@ class EnvMaker:
         options = dict(self.options)
         if not callable(self.source):
             if self.source.namespace == "Meta-World":
-                options.setdefault("seed", 0)  # of its list of tasks, which every process must share
+                options.setdefault("seed", 0)  # seeds its task list, which must match in every process
             options |= {"max_episode_steps": self.horizon} if self.horizon else {}
             options |= {"render_mode": render_mode} if render_mode else {}
             return importlib.import_module("gymnasium").make(self.source, **options)
-        parameters = inspect.signature(self.source).parameters
-        if render_mode and any(
-            name == "render_mode" or it.kind is it.VAR_KEYWORD for name, it in parameters.items()
-        ):
+        parameters = inspect.signature(self.source).parameters.values()
+        if render_mode and any(p.name == "render_mode" or p.kind is p.VAR_KEYWORD for p in parameters):
             options["render_mode"] = render_mode
         env = self.source(**options)
         if not all(hasattr(env, part) for part in ("reset", "step", "action_space")):
@@ -57,13 +55,13 @@ class EnvMaker:
 
 
 def is_reference(name: str) -> bool:
-    """`FILE.py:NAME` or `package.module:NAME`, rather than an id such as `module:Task-v0`."""
-    place, _, last = name.rpartition(":")
-    return bool(place) and (place.endswith(".py") or last.isidentifier())
+    """Whether `name` is `FILE.py:NAME` or `package.module:NAME`, rather than an id like `module:Task-v0`."""
+    location, _, last = name.rpartition(":")
+    return bool(location) and (location.endswith(".py") or last.isidentifier())
 
 
 def take_own_envs(values: dict[str, Any]) -> dict[str, Any]:
-    """Take `env` out of the values of settings if it is more than text, and give it by name."""
+    """If the `env` setting holds Python objects, remove it from `values` and return them by name."""
     given = values.get("env")
     items = list(given) if isinstance(given, list | tuple) else [given]
     if given is None or all(isinstance(item, str) for item in items):
@@ -80,18 +78,18 @@ def take_own_envs(values: dict[str, Any]) -> dict[str, Any]:
     return named
 
 
-def env_makers(own: Mapping[str, Any], settings: Settings) -> list[EnvMaker]:
+def env_makers(own: Mapping[str, Any], settings: Settings) -> list[EnvFactory]:
     options = {name: literal(text) for name, text in settings.env_options.items()}
     named = dict(own) or {
         name.rpartition(":")[2] if is_reference(name) else name: name for name in settings.env
     }
     if not own and len(named) < len(settings.env):
         named = {name: name for name in settings.env}
-    return [EnvMaker(name, _source(given), options, settings.horizon) for name, given in named.items()]
+    return [EnvFactory(name, _source(given), options, settings.horizon) for name, given in named.items()]
 
 
 def _source(given: Any) -> Any:
-    gymnasium = require("gymnasium", "envs", "acting in an environment")
+    gymnasium = require("gymnasium", "envs", "running an environment")
     if isinstance(given, gymnasium.Env) or not (isinstance(given, str) or callable(given)):
         raise StreamtrainError(
             f"an environment is given as an id or as a function that makes one, not as {type(given).__name__}"
@@ -99,8 +97,7 @@ def _source(given: Any) -> Any:
     if not isinstance(given, str):
         return given
     if is_reference(given):
-        function: Callable[..., Any] = user_code.load(given, "--env")
-        return function
+        return user_code.load(given, "--env")
     module, _, name = given.rpartition(":")
     if name.endswith(".py"):
         raise StreamtrainError(
@@ -109,7 +106,7 @@ def _source(given: Any) -> Any:
     if module:
         user_code.module_of(f"{module}:_", "--env")
     elif name not in gymnasium.registry:
-        known = (package for start, package in _REGISTRARS.items() if name.startswith(start))
+        known = (package for start, package in _ID_PACKAGES.items() if name.startswith(start))
         if (package := next(known, name.rpartition("/")[0])).isidentifier():
             with contextlib.suppress(ImportError):
                 importlib.import_module(package)

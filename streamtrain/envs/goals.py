@@ -12,14 +12,11 @@ from streamtrain.settings.definitions import Settings
 
 
 def read_goals(settings: Settings, signature: Signature, count: int) -> list[Arrays]:
-    """One for each of `count` episodes."""
+    """Read one goal for each of `count` rollouts, cycling through the episodes of `--goals`."""
     if not settings.goals:
         return [{}] * count
-    names = {
-        port.name: port.name.removeprefix(GOAL_PREFIX)
-        for port in signature.inputs
-        if port.name.startswith(GOAL_PREFIX)
-    }
+    inputs = [port.name for port in signature.inputs]
+    names = {name: name.removeprefix(GOAL_PREFIX) for name in inputs if name.startswith(GOAL_PREFIX)}
     if not names:
         raise StreamtrainError("--goals needs a policy that was trained with --goal")
     dataset = open_dataset(settings.goals)
@@ -32,9 +29,8 @@ def read_goals(settings: Settings, signature: Signature, count: int) -> list[Arr
     for key in dataset.episode_keys[:count]:
         try:
             columns = reader.open(key)
-            goals.append(
-                {name: columns[field].read(length_of(columns) - 1)[0] for name, field in names.items()}
-            )
+            last = length_of(columns) - 1
+            goals.append({name: columns[field].read(last)[0] for name, field in names.items()})
         except Exception as error:
             raise blame(dataset.loader, key, error) from error
     return [goals[number % len(goals)] for number in range(count)]

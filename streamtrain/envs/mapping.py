@@ -1,4 +1,4 @@
-"""Between an environment's observations and actions, and a policy's inputs and outputs."""
+"""Maps an environment's observations to a policy's inputs, and the policy's outputs to actions."""
 
 import math
 import re
@@ -21,11 +21,11 @@ _LEAVES = np.ndarray, np.generic, int, float, list
 
 
 class DivergedError(ArithmeticError):
-    """A simulator has given NaN or infinity."""
+    """A simulator has returned NaN or infinity."""
 
 
-def flat(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
-    """Copies of the arrays of numbers in nested dicts and tuples, under names joined by `/`."""
+def flat_arrays(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield a copy of each numeric array in nested dicts and tuples, named by its path joined with `/`."""
     if isinstance(value, _LEAVES):
         try:
             array = np.array(value)
@@ -35,15 +35,19 @@ def flat(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
             yield name, array
     elif isinstance(value, tuple | Mapping):
         for key, item in enumerate(value) if isinstance(value, tuple) else value.items():
-            yield from flat(item, f"{name}/{key}" if name else str(key))
+            yield from flat_arrays(item, f"{name}/{key}" if name else str(key))
+
+
+def non_finite(arrays: Arrays) -> list[str]:
+    return [name for name, rows in arrays.items() if rows.dtype.kind == "f" and not np.isfinite(rows).all()]
 
 
 class ObservationMapper:
-    """Finds each input of a policy in what an environment gives.
+    """Finds each input of a policy in an environment's observation and info.
 
     Args:
-        given: where the user says that inputs are, as `pos,vel[0:3]`.
-        defined: how fields were made from the dataset's own, which the environment may have too.
+        given: the `--observations` setting: for an input, a selection such as `pos,vel[0:3]`.
+        defined: the `--define` setting of training, which applies if the environment has the same fields.
     """
 
     def __init__(self, signature: Signature, given: Mapping[str, str], defined: Mapping[str, str]) -> None:
@@ -57,19 +61,19 @@ class ObservationMapper:
         self._needs_info = any("info/" in text for text in given.values())
 
     def __call__(self, observation: Any, info: Mapping[str, Any], goal: Arrays) -> Arrays:
-        """A batch of one."""
+        """Return the policy's inputs for one step, as a batch of one."""
         values = self._inputs(self._fields(observation, info), goal) | goal
         try:
             return checked(self._signature, values)
         except StreamtrainError as error:
-            if any(value.dtype.kind == "f" and not np.isfinite(value).all() for value in values.values()):
+            if non_finite(values):
                 raise DivergedError(error) from None
             raise StreamtrainError(
                 f"the environment's observation does not fit the policy: {error} See --observations."
             ) from None
 
     def recorded(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
-        """What a collected episode keeps: the observation, with the fields that were named or are needed."""
+        """The fields to record for a step: the observation, `--observations`, and the policy's inputs."""
         fields = self._fields(observation, info)
         own = {name: value for name, value in fields.items() if not name.startswith("info/")}
         named = {name: self._value(name, fields) for name in self._given}
@@ -77,10 +81,10 @@ class ObservationMapper:
         return own | named | self._inputs(fields, [*named, *goals])
 
     def _fields(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
-        fields = dict(flat(observation, OBSERVATION))
+        fields = dict(flat_arrays(observation, OBSERVATION))
         if isinstance(mask := info.get(MASK), np.ndarray | list | tuple):
             fields[MASK] = np.array(mask, bool)
-        return fields | dict(flat(info, "info")) if self._needs_info else fields
+        return fields | dict(flat_arrays(info, "info")) if self._needs_info else fields
 
     def _inputs(self, fields: Arrays, known: Collection[str]) -> Arrays:
         return {
@@ -100,20 +104,16 @@ class ObservationMapper:
 
     def _locate(self, name: str, fields: Arrays) -> Sequence[Selection]:
         if name in self._given:
-            return _parsed(self._given[name], fields, "--observations")
+            return _parse(self._given[name], fields, "--observations")
         port = next(port for port in self._signature.inputs if port.name == name)
         for target, text in self._defined.items():
-            if target.rpartition(":")[2] == port.name and (parts := _alike(text, fields)):
+            if target.rpartition(":")[2] == port.name and (parts := _translate_definition(text, fields)):
                 return parts
         wanted = "desired_goal" if port.name.startswith(GOAL_PREFIX) else port.name
         if found := namesake(port.name, fields) or namesake(wanted, fields):
             return [Selection(found)]
-        own = [
-            other
-            for other in self._signature.inputs
-            if not other.name.startswith(GOAL_PREFIX) and not other.optional
-        ]
-        if own == [port] and OBSERVATION in fields:
+        required = [p for p in self._signature.inputs if not (p.optional or p.name.startswith(GOAL_PREFIX))]
+        if required == [port] and OBSERVATION in fields:
             return [Selection(OBSERVATION)]
         offered = listing(f"{name} {list(value.shape)}" for name, value in fields.items())
         goals = ", or give --goals" * port.name.startswith(GOAL_PREFIX)
@@ -123,60 +123,62 @@ class ObservationMapper:
         )
 
 
-def _bare(name: str) -> str:
+def _bare_name(name: str) -> str:
     return re.sub(r"^(obs|observations?|actions?)[/.]", "", name).replace(".", "/")
 
 
 def namesake(name: str, names: Collection[str]) -> str | None:
-    """`obs/pos`, `observation.pos` and `pos` all mean `observation/pos`."""
-    return name if name in names else next((other for other in names if _bare(other) == _bare(name)), None)
+    """Find `name` in `names`. `obs/pos`, `observation.pos` and `pos` all match `observation/pos`."""
+    matches = (other for other in names if _bare_name(other) == _bare_name(name))
+    return name if name in names else next(matches, None)
 
 
-def _parsed(text: str, fields: Collection[str], flag: str) -> list[Selection]:
-    spellings = {_bare(name): name for name in fields} | {name: name for name in fields}
+def _parse(text: str, fields: Collection[str], flag: str) -> list[Selection]:
+    spellings = {_bare_name(name): name for name in fields} | {name: name for name in fields}
     try:
         return [Selection(spellings[part.field], part.part) for part in parse_joined(text, spellings)]
     except StreamtrainError as error:
         raise StreamtrainError(f"{flag}: {error}") from None
 
 
-def _alike(text: str, fields: Arrays) -> list[Selection] | None:
-    """A definition in the dataset's names, in those of the environment."""
+def _translate_definition(text: str, fields: Arrays) -> list[Selection] | None:
+    """Translate a definition from the dataset's field names to the environment's, or return None."""
     try:
-        return _parsed(",".join(_bare(segment.strip()) for segment in text.split(",")), fields, "")
+        return _parse(",".join(_bare_name(part.strip()) for part in text.split(",")), fields, "")
     except StreamtrainError:
         return None
 
 
-def to_action(outputs: Arrays, space: Any, chosen: str | None, name: str = "") -> Any:
-    """One step's outputs as a member of an action space. Values are clipped to its bounds."""
+def to_action(outputs: Arrays, space: Any, selection: str | None, name: str = "") -> Any:
+    """Convert one step's outputs, or the `--action` selection of them, to a clipped action of `space`."""
     if isinstance(space, Mapping):
-        if chosen:
+        if selection:
             raise StreamtrainError(f"--action cannot fill {space}. Name the outputs by its keys instead.")
         return {
             key: to_action(outputs, part, None, f"{name}/{key}".lstrip("/")) for key, part in space.items()
         }
     if getattr(space, "shape", None) is None:
         raise StreamtrainError(f"cannot act in {space}. Wrap the environment in a gymnasium.ActionWrapper.")
-    parts = (
-        _parsed(chosen, outputs, "--action") if chosen else [Selection(_default_output(tuple(outputs), name))]
-    )
+    if selection:
+        parts = _parse(selection, outputs, "--action")
+    else:
+        parts = [Selection(_default_output(tuple(outputs), name))]
     value = joined(parts, {part.field: np.asarray(outputs[part.field])[None] for part in parts})[0]
     if value.size != math.prod(space.shape):
         raise StreamtrainError(
-            f"output {_named(parts)} has {value.size} value(s), but the action is {space}. See --action."
+            f"output {_as_text(parts)} has {value.size} value(s), but the action is {space}. See --action."
         )
     value = value.reshape(space.shape)
     if hasattr(space, "low"):
         value = np.minimum(np.maximum(value, space.low), space.high)  # faster than clip
         return (value if space.dtype.kind == "f" else np.rint(value)).astype(space.dtype)
     if hasattr(space, "start") and not space.shape and _is_one_of(value, space):
-        return int(value)  # the usual case, without the cost of `contains`
+        return int(value)  # the common case, without the cost of `contains`
     if hasattr(space, "start"):  # a head has classes from 0, even if the actions start later
         value = np.maximum(value, space.start)
     if (value != np.rint(value)).any() or not space.contains(value.astype(space.dtype)[()]):
         raise StreamtrainError(
-            f"output {_named(parts)} gave {value}, which is not in {space}. "
+            f"output {_as_text(parts)} gave {value}, which is not in {space}. "
             "A discrete action needs a :categorical head."
         )
     return value.astype(space.dtype) if space.shape else int(value)
@@ -186,16 +188,14 @@ def _is_one_of(value: np.ndarray, discrete: Any) -> bool:
     return value.dtype.kind in "iu" and 0 <= int(value) - int(discrete.start) < int(discrete.n)
 
 
-def _named(parts: Sequence[Selection]) -> str:
+def _as_text(parts: Sequence[Selection]) -> str:
     return ",".join(map(str, parts))
 
 
 @cache
 def _default_output(outputs: tuple[str, ...], key: str) -> str:
     actions = [name for name in outputs if role(name) == "action"] or list(outputs)
-    found = (
-        namesake(key, outputs) if key else actions[0] if len(actions) == 1 else namesake("action", outputs)
-    )
+    found = actions[0] if len(actions) == 1 and not key else namesake(key or "action", outputs)
     if found is None:
         remedy = f"Name an output {key}." if key else f"Choose or join them with --action {','.join(actions)}"
         raise StreamtrainError(

@@ -1,4 +1,4 @@
-"""An episode from an environment, as the arrays that `fit` reads."""
+"""Collects the steps of an episode into the arrays that `fit` reads."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,31 +11,31 @@ from streamtrain.runtime.policy import Arrays
 
 
 class Recording:
-    """What was `observed` has one more row than the other fields: the final observation is kept.
+    """The steps of one episode. Observations have one extra row, since the final observation is kept.
 
-    It keeps the arrays that it is given, so they must be copies.
+    It stores the arrays that it is given without copying them.
     """
 
     def __init__(self, observed: Arrays) -> None:
         self._observed = [observed]
         self._steps: list[Mapping[str, Any]] = []
 
-    def add(self, seen: Arrays, done: Mapping[str, Any]) -> None:
-        """An action, and what came of it. A step that is refused leaves the others as they were."""
+    def add(self, observed: Arrays, step: Mapping[str, Any]) -> None:
+        """Add a step's action and results, and the next observation. A rejected step changes nothing."""
         first = self._observed[0]
         if MASK in first:  # an environment may give none once the episode is over
-            seen.setdefault(MASK, np.ones_like(first[MASK]))
-        for row, like in ((seen, first), (done, self._steps[0] if self._steps else done)):
+            observed.setdefault(MASK, np.ones_like(first[MASK]))
+        for row, expected in ((observed, first), (step, self._steps[0] if self._steps else step)):
             if changed := [
                 name
-                for name in {**row, **like}
-                if name not in row or name not in like or row[name].shape != like[name].shape
+                for name in {**row, **expected}
+                if name not in row or name not in expected or row[name].shape != expected[name].shape
             ]:
                 raise StreamtrainError(
                     f"{listing(changed)} came, went or changed shape at step {len(self._steps)} of an episode"
                 )
-        self._observed.append(seen)
-        self._steps.append(done)
+        self._observed.append(observed)
+        self._steps.append(step)
 
     def arrays(self) -> Arrays:
         return {

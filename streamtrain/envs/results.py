@@ -1,4 +1,4 @@
-"""What a set of episodes says about a policy, and how sure that is."""
+"""Summarises rollouts: success rates, returns and lengths, with 95% confidence intervals."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,26 +12,26 @@ from streamtrain.envs.success import Rule
 from streamtrain.errors import listing, warn
 
 _Z = NormalDist().inv_cdf(0.975)
-_RESAMPLES, _AT_ONCE = 2000, 100
+_RESAMPLES, _RESAMPLES_AT_ONCE = 2000, 100
 
 
 def wilson_interval(successes: int, count: int) -> list[float]:
-    """At 95%. Unlike the usual formula, it stays honest at 0% and 100%."""
+    """The 95% Wilson interval of a rate. Unlike the normal approximation, it is valid at 0% and 100%."""
     centre = (successes + _Z**2 / 2) / (count + _Z**2)
-    reach = _Z * math.sqrt(successes * (count - successes) / count + _Z**2 / 4) / (count + _Z**2)
-    return [0.0 if successes == 0 else centre - reach, 1.0 if successes == count else centre + reach]
+    margin = _Z * math.sqrt(successes * (count - successes) / count + _Z**2 / 4) / (count + _Z**2)
+    return [0.0 if successes == 0 else centre - margin, 1.0 if successes == count else centre + margin]
 
 
 def mean_interval(values: Sequence[float]) -> list[float]:
-    """At 95%, by resampling: returns are seldom Gaussian."""
+    """The 95% bootstrap interval of a mean. Returns are seldom Gaussian."""
     rng = np.random.default_rng(0)
-    draws = (rng.choice(values, (_AT_ONCE, len(values))) for _ in range(_RESAMPLES // _AT_ONCE))
-    means = [resamples.mean(axis=1) for resamples in draws]
+    shape = _RESAMPLES_AT_ONCE, len(values)
+    means = [rng.choice(values, shape).mean(axis=1) for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE)]
     return np.quantile(means, [0.025, 0.975]).tolist()
 
 
 def summarize(env: str, outcomes: Sequence[Outcome], rules: Sequence[Rule]) -> dict[str, Any]:
-    """Plain values, fit for JSON. An episode that an error or a crash cut short is a failure."""
+    """Summarise episodes as JSON values. One that ended in an error or a crash counts as a failure."""
     seen = list(dict.fromkeys(name for outcome in outcomes for name in outcome.met))
     keys = sorted({key for outcome in outcomes for key in outcome.info_keys})
     for rule in rules:
@@ -40,11 +40,12 @@ def summarize(env: str, outcomes: Sequence[Outcome], rules: Sequence[Rule]) -> d
                 f"--success: {env} never gave {rule.key!r}, so that counts as not met. It gave: "
                 f"{listing(keys, 20)}"
             )
-    names = [rule.name for rule in rules] or seen or ([] if keys else ["success"])  # or no episode ended
-    wins = {name: sum(outcome.met.get(name, False) for outcome in outcomes) for name in names}
+    # Without any keys, every episode ended in an error, which is a success rate of 0.
+    names = [rule.name for rule in rules] or seen or ([] if keys else ["success"])
+    successes = {name: sum(outcome.met.get(name, False) for outcome in outcomes) for name in names}
     measures = {
         name: {"rate": count / len(outcomes), "interval": wilson_interval(count, len(outcomes))}
-        for name, count in wins.items()
+        for name, count in successes.items()
     }
     main = measures[names[0]] if names else dict.fromkeys(("rate", "interval"))
     returns, lengths = [outcome.total for outcome in outcomes], [outcome.length for outcome in outcomes]
@@ -76,14 +77,11 @@ def summarize(env: str, outcomes: Sequence[Outcome], rules: Sequence[Rule]) -> d
 
 def table_row(result: Mapping[str, Any]) -> dict[str, Any]:
     low, high = result["success_interval"] or (None, None)
-    row = {name: result[name] for name in ("env", "episodes", "success_rate")} | {
-        "success_low": low,
-        "success_high": high,
-    }
+    row = {name: result[name] for name in ("env", "episodes", "success_rate")}
+    row |= {"success_low": low, "success_high": high}
     row |= {name: result[name] for name in ("mean_return", "mean_length", "errors", "crashes")}
-    return row | {
-        f"success/{name}": measure["rate"] for name, measure in list(result["measures"].items())[1:]
-    }
+    others = list(result["measures"].items())[1:]
+    return row | {f"success/{name}": measure["rate"] for name, measure in others}
 
 
 def in_words(result: Mapping[str, Any]) -> str:
@@ -93,6 +91,6 @@ def in_words(result: Mapping[str, Any]) -> str:
     ]
     parts.append("return {:.4g} ({:.4g} to {:.4g})".format(result["mean_return"], *result["return_interval"]))
     parts.append(f"length {result['mean_length']:.4g}")
-    troubles = {"errors": "simulator error(s)", "crashes": "crash(es)", "restarts": "process(es) replaced"}
-    parts += [f"{result[name]} {text}" for name, text in troubles.items() if result[name]]
+    failures = {"errors": "simulator error(s)", "crashes": "crash(es)", "restarts": "process(es) replaced"}
+    parts += [f"{result[name]} {text}" for name, text in failures.items() if result[name]]
     return f"{result['env']}, {result['episodes']} episodes: {', '.join(parts)}"

@@ -1,7 +1,7 @@
-"""The one loop in which a policy acts.
+"""The rollout loop: the policy runs in this process, and the environments in simulator processes.
 
-Episodes take fixed seats in one batch, and all seats step together. So neither the number of processes nor
-their speed can change what the policy computes, down to its rounding.
+Each episode has a fixed slot, which is its row in the policy's batch, and all slots step together. So neither
+the number of processes nor their speed can change what the policy computes, even in its rounding.
 """
 
 import contextlib
@@ -15,11 +15,11 @@ from typing import Any, Self
 import numpy as np
 
 from streamtrain.envs.action_source import Expert
-from streamtrain.envs.factory import EnvMaker
+from streamtrain.envs.factory import EnvFactory
 from streamtrain.envs.goals import read_goals
 from streamtrain.envs.results import summarize
-from streamtrain.envs.simulator import EpisodeConfig, Move, Outcome, Reply, Simulator, episode_name
-from streamtrain.envs.success import OF_THE_WHOLE, parse_rules
+from streamtrain.envs.simulator import EpisodeConfig, Outcome, Reply, Simulator, StepRequest, episode_name
+from streamtrain.envs.success import WHOLE_EPISODE_KEYS, parse_rules
 from streamtrain.envs.video import require_codec
 from streamtrain.errors import EpisodeError, StreamtrainError
 from streamtrain.runtime.policy import Arrays, Policy, State, draw_noise, noise_generator
@@ -27,12 +27,12 @@ from streamtrain.runtime.signature import InputPort, Signature
 from streamtrain.settings.definitions import Settings
 from streamtrain.stream.pool import Pool, PoolRole, WorkerFunction, default_workers
 
-_ROLE = PoolRole("simulator", "running", most_crashes=2)
+_ROLE = PoolRole("simulator", "running", max_crashes=2)
 
 
 @dataclass
 class _EnvSlot:
-    episode_config: EpisodeConfig
+    config: EpisodeConfig
     signature: Signature
     rng: np.random.Generator
     reply: Reply | None = None
@@ -40,7 +40,7 @@ class _EnvSlot:
 
 
 class NoPolicy(Policy):
-    """For episodes of an expert or of chance alone. Its `inputs` are only recorded."""
+    """Stands in for the policy when only an expert or random actions act. Its `inputs` are only recorded."""
 
     def __init__(self, inputs: Sequence[InputPort] = ()) -> None:
         super().__init__(Signature(tuple(inputs), ()))
@@ -53,35 +53,35 @@ class NoPolicy(Policy):
 
 
 class EnvRunner:
-    """One kind of environment, in processes that last until it is closed.
+    """Runs episodes of one environment, in processes that last until the runner is closed.
 
     Args:
         check: called at every step; it stops the episodes by raising.
         live: show the episodes as they run, one at a time.
-        expert: for trials whose conduct asks one.
+        expert: used by episodes whose `ActionSource` asks for one.
     """
 
     def __init__(
         self,
-        maker: EnvMaker,
+        factory: EnvFactory,
         settings: Settings,
         check: Callable[[], None] = lambda: None,
         live: bool = False,
         expert: Expert | None = None,
     ) -> None:
-        self.name = maker.name
-        self._simulator = Simulator(maker, settings, live, expert)
+        self.name = factory.name
+        self._simulator = Simulator(factory, settings, live, expert)
         self._settings = settings
         self._rules = parse_rules(settings.success)
-        if settings.stop_on_success and self._rules and self._rules[0].key in OF_THE_WHOLE:
+        if settings.stop_on_success and self._rules and self._rules[0].key in WHOLE_EPISODE_KEYS:
             raise StreamtrainError(
                 f"cannot --stop-on-success: a rule on {self._rules[0].key} is judged at the end"
             )
         if settings.videos:
             require_codec()
-        self._slots = 1 if live else settings.parallel
-        workers = min(self._slots, default_workers() if settings.workers is None else settings.workers)
-        # A pool of one for each process, since an episode has to stay where its environment is.
+        self._slot_count = 1 if live else settings.parallel
+        workers = min(self._slot_count, default_workers() if settings.workers is None else settings.workers)
+        # One pool per process, since an episode must stay in the process that holds its environment.
         self._stack = contextlib.ExitStack()
         self._pools = [
             self._stack.enter_context(Pool(min(1, workers), settings.load_timeout, _ROLE))
@@ -89,10 +89,10 @@ class EnvRunner:
         ]
         for pool in self._pools:
             self._stack.enter_context(pool.checking(check))
-        self._jobs: list[WorkerFunction] = []
+        self._functions: list[WorkerFunction] = []
 
     def try_out(self, policy: Policy, seed: int) -> None:
-        """One step, to find out now what would go wrong later."""
+        """Run a single step, so that a mismatch with the environment is reported early."""
         (goal,) = read_goals(self._settings, policy.signature, 1)
         self.collect(policy, [EpisodeConfig(seed, goal, horizon=1)])
 
@@ -104,10 +104,10 @@ class EnvRunner:
         episodes: Path | None = None,
         advance: Callable[[], None] = lambda: None,
     ) -> dict[str, Any]:
-        """Play an episode for each seed, with its files in the given folders, and `summarize` them."""
+        """Run one episode per seed and `summarize` them. Videos and episodes go to the given folders."""
         stem = re.sub(r"[^\w.-]+", "_", self.name)
         goals = read_goals(self._settings, policy.signature, len(seeds))
-        rollouts = [
+        configs = [
             EpisodeConfig(
                 seed,
                 goal,
@@ -117,51 +117,44 @@ class EnvRunner:
             for number, (seed, goal) in enumerate(zip(seeds, goals, strict=True))
         ]
         before = self._restarts
-        result = summarize(self.name, self.collect(policy, rollouts, advance), self._rules)
-        films = [
-            str(episode_config.video)
-            for episode_config in rollouts
-            if episode_config.video and episode_config.video.exists()
-        ]
-        return result | {"restarts": self._restarts - before, "videos": films}
+        result = summarize(self.name, self.collect(policy, configs, advance), self._rules)
+        written = [str(config.video) for config in configs if config.video and config.video.exists()]
+        return result | {"restarts": self._restarts - before, "videos": written}
 
     def collect(
-        self, policy: Policy, rollouts: Sequence[EpisodeConfig], advance: Callable[[], None] = lambda: None
+        self, policy: Policy, configs: Sequence[EpisodeConfig], advance: Callable[[], None] = lambda: None
     ) -> list[Outcome]:
-        """In the order of the trials, whose seeds differ. `advance` is called as each ends."""
+        """Run episodes with distinct seeds, and return their outcomes in order. `advance` counts each."""
         outcomes = {}
-        for outcome in self._play(policy, rollouts):
+        for outcome in self._run_episodes(policy, configs):
             outcomes[outcome.seed] = outcome
             advance()
-        return [outcomes[episode_config.seed] for episode_config in rollouts]
+        return [outcomes[config.seed] for config in configs]
 
     def spaces(self) -> tuple[Any, Any]:
-        """Of observations and of actions, once an episode has been played."""
+        """The observation space and the action space. Call it after an episode has run."""
         pool = self._pools[0]
-        observations, actions = pool.result(pool.submit(self._jobs[0], "spaces"))
+        observations, actions = pool.result(pool.submit(self._functions[0], "spaces"))
         return observations, actions
 
     def succeeded(self, outcome: Outcome) -> bool | None:
-        """None if nothing says what success is."""
+        """Whether an episode succeeded, or None if neither a rule nor the environment defines success."""
         return outcome.met.get(self._rules[0].name, False) if self._rules else outcome.met.get("success")
 
-    def _play(self, policy: Policy, rollouts: Sequence[EpisodeConfig]) -> Iterator[Outcome]:
-        """Each episode as it ends."""
-        self._jobs = self._jobs or [pool.job(self._simulator) for pool in self._pools]
-        count = min(self._slots, len(rollouts), policy._most_episodes or len(rollouts))
+    def _run_episodes(self, policy: Policy, configs: Sequence[EpisodeConfig]) -> Iterator[Outcome]:
+        """Yield the outcome of each episode as it ends."""
+        self._functions = self._functions or [pool.register(self._simulator) for pool in self._pools]
+        count = min(self._slot_count, len(configs), policy._most_episodes or len(configs))
         blank = {port.name: np.zeros((1, *port.shape), port.dtype) for port in policy.signature.inputs}
         blank |= {port.name: np.zeros((1, *port.shape), np.float32) for port in policy.signature.noise}
-        waiting, state = deque(rollouts), policy._initial_state(count)
+        waiting, state = deque(configs), policy._initial_state(count)
         slots: dict[int, _EnvSlot] = {}
         while waiting or slots:
             for number in range(count):
                 if number not in slots and waiting:
-                    slots[number] = _EnvSlot(
-                        episode_config := waiting.popleft(),
-                        policy.signature,
-                        noise_generator(episode_config.seed),
-                    )
-            self._advance(slots)
+                    config = waiting.popleft()
+                    slots[number] = _EnvSlot(config, policy.signature, noise_generator(config.seed))
+            self._step_envs(slots)
             rows = [blank] * count
             for number, slot in list(slots.items()):
                 assert slot.reply is not None
@@ -172,10 +165,9 @@ class EnvRunner:
                     rows[number] = slot.reply.inputs | draw_noise(policy.signature, slot.rng)
             if slots:
                 beginning = [number in slots and not slots[number].steps for number in range(count)]
-                state = _afresh(policy, state, beginning)
-                outputs, state = policy._step(
-                    {name: np.concatenate([row[name] for row in rows]) for name in blank}, state
-                )
+                state = _reset_rows(policy, state, beginning)
+                inputs = {name: np.concatenate([row[name] for row in rows]) for name in blank}
+                outputs, state = policy._step(inputs, state)
                 for number, slot in slots.items():
                     slot.steps.append({name: values[number].copy() for name, values in outputs.items()})
 
@@ -184,58 +176,52 @@ class EnvRunner:
 
     def __exit__(self, kind: object, *exception: object) -> None:
         with self._stack, contextlib.suppress(Exception):
-            for pool, job in zip(self._pools, self._jobs, strict=False):
-                if kind is None or not pool.workers:  # else a process may be stuck, and is about to be killed
-                    pool.submit(job, "close").result(timeout=5)
+            for pool, function in zip(self._pools, self._functions, strict=False):
+                if kind is None or not pool.workers:  # after an error, a process may be stuck
+                    pool.submit(function, "close").result(timeout=5)
 
     @property
     def _restarts(self) -> int:
         return sum(pool.replacements for pool in self._pools)
 
-    def _advance(self, slots: dict[int, _EnvSlot]) -> None:
-        """Begin each new episode, and take the latest step of each other."""
-        moves = [
-            Move(number, None if slot.reply else (slot.episode_config, slot.signature), slot.steps[-1:])
+    def _step_envs(self, slots: dict[int, _EnvSlot]) -> None:
+        """Reset the environment of each new episode, and apply the latest outputs in the others."""
+        requests = [
+            StepRequest(number, None if slot.reply else (slot.config, slot.signature), slot.steps[-1:])
             for number, slot in slots.items()
         ]
-        shares = [
-            [move for move in moves if move.slot % len(self._pools) == place]
-            for place in range(len(self._pools))
-        ]
-        sent = [
-            (pool, job, share, pool.submit(job, share))
-            for pool, job, share in zip(self._pools, self._jobs, shares, strict=True)
-            if share
-        ]
-        for pool, job, share, future in sent:
-            blamed: EpisodeError | None = None
+        sent = []
+        for index, (pool, function) in enumerate(zip(self._pools, self._functions, strict=True)):
+            if group := [request for request in requests if request.slot % len(self._pools) == index]:
+                sent.append((pool, function, group, pool.submit(function, group)))
+        for pool, function, group, future in sent:
+            crash: EpisodeError | None = None
             try:
                 replies = pool.result(future)
             except EpisodeError as error:
-                replies, blamed = [None] * len(share), error
-            for move, reply in zip(share, replies, strict=True):
-                slot = slots[move.slot]
-                if blamed and blamed.key == episode_name(slot.episode_config.seed):
-                    reply = _crashed(slot, blamed)
-                slot.reply = reply or _replayed(pool, job, move.slot, slot)
+                replies, crash = [None] * len(group), error
+            for request, reply in zip(group, replies, strict=True):
+                slot = slots[request.slot]
+                if crash and crash.key == episode_name(slot.config.seed):
+                    reply = _crash_reply(slot, crash)
+                slot.reply = reply or _replay(pool, function, request.slot, slot)
 
 
-def _replayed(pool: Pool, job: WorkerFunction, number: int, slot: _EnvSlot) -> Reply:
-    """Alone, so that an episode which kills its process costs the others nothing."""
+def _replay(pool: Pool, function: WorkerFunction, number: int, slot: _EnvSlot) -> Reply:
+    """Replay a lost episode from its seed. It runs alone, so that another crash affects no other episode."""
+    request = StepRequest(number, (slot.config, slot.signature), slot.steps)
     try:
-        return pool.result(
-            pool.submit(job, [Move(number, (slot.episode_config, slot.signature), slot.steps)])
-        )[0]
+        return pool.result(pool.submit(function, [request]))[0]
     except EpisodeError as error:
-        return _crashed(slot, error)
+        return _crash_reply(slot, error)
 
 
-def _crashed(slot: _EnvSlot, error: EpisodeError) -> Reply:
-    so_far = slot.reply.outcome if slot.reply else Outcome(slot.episode_config.seed)
+def _crash_reply(slot: _EnvSlot, error: EpisodeError) -> Reply:
+    so_far = slot.reply.outcome if slot.reply else Outcome(slot.config.seed)
     return Reply(replace(so_far, crash=error.reason), None)
 
 
-def _afresh(policy: Policy, state: State, beginning: Sequence[bool]) -> State:
+def _reset_rows(policy: Policy, state: State, beginning: Sequence[bool]) -> State:
     if not any(beginning):
         return state
     return [

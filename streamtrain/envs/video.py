@@ -1,4 +1,4 @@
-"""Films an episode as H.264, which every browser plays."""
+"""Records an episode as H.264 video, which every browser plays."""
 
 import io
 from fractions import Fraction
@@ -12,11 +12,11 @@ from streamtrain.storage.atomic import atomic_file
 
 
 def require_codec() -> Any:
-    return require("av", "video", "filming episodes")
+    return require("av", "video", "recording videos")
 
 
 class VideoWriter:
-    """Frames are encoded as they come. The file appears at `close`."""
+    """Encodes frames as they are added, and writes the file at `close`."""
 
     def __init__(self, path: Path, rate: float) -> None:
         self._path = path
@@ -26,19 +26,19 @@ class VideoWriter:
         self._codec = self._stream.codec_context
         self._codec.pix_fmt = "yuv420p"
         self._codec.thread_count = 1
-        self._begun = False
+        self._has_frames = False
 
     def add(self, frame: Any) -> None:
         if not isinstance(frame, np.ndarray) or frame.ndim != 3 or frame.dtype != np.uint8:
-            raise StreamtrainError("cannot film this environment: its render() gives no uint8 image")
+            raise StreamtrainError("cannot record a video: the environment's render() returns no uint8 image")
         even = np.pad(frame[..., :3], [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
-        if not self._begun:
+        if not self._has_frames:
             self._codec.height, self._codec.width = even.shape[:2]
-            self._begun = True
+            self._has_frames = True
         self._container.mux(self._stream.encode(require_codec().VideoFrame.from_ndarray(even, "rgb24")))
 
     def close(self) -> None:
-        if self._begun:
+        if self._has_frames:
             self._container.mux(self._stream.encode())
             self._container.close()
             with atomic_file(self._path) as temporary:

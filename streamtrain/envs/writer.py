@@ -1,4 +1,4 @@
-"""Adds episodes to a folder, one file each."""
+"""`EpisodeWriter`: adds episodes to a folder, one `.npz` file each."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.defaults import MASK
 from streamtrain.data.episode import columns_of, flattened, spec_of
 from streamtrain.data.fields import Spec
-from streamtrain.envs.mapping import OBSERVATION, flat
+from streamtrain.envs.mapping import OBSERVATION, flat_arrays
 from streamtrain.envs.recording import Recording
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.common.alignment import apply_plan, plan_rows
@@ -30,16 +30,16 @@ def episode_file(number: int) -> str:
 
 
 def episode_files(folder: Path) -> dict[int, Path]:
-    """By number, in order."""
+    """The episode files of a folder, by number in ascending order."""
     found = {int(match[1]): path for path in folder.glob("*.npz") if (match := _NAME.fullmatch(path.name))}
     return dict(sorted(found.items()))
 
 
 class EpisodeWriter:
-    """Writes episodes that `fit` reads. A file appears only when it is whole, and none is ever replaced.
+    """Writes episodes that `fit` can read. Files are written atomically and never replaced.
 
-    Give it each step, with `begin` and `step`, or whole episodes, with `write`. A folder that already has
-    episodes is extended, also by several processes at once; all must have the same fields.
+    Record step by step with `begin` and `step`, or write whole episodes with `write`. Episodes are added to
+    those already in the folder, even by several processes at once. All must have the same fields.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -52,7 +52,7 @@ class EpisodeWriter:
         self._recording: Recording | None = None
 
     def begin(self, observation: Any, info: Mapping[str, Any] | None = None) -> None:
-        """Takes what `env.reset()` gives. An episode that has not ended is dropped."""
+        """Start an episode with the results of `env.reset()`. An unfinished episode is dropped."""
         self._recording = Recording(_observed(observation, info))
 
     def step(
@@ -65,7 +65,7 @@ class EpisodeWriter:
         info: Mapping[str, Any] | None = None,
         **more: Any,
     ) -> Path | None:
-        """Takes an action, and what `env.step()` gave for it. Returns the file, if that ended the episode.
+        """Record an action and the results of `env.step()`. Returns the file if the episode has ended.
 
         Args:
             more: further fields, such as `executed_action` where `action` is an expert's label.
@@ -73,8 +73,8 @@ class EpisodeWriter:
         if self._recording is None:
             raise StreamtrainError("call begin(observation) at the start of each episode")
         ends = {"terminated": bool(terminated), "truncated": bool(truncated)}
-        done = _numbers({"action": action, "reward": float(reward), **ends, **more}, "")
-        self._recording.add(_observed(observation, info), done)
+        fields = _checked_arrays({"action": action, "reward": float(reward), **ends, **more}, "")
+        self._recording.add(_observed(observation, info), fields)
         if not (terminated or truncated):
             return None
         path = self.write(self._recording.arrays())
@@ -82,10 +82,10 @@ class EpisodeWriter:
         return path
 
     def write(self, episode: Mapping[str, Any], *, number: int = 0) -> Path:
-        """A whole episode: arrays by field, time first. Observations may have one more row than actions.
+        """Write a whole episode: arrays by field, time first. Observations may have one extra row.
 
         Args:
-            number: the least that its file may have.
+            number: the lowest number that the new file may get.
         """
         arrays = {name: _array(name, value) for name, value in flattened(episode)}
         spec = _spec({name: ArrayColumn(array) for name, array in arrays.items()})
@@ -101,11 +101,11 @@ class EpisodeWriter:
         return path
 
     def _check(self, spec: Spec) -> None:
-        default = self._spec or spec
+        expected = self._spec or spec
         differences = [
-            f"{name} is {spec.get(name, 'absent')}, not {default.get(name, 'absent')}"
-            for name in spec | default
-            if repr(spec.get(name)) != repr(default.get(name))
+            f"{name} is {spec.get(name, 'absent')}, not {expected.get(name, 'absent')}"
+            for name in spec | expected
+            if repr(spec.get(name)) != repr(expected.get(name))
         ]
         if differences:
             raise StreamtrainError(f"the episode is unlike those in {self.folder}: {listing(differences, 5)}")
@@ -113,16 +113,16 @@ class EpisodeWriter:
 
 def _observed(observation: Any, info: Mapping[str, Any] | None) -> Arrays:
     mask = {MASK: np.array(info[MASK], bool)} if info and MASK in info else {}
-    return _numbers(observation, OBSERVATION) | mask
+    return _checked_arrays(observation, OBSERVATION) | mask
 
 
-def _numbers(value: Any, name: str) -> Arrays:
-    """As `flat`, and text is left out, as a mission is. But anything else would be lost unnoticed."""
+def _checked_arrays(value: Any, name: str) -> Arrays:
+    """Like `flat_arrays`, but reject what it would silently drop, except text such as a mission."""
     if isinstance(value, Mapping | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        parts = (_numbers(item, f"{name}/{key}".lstrip("/")) for key, item in items)
+        parts = (_checked_arrays(item, f"{name}/{key}".lstrip("/")) for key, item in items)
         return {field: array for part in parts for field, array in part.items()}
-    if not (found := dict(flat(value, name))) and not isinstance(value, str):
+    if not (found := dict(flat_arrays(value, name))) and not isinstance(value, str):
         raise StreamtrainError(f"{name} must be a NumPy array or plain numbers, not {type(value).__name__}")
     return found
 
@@ -135,5 +135,5 @@ def _array(name: str, value: Any) -> np.ndarray:
 
 
 def _spec(stored: Mapping[str, Column]) -> Spec:
-    """As a reader will find it. Refuses rows that a reader would."""
+    """The spec that a loader will find in the file. Raises if a loader would reject the row counts."""
     return spec_of(columns_of(apply_plan(plan_rows(stored), stored, "the episode"), None))

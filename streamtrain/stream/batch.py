@@ -1,4 +1,4 @@
-"""A batch, and where its arrays lie in a slot."""
+"""The `Batch` class, and the layout of a batch's arrays in a slot."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -7,17 +7,17 @@ import numpy as np
 from streamtrain.data.fields import Spec
 from streamtrain.stream.sampler import Segment
 
-_ALIGNMENT = 64  # TensorFlow aborts the process when handed a buffer that is aligned any less
+_ALIGNMENT = 64  # bytes; TensorFlow aborts the process if a buffer is less aligned
 
 
 class Batch(Mapping[str, np.ndarray]):
-    """Field names to `[B, T, ...]` arrays, padded on the right with zeros.
+    """A mapping from field names to `[B, T, ...]` arrays, padded on the right with zeros.
 
     It stays valid for as long as anything refers to it or to one of its arrays.
 
     Attributes:
-        mask: bool `[B, T]`, true on real steps.
-        loss_mask: the same, less the burn-in before each window.
+        mask: bool `[B, T]`, true on real steps and false on padding.
+        loss_mask: like `mask`, but also false on the burn-in steps before each window.
         episode_keys: the episode of each row.
         starts: int `[B]`, the step of its episode at which each row begins.
     """
@@ -54,10 +54,10 @@ class Batch(Mapping[str, np.ndarray]):
 
 
 def blank_batch(spec: Spec) -> Batch:
-    """One step with no loss, for a machine that has no row of a batch but must join its update."""
-    arrays = carve(aligned_copy(np.zeros(batch_bytes(spec, 1, 1), np.uint8)), spec, 1, 1)
+    """A one-step batch with no loss, for a worker that gets no row of a batch but must join the update."""
+    arrays = field_views(aligned_copy(np.zeros(batch_bytes(spec, 1, 1), np.uint8)), spec, 1, 1)
     for array in arrays.values():
-        array.fill(1)  # a Masking layer would take zeros for an empty sequence, which cuDNN refuses
+        array.fill(1)  # a Masking layer would take zeros for an empty sequence, which cuDNN rejects
     return Batch(arrays, [Segment("", 0, 1, lead=1)], [1])
 
 
@@ -65,8 +65,8 @@ def batch_bytes(spec: Spec, rows: int, steps: int) -> int:
     return max(_ALIGNMENT, sum(_aligned(rows * steps * field.step_bytes) for field in spec.values()))
 
 
-def carve(memory: np.ndarray, spec: Spec, rows: int, steps: int) -> dict[str, np.ndarray]:
-    """One aligned `[rows, steps, ...]` view of `memory` per field."""
+def field_views(memory: np.ndarray, spec: Spec, rows: int, steps: int) -> dict[str, np.ndarray]:
+    """Divide `memory` into one aligned `[rows, steps, ...]` view per field."""
     arrays = {}
     offset = 0
     for name, field in spec.items():
@@ -77,7 +77,7 @@ def carve(memory: np.ndarray, spec: Spec, rows: int, steps: int) -> dict[str, np
 
 
 def aligned_copy(memory: np.ndarray) -> np.ndarray:
-    """A private copy of a byte array, aligned like a slot."""
+    """Copy a byte array into private memory that is aligned for TensorFlow."""
     block = np.empty(memory.size + _ALIGNMENT, np.uint8)
     copy = block[-block.ctypes.data % _ALIGNMENT :][: memory.size]
     copy[:] = memory

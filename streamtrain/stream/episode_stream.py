@@ -1,4 +1,4 @@
-"""Batches of episodes, for any consumer."""
+"""`EpisodeStream`: the public iterator of batches, for use with any training loop."""
 
 import os
 from collections.abc import Iterator
@@ -13,32 +13,32 @@ from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.feed import Feed, default_buffer_bytes
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler, check_windows
-from streamtrain.stream.scan import find_spec, measure
+from streamtrain.stream.scan import episode_lengths, find_spec
 
 
 class EpisodeStream:
     """An iterator of padded batches, loaded ahead by a pool of processes. Use it in a `with` block.
 
     The batches depend on the dataset and the seed alone, never on the number or speed of the loaders.
-    Every episode or window comes exactly once an epoch, so an epoch's last batch may be short. Text
+    Every episode or window appears exactly once per epoch, so an epoch's last batch may be short. Text
     fields are left out.
 
     Args:
         batch_size: episodes, or windows, in a batch.
         window: cut each episode into consecutive windows of this many steps. Default: whole episodes.
         workers: loader processes; 0 loads in the caller. Default: from the cores available.
-        buffer_bytes: the most memory for batches loaded ahead, though one is always loaded.
+        buffer_bytes: the memory limit for prefetched batches, though one is always loaded.
             Default: a quarter of what is available.
-        on_error: `raise` stops at an unusable episode; `skip` leaves it out and notes it in `skipped`.
+        on_error: `raise` stops at an unusable episode; `skip` leaves it out and lists it in `skipped`.
         augment: whether to apply the loader's `augment`.
         load_timeout: seconds after which an episode that is still loading counts as unusable.
-        cache_bytes: room for formatted, decoded episodes; 0 for none. Default: a quarter of the available
+        cache_bytes: size of the cache of decoded episodes; 0 for none. Default: a quarter of the available
             memory, if there are several epochs and a built-in loader has to decode.
-        cache_dir: keep the cache on that disk rather than in memory.
+        cache_dir: keep the cache on disk in this folder, rather than in memory.
         by_length: put episodes of similar length in one batch, for less padding.
         stride: steps between the starts of windows. Default: `window`, so that none overlap.
         burn_in: earlier steps to put before each window, which `batch.loss_mask` leaves out.
-        pad: false moves an episode's last window back, so that it is full.
+        pad: if false, an episode's last window starts earlier, so that it needs no padding.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class EpisodeStream:
                 return
             reader = Reader(dataset.loader, find_spec(self._pool, dataset))
             if window or by_length:
-                measured = measure(self._pool, reader, keys, self._error_policy)
+                measured = episode_lengths(self._pool, reader, keys, self._error_policy)
                 keys, lengths = list(measured), list(measured.values())
             sampler = Sampler(
                 keys,
@@ -95,9 +95,8 @@ class EpisodeStream:
             buffer_bytes = buffer_bytes or default_buffer_bytes()
             self._count = epochs * sampler.batches_per_epoch
             size = 0 if cache_bytes is None and epochs == 1 else cache_bytes
-            cache = make_cache(
-                reader, keys, size, default_buffer_bytes(), os.fspath(cache_dir) if cache_dir else None
-            )
+            folder = os.fspath(cache_dir) if cache_dir else None
+            cache = make_cache(reader, keys, size, default_buffer_bytes(), folder)
             feed = Feed(self._pool, reader, sampler, self._error_policy, buffer_bytes, augment, cache)
             self._batches = feed.batches(0, self._count)
         except BaseException:
@@ -110,7 +109,7 @@ class EpisodeStream:
         return dict(self._error_policy.skipped)
 
     def __len__(self) -> int:
-        """Batches over all epochs, if nothing is skipped."""
+        """The number of batches over all epochs, if no episode is skipped."""
         return self._count
 
     def __iter__(self) -> Self:
@@ -126,7 +125,7 @@ class EpisodeStream:
         return batch
 
     def close(self) -> None:
-        """End the loaders. Batches already handed out stay valid."""
+        """Stop the loader processes. Batches that were already returned stay valid."""
         self._pool.close()
         self._batches = iter(())
 
@@ -139,6 +138,5 @@ class EpisodeStream:
 
 def _check_counts(least: int, **counts: int | None) -> None:
     for name, count in counts.items():
-        optional = name in ("window", "buffer_bytes", "workers", "cache_bytes", "stride")
-        if count is not None or not optional:
+        if count is not None or name in ("batch_size", "epochs", "seed", "burn_in"):  # others may be None
             check_whole(name, count, least)

@@ -1,6 +1,5 @@
-"""The work of a loader process: read the pieces of one batch straight into a slot."""
+"""The function that loader processes run: it reads the segments of one batch straight into a slot."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +9,14 @@ from streamtrain.data.limits import check_size
 from streamtrain.data.reader import Reader
 from streamtrain.data.seeding import episode_generator
 from streamtrain.errors import StreamtrainError
-from streamtrain.stream.batch import batch_bytes, carve
+from streamtrain.stream.batch import batch_bytes, field_views
 from streamtrain.stream.cache.episodes import Cache
-from streamtrain.stream.cache.open_episodes import Openings
+from streamtrain.stream.cache.open_episodes import OpenEpisodes
 from streamtrain.stream.sampler import Segment
 from streamtrain.stream.slots import Slot
 from streamtrain.stream.worker import announce
 
-_MOST_ROUNDING = 1e-3
+_MAX_ROUNDING_ERROR = 1e-3
 
 
 class BatchRequest(NamedTuple):
@@ -26,74 +25,73 @@ class BatchRequest(NamedTuple):
     epoch: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Plain tuples, which pickle much faster than named ones."""
-        return _order, (self.slot, list(map(tuple, self.segments)), self.epoch)
+        """Pickle the segments as plain tuples, which is much faster than named ones."""
+        return _unpickle_request, (self.slot, list(map(tuple, self.segments)), self.epoch)
 
 
-def _order(slot: int, segments: list[tuple[Any, ...]], epoch: int) -> BatchRequest:
+def _unpickle_request(slot: int, segments: list[tuple[Any, ...]], epoch: int) -> BatchRequest:
     return BatchRequest(slot, [tuple.__new__(Segment, segment) for segment in segments], epoch)
 
 
-class Filled(NamedTuple):
+class BatchShape(NamedTuple):
     steps: int  # T, with padding
     lengths: list[int]
 
 
-class Filler:
-    """Fills the slot that an order names, or raises the `EpisodeError` of a piece that it cannot read.
+class BatchFiller:
+    """Fills the slot of a `BatchRequest`, or raises the `EpisodeError` of a segment that it cannot read.
 
     Args:
-        steps: T of every batch, for windows; 0 for that of each batch's longest. None for whole episodes.
-        augment_seed: None for no augmentation.
+        steps: the length T of a batch of windows, or 0 to use its longest window. None for whole episodes.
+        seed: the augmentation seed, or None for no augmentation.
     """
 
     def __init__(
-        self,
-        reader: Reader,
-        slots: Sequence[Slot],
-        steps: int | None,
-        augment_seed: int | None,
-        cache: Cache | None,
+        self, reader: Reader, slots: list[Slot], steps: int | None, seed: int | None, cache: Cache | None
     ) -> None:
         self._cache = cache
         self._reader = reader
         self._slots = slots
         self._steps = steps
-        self._augment_seed = augment_seed
-        self._openings = Openings(reader)
-        self._in_hand = ""
+        self._augment_seed = seed
+        self._open_episodes = OpenEpisodes(reader)
+        self._current_key = ""
 
-    def __call__(self, order: BatchRequest) -> Filled:
-        self._openings.begin_batch()
+    def __call__(self, request: BatchRequest) -> BatchShape:
+        self._open_episodes.begin_batch()
         try:
-            return self._episodes(order) if self._steps is None else self._windows(order, self._steps)
+            return (
+                self._fill_episodes(request)
+                if self._steps is None
+                else self._fill_windows(request, self._steps)
+            )
         except Exception as error:
-            raise blame(self._reader.loader, self._in_hand, error) from error
+            raise blame(self._reader.loader, self._current_key, error) from error
 
-    def _episodes(self, order: BatchRequest) -> Filled:
-        episodes = [self._open(segment, order.epoch) for segment in order.segments]
+    def _fill_episodes(self, request: BatchRequest) -> BatchShape:
+        episodes = [self._open(segment.key, request.epoch) for segment in request.segments]
         lengths = [length_of(columns) for columns in episodes]
-        self._take_up(order.segments[lengths.index(max(lengths))].key)
+        self._announce(request.segments[lengths.index(max(lengths))].key)
         check_size(f"its {max(lengths):,} steps", max(lengths) * self._reader.step_bytes)
-        arrays = self._arrays(order, max(lengths))
-        for row, segment in enumerate(order.segments):
-            self._take_up(segment.key)
+        arrays = self._arrays(request, max(lengths))
+        for row, segment in enumerate(request.segments):
+            self._announce(segment.key)
             _copy(episodes[row], 0, lengths[row], arrays, row)
-            episodes[row] = {}  # the slot's pages replace this episode's, rather than add to them
-        return Filled(max(lengths), lengths)
+            episodes[row] = {}  # free each episode once it is copied, to limit peak memory
+        return BatchShape(max(lengths), lengths)
 
-    def _windows(self, order: BatchRequest, steps: int) -> Filled:
-        """One episode is open at a time, and its windows share one load."""
-        steps = steps or max((segment.stop or 0) - segment.start for segment in order.segments)
-        arrays = self._arrays(order, steps)
-        lengths = [0] * len(order.segments)
+    def _fill_windows(self, request: BatchRequest, steps: int) -> BatchShape:
+        """Fill the rows episode by episode, so that each is loaded once and only one is open at a time."""
+        steps = steps or max((segment.stop or 0) - segment.start for segment in request.segments)
+        arrays = self._arrays(request, steps)
+        lengths = [0] * len(request.segments)
         key = None
         columns: Columns = {}
-        for row in sorted(range(len(lengths)), key=order.segments.__getitem__):
-            segment = order.segments[row]
+        for row in sorted(range(len(lengths)), key=request.segments.__getitem__):
+            segment = request.segments[row]
             if segment.key != key:
-                columns = {}  # the last episode goes before the next is loaded
-                key, columns = segment.key, self._open(segment, order.epoch)
+                columns = {}  # free the previous episode before loading the next
+                key, columns = segment.key, self._open(segment.key, request.epoch)
             assert segment.stop is not None
             if length_of(columns) < segment.stop:
                 raise StreamtrainError(
@@ -103,29 +101,26 @@ class Filler:
                 )
             lengths[row] = segment.stop - segment.start
             _copy(columns, segment.start, lengths[row], arrays, row)
-        return Filled(steps, lengths)
+        return BatchShape(steps, lengths)
 
-    def _arrays(self, order: BatchRequest, steps: int) -> dict[str, np.ndarray]:
-        spec, rows = self._reader.spec, len(order.segments)
-        return carve(
-            self._slots[order.slot].view(batch_bytes(spec, rows, steps), to_fill=True), spec, rows, steps
-        )
+    def _arrays(self, request: BatchRequest, steps: int) -> dict[str, np.ndarray]:
+        spec, rows = self._reader.spec, len(request.segments)
+        memory = self._slots[request.slot].view(batch_bytes(spec, rows, steps), to_fill=True)
+        return field_views(memory, spec, rows, steps)
 
-    def _take_up(self, key: str) -> None:
-        self._in_hand = key
+    def _announce(self, key: str) -> None:
+        self._current_key = key
         announce(key)
 
-    def _open(self, segment: Segment, epoch: int) -> Columns:
-        self._take_up(segment.key)
+    def _open(self, key: str, epoch: int) -> Columns:
+        self._announce(key)
         if self._cache is None and self._augment_seed is None:
-            return self._openings.open(segment.key)
+            return self._open_episodes.open(key)
         if self._cache and self._augment_seed is None and self._steps is not None:
-            return self._openings.open_cached(segment.key, epoch, self._cache)
-        rng = (
-            None if self._augment_seed is None else episode_generator(segment.key, self._augment_seed, epoch)
-        )
-        entries = self._cache.entries(segment.key, epoch, rng is not None) if self._cache else None
-        return self._reader.open(segment.key, rng, entries)
+            return self._open_episodes.open_cached(key, epoch, self._cache)
+        rng = None if self._augment_seed is None else episode_generator(key, self._augment_seed, epoch)
+        entries = self._cache.entries(key, epoch, rng is not None) if self._cache else None
+        return self._reader.open(key, rng, entries)
 
 
 def _copy(columns: Columns, start: int, length: int, arrays: dict[str, np.ndarray], row: int) -> None:
@@ -141,10 +136,10 @@ def _copy(columns: Columns, start: int, length: int, arrays: dict[str, np.ndarra
 
 
 def _convert(name: str, values: np.ndarray, out: np.ndarray) -> None:
-    """Episodes may mix float32 and float64, but not at the cost of more than their last digits."""
+    """Cast `values` into `out`. Episodes may mix float32 and float64, if the rounding error is small."""
     with np.errstate(over="ignore", invalid="ignore"):
         out[...] = values
-        if (np.abs(out.astype(np.float64) - values) > _MOST_ROUNDING).any():
+        if (np.abs(out.astype(np.float64) - values) > _MAX_ROUNDING_ERROR).any():
             raise StreamtrainError(
                 f"field {name!r} is {values.dtype} here, "
                 f"with values too large for the {out.dtype} of the first episode"

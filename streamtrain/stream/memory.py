@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import psutil
 
-from streamtrain.stream.platform import cgroup_folders, is_tuned
+from streamtrain.stream.platform import cgroup_folders, use_linux_calls
 
-# The limit's file, the usage's file, and the prefix in memory.stat: cgroup v2, then v1.
+# The limit file, the usage file, and the prefix of the keys in memory.stat: for cgroup v2, then v1.
 _CGROUP_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -17,11 +17,11 @@ _CGROUP_FILES = (
 
 class Capacity(NamedTuple):
     total: int  # bytes
-    available: int  # bytes that can still be had, counting page cache that can be dropped
+    available: int  # bytes that can still be allocated, counting page cache that can be dropped
 
 
 def capacity(root: Path = Path("/")) -> Capacity:
-    """The tightest of the machine's and its cgroups' figures: psutil alone reports the host's."""
+    """Total and available memory within this process's cgroup limits. psutil alone reports the host's."""
     host = psutil.virtual_memory()
     total, available = host.total, host.available
     for folder in cgroup_folders("memory", root):
@@ -35,13 +35,13 @@ def capacity(root: Path = Path("/")) -> Capacity:
 
 
 def tree_bytes() -> int:
-    """Memory held by this process and all below it, with shared pages counted once."""
+    """Bytes of memory used by this process and its descendants, with shared pages counted once."""
     process = psutil.Process()
-    total = process.memory_full_info().pss if is_tuned() else process.memory_info().rss
+    total = process.memory_full_info().pss if use_linux_calls() else process.memory_info().rss
     for child in process.children(recursive=True):
         with contextlib.suppress(psutil.Error):
             usage = child.memory_full_info()
-            total += usage.pss if is_tuned() else usage.uss  # slots are in the parent's figure
+            total += usage.pss if use_linux_calls() else usage.uss  # the parent's RSS has the slots
     return int(total)
 
 

@@ -1,4 +1,4 @@
-"""Pickling that carries a user's loader to another process and leaves TensorFlow behind."""
+"""Pickles a user's loader for a loader process, with placeholders for references to TensorFlow."""
 
 import dis
 import functools
@@ -15,18 +15,18 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from streamtrain.data.loader import EpisodeLoader, as_before_loading
+from streamtrain.data.loader import EpisodeLoader, picklable_attributes
 from streamtrain.errors import StreamtrainError
 from streamtrain.stream.slots import Slot
 
-HEAVY_PACKAGES = frozenset({"tensorflow", "keras", "tf_keras", "keras_hub"})
-_HEAVY_PREFIXES = (*(f"{name}." for name in HEAVY_PACKAGES), "streamtrain.models.")
+TENSORFLOW_PACKAGES = frozenset({"tensorflow", "keras", "tf_keras", "keras_hub"})
+_TENSORFLOW_PREFIXES = (*(f"{name}." for name in TENSORFLOW_PACKAGES), "streamtrain.models.")
 _CachedFunction = type(functools.cache(len))
 ADVICE = "Loader processes are kept free of TensorFlow: use NumPy in the loader, or run it with workers=0."
 
 
-class Absent:
-    """Stands for something of TensorFlow's that a loader refers to, and perhaps never uses."""
+class _Placeholder:
+    """Replaces a TensorFlow object that a loader refers to. It raises only if the loader uses it."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -41,13 +41,13 @@ class Absent:
 
 
 def pack(value: object) -> tuple[bytes, list[Slot]]:
-    """Pickle `value`. The slots in it are returned apart, to travel as descriptors."""
+    """Pickle `value`. The slots in it are returned separately, to be sent as file descriptors."""
     try:
-        with _heavy_user_modules_by_value():
+        with _tensorflow_importers_by_value():
             try:
-                return _dump(value, unopened=False)
-            except Exception:  # finding the fields has called load() here, which may have kept a file open
-                return _dump(value, unopened=True)
+                return _dump(value, without_open_files=False)
+            except Exception:  # load() ran here to find the fields, and may have left a file open
+                return _dump(value, without_open_files=True)
     except Exception as error:
         raise StreamtrainError(
             f"the loader cannot be sent to the loader processes ({type(error).__name__}: {error}). "
@@ -55,16 +55,16 @@ def pack(value: object) -> tuple[bytes, list[Slot]]:
         ) from error
 
 
-def _dump(value: object, unopened: bool) -> tuple[bytes, list[Slot]]:
+def _dump(value: object, without_open_files: bool) -> tuple[bytes, list[Slot]]:
     buffer = io.BytesIO()
-    pickler = _Pickler(buffer, unopened)
+    pickler = _Pickler(buffer, without_open_files)
     pickler.dump(value)
     return buffer.getvalue(), pickler.slots
 
 
-def _can_travel(value: object) -> bool:
+def _can_pickle(value: object) -> bool:
     try:
-        _dump(value, unopened=False)
+        _dump(value, without_open_files=False)
     except Exception:
         return False
     return True
@@ -88,9 +88,9 @@ def unpack(data: bytes, slots: Sequence[Slot]) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, unopened: bool) -> None:
+    def __init__(self, file: io.BytesIO, without_open_files: bool) -> None:
         super().__init__(file)
-        self._unopened = unopened
+        self._without_open_files = without_open_files
         self.slots: list[Slot] = []
 
     def persistent_id(self, value: object) -> int | None:
@@ -107,11 +107,11 @@ class _Pickler(cloudpickle.Pickler):
         if type(value) is _CachedFunction and _is_by_value(value):
             cached: Any = value
             return _with_cache, (cached.__wrapped__, cached.cache_parameters())
-        if self._unopened and issubclass(type(value), EpisodeLoader):
+        if self._without_open_files and issubclass(type(value), EpisodeLoader):
             loader: Any = value
-            return object.__new__, (type(value),), as_before_loading(loader, _can_travel)
-        name = _heavy_name(value)
-        reduced: Any = (Absent, (name,)) if name else super().reducer_override(value)
+            return object.__new__, (type(value),), picklable_attributes(loader, _can_pickle)
+        name = _tensorflow_module(value)
+        reduced: Any = (_Placeholder, (name,)) if name else super().reducer_override(value)
         if type(value) is FunctionType and not name and reduced is not NotImplemented:
             _, slots = reduced[2]
             used = _named_in_class_bodies(value.__code__) & value.__globals__.keys() - {"__name__"}
@@ -120,12 +120,12 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _named_in_class_bodies(code: CodeType) -> set[str]:
-    """cloudpickle misses the globals that only a class inside a function uses, as in its annotations."""
+    """The names that class bodies in `code` use, as in annotations. cloudpickle misses these globals."""
     names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_NAME"}
     return names.union(*(_named_in_class_bodies(part) for part in code.co_consts if type(part) is CodeType))
 
 
-def _homes(value: object) -> list[str]:
+def _source_modules(value: object) -> list[str]:
     """The modules that unpickling `value` by reference would import."""
     if issubclass(type(value), ModuleType):
         return [vars(value).get("__name__", "")]
@@ -135,8 +135,10 @@ def _homes(value: object) -> list[str]:
     return [str(base.__module__) for base in kind.__mro__]
 
 
-def _heavy_name(value: object) -> str | None:
-    return next((home for home in _homes(value) if f"{home}.".startswith(_HEAVY_PREFIXES)), None)
+def _tensorflow_module(value: object) -> str | None:
+    return next(
+        (source for source in _source_modules(value) if f"{source}.".startswith(_TENSORFLOW_PREFIXES)), None
+    )
 
 
 @functools.cache
@@ -145,29 +147,32 @@ def _library_folders() -> tuple[str, ...]:
     return (paths["stdlib"], paths["purelib"], *site.getsitepackages(), site.getusersitepackages())
 
 
-def _heavy_user_modules() -> list[ModuleType]:
-    """The user's own modules whose import would bring in TensorFlow, directly or through each other."""
-    if HEAVY_PACKAGES.isdisjoint(sys.modules):
+def _tensorflow_importers() -> list[ModuleType]:
+    """The user's modules that import TensorFlow, directly or through each other."""
+    if TENSORFLOW_PACKAGES.isdisjoint(sys.modules):
         return []
     needs: dict[str, set[str]] = {}
-    heavy: set[str] = set()
+    importers: set[str] = set()
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         if not file or str(file).startswith(_library_folders()) or name.partition(".")[0] == "streamtrain":
             continue
         values = list(vars(module).values())
-        needs[name] = {name.rpartition(".")[0], *(home for value in values for home in _homes(value))}
-        if any(map(_heavy_name, values)):
-            heavy.add(name)
-    while more := {name for name, homes in needs.items() if homes & heavy} - heavy:
-        heavy |= more
-    return [sys.modules[name] for name in heavy if sys.modules[name].__name__ == name]
+        needs[name] = {
+            name.rpartition(".")[0],
+            *(source for value in values for source in _source_modules(value)),
+        }
+        if any(map(_tensorflow_module, values)):
+            importers.add(name)
+    while more := {name for name, sources in needs.items() if sources & importers} - importers:
+        importers |= more
+    return [sys.modules[name] for name in importers if sys.modules[name].__name__ == name]
 
 
 @contextmanager
-def _heavy_user_modules_by_value() -> Iterator[None]:
+def _tensorflow_importers_by_value() -> Iterator[None]:
     already = cloudpickle.list_registry_pickle_by_value()
-    added = [module for module in _heavy_user_modules() if module.__name__ not in already]
+    added = [module for module in _tensorflow_importers() if module.__name__ not in already]
     for module in added:
         cloudpickle.register_pickle_by_value(module)
     try:

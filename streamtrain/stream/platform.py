@@ -1,4 +1,4 @@
-"""What the operating system offers. Linux is tuned; everything has a portable form."""
+"""Operating system differences: Linux-only calls, which all have portable fallbacks, and cgroup limits."""
 
 import contextlib
 import math
@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 
-def is_tuned() -> bool:
-    """Whether to use Linux's own calls. STREAMTRAIN_PORTABLE=1 forces the path that macOS takes."""
+def use_linux_calls() -> bool:
+    """Whether to use Linux-only calls. STREAMTRAIN_PORTABLE=1 forces the code path that macOS takes."""
     return sys.platform == "linux" and os.environ.get("STREAMTRAIN_PORTABLE", "0") == "0"
 
 
@@ -27,8 +27,8 @@ def cgroup_folders(controller: str, root: Path = Path("/")) -> list[Path]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Cores that this process may really use, given its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if is_tuned() else os.cpu_count() or 1
+    """The number of cores that this process may use, given its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if use_linux_calls() else os.cpu_count() or 1
     for folder in cgroup_folders("cpu", root):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):  # no such file, or the word "max"

@@ -1,8 +1,10 @@
-"""Persistent loader processes that pull from one queue.
+"""A pool of long-lived loader processes that survives their crashes.
 
-The queue lives in the parent. One thread per process takes the next entry whenever its process is
-idle, and passes it on over that process's own socket. No lock is shared between processes, so one that
-dies blocks nobody: its thread starts another and hands it the same entry.
+`Pool.register` pickles a function, and `Pool.submit` queues a call of it. The queue lives in the parent. Each
+process has a supervisor thread there, which takes the next call and sends it over that process's own socket.
+No lock is shared between processes, so one that dies blocks no other: its supervisor starts a new one and
+repeats the call. A process reports which episode it is reading (`worker.Activity`), so an episode that keeps
+crashing or hangs becomes an `EpisodeError`.
 """
 
 import itertools
@@ -12,7 +14,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.reduction import send_handle
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -21,49 +23,50 @@ from streamtrain.stream import pickling
 from streamtrain.stream.platform import usable_cores
 from streamtrain.stream.process import LoaderProcess
 
-_MOST_IDLE_CRASHES = 20  # for one entry, with no episode in hand: the process cannot even start
+_MAX_STARTUP_CRASHES = 20  # in one call, before it reaches an episode
 _POLL_SECONDS = 0.25
-SLOW_SECONDS = 20.0
+_SLOW_SECONDS = 20.0  # on one episode, before a warning
 _CHECK_SECONDS = 0.1
 
 Result = TypeVar("Result")
 
 
 def default_workers() -> int:
-    """Two on a small machine, otherwise half of the cores up to 16: the model needs the rest."""
+    """Two processes on a small machine, otherwise half of the cores up to 16: the model needs the rest."""
     cores = usable_cores()
     return max(min(cores, 2), min(cores // 2, 16))
 
 
 class PoolRole(NamedTuple):
-    """What a pool's processes are for.
-
-    Attributes:
-        most_crashes: on one episode, before the episode is blamed.
-    """
+    """What error messages call a pool's processes and their work, and how many crashes to tolerate."""
 
     noun: str = "loader"
-    doing: str = "loading"
-    most_crashes: int = 5
+    verb: str = "loading"
+    max_crashes: int = 5  # on one episode, before it counts as unusable
 
 
 class WorkerFunction:
-    """A function of one argument, sent to each process once. They drop it when this object dies."""
+    """A function of one argument, sent to each process once and dropped there after this object is freed."""
 
     _numbers = itertools.count()
 
-    def __init__(self, function: Callable[[Any], Any], shipped: bool) -> None:
+    def __init__(self, local: Callable[[Any], Any], pickled: bool) -> None:
         self.number = next(self._numbers)
-        self.function = function
-        self.data, self.slots = pickling.pack(function) if shipped else (b"", [])
+        self.local = local
+        self.data, self.slots = pickling.pack(local) if pickled else (b"", [])
+
+
+_Call = tuple[WorkerFunction, object, Future[Any]]
+_CallQueue = queue.SimpleQueue[_Call | None]  # None stops a supervisor
+_Functions = weakref.WeakValueDictionary[int, WorkerFunction]
 
 
 class Pool:
-    """Runs jobs in `workers` processes, or with 0 in the caller.
+    """Runs function calls in `workers` processes. With 0 workers they run in the calling process.
 
     Args:
-        load_timeout: seconds after which a process that is still on one episode is killed, and the
-            episode is blamed. Without it a slow load is reported and waited for.
+        load_timeout: seconds after which a process that is still on one episode is killed, and the episode
+            counts as unusable. Without it, a slow load only causes a warning.
     """
 
     def __init__(
@@ -71,15 +74,16 @@ class Pool:
     ) -> None:
         self.workers = workers = default_workers() if workers is None else workers
         self._checks: list[Callable[[], None]] = []
-        self._entries: _Entries = queue.SimpleQueue()
-        self._jobs: weakref.WeakValueDictionary[int, WorkerFunction] = weakref.WeakValueDictionary()
+        self._calls: _CallQueue = queue.SimpleQueue()
+        self._functions: _Functions = weakref.WeakValueDictionary()
         self._supervisors = [
-            _Supervisor(self._entries, self._jobs, load_timeout, role or PoolRole()) for _ in range(workers)
+            _Supervisor(self._calls, self._functions, load_timeout, role or PoolRole())
+            for _ in range(workers)
         ]
-        self._finalizer = weakref.finalize(self, _stop, self._supervisors, self._entries)
+        self._finalizer = weakref.finalize(self, _stop, self._supervisors, self._calls)
 
     @property
-    def episodes_in_hand(self) -> list[str]:
+    def current_episodes(self) -> list[str]:
         processes = [supervisor.process for supervisor in self._supervisors]
         return [key for process in processes if process and (key := process.activity.read()[0]) is not None]
 
@@ -88,27 +92,27 @@ class Pool:
         """How many processes have died and been replaced."""
         return sum(supervisor.deaths for supervisor in self._supervisors)
 
-    def job(self, function: Callable[[Any], Any]) -> WorkerFunction:
-        job = WorkerFunction(function, shipped=self.workers > 0)
-        self._jobs[job.number] = job
-        return job
+    def register(self, local: Callable[[Any], Any]) -> WorkerFunction:
+        function = WorkerFunction(local, pickled=self.workers > 0)
+        self._functions[function.number] = function
+        return function
 
-    def submit(self, job: WorkerFunction, argument: object) -> "Future[Any]":
-        """Queue one call. If an episode keeps crashing or times out, the result is its `EpisodeError`."""
+    def submit(self, function: WorkerFunction, argument: object) -> "Future[Any]":
+        """Queue one call. If an episode keeps crashing or times out, the future raises `EpisodeError`."""
         if not self._finalizer.alive:
             raise StreamtrainError("the stream is closed")
         future: Future[Any] = Future()
         if self.workers:
-            self._entries.put((job, argument, future))
+            self._calls.put((function, argument, future))
             return future
         try:
-            future.set_result(job.function(argument))
+            future.set_result(function.local(argument))
         except Exception as error:
             future.set_exception(error)
         return future
 
     def result(self, future: "Future[Result]") -> Result:
-        """Wait for a call. The checks run first, and often while waiting; they stop the wait by raising."""
+        """Wait for a call's result. The functions given to `checking` run meanwhile, and may raise."""
         while True:
             self.check()
             if future.done() or wait([future], _CHECK_SECONDS).done:
@@ -136,98 +140,90 @@ class Pool:
         self.close()
 
 
-_Entries = queue.SimpleQueue[tuple[WorkerFunction, object, Future[Any]] | None]
-
-
 class _Supervisor(threading.Thread):
-    """Keeps one process alive and busy."""
+    """A thread that sends queued calls to one loader process, and replaces the process if it dies."""
 
     def __init__(
-        self,
-        entries: _Entries,
-        jobs: "weakref.WeakValueDictionary[int, WorkerFunction]",
-        load_timeout: float | None,
-        role: PoolRole,
+        self, calls: _CallQueue, functions: _Functions, load_timeout: float | None, role: PoolRole
     ) -> None:
         super().__init__(name="streamtrain-loader", daemon=True)
         self.process: LoaderProcess | None = None
         self.deaths = 0
         self.stopping = False
-        self._entries = entries
-        self._jobs = jobs
+        self._calls = calls
+        self._functions = functions
         self._load_timeout = load_timeout
         self._role = role
         self.start()
 
     def run(self) -> None:
-        try:
+        with suppress(OSError):  # tried again for the first call, which can report the failure
             self.process = LoaderProcess()
-        except OSError:
-            self.process = None  # tried again for the first entry, which can report the failure
-        while self._serve(self._entries.get()):
+        while self._serve(self._calls.get()):
             pass
         if self.process:
             self.process.end()
             self.process = None
 
-    def _serve(self, entry: tuple[WorkerFunction, object, "Future[Any]"] | None) -> bool:
-        if entry is None:
+    def _serve(self, call: _Call | None) -> bool:
+        """Run one call. This is a method so that an idle thread keeps no `WorkerFunction` alive."""
+        if call is None:
             return False
-        job, argument, future = entry
+        function, argument, future = call
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(self._call(job, argument))
+                future.set_result(self._call_with_retries(function, argument))
             except Exception as error:
                 future.set_exception(error)
         return True
 
-    def _call(self, job: WorkerFunction, argument: object) -> Any:
+    def _call_with_retries(self, function: WorkerFunction, argument: object) -> Any:
         crashes: Counter[str | None] = Counter()
         while not self.stopping:
             process = self.process = self.process or LoaderProcess()
             try:
-                self._send(process, job, argument)
+                self._send(process, function, argument)
                 self._wait(process)
                 succeeded, value = process.connection.recv()
             except (EOFError, OSError):
-                self._bury(process, crashes)
+                self._handle_crash(process, crashes)
                 continue
             if succeeded:
                 return value
             raise value
         raise StreamtrainError("the stream is closed")
 
-    def _send(self, process: LoaderProcess, job: WorkerFunction, argument: object) -> None:
-        for number in [number for number in process.jobs if number not in self._jobs]:
-            process.connection.send(("forget", number))
-            process.jobs.remove(number)
-        if job.number not in process.jobs:
-            process.connection.send(("learn", job.number, job.data, len(job.slots)))
-            for slot in job.slots:
+    def _send(self, process: LoaderProcess, function: WorkerFunction, argument: object) -> None:
+        for number in [number for number in process.functions if number not in self._functions]:
+            process.connection.send(("drop", number))
+            process.functions.remove(number)
+        if function.number not in process.functions:
+            process.connection.send(("register", function.number, function.data, len(function.slots)))
+            for slot in function.slots:
                 send_handle(process.connection, slot.descriptor, process.pid)
-            process.jobs.add(job.number)
-        process.connection.send(("run", job.number, argument))
+            process.functions.add(function.number)
+        process.connection.send(("call", function.number, argument))
 
     def _wait(self, process: LoaderProcess) -> None:
         reported = None
         while not process.connection.poll(_POLL_SECONDS):
-            if self.stopping or process.has_ended:  # a child of its own may hold the socket open
+            if self.stopping or process.has_ended:  # its own child may keep the socket open
                 raise EOFError
             key, seconds = process.activity.read()
             if key is not None and self._load_timeout and seconds > self._load_timeout:
                 process.end()
                 self.process = None
                 raise EpisodeError(
-                    key, f"it was still {self._role.doing} after {self._load_timeout:g} s (--load-timeout)"
+                    key, f"it was still {self._role.verb} after {self._load_timeout:g} s (--load-timeout)"
                 )
-            if seconds > SLOW_SECONDS and key != reported:
+            if seconds > _SLOW_SECONDS and key != reported:
                 reported = key
                 warn(
-                    f"episode {key!r} has been {self._role.doing} for {seconds:.0f} s in process "
+                    f"episode {key!r} has been {self._role.verb} for {seconds:.0f} s in process "
                     f"{process.pid}. Still waiting; --load-timeout sets a limit."
                 )
 
-    def _bury(self, process: LoaderProcess, crashes: Counter[str | None]) -> None:
+    def _handle_crash(self, process: LoaderProcess, crashes: Counter[str | None]) -> None:
         cause = process.end()
         key, _ = process.activity.read()
         self.process = None
@@ -235,21 +231,21 @@ class _Supervisor(threading.Thread):
             return
         self.deaths += 1
         crashes[key] += 1
-        if key is not None and crashes[key] == self._role.most_crashes:
+        if key is not None and crashes[key] == self._role.max_crashes:
             hint = "; the system may be out of memory" if cause == "SIGKILL" else ""
             raise EpisodeError(
-                key, f"it ended its {self._role.noun} process {self._role.most_crashes} times ({cause}{hint})"
+                key, f"it crashed its {self._role.noun} process {crashes[key]} times ({cause}{hint})"
             )
-        if crashes[None] == _MOST_IDLE_CRASHES:
-            raise StreamtrainError(f"{self._role.noun} processes keep ending before they begin ({cause})")
+        if crashes[None] == _MAX_STARTUP_CRASHES:
+            raise StreamtrainError(f"{self._role.noun} processes keep exiting at start-up ({cause})")
 
 
-def _stop(supervisors: list[_Supervisor], entries: _Entries) -> None:
-    """Loaders hold nothing that needs saving, so they are killed rather than waited for."""
+def _stop(supervisors: list[_Supervisor], calls: _CallQueue) -> None:
+    """Stop the pool. Loader processes hold nothing that needs saving, so they are killed."""
     for supervisor in supervisors:
         supervisor.stopping = True
     for supervisor in supervisors:
-        entries.put(None)
+        calls.put(None)
         if process := supervisor.process:
             process.kill()
     for supervisor in supervisors:

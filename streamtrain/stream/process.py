@@ -1,4 +1,4 @@
-"""The parent's handle on one loader process."""
+"""Starts and stops one loader process, from the parent's side."""
 
 import contextlib
 import json
@@ -27,14 +27,14 @@ _THREAD_LIMITS = (
 
 
 class LoaderProcess:
-    """Started at once."""
+    """A running `worker.main`, with the socket and the shared `Activity` that connect it to the parent."""
 
     def __init__(self) -> None:
         self.activity = Activity(Slot())
-        self.jobs: set[int] = set()  # that it has been sent
+        self.functions: set[int] = set()  # numbers of the functions that it has been sent
         ours, theirs = socket.socketpair()
         reading, writing = os.pipe()
-        self._lifeline = os.fdopen(writing, "wb")
+        self._parent_pipe = os.fdopen(writing, "wb")
         with theirs, os.fdopen(reading, "rb"):
             for end in (ours, theirs):
                 end.setblocking(True)  # whatever socket.setdefaulttimeout says
@@ -46,7 +46,7 @@ class LoaderProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what a loader prints must not mix with a command's results
                 env=os.environ | dict.fromkeys(_THREAD_LIMITS, "1"),
-                process_group=0,  # out of the reach of Ctrl-C, and killable with its own children
+                process_group=0,  # Ctrl-C does not reach it, and one signal kills it with its children
             )
         self.connection = Connection(ours.detach())
 
@@ -59,16 +59,16 @@ class LoaderProcess:
         return self._process.poll() is not None
 
     def kill(self) -> None:
-        if self._process.returncode is None:  # once reaped, the id may be another's
+        if self._process.returncode is None:  # once it is reaped, another process may have its id
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
 
     def end(self) -> str:
-        """Make sure that it is gone, and say how it went: `SIGSEGV` or `exit status 3`."""
+        """Kill the process if it still runs, and return how it ended: `SIGSEGV` or `exit status 3`."""
         self.kill()
         status = self._process.wait()
         self.connection.close()
-        self._lifeline.close()
+        self._parent_pipe.close()
         with contextlib.suppress(ValueError):
             return signal.Signals(-status).name
         return f"exit status {status}"

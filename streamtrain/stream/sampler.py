@@ -8,37 +8,37 @@ import numpy as np
 from streamtrain.errors import StreamtrainError
 
 _BATCHES_SORTED_TOGETHER = 20
-_BLUR = 0.03
+_LENGTH_JITTER = 0.03
 
 
 class Segment(NamedTuple):
-    """One row of a batch."""
+    """One row of a batch: a whole episode, or a window of one."""
 
     key: str
     start: int = 0
-    stop: int | None = None  # None: to the episode's end, wherever that is
-    lead: int = 0  # steps at the front that are only context
+    stop: int | None = None  # None: to the end of the episode
+    lead: int = 0  # steps at the start that are context and carry no loss
 
 
 class Share(NamedTuple):
-    """A source: the next so many of the keys."""
+    """One of several mixed datasets. It owns the next `episodes` keys of the sampler."""
 
     episodes: int
     weight: float
 
 
 class Sampler:
-    """Gives every piece once a pass: whole episodes, or windows that cover each episode.
+    """Divides episodes into segments, and puts each segment in one batch per epoch.
 
     Args:
-        lengths: steps per episode; needed only for windows.
-        stride: between the starts of windows. Default: `window`, so that they tile the episode.
-        pad: windows may run over an episode's end. Otherwise the last one ends with it.
+        lengths: steps per episode; needed for windows and for `by_length`.
+        stride: steps between the starts of windows. Default: `window`, so that they tile the episode.
+        pad: whether windows may run past an episode's end. If not, the last one starts earlier.
         lead: earlier steps to put before each window, where the episode has them.
-        by_length: batch whole episodes of similar length; needs `lengths`.
-        shares: a pass keeps its size, but the sources share its steps by weight.
-            Each source goes through all of its pieces before it repeats one.
-        rank, ranks: give only every `ranks`-th row of a batch, from `rank` on. That may be none.
+        by_length: batch whole episodes of similar length together.
+        shares: mix datasets by weight. An epoch keeps its size, and its steps are divided by weight. Each
+            dataset goes through all of its segments before it repeats one.
+        rank, ranks: return only every `ranks`-th row of a batch, from `rank` on. That may be none.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Sampler:
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        self._by_length = by_length and not window  # windows are alike already
+        self._by_length = by_length and not window  # windows already have similar lengths
         self.keys = keys
         self.batch_size = batch_size
         self.seed = seed
@@ -75,8 +75,8 @@ class Sampler:
             covered = self._lengths if pad else np.maximum(self._lengths - window, 0) + self._stride
             counts = -(-covered // self._stride)
         self._first_segment = np.concatenate([[0], np.cumsum(counts)])
-        self._order: tuple[int, np.ndarray] | None = None
-        self._weights = [share.weight for share in shares]  # of pieces
+        self._cached_order: tuple[int, np.ndarray] | None = None
+        self._weights = [share.weight for share in shares]  # converted below from steps to segments
         if shares and self._lengths.size:
             firsts = np.cumsum([0, *(share.episodes for share in shares)])[:-1]
             segments, steps = (np.add.reduceat(part, firsts) for part in (counts, self.steps_by_episode()))
@@ -92,19 +92,19 @@ class Sampler:
 
     @property
     def most_rows(self) -> int:
-        """That `batch` gives."""
+        """The largest number of rows that `batch` returns."""
         return -(-min(self.batch_size, self.segments_per_epoch or self.batch_size) // self._ranks)
 
     @property
     def longest(self) -> int | None:
-        """The most steps in any piece, if the lengths are known."""
+        """The number of steps in the longest segment, if the lengths are known."""
         if not self._lengths.size:
             return None
         longest = int(self._lengths.max())
         return min(longest, self.window + self._lead) if self.window else longest
 
     def steps_by_episode(self) -> np.ndarray:
-        """How many target steps all pieces of each episode have together."""
+        """For each episode, the steps that carry a loss, summed over its segments."""
         if not self.window:
             return self._lengths
         lengths, counts = self._lengths, np.diff(self._first_segment)
@@ -115,11 +115,10 @@ class Sampler:
         return full * self.window + (counts - full) * lengths - starts_of_the_rest
 
     def batch(self, index: int) -> list[Segment]:
-        """The rows of a batch; `index` runs on through the epochs."""
-        epoch, place = divmod(index, self.batches_per_epoch)
-        numbers = self._epoch_order(epoch)[place * self.batch_size :][
-            self._rank : self.batch_size : self._ranks
-        ]
+        """The rows of batch number `index`, which keeps counting across epochs."""
+        epoch, position = divmod(index, self.batches_per_epoch)
+        first = position * self.batch_size
+        numbers = self._epoch_order(epoch)[first + self._rank : first + self.batch_size : self._ranks]
         if not self.window:
             return [Segment(self.keys[number]) for number in numbers.tolist()]
         episodes, starts, stops = self._windows(numbers)
@@ -137,51 +136,48 @@ class Sampler:
         return episodes, starts, np.minimum(starts + self.window, lengths)
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
-        if self._order is None or self._order[0] != epoch:
-            dtype = np.min_scalar_type(self.segments_per_epoch)
-            order = (
-                self._mixed(epoch).astype(dtype)
-                if self._shares
-                else np.arange(self.segments_per_epoch, dtype=dtype)
-            )
+        if self._cached_order is None or self._cached_order[0] != epoch:
+            count = self.segments_per_epoch
+            dtype = np.min_scalar_type(count)
+            order = self._mixed_order(epoch).astype(dtype) if self._shares else np.arange(count, dtype=dtype)
             if self._shuffle:
                 rng = np.random.default_rng([self.seed, epoch])
                 rng.shuffle(order)
-                order = self._grouped(order, rng) if self._by_length else order
-            self._order = epoch, order
-        return self._order[1]
+                order = self._grouped_by_length(order, rng) if self._by_length else order
+            self._cached_order = epoch, order
+        return self._cached_order[1]
 
-    def _mixed(self, epoch: int) -> np.ndarray:
-        """Each source is an endless series of shuffled rounds, of which this pass takes its stretch."""
+    def _mixed_order(self, epoch: int) -> np.ndarray:
+        """The segments of one epoch: the next stretch of each dataset's endless series of shuffles."""
         bounds = self._first_segment[np.cumsum([0, *(share.episodes for share in self._shares)])].tolist()
-        before, after = (self._drawn(passes * self.segments_per_epoch) for passes in (epoch, epoch + 1))
+        before, after = (self._counts_by_source(n * self.segments_per_epoch) for n in (epoch, epoch + 1))
         parts = []
         for number, (first, last) in enumerate(zip(before, after, strict=True)):
             size = bounds[number + 1] - bounds[number]
-            for turn in range(first // size, -(-last // size)):
-                order = np.random.default_rng([self.seed, turn, 1 + number]).permutation(size)
-                parts.append(bounds[number] + order[max(0, first - turn * size) : last - turn * size])
+            for cycle in range(first // size, -(-last // size)):
+                order = np.random.default_rng([self.seed, cycle, 1 + number]).permutation(size)
+                parts.append(bounds[number] + order[max(0, first - cycle * size) : last - cycle * size])
         return np.concatenate(parts)
 
-    def _drawn(self, total: int) -> list[int]:
-        """How many of the first `total` pieces come from each source. No count falls as `total` grows."""
+    def _counts_by_source(self, total: int) -> list[int]:
+        """How many of the first `total` segments each dataset supplies. No count falls as `total` grows."""
         counts, weights = [], self._weights
         for number, weight in enumerate(weights):
             counts.append(round(total * (weight / sum(weights[number:]))))
             total -= counts[-1]
         return counts
 
-    def _grouped(self, order: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Sort runs of a few batches by blurred length, so that batch mates differ from epoch to epoch."""
-        blurred = self._lengths[order] * rng.uniform(1 - _BLUR, 1 + _BLUR, len(order))
+    def _grouped_by_length(self, order: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Sort groups of batches by episode length, with jitter so that batches differ between epochs."""
+        jittered = self._lengths[order] * rng.uniform(1 - _LENGTH_JITTER, 1 + _LENGTH_JITTER, len(order))
         full = len(order) - len(order) % self.batch_size
         runs = np.arange(full) // (self.batch_size * _BATCHES_SORTED_TOGETHER)
-        batches = order[np.lexsort((blurred[:full], runs))].reshape(-1, self.batch_size)
+        batches = order[np.lexsort((jittered[:full], runs))].reshape(-1, self.batch_size)
         return np.concatenate([rng.permutation(batches).ravel(), order[full:]])
 
 
 class Listed(Sampler):
-    """For episodes that come and go: batch k is what `source` says, and each piece has a `stop`."""
+    """A sampler for a changing set of episodes: batch k is `source(k)`, whose segments all have a `stop`."""
 
     def __init__(self, batch_size: int) -> None:
         super().__init__([], batch_size, window=1)

@@ -1,12 +1,13 @@
-"""One pass over a dataset in the pool, before any batch is made."""
+"""Runs a function on every episode in the pool, to check and measure a dataset before making batches."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import TypeVar
 
-from streamtrain.data.dataset import Dataset, settle_spec
+from streamtrain.data.dataset import Dataset, resolve_spec
 from streamtrain.data.episode import Description, blame, describe_episode, length_of
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import EpisodeLoader, is_built_in
@@ -21,18 +22,18 @@ from streamtrain.stream.worker import announce
 Result = TypeVar("Result")
 AnyReader = TypeVar("AnyReader", bound=Reader)
 
-_LARGEST_CHUNK = 32
+_MAX_CHUNK_EPISODES = 32
 
 
 @dataclass
 class DatasetScan:
-    """The usable episodes of a dataset, in order."""
+    """The usable episodes of a dataset, in order, and their statistics."""
 
     keys: list[str] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     digests: list[str] = field(default_factory=list)
     statistics: Statistics = field(default_factory=dict)
-    heaviest: tuple[int, str] = (0, "")  # the most bytes that loading one episode holds, and its key
+    heaviest: tuple[int, str] = (0, "")  # bytes and key of the episode that takes the most memory to load
 
 
 def scan(
@@ -43,7 +44,7 @@ def scan(
     advance: Callable[[], None],
     known: Mapping[str, Summary] | None = None,
 ) -> DatasetScan:
-    """Check every episode and gather statistics. `advance` is called once for each."""
+    """Check every episode and gather statistics. Episodes in `known` are not read. `advance` counts each."""
     result = DatasetScan()
     known = known or {}
     found = visit(pool, reader, [key for key in keys if key not in known], summarize)
@@ -62,10 +63,10 @@ def scan(
 
 
 def find_spec(pool: Pool, dataset: Dataset) -> Spec:
-    """`dataset.spec`. A user's `load` is called in the pool, where a crash or a hang is survived."""
+    """Find `dataset.spec`. A user's `load` runs in the pool, so that its crash or hang is reported."""
     if pool.workers and not is_built_in(dataset.loader):
-        job = pool.job(partial(_describe, dataset.loader))
-        return settle_spec(dataset, lambda key: pool.result(pool.submit(job, key)))
+        registered = pool.register(partial(_describe, dataset.loader))
+        return resolve_spec(dataset, lambda key: pool.result(pool.submit(registered, key)))
     return dataset.spec
 
 
@@ -77,7 +78,9 @@ def _describe(loader: EpisodeLoader, key: str) -> Description:
         raise blame(loader, key, error) from None
 
 
-def measure(pool: Pool, reader: Reader, keys: Sequence[str], error_policy: ErrorPolicy) -> dict[str, int]:
+def episode_lengths(
+    pool: Pool, reader: Reader, keys: Sequence[str], error_policy: ErrorPolicy
+) -> dict[str, int]:
     """The length of every usable episode. Built-in readers find it without reading any field."""
     lengths = {}
     for key, length in visit(pool, reader, keys, _length):
@@ -89,43 +92,40 @@ def measure(pool: Pool, reader: Reader, keys: Sequence[str], error_policy: Error
 
 
 def visit(
-    pool: Pool, reader: AnyReader, keys: Sequence[str], look: Callable[[AnyReader, str], Result]
+    pool: Pool, reader: AnyReader, keys: Sequence[str], function: Callable[[AnyReader, str], Result]
 ) -> Iterator[tuple[str, Result | EpisodeError]]:
-    """Each key in order, with what `look` returned for it in a loader process, or with its error."""
-    job = pool.job(partial(_look_at_each, reader, look))
+    """Run `function` on each episode in the pool. Yields each key in order, with its result or its error."""
+    registered = pool.register(partial(_apply_to_chunk, reader, function))
     ahead = 2 * pool.workers + 1
-    size = max(1, min(_LARGEST_CHUNK, len(keys) // (4 * ahead)))
-    chunks = deque(list(keys[start : start + size]) for start in range(0, len(keys), size))
-    pending = deque((chunk, pool.submit(job, chunk)) for chunk in _take(chunks, ahead))
+    size = max(1, min(_MAX_CHUNK_EPISODES, len(keys) // (4 * ahead)))
+    chunks = (list(keys[start : start + size]) for start in range(0, len(keys), size))
+    submitted = ((chunk, pool.submit(registered, chunk)) for chunk in chunks)
+    pending = deque(islice(submitted, ahead))
     while pending:
         chunk, future = pending.popleft()
         results: dict[str, Result | EpisodeError] = {}
         while len(results) < len(chunk):
             try:
                 results |= pool.result(future)
-            except EpisodeError as error:  # it crashed or hung its process, and took the chunk with it
+            except EpisodeError as error:  # its process crashed or hung, so the chunk's results are lost
                 results[error.key] = error
-                future = pool.submit(job, [key for key in chunk if key not in results])
+                future = pool.submit(registered, [key for key in chunk if key not in results])
         yield from ((key, results[key]) for key in chunk)
-        pending.extend((chunk, pool.submit(job, chunk)) for chunk in _take(chunks, 1))
-
-
-def _take(chunks: deque[list[str]], count: int) -> list[list[str]]:
-    return [chunks.popleft() for _ in range(min(count, len(chunks)))]
+        pending.extend(islice(submitted, 1))
 
 
 def _length(reader: Reader, key: str) -> int:
     return length_of(reader.open(key))
 
 
-def _look_at_each(
-    reader: AnyReader, look: Callable[[AnyReader, str], Result], keys: list[str]
+def _apply_to_chunk(
+    reader: AnyReader, function: Callable[[AnyReader, str], Result], keys: list[str]
 ) -> dict[str, Result | EpisodeError]:
     results: dict[str, Result | EpisodeError] = {}
     for key in keys:
         announce(key)
         try:
-            results[key] = look(reader, key)
+            results[key] = function(reader, key)
         except Exception as error:
             results[key] = blame(reader.loader, key, error)
     return results

@@ -1,4 +1,4 @@
-"""Watches the memory of the whole process tree against a budget, and the machine's against its end."""
+"""Measures memory pressure: the run's use against its budget, and the machine's free memory."""
 
 import threading
 import time
@@ -10,48 +10,48 @@ from streamtrain.stream.cache.arena import Arena
 from streamtrain.stream.memory import capacity, tree_bytes
 from streamtrain.units import format_bytes
 
-_BUDGET_SHARE = 0.8
-_PAUSE_SECONDS = (0.2, 1.0)  # least and most between looks
-_MOST_BUSY = 0.02  # share of the time spent measuring: counting shared pages walks the page tables
+_DEFAULT_BUDGET_FRACTION = 0.8
+_PAUSE_SECONDS = (0.2, 1.0)  # shortest and longest pause between readings
+_MAX_CPU_FRACTION = 0.02  # spent on measuring: counting shared pages walks the page tables
 
 
-class Level(IntEnum):
-    EASY = 0  # far enough from the limits to take back what was shed
-    STEADY = 1
-    TIGHT = 2
+class Pressure(IntEnum):
+    LOW = 0  # far enough from the limits to restore the cache and prefetching
+    MODERATE = 1
+    HIGH = 2
     CRITICAL = 3
 
 
-# Per level: the share of the budget above which it holds; and the share of the machine, with a cap in
-# bytes, below which the free memory puts it there.
+# A level is reached when the run uses more than the first fraction of its budget, or when free memory is
+# below both the second fraction of the machine's memory and the number of bytes.
 _THRESHOLDS = {
-    Level.CRITICAL: (0.98, 0.06, 512 << 20),
-    Level.TIGHT: (0.90, 0.12, 1 << 30),
-    Level.STEADY: (0.80, 0.18, 2 << 30),
+    Pressure.CRITICAL: (0.98, 0.06, 512 << 20),
+    Pressure.HIGH: (0.90, 0.12, 1 << 30),
+    Pressure.MODERATE: (0.80, 0.18, 2 << 30),
 }
 
 
 class Reading(NamedTuple):
     number: int
-    used: int  # bytes, by this process and all below it
-    level: Level
+    used: int  # bytes, by this process and its descendants
+    pressure: Pressure
     cause: str
 
 
 class RamWatch:
-    """Measures in a thread of its own.
+    """Measures memory use in a background thread, while used as a context manager.
 
     Attributes:
-        budget: bytes. Default: 80% of what the machine or container allows.
-        reading: the latest.
-        peak: the most bytes seen.
-        unmapped: memory that belongs to the run although no process has it mapped.
+        budget: bytes that the run may use. Default: 80% of what the machine or container allows.
+        reading: the latest measurement.
+        peak: the highest use so far, in bytes.
+        unmapped: in-memory caches. No process maps them, so their size is added separately.
     """
 
     def __init__(self, budget: int | None = None, root: Path = Path("/")) -> None:
         self._root = root
-        self.budget = budget or int(capacity(root).total * _BUDGET_SHARE)
-        self.reading = Reading(0, 0, Level.EASY, "")
+        self.budget = budget or int(capacity(root).total * _DEFAULT_BUDGET_FRACTION)
+        self.reading = Reading(0, 0, Pressure.LOW, "")
         self.peak = 0
         self.unmapped: list[Arena] = []
         self._done = threading.Event()
@@ -59,20 +59,18 @@ class RamWatch:
 
     def look(self) -> Reading:
         used = tree_bytes() + sum(arena.held_bytes for arena in self.unmapped)
-        total, available = capacity(self._root)
-        level, cause = Level.EASY, ""
-        for candidate, (budget_share, machine_share, cap) in _THRESHOLDS.items():
-            if used > self.budget * budget_share:
+        total, free = capacity(self._root)
+        pressure, cause = Pressure.LOW, ""
+        for candidate, (budget_fraction, free_fraction, cap) in _THRESHOLDS.items():
+            if used > self.budget * budget_fraction:
                 cause = f"the run uses {format_bytes(used)} of its budget of {format_bytes(self.budget)}"
-            elif available < min(total * machine_share, cap):
-                cause = (
-                    f"the machine or container has {format_bytes(available)} of {format_bytes(total)} left"
-                )
+            elif free < min(total * free_fraction, cap):
+                cause = f"the machine or container has {format_bytes(free)} of {format_bytes(total)} left"
             if cause:
-                level = candidate
+                pressure = candidate
                 break
         self.peak = max(self.peak, used)
-        self.reading = Reading(self.reading.number + 1, used, level, cause)
+        self.reading = Reading(self.reading.number + 1, used, pressure, cause)
         return self.reading
 
     def __enter__(self) -> Self:
@@ -89,5 +87,5 @@ class RamWatch:
         pause = least
         while not self._done.wait(pause):
             began = time.thread_time()
-            tight = self.look().level >= Level.TIGHT
-            pause = least if tight else min(most, max(least, (time.thread_time() - began) / _MOST_BUSY))
+            high = self.look().pressure >= Pressure.HIGH
+            pause = least if high else min(most, max(least, (time.thread_time() - began) / _MAX_CPU_FRACTION))

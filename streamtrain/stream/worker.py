@@ -1,12 +1,8 @@
-"""A loader process, and the page on which it says what it is working on.
+"""The main loop of a loader process. It handles the parent's messages until the socket closes:
 
-It waits for a message from the parent, acts on it, and waits again:
-
-    ("learn", job, data, count)   unpickle a function; `count` slot descriptors follow
-    ("forget", job)               drop it
-    ("run", job, argument)        call it, and reply (True, result) or (False, exception)
-
-It ends when the parent closes the socket or dies.
+("register", number, data, count)   keep a pickled function; `count` slot descriptors follow
+("drop", number)                    forget that function
+("call", number, argument)          call it, and reply (True, result) or (False, exception)
 """
 
 import contextlib
@@ -26,14 +22,14 @@ from typing import Any
 
 from streamtrain.errors import StreamtrainError
 from streamtrain.stream import pickling
-from streamtrain.stream.platform import is_tuned
+from streamtrain.stream.platform import use_linux_calls
 from streamtrain.stream.slots import Slot
 
 _PARENT_CHECK_SECONDS = 0.5
 
 
 class Activity:
-    """The episode in hand and when it was taken up. The parent can still read it after a crash."""
+    """The episode that a process is reading, and since when, in shared memory that outlasts a crash."""
 
     _HEADER = struct.Struct("dI")
     _BYTES = 1 << 14
@@ -48,7 +44,7 @@ class Activity:
         self._HEADER.pack_into(self._page, 0, 0.0 if key is None else time.monotonic(), len(text))
 
     def read(self) -> tuple[str | None, float]:
-        """The key, or None when idle, and the seconds spent on it."""
+        """Return the episode's key, or None when idle, and the seconds spent on it."""
         since, size = self._HEADER.unpack_from(self._page)
         text = bytes(self._page[self._HEADER.size : self._HEADER.size + size])
         return (text.decode(errors="surrogateescape"), time.monotonic() - since) if since else (None, 0.0)
@@ -58,29 +54,29 @@ _activity: Activity | None = None
 
 
 def announce(key: str) -> None:
-    """Say which episode is being read, so that a crash or a hang can be put down to it."""
+    """Tell the parent which episode is being read, so that it can name the cause of a crash or a hang."""
     if _activity is not None:
         _activity.write(key)
 
 
-class _NoTensorFlow:
+class _TensorFlowImportBlocker:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
-        if name in pickling.HEAVY_PACKAGES:
+        if name in pickling.TENSORFLOW_PACKAGES:
             raise ModuleNotFoundError(f"the loader imports {name}. {pickling.ADVICE}", name=name)
 
 
-def main(socket: int, page: int, lifeline: int, parent: int) -> None:
+def main(socket: int, page: int, parent_pipe: int, parent: int) -> None:
     global _activity
-    _follow(parent, lifeline)
-    # A scheduler signals every process of a job. The parent needs its loaders until it has saved.
+    _exit_with_parent(parent, parent_pipe)
+    # A job scheduler signals every process, but the parent needs its loaders until it has saved the run.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     with contextlib.suppress(ValueError, OSError):  # a batch may hold one open file per episode
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    sys.meta_path.insert(0, _NoTensorFlow)
-    for descriptor in (socket, page, lifeline):
+    sys.meta_path.insert(0, _TensorFlowImportBlocker)
+    for descriptor in (socket, page, parent_pipe):
         os.set_inheritable(descriptor, False)
     _activity = Activity(Slot(page))
     with contextlib.suppress(EOFError, ConnectionError):
@@ -91,19 +87,19 @@ def _serve(connection: Connection, activity: Activity) -> None:
     packed: dict[int, tuple[bytes, list[Slot]]] = {}
     functions: dict[int, Callable[[Any], Any]] = {}
     while True:
-        verb, job, *rest = connection.recv()
-        if verb == "learn":
-            packed[job] = rest[0], [Slot(recv_handle(connection)) for _ in range(rest[1])]
-        elif verb == "forget":
-            packed.pop(job, None)
-            functions.pop(job, None)
+        verb, number, *rest = connection.recv()
+        if verb == "register":
+            packed[number] = rest[0], [Slot(recv_handle(connection)) for _ in range(rest[1])]
+        elif verb == "drop":
+            packed.pop(number, None)
+            functions.pop(number, None)
         else:
             reply: tuple[bool, Any]
             try:
-                if job not in functions:
-                    functions[job] = _unpacked(*packed[job])
-                    del packed[job]
-                reply = True, functions[job](rest[0])
+                if number not in functions:
+                    functions[number] = _unpickle(*packed[number])
+                    del packed[number]
+                reply = True, functions[number](rest[0])
             except StreamtrainError as error:
                 reply = False, error
             except Exception:
@@ -112,7 +108,7 @@ def _serve(connection: Connection, activity: Activity) -> None:
             connection.send(reply)
 
 
-def _unpacked(data: bytes, slots: list[Slot]) -> Any:
+def _unpickle(data: bytes, slots: list[Slot]) -> Any:
     try:
         return pickling.unpack(data, slots)
     except Exception as error:
@@ -121,16 +117,16 @@ def _unpacked(data: bytes, slots: list[Slot]) -> Any:
         ) from None
 
 
-def _follow(parent: int, lifeline: int) -> None:
-    """Die with the parent, together with any programs that a load has started.
+def _exit_with_parent(parent: int, parent_pipe: int) -> None:
+    """Kill this process, and any programs that a load has started, when the parent dies.
 
-    `lifeline` is a pipe that only the parent could write to. Linux can be told to kill the process group
-    when it closes, which works even if a load is stuck while it holds the interpreter's lock.
+    Only the parent holds the other end of `parent_pipe`. Linux can kill the process group when that end
+    closes, which works even if a load is stuck while holding the GIL. A thread also polls, for other systems.
     """
-    if is_tuned():
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if use_linux_calls():
+        fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent_pipe, fcntl.F_SETFL, os.O_ASYNC)
 
     def watch() -> None:
         while os.getppid() == parent:

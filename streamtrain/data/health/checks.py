@@ -1,4 +1,4 @@
-"""A close look at one episode, field by field, that finds every problem rather than the first."""
+"""Checks one episode field by field, and reports every problem rather than only the first."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from streamtrain.data.columns import Column
-from streamtrain.data.episode import blame, check_against, default_field, each_column
+from streamtrain.data.episode import blame, check_against, each_column, reference_field
 from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import FieldSpec, Spec, image_layout
 from streamtrain.data.health.idleness import idle_steps
@@ -14,7 +14,7 @@ from streamtrain.data.reader import Reader
 from streamtrain.data.summary import blocks, check_finite, summarize
 from streamtrain.errors import EpisodeError, StreamtrainError
 
-Range = tuple[np.ndarray, np.ndarray]  # lowest and highest, per element; for images one of each
+Range = tuple[np.ndarray, np.ndarray]  # minimum and maximum per element; for images, over all pixels
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Problem:
     kind: str
     field: str | None
     message: str
-    unusable: bool = False  # `fit` would stop at it
+    unusable: bool = False  # `fit` would stop with an error
 
 
 @dataclass
@@ -39,7 +39,7 @@ def examine(spec: Spec, reader: Reader, key: str) -> Examination:
     """Read every value of every field in `spec`. A problem is fatal if `reader` needs that field."""
     result = Examination()
 
-    def note(kind: str, name: str | None, message: str) -> None:
+    def report(kind: str, name: str | None, message: str) -> None:
         result.problems.append(Problem(key, kind, name, message, name is None or name in reader.fields))
 
     found = dict(each_column(reader.loader, key, spec))
@@ -47,40 +47,37 @@ def examine(spec: Spec, reader: Reader, key: str) -> Examination:
         name: column.shape[0] for name, column in found.items() if isinstance(column, Column) and column.shape
     }
     if not any(isinstance(column, EpisodeError) for column in found.values()) and not any(lengths.values()):
-        note("empty", None, "it is empty")
+        report("empty", None, "it is empty")
         return result
-    result.length = lengths[default_field(lengths)] if lengths else 0
+    result.length = lengths[reference_field(lengths)] if lengths else 0
     digest = hashlib.blake2b(digest_size=16)
     for name, expected in spec.items():
         column = found.get(name)
         if column is None:
-            note("missing field", name, f"it has no field {name!r}")
+            report("missing field", name, f"it has no field {name!r}")
         elif isinstance(column, EpisodeError):
-            note("unreadable", name, column.reason)
+            report("unreadable", name, column.reason)
         elif not expected.is_numeric or not column.shape:
             continue
         elif column.shape[0] != result.length:
-            note(
-                "differing lengths",
-                name,
-                f"field {name!r} has {column.shape[0]} rows, but the episode has {result.length}",
-            )
-        elif difference := _difference(name, column, spec):
-            note("differing shapes", name, difference)
+            message = f"field {name!r} has {column.shape[0]} rows, but the episode has {result.length}"
+            report("differing lengths", name, message)
+        elif difference := _shape_problem(name, column, spec):
+            report("differing shapes", name, difference)
         else:
             try:
-                fault = _read(name, column, result.ranges, digest if name in reader.fields else None)
+                problem = _read_values(name, column, result.ranges, digest if name in reader.fields else None)
             except Exception as error:
-                note("unreadable", name, f"field {name!r}: {blame(reader.loader, key, error).reason}")
+                report("unreadable", name, f"field {name!r}: {blame(reader.loader, key, error).reason}")
             else:
-                if fault:
-                    note("not finite", name, fault)
+                if problem:
+                    report("not finite", name, problem)
     result.digest = digest.hexdigest()
-    _second_opinion(reader, key, result)
+    _check_as_training(reader, key, result)
     return result
 
 
-def _difference(name: str, column: Column, spec: Spec) -> str | None:
+def _shape_problem(name: str, column: Column, spec: Spec) -> str | None:
     try:
         check_against({name: column}, spec)
     except StreamtrainError as error:
@@ -88,10 +85,10 @@ def _difference(name: str, column: Column, spec: Spec) -> str | None:
     return None
 
 
-def _read(
+def _read_values(
     name: str, column: Column, ranges: dict[str, Range], digest: "hashlib.blake2b | None"
 ) -> str | None:
-    """Add to the ranges and the digest. Returns where the first NaN or infinity lies, if anywhere."""
+    """Add a column to `ranges` and `digest`. Returns a message about its first NaN or infinity, if any."""
     shape = FieldSpec(column.shape[1:], column.dtype)
     axis = None if image_layout(name, shape) else 0
     for steps, rows in blocks(column, shape, None):
@@ -111,8 +108,8 @@ def widen(ranges: dict[str, Range], more: dict[str, Range]) -> None:
         ranges[name] = np.minimum(known[0], low), np.maximum(known[1], high)
 
 
-def _second_opinion(reader: Reader, key: str, result: Examination) -> None:
-    """Ask what `fit` would really do: it may use only a part of an odd field, or only some of its rows."""
+def _check_as_training(reader: Reader, key: str, result: Examination) -> None:
+    """Read the episode as `fit` does, which may never touch the bad part or rows of a field."""
     fatal = {problem.kind for problem in result.problems if problem.unusable}
     if not isinstance(reader, ExampleReader) or fatal - {"differing shapes", "not finite"}:
         return

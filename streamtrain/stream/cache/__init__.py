@@ -1,1 +1,1 @@
-"""Caches of decoded episodes and of opened ones."""
+"""Caches that let loader processes skip decoding an episode again, or opening its files again."""

@@ -1,7 +1,7 @@
-"""A nameless file that all loaders append to, bounded in bytes.
+"""The cache's storage: an anonymous file of bounded size, in which all loader processes allocate space.
 
-Its locks are the kernel's, held only while bytes are copied. They end with their holder, so a killed
-loader blocks nobody. Each clearing starts a new generation, and offsets from an older one are refused.
+It uses the kernel's file locks, held only while bytes are copied. A lock ends with its process, so a killed
+loader blocks no other. Clearing starts a new generation, which makes all earlier offsets invalid.
 """
 
 import fcntl
@@ -12,23 +12,23 @@ from contextlib import contextmanager
 
 from streamtrain.stream.slots import Slot
 
-_HEADER = struct.Struct("3q")  # generation, end of what is allotted, capacity
-_USE, _ALLOT = 0, 1  # the bytes that stand for the two locks
+_HEADER = struct.Struct("3q")  # generation, end of the allocated space, capacity
+_USE, _ALLOCATE = 0, 1  # the two locks are on these bytes of the file
 
 
 class ClearedError(Exception):
-    pass
+    """The arena was cleared after the caller got its offsets."""
 
 
 class Arena:
-    """The `reserved` bytes at `START` are zero at first, and are never given out."""
+    """An append-only allocator. The `reserved` bytes at `START` begin as zeros and are never allocated."""
 
     START = _HEADER.size
 
     def __init__(self, slot: Slot, reserved: int, capacity: int) -> None:
         self._slot = slot
         self._reserved = reserved
-        self._begin(1, capacity)
+        self._reset(1, capacity)
 
     @property
     def generation(self) -> int:
@@ -37,28 +37,28 @@ class Arena:
 
     @property
     def held_bytes(self) -> int:
-        """What has really been written; allotted space takes no memory until then."""
+        """The memory that the file takes. Allocated space takes none until it is written."""
         return os.fstat(self._slot.descriptor).st_blocks * 512
 
     def clear(self, capacity: int) -> None:
         with self._locked(_USE, fcntl.LOCK_EX):
-            self._begin(self._header()[0] + 1, capacity)
+            self._reset(self._header()[0] + 1, capacity)
 
     @contextmanager
     def using(self, generation: int) -> Iterator[None]:
-        """Keeps the arena from being cleared. Every other method is called within it."""
+        """Keep the arena from being cleared. Every read, write and allocation happens within this block."""
         with self._locked(_USE, fcntl.LOCK_SH):
             if self._header()[0] != generation:
                 raise ClearedError
             yield
 
     @contextmanager
-    def exclusively(self) -> Iterator[None]:
-        with self._locked(_ALLOT, fcntl.LOCK_EX):
+    def allocating(self) -> Iterator[None]:
+        with self._locked(_ALLOCATE, fcntl.LOCK_EX):
             yield
 
-    def allot(self, size: int, spare: int = 0) -> int | None:
-        """The offset of `size` zero bytes, or None unless `spare` more would fit too. Only `exclusively`."""
+    def allocate(self, size: int, spare: int = 0) -> int | None:
+        """The offset of `size` new zero bytes, if `spare` more would fit too. Call within `allocating`."""
         generation, end, capacity = self._header()
         if end + size + spare > capacity:
             return None
@@ -84,7 +84,7 @@ class Arena:
     def _header(self) -> tuple[int, ...]:
         return _HEADER.unpack(self.read(_HEADER.size, 0))
 
-    def _begin(self, generation: int, capacity: int) -> None:
+    def _reset(self, generation: int, capacity: int) -> None:
         self._slot.empty()
         os.ftruncate(self._slot.descriptor, self.START + self._reserved)
         self.write(_HEADER.pack(generation, self.START + self._reserved, capacity), 0)

@@ -1,11 +1,12 @@
-"""Formatted, decoded episodes, shared by all loaders of one stream.
+"""A cache of formatted, decoded episodes, shared by all loader processes of one stream.
 
-Room for an episode is set aside when it is first met, and its rows are filled in as they are read, so a
-window costs no more than its own rows. Nothing is evicted: when every episode comes once an epoch, keeping
-the first ones is as good as any rule.
+Space for an episode is allocated when it is first opened, and its rows are stored as they are read, so a
+window decodes only its own rows. Nothing is evicted: every episode is read once per epoch, so keeping the
+first ones is as good as any rule. The cache ends with its stream, so its fields and `format` never change.
 
-It lives as long as its stream, so other fields or another `format` never meet it. Each entry lists the
-files that it came from, and they are looked at again once an epoch.
+The arena starts with a table of each episode's entry offset, 0 if it has none. An entry holds a header, a
+pickled layout, and for each field one "stored" byte per row and then the rows. The header points to a linked
+list of stamps of the episode's files. They are checked once per epoch, and a change drops the entry.
 """
 
 import contextlib
@@ -30,23 +31,26 @@ from streamtrain.stream.cache.arena import Arena, ClearedError
 from streamtrain.stream.slots import Slot
 
 _OFFSET = struct.Struct("q")
-_ENTRY = struct.Struct("3q")  # the epoch of the last look at its files, its newest note, bytes of contents
-_NOTE = struct.Struct("2q")  # the note before it, and bytes of stamps
-_NOTES_BYTES_PER_ROW = 256  # kept free, so that admitted episodes can be filled in
-# A cache that has been cleared, or whose disk is full, is only a miss.
-_MISS = contextlib.suppress(ClearedError, OSError)
+_ENTRY = struct.Struct("3q")  # header: epoch of the last file check, newest stamp node, layout size
+_STAMPS = struct.Struct("2q")  # header of a list node: offset of the previous node, size of its stamps
+_STAMP_BYTES_PER_ROW = 256  # kept free, for the stamps that are added as rows are stored
+# A cleared cache or a full disk counts as a cache miss.
+_AS_MISS = contextlib.suppress(ClearedError, OSError)
 
 
-class _Place(NamedTuple):
+class _FieldLayout(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
-    offset: int  # from the end of the contents: a byte per row that says whether it is there, then the rows
+    offset: int  # of the field's "stored" bytes, counted from the end of the pickled layout
 
 
 def make_cache(
     reader: Reader, keys: Sequence[str], size: int | None, default_size: int, folder: str | None
 ) -> "Cache | None":
-    """A cache of `size` bytes. With None: half of the disk of `folder`, or `default_size` if it helps."""
+    """Make a cache of `size` bytes, in memory or on the disk of `folder`. Returns None for no cache.
+
+    Without a `size`, it takes half of the free disk, or `default_size` of memory if episodes need decoding.
+    """
     if size == 0 or not keys or (size is None and folder is None and not _is_worth_caching(reader, keys[0])):
         return None
     try:
@@ -80,158 +84,160 @@ class Cache:
         self._table = {key: Arena.START + _OFFSET.size * number for number, key in enumerate(keys)}
 
     def entries(self, key: str, epoch: int, every_field: bool) -> Mapping[str, Any]:
-        """What `formatted` gives; without `every_field`, perhaps only what the reader needs."""
-        visit = _Visit(self.arena, self._loader, key)
-        with _MISS:
-            if found := visit.find(self._table[key], epoch):
+        """The episode as `formatted` returns it. Without `every_field`, unneeded fields may be absent."""
+        episode = _CachedEpisode(self.arena, self._loader, key, self._table[key])
+        with _AS_MISS:
+            if found := episode.find(epoch):
                 return found
-        real = visit.real
-        with _MISS:
-            return visit.admit(self._table[key], epoch, self._fields, every_field) or real
-        return real
+        uncached = episode.uncached
+        with _AS_MISS:
+            return episode.insert(epoch, self._fields, every_field) or uncached
+        return uncached
 
 
-class _Visit:
-    """One use of one episode's entry."""
+class _CachedEpisode:
+    """One process's access to one episode's entry. The episode is loaded only on a miss."""
 
-    def __init__(self, arena: Arena, loader: EpisodeLoader, key: str) -> None:
+    def __init__(self, arena: Arena, loader: EpisodeLoader, key: str, table_offset: int) -> None:
         self._arena = arena
+        self._table_offset = table_offset
         self._loader = loader
         self._key = key
         self._generation = arena.generation
         self._entry = 0
-        self._unnoted: Stamps = {}
+        self._unsaved_stamps: Stamps = {}
 
     @cached_property
-    def real(self) -> Mapping[str, Any]:
+    def uncached(self) -> Mapping[str, Any]:
         def load() -> Mapping[str, Any]:
             for path in self._loader.list_files(self._key):
                 note_file(path)
             return formatted(self._loader, self._key)
 
-        return self._recorded(load)
+        return self._recording_files(load)
 
-    def find(self, cell: int, epoch: int) -> dict[str, Any] | None:
+    def find(self, epoch: int) -> dict[str, Any] | None:
         arena = self._arena
         with arena.using(self._generation):
-            (self._entry,) = _OFFSET.unpack(arena.read(_OFFSET.size, cell))
+            (self._entry,) = _OFFSET.unpack(arena.read(_OFFSET.size, self._table_offset))
             if not self._entry:
                 return None
-            looked, note, size = _ENTRY.unpack(arena.read(_ENTRY.size, self._entry))
-            if looked != epoch:
-                if not self._is_fresh(note):
-                    arena.write(_OFFSET.pack(0), cell)
+            checked_epoch, node, size = _ENTRY.unpack(arena.read(_ENTRY.size, self._entry))
+            if checked_epoch != epoch:
+                if not self._is_fresh(node):
+                    arena.write(_OFFSET.pack(0), self._table_offset)
                     return None
                 arena.write(_OFFSET.pack(epoch), self._entry)
-            return self._view(arena.read(size, self._entry + _ENTRY.size))
+            return self._read_layout(arena.read(size, self._entry + _ENTRY.size))
 
-    def admit(self, cell: int, epoch: int, fields: Sequence[str], every_field: bool) -> dict[str, Any] | None:
+    def insert(self, epoch: int, fields: Sequence[str], every_field: bool) -> dict[str, Any] | None:
+        """Allocate the episode's entry. Returns None if there is no room or it already has one."""
         arena = self._arena
-        (places, small, unread), size = self._recorded(lambda: self._lay_out(fields, every_field))
-        contents = pickle.dumps((places, small, unread))
-        rows = sum(place.shape[0] for place in places.values())
-        with arena.using(self._generation), arena.exclusively():
-            if any(arena.read(_OFFSET.size, cell)):  # another loader was first
+        (stored, small, unread), size = self._recording_files(lambda: self._lay_out(fields, every_field))
+        layout = pickle.dumps((stored, small, unread))
+        rows = sum(field.shape[0] for field in stored.values())
+        with arena.using(self._generation), arena.allocating():
+            if any(arena.read(_OFFSET.size, self._table_offset)):  # another loader has just inserted it
                 return None
-            entry = arena.allot(_ENTRY.size + len(contents) + size, spare=rows * _NOTES_BYTES_PER_ROW)
+            entry = arena.allocate(_ENTRY.size + len(layout) + size, spare=rows * _STAMP_BYTES_PER_ROW)
             if entry is None:
                 return None
             self._entry = entry
-            arena.write(_ENTRY.pack(epoch, 0, len(contents)) + contents, entry)
-            if not self._note():
+            arena.write(_ENTRY.pack(epoch, 0, len(layout)) + layout, entry)
+            if not self._save_stamps():
                 return None
-            arena.write(_OFFSET.pack(entry), cell)
-        view = self._view(contents)
-        for name in places:
-            if isinstance(values := self.real[name], np.ndarray) and values.size:  # dear to make again
+            arena.write(_OFFSET.pack(entry), self._table_offset)
+        view = self._read_layout(layout)
+        for name in stored:
+            if isinstance(values := self.uncached[name], np.ndarray) and values.size:  # already decoded
                 self._store(view[name], np.ascontiguousarray(values, view[name].dtype), 0)
         return view
 
     def read(self, column: "_CachedColumn", out: np.ndarray, start: int) -> None:
         arena = self._arena
-        with _MISS, arena.using(self._generation):
+        with _AS_MISS, arena.using(self._generation):
             if b"\0" not in arena.read(len(out), column.flags + start):
                 return arena.read_into(out.data.cast("B"), column.rows + start * column.row_bytes)
         source = self._column(column.name)
-        if self._recorded(lambda: (source.shape, source.dtype)) != (column.shape, column.dtype):
+        if self._recording_files(lambda: (source.shape, source.dtype)) != (column.shape, column.dtype):
             raise StreamtrainError(f"field {column.name!r} changed while it was being read")
-        self._recorded(lambda: source.read_into(out, start))
-        with _MISS:
+        self._recording_files(lambda: source.read_into(out, start))
+        with _AS_MISS:
             self._store(column, out, start)
 
-    def _recorded(self, work: Callable[[], Any]) -> Any:
+    def _recording_files(self, work: Callable[[], Any]) -> Any:
         with recording() as stamps:
             result = work()
-        self._unnoted |= stamps
+        self._unsaved_stamps |= stamps
         return result
 
     def _column(self, name: str) -> Column:
-        value = self.real[name]
+        value = self.uncached[name]
         return value if isinstance(value, Column) else ArrayColumn(np.asarray(value))
 
     def _lay_out(self, fields: Sequence[str], every_field: bool) -> tuple[tuple[Any, ...], int]:
-        """Fields with a place in the entry, small values, and columns that stay unread; and the bytes."""
-        places, small, unread, size = {}, {}, [], 0
-        for name, value in self.real.items():
+        """Sort the fields into stored arrays, small values and unread columns. Also return the size."""
+        stored, small, unread, size = {}, {}, [], 0
+        for name, value in self.uncached.items():
             needed = name in fields or isinstance(value, Mapping)  # it may hold needed ones, nested
             if not needed and (not every_field or isinstance(value, Column)):
                 unread += [name] * every_field
             elif isinstance(value, Column | np.ndarray) and value.shape and value.dtype.kind in "biuf":
-                places[name] = _Place(value.shape, value.dtype.newbyteorder("="), size)
+                stored[name] = _FieldLayout(value.shape, value.dtype.newbyteorder("="), size)
                 size += value.shape[0] + math.prod(value.shape) * value.dtype.itemsize
             elif isinstance(value, Column):
                 unread.append(name)
             else:
                 small[name] = value
-        return (places, small, unread), size
+        return (stored, small, unread), size
 
-    def _view(self, contents: bytes) -> dict[str, Any]:
-        places, small, unread = pickle.loads(contents)  # written by this stream's own loaders
-        base = self._entry + _ENTRY.size + len(contents)
-        cached = {name: _CachedColumn(self, name, place, base) for name, place in places.items()}
+    def _read_layout(self, layout: bytes) -> dict[str, Any]:
+        stored, small, unread = pickle.loads(layout)  # written by this stream's own loaders
+        base = self._entry + _ENTRY.size + len(layout)
+        cached = {name: _CachedColumn(self, name, field, base) for name, field in stored.items()}
         return cached | small | {name: Deferred(self._column, name) for name in unread}
 
     def _store(self, column: "_CachedColumn", rows: np.ndarray, start: int) -> None:
-        """The flags come last, so a loader that dies half-way leaves a miss."""
+        """Write rows and then their "stored" bytes, so a loader that dies in between leaves only a miss."""
         arena = self._arena
         with arena.using(self._generation):
-            with arena.exclusively():
-                if not self._note():
+            with arena.allocating():
+                if not self._save_stamps():
                     return
             arena.write(rows.data.cast("B"), column.rows + start * column.row_bytes)
             arena.write(b"\1" * len(rows), column.flags + start)
 
-    def _note(self) -> bool:
-        """Add the files read since the last note to the entry's list. False if there is no room."""
-        if not self._unnoted:
+    def _save_stamps(self) -> bool:
+        """Add the stamps of newly read files to the entry's list. Returns False if there is no room."""
+        if not self._unsaved_stamps:
             return True
-        arena, stamps, link = self._arena, pickle.dumps(self._unnoted), self._entry + _OFFSET.size
-        note = arena.allot(_NOTE.size + len(stamps))
-        if note is None:
+        arena, stamps, link = self._arena, pickle.dumps(self._unsaved_stamps), self._entry + _OFFSET.size
+        node = arena.allocate(_STAMPS.size + len(stamps))
+        if node is None:
             return False
-        arena.write(arena.read(_OFFSET.size, link) + _OFFSET.pack(len(stamps)) + stamps, note)
-        arena.write(_OFFSET.pack(note), link)
-        self._unnoted = {}
+        arena.write(arena.read(_OFFSET.size, link) + _OFFSET.pack(len(stamps)) + stamps, node)
+        arena.write(_OFFSET.pack(node), link)
+        self._unsaved_stamps = {}
         return True
 
-    def _is_fresh(self, note: int) -> bool:
-        while note:
-            earlier, size = _NOTE.unpack(self._arena.read(_NOTE.size, note))
-            stamps = pickle.loads(self._arena.read(size, note + _NOTE.size))
-            if any(stamp(path) != then for path, then in stamps.items()):
+    def _is_fresh(self, node: int) -> bool:
+        while node:
+            earlier, size = _STAMPS.unpack(self._arena.read(_STAMPS.size, node))
+            stamps = pickle.loads(self._arena.read(size, node + _STAMPS.size))
+            if any(stamp(path) != saved for path, saved in stamps.items()):
                 return False
-            note = earlier
+            node = earlier
         return True
 
 
 class _CachedColumn(Column):
-    def __init__(self, visit: _Visit, name: str, place: _Place, base: int) -> None:
-        self.visit = visit
+    def __init__(self, episode: _CachedEpisode, name: str, field: _FieldLayout, base: int) -> None:
+        self.episode = episode
         self.name = name
-        self.shape, self.dtype = place.shape, place.dtype
-        self.flags = base + place.offset
-        self.rows = self.flags + place.shape[0]
-        self.row_bytes = math.prod(place.shape[1:]) * place.dtype.itemsize
+        self.shape, self.dtype = field.shape, field.dtype
+        self.flags = base + field.offset
+        self.rows = self.flags + field.shape[0]
+        self.row_bytes = math.prod(field.shape[1:]) * field.dtype.itemsize
 
     def read_into(self, out: np.ndarray, start: int) -> None:
-        self.visit.read(self, out, start)
+        self.episode.read(self, out, start)

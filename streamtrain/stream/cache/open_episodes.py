@@ -1,6 +1,6 @@
-"""Episodes that a loader process has opened before: columns that only point into files, or are tiny.
+"""Episodes that one loader process keeps open, since opening one costs more than reading a small window.
 
-For a small window, finding and checking an episode's columns costs more than reading its rows.
+Only cheap episodes are kept: those whose columns just point into files, and tiny ones.
 """
 
 from streamtrain.data.columns import ArrayColumn, Column
@@ -11,61 +11,61 @@ from streamtrain.storage.files import COLUMN_BYTES
 from streamtrain.storage.versions import Stamps, recording, stamp
 from streamtrain.stream.cache.episodes import Cache
 
-_MOST_BYTES = 12 << 20
+_MAX_BYTES = 12 << 20
 _TINY_BYTES = 256 << 10
 
 
-class Openings:
+class OpenEpisodes:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._keeping = has_built_in_load(reader.loader) and not overrides(reader.loader, "format")
+        self._can_keep = has_built_in_load(reader.loader) and not overrides(reader.loader, "format")
         self._kept: dict[str, tuple[Columns, Stamps]] = {}
         self._bytes = 0
-        self._seen: Stamps = {}
-        self._held: dict[str, Columns] = {}
+        self._current_stamps: Stamps = {}
+        self._tiny: dict[str, Columns] = {}
         self._epoch = 0
 
     def begin_batch(self) -> None:
-        """Each file is looked at once a batch, to see whether it has changed."""
-        self._seen = {}
+        """Forget the file stamps, so that each file is checked for changes once per batch."""
+        self._current_stamps = {}
 
     def open(self, key: str) -> Columns:
-        """As `Reader.open` with no augmentation. The result must not be changed."""
+        """Open an episode like `Reader.open` without augmentation. The caller must not change the result."""
         if (kept := self._kept.get(key)) and self._are_fresh(kept[1]):
             return kept[0]
-        if not self._keeping or (self._bytes > _MOST_BYTES and not kept):
+        if not self._can_keep or (self._bytes > _MAX_BYTES and not kept):
             return self._reader.open(key)
         with recording() as stamps:
             columns = self._reader.open(key)
         others = [column for column in columns.values() if not column.is_plain]
-        if not all(map(_is_a_byte_a_step, others)):  # such as which rows count
-            self._keeping = False  # other columns may hold decoded data, or open files
+        if not all(map(_is_one_byte_per_step, others)):  # such as a validity mask
+            self._can_keep = False  # other columns may hold decoded data, or open files
         else:
             self._bytes += COLUMN_BYTES * len(columns) + len(others) * length_of(columns)
             self._kept[key] = columns, stamps
         return columns
 
     def open_cached(self, key: str, epoch: int, cache: Cache) -> Columns:
-        """Tiny episodes are held until the epoch ends, which is when the cache looks at their files again."""
+        """Open an episode through `cache`. Tiny ones are kept until the next epoch's file check."""
         if epoch != self._epoch:
-            self._held, self._bytes, self._epoch = {}, 0, epoch
-        if key in self._held:
-            return self._held[key]
+            self._tiny, self._bytes, self._epoch = {}, 0, epoch
+        if key in self._tiny:
+            return self._tiny[key]
         columns = self._reader.open(key, None, cache.entries(key, epoch, every_field=False))
         size = length_of(columns) * self._reader.step_bytes + COLUMN_BYTES * len(columns)
-        if size <= min(_TINY_BYTES, _MOST_BYTES - self._bytes):
+        if size <= min(_TINY_BYTES, _MAX_BYTES - self._bytes):
             self._bytes += size
-            columns = self._held[key] = {name: ArrayColumn(column.read()) for name, column in columns.items()}
+            columns = self._tiny[key] = {name: ArrayColumn(column.read()) for name, column in columns.items()}
         return columns
 
     def _are_fresh(self, stamps: Stamps) -> bool:
-        for path, then in stamps.items():
-            if path not in self._seen:
-                self._seen[path] = stamp(path)
-            if self._seen[path] != then:
+        for path, saved in stamps.items():
+            if path not in self._current_stamps:
+                self._current_stamps[path] = stamp(path)
+            if self._current_stamps[path] != saved:
                 return False
         return True
 
 
-def _is_a_byte_a_step(column: Column) -> bool:
+def _is_one_byte_per_step(column: Column) -> bool:
     return column.dtype.itemsize == 1 and not column.shape[1:]
