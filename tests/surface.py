@@ -12,7 +12,7 @@ PINNED = Path(__file__).with_name("surface.txt")
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
 FLAGS_HEADING = "## Flags\n"
 MODULES = ("streamtrain", "streamtrain.algorithms", "streamtrain.formats", "streamtrain.models")
-# Users are given these, and never make them.
+# Users receive instances of these classes, and never create them.
 GIVEN = {
     "Batch": "streamtrain.stream.batch",
     "Blueprint": "streamtrain.models",
@@ -71,29 +71,38 @@ def lines():
         yield from sorted(f"streamtrain {command} {_spelled(action)}" for action in _flags(command))
 
 
-def _gist(usage, text):
-    return usage.split()[0], text.partition(" (default")[0]
+def _cells(action):
+    """A flag's usage, its meaning, and its default."""
+    text = (action.help or "").replace("%(default)s", str(action.default)).replace("%%", "%")
+    meaning, _, default = text.partition(" (default: ")
+    value = "" if action.nargs == 0 else f" {action.metavar or '|'.join(action.choices)}"
+    return _spelled(action) + value + " ..." * (action.nargs == "+"), meaning, default.removesuffix(")")
+
+
+def _row(usage, meaning, by_default):
+    commands = [command for own in by_default.values() for command in own]
+    defaults = [
+        f"{', '.join(own)}: {default or 'none'}" if len(by_default) > 1 else default
+        for default, own in by_default.items()
+    ]
+    cells = [f"`{usage}`", meaning, "<br>".join(defaults), " ".join(commands)]
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |\n"
 
 
 def flag_tables():
-    """Each flag once for each meaning. Where algorithms differ only in the default, `--help` has that."""
-    rows = defaultdict(lambda: defaultdict(list))
+    """One row for each meaning of a flag, with each command's own default."""
+    tables = defaultdict(lambda: defaultdict(lambda: defaultdict(lambda: defaultdict(list))))
     for command in sorted(COMMANDS, key=lambda name: name != "fit"):
         for group in parser_of(command)._action_groups:
+            title = "general" if group.title == "options" else group.title
             for action in (it for it in group._group_actions if it.option_strings and it.dest != "help"):
-                text = (action.help or "").replace("%(default)s", str(action.default)).replace("%%", "%")
-                value = "" if action.nargs == 0 else f" {action.metavar or '|'.join(action.choices)}"
-                title = "general" if group.title == "options" else group.title
-                usage = _spelled(action) + value + " ..." * (action.nargs == "+")
-                known = rows[title]
-                same = (key for key in known if _gist(*key) == _gist(usage, text))
-                known[next(same, (usage, text))].append(command)
-    parts = []
-    for title, known in rows.items():
-        cells = ([f"`{usage}`", text, " ".join(commands)] for (usage, text), commands in known.items())
-        table = "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |\n" for row in cells)
-        parts.append(f"### {title.capitalize()}\n\n| Flag | Meaning | Commands |\n|---|---|---|\n{table}")
-    return "\n".join(parts)
+                usage, meaning, default = _cells(action)
+                tables[title][_spelled(action)][usage, meaning][default].append(command)
+    return "\n".join(
+        f"### {title.capitalize()}\n\n| Flag | Meaning | Default | Commands |\n|---|---|---|---|\n"
+        + "".join(_row(*key, by_default) for rows in flags.values() for key, by_default in rows.items())
+        for title, flags in tables.items()
+    )
 
 
 def reference():

@@ -18,6 +18,10 @@ def test_the_reference_has_every_flag_as_it_is():
     assert surface.REFERENCE.read_text() == surface.reference(), "run `python -m tests.surface`"
 
 
+def test_the_reference_gives_each_command_its_own_default():
+    assert "| fit: lstm<br>dagger, dqn: gru<br>ppo: none |" in surface.REFERENCE.read_text()
+
+
 @pytest.mark.parametrize("module", surface.MODULES)
 def test_the_manual_mentions_every_public_name(module):
     words = set(

@@ -1,4 +1,4 @@
-"""Learning by acting: `collect`, DAgger, PPO and DQN. Importing `Callback` imports TensorFlow."""
+"""Online training: DAgger, PPO and DQN. Importing `Callback` imports TensorFlow."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""Recorded episodes that an algorithm begins with. They are read where they lie."""
+"""Demonstrations for online training. They are read in place, not copied into the replay buffer."""
 
 import hashlib
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ _OTHER_NAMES = {"reward": ("rewards",), "terminated": ("terminations", "terminal
 
 
 class DemoLoader(EpisodeLoader):
-    """A dataset with the names, shapes and dtypes of collected episodes."""
+    """Gives demonstrations the field names, shapes and dtypes of collected episodes."""
 
     def __init__(self, dataset: Dataset, spec: Spec) -> None:
         self._loader = dataset.loader

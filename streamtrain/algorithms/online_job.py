@@ -1,4 +1,4 @@
-"""The course of an algorithm that acts: collect whole episodes, train on files, and again."""
+"""The job of online training: in each round, collect whole episodes and then train on their files."""
 
 import math
 from abc import abstractmethod
@@ -21,6 +21,7 @@ from streamtrain.errors import StreamtrainError
 from streamtrain.models.twin.model import TwinPolicy
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.folder import REPLAY, RunFolder
+from streamtrain.runs.record import RunRecord
 from streamtrain.runtime.policy import Policy
 from streamtrain.stream.batch import Batch
 from streamtrain.stream.error_policy import ErrorPolicy
@@ -34,17 +35,17 @@ from streamtrain.training.state import ArrayLists
 from streamtrain.training.step import MeasureStep
 from streamtrain.units import format_bytes
 
-_SEEDS = 2**21, 2**30  # where the first episode's lies: above those of rollouts
-_LINES = 20  # on the screen, in a run
+_SEEDS = 2**21, 2**30  # the range of the first episode's seed, above the seeds of rollouts
+_LINES = 20  # progress lines printed in a run
 _SHOWN = {"return": "exploring: return {:.4g}", "success": "success {:.0%}", "agreement": "agreement {:.0%}"}
-_MOST_BROKEN = 100  # episodes in a row
+_MOST_BROKEN = 100  # episodes in a row that may end in simulator errors
 
 
 class OnlineJob(TrainingJob):
-    """An algorithm says how to act, what to keep, what a batch holds, and what the loss is."""
+    """The base of DAgger, PPO and DQN, which define how to act, what to store, the batches and the loss."""
 
     progress: RoundProgress
-    needs_raw = False  # outputs, to draw actions from
+    needs_raw = False  # whether the policy must also return its raw outputs, to sample actions from
 
     def __init__(
         self, setup: Setup, built: BuiltModel, start: Checkpoint | None, callbacks: Sequence[Any]
@@ -61,7 +62,7 @@ class OnlineJob(TrainingJob):
         self._listed = start.arrays["replay"][0] if start else np.zeros((0, 2), np.int64)
         self._callbacks = [callback for callback in callbacks if isinstance(callback, Callback)]
         for callback in self._callbacks:
-            callback._rounds = self
+            callback._online_job = self
         reader = self.prepare(built)
         own = [name for callback in self._callbacks for name in callback.columns]
         self.columns = list(dict.fromkeys(["return", "length", "success", *self.columns, *own]))
@@ -76,23 +77,23 @@ class OnlineJob(TrainingJob):
 
     @abstractmethod
     def prepare(self, built: BuiltModel) -> Reader:
-        """Set `objective`, and give the reader of its batches from `replay.loader`."""
+        """Set `objective`, and return the reader that makes its batches from `replay.loader`."""
 
     @abstractmethod
     def action_source(self, number: int) -> ActionSource:
-        """Of the episode with that number."""
+        """How the actions are chosen in the episode with this number."""
 
     @abstractmethod
     def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
-        """Put a round's episodes in the replay, and say how many updates follow."""
+        """Put a round's episodes in the replay buffer, and return the number of updates to make."""
 
     @abstractmethod
     def segments(self) -> Callable[[int], list[Segment]]:
-        """What each of those updates is given. It may depend on nothing but what a checkpoint holds."""
+        """A function from an update's index to its windows. It may use only checkpointed state."""
 
     @property
     def kept(self) -> dict[str, Any]:
-        """Plain values that checkpoints hold."""
+        """The algorithm's own JSON values, which checkpoints store."""
         return self.progress.kept
 
     @property
@@ -103,7 +104,7 @@ class OnlineJob(TrainingJob):
         return np.random.default_rng([self.settings.seed, len(place), *place])
 
     def batches(self, monitor: Monitor) -> Iterator[Batch | None]:
-        """The first place of a round is its acting, so a stop or a checkpoint can come straight after it."""
+        """Position 0 of a round collects its episodes, so a stop or a checkpoint can follow straight away."""
         progress = self.progress
         while True:
             if progress.position == 0:
@@ -120,7 +121,7 @@ class OnlineJob(TrainingJob):
     def results(self) -> dict[str, float]:
         return dict(self.logs)
 
-    def is_news(self) -> bool:
+    def prints_epoch(self) -> bool:
         return self.progress.has_crossed(_LINES, self.settings)
 
     def position(self) -> str:
@@ -142,7 +143,7 @@ class OnlineJob(TrainingJob):
     def config(self) -> dict[str, Any]:
         return self.setup.config
 
-    def record(self, run: RunFolder) -> dict[str, Any]:
+    def record(self, run: RunFolder) -> RunRecord:
         description, demos = self.setup.description, self.setup.demos
         return {
             "algorithm": {"name": self.command, "config": self.config(), "has_helper": self.setup.has_helper},
@@ -174,7 +175,7 @@ class OnlineJob(TrainingJob):
         )
 
     def _act(self) -> None:
-        """Nothing is counted until all episodes have ended, so a stop leaves the round unbegun."""
+        """Collect a round's episodes. Nothing is counted until all have ended, so a resume redoes them."""
         progress, runner, first = self.progress, self.setup.runner, self.progress.episodes
         played = self._play()
         whole = {
@@ -204,7 +205,7 @@ class OnlineJob(TrainingJob):
         self.is_savable = True
 
     def _play(self) -> list[Outcome]:
-        """In waves whose size is fixed beforehand, so that long episodes are as welcome as short ones."""
+        """Run episodes in groups whose size is fixed in advance, so that short episodes are not favoured."""
         progress, setup = self.progress, self.setup
         wanted = min(setup.options.round_steps, (self.settings.steps or math.inf) - progress.steps)
         most = (setup.options.episodes or math.inf) - progress.episodes
@@ -213,17 +214,17 @@ class OnlineJob(TrainingJob):
             list[Outcome](),
             0,
         )
-        slack = 0.5 if wanted == setup.options.round_steps else 0  # episodes that all but the last may lack
+        slack = 0.5 if wanted == setup.options.round_steps else 0  # in episodes; the last round gets none
         while not played or (len(played) < most and steps + slack * length < wanted):
             count = int(
                 min(self.settings.parallel, math.ceil((wanted - steps) / max(length, 1)), most - len(played))
             )
             numbers = range(first := progress.episodes + len(played), first + count)
-            rollouts = [
+            configs = [
                 EpisodeConfig(self._first_seed + number, action_source=self.action_source(number))
                 for number in numbers
             ]
-            played += setup.runner.collect(self.policy, rollouts)
+            played += setup.runner.collect(self.policy, configs)
             steps += sum(outcome.length for outcome in played[-count:])
             length = steps / len(played)
             if len(played) >= _MOST_BROKEN and not any(outcome.episode for outcome in played[-_MOST_BROKEN:]):
@@ -235,7 +236,7 @@ class OnlineJob(TrainingJob):
 
 
 class Networks(keras.Layer):
-    """The model, with what else its loss runs."""
+    """The model and any other networks that the loss runs, as one trainable layer."""
 
     def __init__(self, *networks: keras.Layer) -> None:
         super().__init__(name="networks")
@@ -243,5 +244,5 @@ class Networks(keras.Layer):
         self.built = True
 
     def learning(self, first: np.ndarray) -> keras.Variable:
-        """A further weight that is trained."""
+        """Add a trainable weight with the initial value `first`."""
         return self.add_weight(shape=first.shape, initializer=lambda shape, dtype: first.astype(dtype))

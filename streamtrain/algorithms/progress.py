@@ -1,4 +1,4 @@
-"""How far a run of rounds has come."""
+"""The progress of an online run."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,13 +12,13 @@ from streamtrain.settings.definitions import Settings
 
 @dataclass
 class RoundProgress(Progress):
-    """An epoch is a round, within which `position` counts. `steps` and `episodes` are those played."""
+    """An epoch is a round, and `position` counts within it. `steps` and `episodes` count those collected."""
 
     most_episodes: int | None = None
-    streak: int | None = None  # that ends the run
-    steps_before: int = 0  # the latest round
+    streak: int | None = None  # successes in a row that end the run
+    steps_before: int = 0  # `steps` before the latest round
     episodes_before: int = 0
-    broken: int = 0  # episodes
+    broken: int = 0  # episodes that a simulator error ended
     logs: dict[str, float] = field(default_factory=dict)
     kept: dict[str, Any] = field(default_factory=dict)
 
@@ -51,7 +51,7 @@ class RoundProgress(Progress):
         return (settings.steps or 0) + (self.most_episodes or 0) + (self.streak or 0)
 
     def done(self, settings: Settings) -> float:
-        """A round's steps count as its updates are made."""
+        """The fraction of the run that is done. A round's steps count gradually, as its updates are made."""
         before, after = self._shares(settings)
         return before + (after - before) * self.position / self.per_epoch if self.position else after
 
@@ -59,7 +59,7 @@ class RoundProgress(Progress):
         return (not self.position and self.done(settings) >= 1) or self.ended_at == self.asked(settings)
 
     def has_crossed(self, parts: int, settings: Settings) -> bool:
-        """Whether one of so many equal parts of the run ended within the latest round."""
+        """Whether the latest round crossed the end of one of `parts` equal parts of the run."""
         before, after = self._shares(settings)
         return int(before * parts) < int(after * parts)
 

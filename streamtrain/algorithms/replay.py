@@ -1,4 +1,4 @@
-"""The episodes that a run has collected: files in its folder, and random traces through them."""
+"""The replay buffer: collected episodes as files in the run folder, and random windows of them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +21,7 @@ _TINY_BYTES = 256 << 10  # a loader process keeps such an episode in memory
 
 
 class ReplayLoader(EpisodeLoader):
-    """A collected episode has a row for its final observation, with zeros for all that follows an action."""
+    """Loads replay episodes. Each has an extra row for its final observation, with zeros in other fields."""
 
     def __init__(self, folder: Path, demos: Demos | None) -> None:
         self._folder = str(folder.absolute())
@@ -49,7 +49,7 @@ def _padded(columns: Mapping[str, Column]) -> dict[str, Any]:
 
 
 class Replay:
-    """A file that the last checkpoint lists outlives its eviction until the next, so a resume finds it.
+    """The episode files of a run. An evicted file stays until the next checkpoint, so a resume finds it.
 
     Attributes:
         lengths: the steps of each collected episode, by number, oldest first.
@@ -71,7 +71,7 @@ class Replay:
         self.steps += steps
 
     def evict(self, most_steps: int, before: int) -> None:
-        """The oldest, until no more than so many steps are left, but none from the number `before` on."""
+        """Drop the oldest episodes until at most `most_steps` are left, but none from number `before` on."""
         while self.steps > most_steps and (number := next(iter(self.lengths))) < before:
             self.steps -= self.lengths.pop(number)
             if number < self._listed_below:
@@ -80,7 +80,7 @@ class Replay:
                 self._remove(number)
 
     def traces(self, window: int, lead: int, final: bool, since: int | None = None) -> "Traces":
-        """Through all episodes, or through the collected ones from the number `since` on."""
+        """A sampler of windows from all episodes, or only from those collected from number `since` on."""
         own = {
             episode_file(number): steps for number, steps in self.lengths.items() if number >= (since or 0)
         }
@@ -101,7 +101,7 @@ class Replay:
             self._remove(self._evicted.pop())
 
     def restore(self, listed: np.ndarray) -> bool:
-        """Whether all were found. Files from after the checkpoint go: those episodes will be played again."""
+        """Return to a checkpoint's episodes, deleting later ones. False if any of its files is missing."""
         files = episode_files(self._folder)
         self.lengths = {number: steps for number, steps in listed.tolist() if number in files}
         self.steps = sum(self.lengths.values())
@@ -120,11 +120,11 @@ class Replay:
 
 
 class Traces:
-    """Windows at random places, such that every step is equally likely to be in one.
+    """Draws windows at random, such that every step is equally likely to be in one.
 
     Args:
         window: 0 for whole episodes.
-        final: add the row after the window, if there is one, to look ahead to.
+        final: add the row after the window, if there is one, as the next observation.
     """
 
     def __init__(self, lengths: Mapping[str, int], window: int, lead: int, final: bool) -> None:

@@ -1,9 +1,8 @@
-"""All that an algorithm is given. Free of TensorFlow."""
+"""Everything that an online job is given, apart from its model."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from streamtrain.algorithms.defaults import config_of
 from streamtrain.algorithms.demos import Demos
 from streamtrain.algorithms.env_description import EnvDescription
 from streamtrain.algorithms.options import Algorithm
@@ -19,7 +18,7 @@ from streamtrain.stream.pool import Pool
 class Setup:
     algorithm: Algorithm
     settings: Settings
-    options: Any  # of the type that the algorithm names
+    options: Any  # an instance of `algorithm.options`
     description: EnvDescription
     demos: Demos | None
     helper: Expert | None  # an expert or a guide
@@ -34,4 +33,6 @@ class Setup:
 
     @property
     def config(self) -> dict[str, Any]:
-        return config_of(self.algorithm, self.settings, self.options)
+        """The values of all the options and settings that the algorithm's command takes."""
+        values = self.options.to_values() | self.settings.to_values()
+        return {name: values[name] for name in self.algorithm.names}

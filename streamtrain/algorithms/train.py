@@ -1,8 +1,6 @@
-"""The way into `dagger`, `ppo` and `dqn`. TensorFlow is imported late, so bad input is refused at once."""
+"""The entry points of online training. They import TensorFlow late, so that bad input is rejected at once."""
 
-import math
 import os
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,37 +9,32 @@ from pathlib import Path
 from typing import Any
 
 from streamtrain import user_code
-from streamtrain.algorithms.defaults import known_inputs, settle
+from streamtrain.algorithms.defaults import known_inputs, resolve_online
 from streamtrain.algorithms.demos import checked_demos
 from streamtrain.algorithms.env_description import explore
-from streamtrain.algorithms.options import DAGGER, DQN, LIMITS, PPO, Algorithm
+from streamtrain.algorithms.options import DAGGER, DQN, PPO, Algorithm
 from streamtrain.algorithms.progress import RoundProgress
 from streamtrain.algorithms.setup import Setup
 from streamtrain.envs.action_source import ActionSource, Expert, expert_from
 from streamtrain.envs.factory import env_makers, take_own_envs
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError
-from streamtrain.planning.resume import (
-    check_changes,
-    check_folders,
-    check_resume_flags,
-    is_finished,
-    restore_from_mirror,
-    resume_point,
-    run_to_resume,
-)
+from streamtrain.planning.resume import check_changes, is_finished
 from streamtrain.planning.rollouts import check_rollouts
 from streamtrain.planning.sources import open_source
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.display import Display, aligned, labelled
 from streamtrain.runs.folder import RunFolder
-from streamtrain.settings.options import Options, flag
-from streamtrain.stream.memory_guard import watched_pool
+from streamtrain.settings.options import Options, flag, without_none
+from streamtrain.training.distributed.group import WorkerGroup
 from streamtrain.training.distributed.setup import hide_gpus_if_asked
+from streamtrain.training.startup import check_resume_flags, run_to_resume, start_up
 
 
 def dagger(env: Any = None, expert: Expert | str | None = None, **keywords: Any) -> Path:
-    """Rounds of acting, in which an expert labels every step and steers a shrinking share of them.
+    """Train with DAgger: an expert labels every step, and controls fewer of them each round.
+
+    Returns the run folder.
 
     Args:
         expert: as for `collect`.
@@ -51,7 +44,7 @@ def dagger(env: Any = None, expert: Expert | str | None = None, **keywords: Any)
 
 
 def ppo(env: Any = None, **keywords: Any) -> Path:
-    """Proximal policy optimisation. Returns the run folder.
+    """Train with proximal policy optimisation. Returns the run folder.
 
     Args:
         env: a Gymnasium id, or a function that makes an environment.
@@ -62,10 +55,10 @@ def ppo(env: Any = None, **keywords: Any) -> Path:
 
 
 def dqn(env: Any = None, guide: Expert | str | None = None, **keywords: Any) -> Path:
-    """Double Q-learning on traces from a replay on disk.
+    """Train with double Q-learning, on windows from a replay buffer on disk. Returns the run folder.
 
     Args:
-        guide: as the expert of `collect`, but it may answer None.
+        guide: a function like the expert of `collect`, which may also return None for no advice.
         keywords: as for `dagger`.
     """
     return learn(DQN, env=env, guide=guide, **keywords)
@@ -88,16 +81,14 @@ def learn(
     if isinstance(dataset, str | os.PathLike | list | tuple):
         values["episodes_dir"], dataset = dataset, None
     Options.check_names([*values, *["episodes_dir"] * (dataset is not None)], algorithm.names)
-    given = {name: value for name, value in values.items() if value is not None}
+    given = without_none(values)
     helper = None if isinstance(given.get(algorithm.helper, ""), str) else given.pop(algorithm.helper)
     own_envs = take_own_envs(given)
     has_objects = bool(own_envs or callbacks) or any(it is not None for it in (model, dataset, helper))
     check_resume_flags(resume, allow_changes, run_dir)
-    restore_from_mirror(run_dir if resume else None, given.get("mirror"))
-    resumed = run_to_resume(run_dir if resume else None, algorithm.name)
-    settings, options = settle(algorithm, given, resumed, model is not None)
+    resumed = run_to_resume(run_dir if resume else None, algorithm.name, given, WorkerGroup())
+    settings, options = resolve_online(algorithm, given, resumed, model is not None)
     hide_gpus_if_asked(settings)
-    deadline = time.monotonic() + (settings.max_time or math.inf)
     makers = env_makers(own_envs, settings)
     check_rollouts(settings, bool(makers) or not resumed, resumed.record["envs"] if resumed else ())
     if not makers:
@@ -107,18 +98,12 @@ def learn(
         dataset = open_source(settings, dataset)
     run = RunFolder(run_dir) if run_dir else RunFolder.named_after(f"{algorithm.name}-{makers[0].name}")
     display = Display(quiet)
-    with ExitStack() as stack:
-        if resumed:
-            stack.enter_context(run.locked())
-        check_folders(run, settings, bool(resumed))
-        start = resume_point(run) if resumed else None
-        pool, guard = stack.enter_context(
-            watched_pool(settings.workers, settings.load_timeout, settings.memory_limit)
-        )
+    with start_up(run, settings, bool(resumed), display) as startup, ExitStack() as stack:
+        start, pool, guard = startup.checkpoint, startup.pool, startup.guard
         runners = [
             stack.enter_context(EnvRunner(maker, settings, pool.check, expert=helper)) for maker in makers
         ]
-        first = ActionSource(labels=True, expert_share=1.0) if algorithm.is_taught else ActionSource()
+        first = ActionSource(labels=True, expert_share=1.0) if algorithm.needs_helper else ActionSource()
         own_model = model is not None or bool(settings.model)
         description = explore(runners[0], settings, known_inputs(settings, resumed), first, own_model)
         if algorithm.check:
@@ -140,35 +125,28 @@ def learn(
         import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
         from streamtrain.algorithms.actor import build_actor
         from streamtrain.training.building import made_early
-        from streamtrain.training.session import TrainingSession
 
         if settings.model and not settings.init_from:
             model = user_code.load(settings.model, "--model")
         built = build_actor(description, settings, made_early(model, settings.seed), run if start else None)
         kind = getattr(import_module(f"streamtrain.algorithms.{algorithm.name}"), algorithm.name.capitalize())
-        job = kind(setup, built, start, callbacks)
-        fitting = TrainingSession(job, built, pool, guard, run, display, start, runners, has_objects)
-        if not resumed:
-            stack.enter_context(run.claimed())
-        fitting.run(callbacks, deadline)
+        startup.train(kind(setup, built, start, callbacks), built, runners, callbacks, has_objects)
     return run.path
 
 
 def _helper(algorithm: Algorithm, given: Expert | str | None, resumed: RunFolder | None) -> Expert | None:
     name = algorithm.helper
-    if given is None and (algorithm.is_taught or (resumed and resumed.record["algorithm"]["has_helper"])):
+    if given is None and (algorithm.needs_helper or (resumed and resumed.record["algorithm"]["has_helper"])):
         raise StreamtrainError(f"{algorithm.name} needs its {name}: give {flag(name)} FILE.py:FUNCTION")
     return expert_from(given, flag(name))
 
 
 def _is_finished(setup: Setup, start: Checkpoint, allow_changes: bool) -> bool:
-    """Refuses changes first."""
-    run, helper = setup.run, setup.algorithm.helper
+    """Whether a resumed run has nothing left to do. Changes that it does not allow are rejected first."""
+    run = setup.run
     same = run.record["dataset"]["fingerprint"] == (setup.demos and setup.demos.fingerprint)
-    now = {name: value for name, value in setup.config.items() if name != helper}
-    before = now | run.record["algorithm"]["config"]
     in_the_data = [] if same else ["the demonstrations differ"]
-    check_changes(run, before, now, setup.description.fields, in_the_data, allow_changes, LIMITS)
+    check_changes(run, [setup.options, setup.settings], setup.description.fields, in_the_data, allow_changes)
     progress = RoundProgress.of(start, setup.options)
     return is_finished(run, progress, setup.settings)
 

@@ -1,4 +1,4 @@
-"""Record episodes of an expert, a trained policy, a mixture of the two, or chance."""
+"""Record episodes of an expert, a trained policy, a mixture of the two, or random actions."""
 
 import argparse
 import json
@@ -13,20 +13,25 @@ from streamtrain.cli.flags import (
     results_alone_on_stdout,
 )
 from streamtrain.errors import warn
-from streamtrain.workflows.collect import NAMES, SETTINGS, CollectOptions, collect
+from streamtrain.settings.definitions import settings_of
+from streamtrain.workflows.collect import NAMES, CollectOptions, collect
 
 
 def add_flags(parser: Parser) -> None:
     parser.usage = "%(prog)s --env ID --out DIR --episodes N [--expert FILE.py:NAME] [--policy RUN] [flags]"
-    parser.add_argument("--out", metavar="DIR", required=True, help="a new folder, or one to extend")
     parser.add_argument(
-        "--expert", metavar="FILE.py:NAME", help="a function from an observation to an action"
+        "--out", metavar="DIR", required=True, help="the folder for the episodes: a new one, or one to add to"
     )
-    parser.add_argument("--policy", metavar="RUN", help="a run folder, or an export")
+    parser.add_argument(
+        "--expert", metavar="FILE.py:NAME", help="the expert: a function from an observation to an action"
+    )
+    parser.add_argument(
+        "--policy", metavar="RUN", help="a trained policy to act with: a run folder or an export"
+    )
     add_checkpoint_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     add_settings(parser, kind=CollectOptions)
-    add_settings(parser, SETTINGS, helps=STORED_MODEL)
+    add_settings(parser, settings_of("collect"), helps=STORED_MODEL)
 
 
 def run(arguments: argparse.Namespace) -> None:

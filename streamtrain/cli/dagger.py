@@ -1,4 +1,4 @@
-"""Let the policy act, have an expert label what it meets, and train on all episodes so far."""
+"""Train with DAgger: the policy acts, an expert labels each step, and all episodes so far are trained on."""
 
 from streamtrain.algorithms.options import DAGGER
 from streamtrain.cli.online import Command

@@ -1,4 +1,4 @@
-"""Learn discrete actions from a replay on disk, with memory and an optional guide (double Q-learning)."""
+"""Train a policy for discrete actions with double Q-learning, from a replay buffer on disk."""
 
 from streamtrain.algorithms.options import DQN
 from streamtrain.cli.online import Command

@@ -1,22 +1,26 @@
-"""Run a frozen encoder over a dataset's images once. A policy trained on that takes images."""
+"""Precompute a frozen encoder's features for a dataset. A policy trained on them still takes images."""
 
 import argparse
 import shlex
 from pathlib import Path
 
-from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings, given_settings
+from streamtrain.cli.flags import Parser, add_settings, given_settings
 from streamtrain.planning.sources import open_source, with_absolute_paths
 from streamtrain.runs.display import Display
-from streamtrain.settings.definitions import Settings
+from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.workflows.embed import embed
 
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument(
-        "--out", metavar="DIR", required=True, help="a new folder, or one that embed has begun"
+        "--out", metavar="DIR", required=True, help="the folder for the features: a new one, or one to finish"
     )
     add_settings(
-        parser, [*SOURCE_SETTINGS, "inputs", "encoder", "image_size", "on_error", "workers", "load_timeout"]
+        parser,
+        settings_of("embed"),
+        helps={
+            "inputs": "the image fields to encode, and any other inputs (default: those that fit would use)"
+        },
     )
 
 

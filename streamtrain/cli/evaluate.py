@@ -1,11 +1,10 @@
-"""Measure a run's predictions against recorded labels: per head, for each episode and in total."""
+"""Compare a run's predictions with recorded labels: for each output, by episode and in total."""
 
 import argparse
 import json
 from pathlib import Path
 
 from streamtrain.cli.flags import (
-    SOURCE_SETTINGS,
     STORED_MODEL,
     Parser,
     add_checkpoint_flag,
@@ -15,7 +14,8 @@ from streamtrain.cli.flags import (
 from streamtrain.planning.sources import reopened, source_name
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
-from streamtrain.workflows.evaluate import assess
+from streamtrain.settings.definitions import settings_of
+from streamtrain.workflows.evaluate import evaluate_run
 
 _SHOWN_EPISODES = 30
 _SPLITS = {"val": "held-out episode(s)", "train": "training episode(s)", "all": "episode(s)"}
@@ -23,25 +23,27 @@ _SPLITS = {"val": "held-out episode(s)", "train": "training episode(s)", "all": 
 
 def add_flags(parser: Parser) -> None:
     parser.usage = "%(prog)s RUN [flags]"
-    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("run", metavar="RUN", help="the run folder to evaluate")
     parser.add_argument(
         "--split",
         choices=_SPLITS,
-        help="default: val if the data holds the run's held-out episodes, else all",
+        help="which episodes to use (default: val if the data has the run's validation episodes, else all)",
     )
     parser.add_argument(
-        "--out", metavar="DIR", help="for the table and the plot (default: under RUN/evaluations)"
+        "--out", metavar="DIR", help="the folder for the table and the plot (default: under RUN/evaluations)"
     )
     add_checkpoint_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    names = [*SOURCE_SETTINGS, "model", "on_error", "batch_size", "window", "workers", "load_timeout"]
-    add_settings(parser, names, helps=STORED_MODEL | {"batch_size": "episodes or windows at a time"})
+    names = settings_of("evaluate")
+    add_settings(parser, names, helps=STORED_MODEL, defaults=dict.fromkeys(names, "as in the run"))
 
 
 def run(arguments: argparse.Namespace) -> None:
     folder = RunFolder.open(arguments.run)
     dataset, settings = reopened(folder, given_settings(arguments))
-    result = assess(folder, dataset, settings, arguments.split, arguments.checkpoint, Display(stderr=True))
+    result = evaluate_run(
+        folder, dataset, settings, arguments.split, arguments.checkpoint, Display(stderr=True)
+    )
     evaluation = result.evaluation
     name = f"{source_name(settings) or 'loader'}-{result.split}"
     name += f"-{arguments.checkpoint}" if arguments.checkpoint else ""

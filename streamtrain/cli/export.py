@@ -1,4 +1,4 @@
-"""Write a run's policy for a robot, after running it in its runtime against the trained model."""
+"""Convert a run's policy for a robot, and check in its runtime that it matches the trained model."""
 
 import argparse
 import json
@@ -13,22 +13,31 @@ from streamtrain.cli.flags import (
     given_settings,
     results_alone_on_stdout,
 )
-from streamtrain.exporting.export import FORMATS, QUANTIZATIONS, SETTINGS, export
+from streamtrain.exporting.export import FORMATS, QUANTIZATIONS, export
 from streamtrain.runs.display import aligned, labelled
+from streamtrain.settings.definitions import settings_of
 from streamtrain.units import format_bytes
 
 
 def add_flags(parser: Parser) -> None:
     parser.usage = f"%(prog)s RUN --format {'|'.join(FORMATS)} --out DIR [flags]"
-    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("run", metavar="RUN", help="the run folder to export")
     parser.add_argument(
-        "--format", dest="target", metavar="|".join(FORMATS), required=True, help="of the export"
+        "--format", dest="target", metavar="|".join(FORMATS), required=True, help="the format to export to"
     )
-    parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
+    parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder for the export")
     add_checkpoint_flag(parser)
-    parser.add_argument("--quantize", metavar="|".join(QUANTIZATIONS), help="smaller weights, for litert")
-    parser.add_argument("--json", action="store_true", help="print policy.json")
-    add_settings(parser, SETTINGS, helps=STORED_MODEL)
+    parser.add_argument(
+        "--quantize",
+        metavar="|".join(QUANTIZATIONS),
+        help="store the weights in this smaller number type; litert only",
+    )
+    parser.add_argument("--json", action="store_true", help="print the export's policy.json")
+    add_settings(
+        parser,
+        settings_of("export"),
+        helps=STORED_MODEL | {"episodes_dir": "episodes to check the export on (default: the run's own)"},
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

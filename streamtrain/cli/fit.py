@@ -1,18 +1,18 @@
-"""Train a policy on episode files, and leave a run folder with a checked stateful twin."""
+"""Train a policy on episode files. The run folder gets the model, and a one-step twin for deployment."""
 
 import argparse
 
 from streamtrain.cli.flags import Parser, add_run_flags, add_settings, run_keywords
 from streamtrain.errors import warn
 from streamtrain.settings.config_file import read_config
-from streamtrain.settings.definitions import Settings
+from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.training.trainer import Trainer
 
 
 def add_flags(parser: Parser) -> None:
     parser.usage = "%(prog)s --episodes-dir PATH [flags]"
     add_run_flags(parser)
-    add_settings(parser)
+    add_settings(parser, settings_of("fit"))
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -12,16 +12,18 @@ from typing import Any, NoReturn
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.runs.checkpoints import CHOICES
 from streamtrain.runs.folder import RunFolder
-from streamtrain.settings.definitions import Settings, overridden
+from streamtrain.settings.definitions import Settings
 from streamtrain.settings.options import Options, flag, takes_several
+from streamtrain.settings.resolve import overridden
 
 SOURCE_SETTINGS = ("episodes_dir", "format", "format_options", "loader", "define")
-STORED_MODEL = {"model": "where the run's own layers are, if that file has moved"}  # as `helps`
+# `helps` for the commands that open a stored run.
+STORED_MODEL = {"model": "the --model that the run was trained with, if that file has moved"}
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)  # or a new flag could break a script
+        super().__init__(allow_abbrev=False, **options)  # with abbreviations, a new flag could break a script
 
     @property
     def has_positionals(self) -> bool:
@@ -63,10 +65,11 @@ def add_settings(
     helps: Mapping[str, str] | None = None,
     defaults: Mapping[str, Any] | None = None,
 ) -> None:
-    """Values stay text, and absent flags stay absent: `kind` converts, checks and fills in.
+    """Add a flag for each setting. Parsed values stay text, and are None for flags that are not given.
 
     Args:
-        helps, defaults: where this command's differ from those of `kind`.
+        only: the names of the settings. Default: all those of `kind`.
+        helps, defaults: for --help, where this command's differ from the definitions.
     """
     groups: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
@@ -81,7 +84,7 @@ def add_settings(
             shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
             text = f"{text.partition(' (default')[0]} (default: {shown})"
         several = {"nargs": "+", "action": "extend"} if takes_several(field.type) else {}
-        if field.name == "episodes_dir" and parser.has_positionals:  # which a list of paths would swallow
+        if field.name == "episodes_dir" and parser.has_positionals:  # a list of paths would swallow RUN
             several = {"action": "append"}
         if field.type is bool:
             groups[rule.group].add_argument(
@@ -97,25 +100,35 @@ def add_settings(
 
 
 def add_run_flags(parser: Parser) -> None:
-    """Of every command that trains."""
-    parser.add_argument("--run-dir", metavar="RUN", help="a new or empty folder (default: one under ./runs)")
+    """Add the flags that every training command has."""
     parser.add_argument(
-        "--config", metavar="FILE", help="settings in YAML, TOML or JSON; flags override them"
+        "--run-dir", metavar="RUN", help="a new or empty folder for the run (default: a new one under ./runs)"
     )
-    parser.add_argument("--resume", action="store_true", help="go on with the run in --run-dir, or start it")
     parser.add_argument(
-        "--allow-changes", action="store_true", help="resume although data or settings differ"
+        "--config", metavar="FILE", help="a YAML, TOML or JSON file of settings; flags override them"
+    )
+    parser.add_argument(
+        "--resume", action="store_true", help="resume the run in --run-dir, or start it if there is none"
+    )
+    parser.add_argument(
+        "--allow-changes",
+        action="store_true",
+        help="let --resume continue although the data or the settings have changed",
     )
 
 
 def add_checkpoint_flag(parser: Parser) -> None:
-    parser.add_argument("--checkpoint", metavar=CHOICES, help="or a milestone (default: the run as it ended)")
+    parser.add_argument(
+        "--checkpoint",
+        metavar=CHOICES,
+        help="the checkpoint or named milestone to use (default: the final weights)",
+    )
 
 
 def run_keywords(
     arguments: argparse.Namespace, from_file: Mapping[str, Any], names: Sequence[str]
 ) -> dict[str, Any]:
-    """Those flags and the settings, over the config file's, as keywords for the function that trains."""
+    """The keywords for the function that trains. Flags override the config file."""
     settings = {name: value for name, value in from_file.items() if name != "run_dir"}
     Options.check_names(settings, names)  # so that no key of the file reaches the function's other arguments
     return overridden(settings, given_settings(arguments, names)) | {
@@ -133,7 +146,7 @@ def given_settings(
 
 @contextmanager
 def results_alone_on_stdout() -> Iterator[None]:
-    """What simulators and users' code print within the block goes to standard error."""
+    """Redirect all that is printed within the block to standard error, even by C libraries."""
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)

@@ -6,20 +6,22 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings, given_settings
+from streamtrain.cli.flags import Parser, add_settings, given_settings
 from streamtrain.data.fields import Output
 from streamtrain.planning.sources import open_source
 from streamtrain.runs.display import Display, aligned, labelled
-from streamtrain.settings.definitions import Settings
+from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.workflows.inspect import inspect_dataset
 
-_MOST_REMARKS = 20  # of one kind, for episodes that are still usable
+_MOST_REMARKS = 20  # shown of each kind of problem that leaves its episode usable
 
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
-    parser.add_argument("--plots", metavar="DIR", help="write a contact sheet and action plots there")
-    add_settings(parser, [*SOURCE_SETTINGS, "inputs", "outputs", "select", "workers", "load_timeout"])
+    parser.add_argument(
+        "--plots", metavar="DIR", help="write sample frames and plots of the actions to this folder"
+    )
+    add_settings(parser, settings_of("inspect"))
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -15,22 +15,22 @@ if TYPE_CHECKING:
     from streamtrain.cli.flags import Parser
 
 COMMANDS = {
-    "demo": "record CartPole demos, train on them, and let the twin play",
+    "demo": "record CartPole demos, train a policy on them, and test it",
     "inspect": "show what a dataset holds, and list its problems",
     "fit": "train a policy on episode files",
-    "evaluate": "measure a run's predictions against recorded labels",
+    "evaluate": "compare a run's predictions with recorded labels",
     "rollout": "measure a policy's success in a Gymnasium environment",
-    "export": "write a checked policy as LiteRT, ONNX, SavedModel or HDF5",
-    "embed": "run a frozen encoder over a dataset's images once",
+    "export": "convert a policy to LiteRT, ONNX, SavedModel or HDF5, and check it",
+    "embed": "precompute a frozen encoder's features for a dataset's images",
     "collect": "record episodes of an expert or a policy",
-    "dagger": "correct a policy with an expert's labels on the states it reaches",
-    "ppo": "improve a policy by its rewards, from scratch or from a cloned run",
-    "dqn": "learn discrete actions from a replay, with an optional guide",
+    "dagger": "train online with DAgger: an expert labels the states that the policy visits",
+    "ppo": "train online with PPO, from scratch or from an earlier run",
+    "dqn": "train online with DQN, for discrete actions",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0: done. 2: bad usage or bad input. 128 + N: signal N. 1: anything else, most of which raises."""
+    """Return the exit status: 0 for success, 2 for bad usage or input, 128 + N for signal N, else 1."""
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # the reader has gone, as `head` does
+    except BrokenPipeError:  # the reader has closed the pipe, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE
 

@@ -1,4 +1,4 @@
-"""Improve a policy by its rewards, from scratch or from a cloned run (proximal policy optimisation)."""
+"""Train a policy on rewards with proximal policy optimisation, from scratch or from an earlier run."""
 
 from streamtrain.algorithms.options import PPO
 from streamtrain.cli.online import Command

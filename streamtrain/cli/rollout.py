@@ -1,4 +1,7 @@
-"""Let a policy act in Gymnasium environments, and report success, return and length with 95% intervals."""
+"""Run a policy in Gymnasium environments, and report success, return and length with 95% intervals.
+
+In the environments that a run was trained with, its stored settings replace the defaults below.
+"""
 
 import argparse
 import itertools
@@ -17,19 +20,20 @@ from streamtrain.cli.flags import (
 from streamtrain.envs.results import in_words
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.report import write_report
+from streamtrain.settings.definitions import settings_of
 from streamtrain.storage.atomic import write_text
-from streamtrain.workflows.rollout import DEFAULT_EPISODES, DEFAULT_SEED, SETTINGS, rollout
+from streamtrain.workflows.rollout import DEFAULT_EPISODES, DEFAULT_SEED, rollout
 
 
 def add_flags(parser: Parser) -> None:
     parser.usage = "%(prog)s RUN --env ID [flags]"
-    parser.add_argument("run", metavar="RUN", help="a run folder, or an export")
+    parser.add_argument("run", metavar="RUN", help="the policy: a run folder or an export")
     parser.add_argument(
         "--episodes",
         metavar="N",
         type=int,
         default=DEFAULT_EPISODES,
-        help="in each environment (default: %(default)s)",
+        help="number of episodes in each environment (default: %(default)s)",
     )
     parser.add_argument(
         "--seed",
@@ -37,18 +41,18 @@ def add_flags(parser: Parser) -> None:
         metavar="N",
         type=int,
         default=DEFAULT_SEED,
-        help="of the first episode (default: %(default)s)",
+        help="seed of the first episode (default: %(default)s)",
     )
     add_checkpoint_flag(parser)
     parser.add_argument(
-        "--out", metavar="DIR", help="for the results and videos (default: under RUN/rollouts)"
+        "--out", metavar="DIR", help="the folder for the results and videos (default: under RUN/rollouts)"
     )
     parser.add_argument(
-        "--save-episodes", metavar="DIR", help="keep the episodes there, as files that fit reads"
+        "--save-episodes", metavar="DIR", help="save the episodes in this folder, as files that fit reads"
     )
     parser.add_argument("--render", action="store_true", help="show the episodes as they run")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    add_settings(parser, SETTINGS, helps=STORED_MODEL)
+    add_settings(parser, settings_of("rollout"), helps=STORED_MODEL)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,29 +1,28 @@
-"""What a batch will take, and whether that fits the memory budget."""
+"""Estimates the RAM that a batch takes, and divides the memory budget."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import image_layout, shrunk
 from streamtrain.errors import StreamtrainError
+from streamtrain.planning.splits import Split
 from streamtrain.settings.definitions import Settings
 from streamtrain.stream.memory import capacity
+from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.watch import RamWatch
 from streamtrain.units import format_bytes
 
-if TYPE_CHECKING:
-    from streamtrain.planning.plan import Plan
-    from streamtrain.training.distributed.group import WorkerGroup
-
 _CAMERA_BYTES = 128  # of the default encoder's activations and gradients, per pixel
 _TUNED_BACKBONE_BYTES = 1024  # the same for a small ResNet that is trained too
-_COMPILATION_BYTES = 100 << 20  # that tracing the steps and drawing the report still add
-_BUFFER_SHARE = 0.4  # of what is left over, at most, for batches loaded ahead
-_USED_SHARE = 0.6  # and for those and the cache together
+_COMPILATION_BYTES = 100 << 20  # still to be added by tracing the steps and drawing the report
+_BUFFER_SHARE = 0.4  # of the spare RAM, at most, for prefetched batches
+_USED_SHARE = 0.6  # of the spare RAM, for prefetched batches and the cache together
 
 
 def working_bytes(reader: ExampleReader, settings: Settings) -> int:
-    """A rough figure for the activations and gradients of one step of a batch in the default network."""
+    """Estimate the bytes of activations and gradients for one step of one episode in the default network."""
     width = 4 * sum(settings.dense) + settings.layers * settings.units * (
         4 if settings.memory == "none" else 24
     )
@@ -43,24 +42,26 @@ def working_bytes(reader: ExampleReader, settings: Settings) -> int:
 
 
 class MemoryBudget(NamedTuple):
-    buffer: int  # bytes for the batches that are loaded ahead
-    cache: int  # and for a cache in memory
+    buffer: int  # bytes for prefetched batches
+    cache: int  # bytes for a cache in memory
 
 
 def divide_budget(
-    plan: "Plan", watch: RamWatch, workers: int, default_network: bool, group: "WorkerGroup"
+    settings: Settings,
+    splits: tuple[Split, Split],
+    samplers: Sequence[Sampler],
+    watch: RamWatch,
+    workers: int,
+    default_network: bool,
 ) -> MemoryBudget:
-    """Divide what the program and one update leave of the budget. Refuses a batch that cannot fit at all.
+    """Divide the RAM that is left after the program and one update. Reject a batch that cannot fit at all.
 
     The activations of a user's own model are unknown, so only the RAM watch guards against those.
     """
-    settings, reader = plan.settings, plan.train.reader
+    reader = splits[0].reader
     length, key = max(
-        pair for split in plan.splits for pair in zip(split.scan.lengths, split.scan.keys, strict=True)
+        pair for split in splits for pair in zip(split.scan.lengths, split.scan.keys, strict=True)
     )
-    samplers = [
-        split.sampler(settings, split is plan.train, group) for split in plan.splits if split.scan.keys
-    ]
     steps = max(sampler.most_rows * (sampler.longest or 0) for sampler in samplers)
     batch = steps * reader.step_bytes
     needed = 2 * batch + (steps * working_bytes(reader, settings) if default_network else 0)
@@ -80,7 +81,7 @@ def divide_budget(
             f"{settings.window or 'whole episodes'}), or raise --memory-limit."
         )
     # A user's loader holds a whole episode, however small the window is.
-    held, key = max(split.scan.heaviest for split in plan.splits)
+    held, key = max(split.scan.heaviest for split in splits)
     whole = held * max(1, workers)
     if needed + whole > room:
         raise StreamtrainError(

@@ -1,4 +1,4 @@
-"""All that is known before a model exists: the checked episodes, their statistics, the settled settings."""
+"""The plan of a run, made before the model: the scanned episodes, their statistics and the final settings."""
 
 import hashlib
 import json
@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -23,51 +22,20 @@ from streamtrain.formats.embeddings import EmbeddingsLoader, embeddings_behind
 from streamtrain.planning.fields import Fields
 from streamtrain.planning.memory_budget import working_bytes
 from streamtrain.planning.sources import format_of
-from streamtrain.planning.splits import Episodes
+from streamtrain.planning.splits import Episodes, Split
 from streamtrain.runs.display import Display, aligned
+from streamtrain.runs.record import DatasetRecord, SplitSize
 from streamtrain.settings.definitions import DEFAULT_EPOCHS, Settings
 from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.sampler import Sampler, Share, check_windows
-from streamtrain.stream.scan import DatasetScan, scan, visit
-from streamtrain.training.distributed.group import WorkerGroup
+from streamtrain.stream.sampler import check_windows
+from streamtrain.stream.scan import scan, visit
 
-_LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # as it is worked on; above this, cameras are trained on windows
+_LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # with activations; above this, images are trained on in windows
 _DEFAULT_WINDOW = 32
 _LEAST_STEPS_TO_COMPILE = 20_000
 _CHUNKS, _DEFAULT_CHUNK = range(8, 26), 10
 _SAMPLE_STEPS, _SAMPLE_BYTES = 48, 16 << 20
-
-
-@dataclass(frozen=True)
-class Split:
-    """The usable episodes of one side of the data."""
-
-    name: str
-    reader: ExampleReader
-    error_policy: ErrorPolicy
-    asked: list[str]  # the keys, with those that proved unusable
-    scan: DatasetScan
-
-    def sampler(self, settings: Settings, shuffle: bool, group: WorkerGroup | None = None) -> Sampler:
-        """Unshuffled, as for evaluation, it gives each step once. With a crew, this worker's rows."""
-        assert settings.batch_size is not None
-        sizes = Counter(map(source_of, self.scan.keys)) if shuffle and len(settings.mix) > 1 else {}
-        return Sampler(
-            self.scan.keys,
-            settings.batch_size,
-            seed=settings.seed,
-            shuffle=shuffle,
-            window=settings.window,
-            lengths=self.scan.lengths,
-            by_length=settings.by_length,
-            stride=settings.stride if shuffle else None,
-            pad=settings.pad or not shuffle,
-            lead=settings.lead,
-            rank=group.rank if group else 0,
-            ranks=group.size if group else 1,
-            shares=[Share(count, settings.mix[label]) for label, count in sizes.items()],
-        )
 
 
 @dataclass(frozen=True)
@@ -94,13 +62,13 @@ class Plan:
 
     @property
     def embeddings(self) -> EmbeddingsLoader | None:
-        """If any input is an encoder's features."""
+        """The loader of the embeddings, if any input is an encoder's features."""
         return embeddings_behind(self.train.reader.loader) if self.task.embedded else None
 
     def recurrent_chunk(self) -> int:
-        """Steps that XLA compiles at a time, or 0 where compiling would cost more than it saves.
+        """The number of recurrent steps that XLA compiles at a time; 0 if that costs more than it saves.
 
-        It rounds differently, so the choice must not depend on how long the run is or where it runs.
+        Compiled code rounds differently, so the choice must not depend on the run's length or machine.
         """
         longest = self.train.sampler(self.settings, shuffle=False).longest or 0
         if sum(self.train.scan.lengths) < _LEAST_STEPS_TO_COMPILE or longest < _CHUNKS.start:
@@ -118,12 +86,12 @@ class Plan:
         order += [settings.stride, settings.pad, settings.mix, settings.epoch_updates]
         return digest([scan.keys, scan.lengths, *order])
 
-    def dataset_record(self) -> dict[str, Any]:
+    def dataset_record(self) -> DatasetRecord:
         contents = [(split.scan.keys, split.scan.digests) for split in self.splits]
-        record: dict[str, Any] = {"fingerprint": digest(contents)}
-        for split in self.splits:
-            record[split.name] = {"episodes": len(split.scan.keys), "steps": sum(split.scan.lengths)}
-        return record
+        train, val = (
+            SplitSize(episodes=len(split.scan.keys), steps=sum(split.scan.lengths)) for split in self.splits
+        )
+        return {"fingerprint": digest(contents), "train": train, "val": val}
 
 
 def make_plan(
@@ -135,7 +103,7 @@ def make_plan(
     display: Display,
     known: Mapping[str, Summary],
 ) -> Plan:
-    """Look at every episode once, in the pool, but for those that are `known`."""
+    """Scan every episode once in the pool, except those whose summaries are `known`."""
     datasets = {"train": episodes.train, "val": episodes.validation}
     total = sum(map(len, datasets.values()))
     error_policy = {  # keys are unique only within a loader
@@ -170,7 +138,7 @@ def make_plan(
     task = define_task(train.reader, train.scan.statistics, validation.scan.statistics, embedded)
     ((_, sample),) = visit(pool, train.reader, train.scan.keys[:1], _first_steps)
     return Plan(
-        _settled(settings, fields, train),
+        _with_choices(settings, fields, train),
         task,
         train,
         validation,
@@ -179,14 +147,14 @@ def make_plan(
 
 
 def idle_starts(pool: Pool, reader: ExampleReader, keys: Sequence[str]) -> dict[str, int]:
-    """An episode that cannot be read is reported by the survey."""
+    """The number of idle steps at the start of each episode. Unreadable ones are left for the scan."""
     return {
         key: steps for key, steps in visit(pool, reader, keys, idle_start) if isinstance(steps, int) and steps
     }
 
 
 def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -> dict[str, str]:
-    """What was picked and what was left out, as rows of the summary."""
+    """The rows of the printed summary that say which episodes and fields are used."""
     source = " ".join(plan.settings.episodes_dir) or getattr(dataset.loader, "path", "")
     train, validation = (split.scan for split in plan.splits)
     inputs = aligned((name, repr(field)) for name, field in plan.task.inputs.items())
@@ -233,8 +201,8 @@ def digest(values: object) -> str:
     return hashlib.blake2b(json.dumps(values).encode(), digest_size=16).hexdigest()
 
 
-def _settled(settings: Settings, fields: Fields, train: Split) -> Settings:
-    """Every choice written out, so that the run can be repeated even if the defaults change."""
+def _with_choices(settings: Settings, fields: Fields, train: Split) -> Settings:
+    """Fill in the settings that depend on the data, so that the run repeats even if these rules change."""
     settings = replace(
         settings,
         inputs=fields.inputs,

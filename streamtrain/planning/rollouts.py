@@ -10,18 +10,18 @@ from streamtrain.settings.options import flag
 
 
 def check_rollouts(settings: Settings, has_envs: bool, earlier: Sequence[str]) -> None:
-    """Refuse settings of `fit` that would have no effect, or that a run could not keep."""
+    """Reject rollout settings that would have no effect, or that run.json could not store."""
     if has_envs and settings.twin == NO_TWIN:
         raise StreamtrainError("it is the twin that acts in --env, so --twin none rules that out")
     if earlier and not has_envs:
         raise StreamtrainError(
             f"the run was given its environments in Python ({listing(earlier)}). Give them again."
         )
-    default = quick_settings(Settings(quick=settings.quick))
+    defaults = quick_settings(Settings(quick=settings.quick))
     for name in () if has_envs else (*in_group(ENVIRONMENTS), *in_group(ROLLOUTS), "patience_on"):
-        if getattr(settings, name) != getattr(default, name):
+        if getattr(settings, name) != getattr(defaults, name):
             raise StreamtrainError(f"{flag(name)} needs --env")
-    if settings.patience_on != default.patience_on and not settings.patience:
+    if settings.patience_on != defaults.patience_on and not settings.patience:
         raise StreamtrainError("--patience-on needs --patience")
     for name, value in settings.env_options.items():
         if repr(json.loads(json.dumps(value, default=repr))) != repr(value):

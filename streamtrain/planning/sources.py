@@ -1,4 +1,4 @@
-"""Opening the datasets that settings point to."""
+"""Opens the datasets that the settings name."""
 
 import inspect
 import os
@@ -16,8 +16,10 @@ from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.blend import blended, definitions_for
 from streamtrain.formats.detection import open_loader
 from streamtrain.runs.folder import REPLAY, RunFolder
-from streamtrain.settings.definitions import MODEL_SUFFIXES, Settings, overridden
+from streamtrain.runs.record import RunRecord
+from streamtrain.settings.definitions import MODEL_SUFFIXES, Settings
 from streamtrain.settings.options import literal
+from streamtrain.settings.resolve import resolve
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.scan import find_spec
 
@@ -28,7 +30,7 @@ _TEXT_TYPE = re.compile(r"(^|'|\| |Optional\[|Union\[)str\b")  # and not list[st
 
 
 def with_absolute_paths(settings: Settings) -> Settings:
-    """With absolute paths, so that the saved settings mean the same from any folder."""
+    """Make all paths absolute, so that the saved settings mean the same from any folder."""
     own_twin = settings.twin not in (NO_TWIN, DERIVED_TWIN)
     return replace(
         settings,
@@ -59,14 +61,14 @@ def _is_local(encoder: str | None) -> bool:
 
 
 def _label_and_path(text: str) -> tuple[str, str]:
-    """`LABEL=PATH`, unless the whole of it is a path."""
+    """Split `LABEL=PATH`, unless the whole text is an existing path."""
     label, _, path = text.partition("=")
     labelled = path and _LABEL.fullmatch(label) and not Path(text).exists()
     return (label, path) if labelled else ("", text)
 
 
 def labelled_paths(settings: Settings) -> dict[str, str]:
-    """A source with no label of its own is called after its folder or file."""
+    """The paths of `episodes_dir` by label. A path without a label is labelled by its folder or file name."""
     paths: dict[str, str] = {}
     for label, path in map(_label_and_path, filter(None, settings.episodes_dir)):
         name = Path(path).stem if Path(path).is_file() else Path(path).absolute().name
@@ -84,7 +86,7 @@ def source_name(settings: Settings) -> str:
 
 
 def open_source(settings: Settings, given: object = None, known: Sequence[str] = ()) -> Dataset:
-    """The sources that the settings name, or those `given` in Python: one, or several by label."""
+    """Open as one dataset the sources that the settings name, or those `given` in Python."""
     if given is None:
         if not any(settings.episodes_dir) and not settings.loader:
             raise StreamtrainError(
@@ -104,7 +106,7 @@ def open_source(settings: Settings, given: object = None, known: Sequence[str] =
 
 
 def reopened(run: RunFolder, given: Mapping[str, Any], data: object = None) -> tuple[Dataset, Settings]:
-    """A run's episodes, or others, read in the way that the run read its own."""
+    """Open a stored run's episodes, or the given ones, with the settings that the run used for its own."""
     own = run.record["settings"]
     if run.command != "fit":
         own = own | {
@@ -115,7 +117,7 @@ def reopened(run: RunFolder, given: Mapping[str, Any], data: object = None) -> t
             "define": {},
             "outputs": [f"action:{run.record['signature']['outputs'][0]['head']}"],
         }
-    settings = Settings.from_values(overridden(own, given))
+    settings = resolve(Settings, given, own).settings
     settings = replace(settings, mix={}, define=definitions_for(labelled_paths(settings), settings.define))
     if data is None:
         check_loader_given(run.record, settings)
@@ -159,8 +161,8 @@ def own_loader_name(loader: EpisodeLoader) -> str | None:
     return next((type(leaf).__name__ for leaf in leaves(loader) if not is_built_in(leaf)), None)
 
 
-def check_loader_given(record: dict[str, Any], settings: Settings) -> None:
-    """Without the loader that a run was given in Python, its files would be read in another way."""
+def check_loader_given(record: RunRecord, settings: Settings) -> None:
+    """Require the loader that the run was given in Python, or its files would be read differently."""
     if record["own_loader"] and not settings.loader:
         name = record["own_loader"]
         raise StreamtrainError(
@@ -181,7 +183,7 @@ def _own_loader(reference: str, path: str | None, options: dict[str, str]) -> Ep
             f"--loader: cannot call {make.__name__}{inspect.signature(make)}: {error}. It is given "
             "--episodes-dir, if any, as its first argument, and --format-options as keywords."
         ) from None
-    # What goes into **options stays text: it may be bound for a built-in loader, which reads its own.
+    # Values for **options stay text: they may be passed on to a built-in loader, which parses them itself.
     parameters = inspect.signature(make).parameters
     values = {
         name: literal(options[name])

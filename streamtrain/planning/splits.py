@@ -1,11 +1,16 @@
-"""Which episodes a run trains on, and which it holds out. Quick, and free of TensorFlow."""
+"""Splits the episodes into training and validation."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from streamtrain.data.dataset import Dataset
+from streamtrain.data.examples import ExampleReader
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.blend import source_labels, source_of
 from streamtrain.settings.definitions import QUICK_EPISODES, Settings
+from streamtrain.stream.error_policy import ErrorPolicy
+from streamtrain.stream.sampler import Sampler, Share
+from streamtrain.stream.scan import DatasetScan
 
 _DEFAULT_VAL_FRACTION = 0.1
 _VALIDATION_NAMES = ("valid", "val", "validation", "test")
@@ -15,7 +20,7 @@ _VALIDATION_NAMES = ("valid", "val", "validation", "test")
 class Episodes:
     train: Dataset
     validation: Dataset
-    how: str  # they were told apart
+    how: str  # the split was made, in words
     random: bool = False
 
 
@@ -82,7 +87,7 @@ def _named(dataset: Dataset, name: str | None, flag: str) -> Dataset | None:
 
 
 def _split(dataset: Dataset, settings: Settings) -> Episodes:
-    """By the names given, else by the names in the data, else at random."""
+    """Split by the given split names, or else by the dataset's own, or else at random."""
     train_name, val_name = settings.train_split, settings.val_split
     if settings.val_fraction is None and not settings.select:
         if train_name is None and val_name is None and dataset.splits.get("train"):
@@ -104,3 +109,34 @@ def _split(dataset: Dataset, settings: Settings) -> Episodes:
     parts = _limited(dataset if train is None else train, settings).split(1 - fraction, settings.seed)
     how = f"--val-fraction {fraction:g}" + (f" of the data's split {train_name}" if train_name else "")
     return Episodes(*parts, how, random=True)
+
+
+@dataclass(frozen=True)
+class Split:
+    """The training or the validation episodes, after the scan."""
+
+    name: str
+    reader: ExampleReader
+    error_policy: ErrorPolicy
+    asked: list[str]  # all keys, including those of unusable episodes
+    scan: DatasetScan
+
+    def sampler(self, settings: Settings, shuffle: bool, rank: int = 0, ranks: int = 1) -> Sampler:
+        """The sampler for worker `rank` of `ranks`. Without `shuffle` it gives each step exactly once."""
+        assert settings.batch_size is not None
+        sizes = Counter(map(source_of, self.scan.keys)) if shuffle and len(settings.mix) > 1 else {}
+        return Sampler(
+            self.scan.keys,
+            settings.batch_size,
+            seed=settings.seed,
+            shuffle=shuffle,
+            window=settings.window,
+            lengths=self.scan.lengths,
+            by_length=settings.by_length,
+            stride=settings.stride if shuffle else None,
+            pad=settings.pad or not shuffle,
+            lead=settings.lead,
+            rank=rank,
+            ranks=ranks,
+            shares=[Share(count, settings.mix[label]) for label, count in sizes.items()],
+        )

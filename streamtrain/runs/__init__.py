@@ -1,1 +1,1 @@
-"""Settings, and the folder in which a run keeps its results."""
+"""The run folder: its record, checkpoints and reports."""

@@ -1,4 +1,4 @@
-"""Checkpoint files: named arrays and one JSON text in an npz, published by rename."""
+"""Checkpoint files: named arrays and one JSON text in an npz, written atomically."""
 
 import json
 from collections.abc import Collection
@@ -50,12 +50,12 @@ class Checkpoints:
         write_arrays(self.folder / _name(checkpoint.update), {"state": text, **members})
 
     def load(self, which: str | int = "last") -> Checkpoint:
-        """`last`, an update, a milestone, `best-success`, `best-return`, or `best-loss` (also `best`)."""
+        """Load `last`, an update, a milestone, `best-success`, `best-return` or `best-loss` (also `best`)."""
         updates = self.updates()
         if not updates:
             raise StreamtrainError(f"the run {self._run.path} has no checkpoint")
         if which == "last":
-            return self._newest_sound(updates)
+            return self._newest_intact(updates)
         if reason := _BEST.get(str(which)):
             if reason not in self._run.record.get("best", {}):
                 lacks = "held-out loss" if reason == "loss" else f"{reason} from rollouts during training"
@@ -64,7 +64,7 @@ class Checkpoints:
                 )
             which = self._run.record["best"][reason]["update"]
         milestones = self._run.record.get("milestones", {})
-        which = milestones.get(which, which)
+        which = milestones.get(str(which), which)
         if not str(which).isdecimal() or int(which) not in updates:
             raise StreamtrainError(
                 f"the run {self._run.path} has no checkpoint {which!r}. Choose last, "
@@ -73,7 +73,11 @@ class Checkpoints:
         return self._read(int(which))
 
     def chosen(self, which: str | int | None) -> Checkpoint | None:
-        """With no choice: None for the run as it ended, or its last checkpoint if it has not."""
+        """The checkpoint that the user asked for.
+
+        By default it is the last one of an unfinished run. For a run that has ended it is None, which
+        stands for the final model files.
+        """
         if which is None and self._run.has_ended:
             return None
         found = self.load("last" if which is None else which)
@@ -95,7 +99,7 @@ class Checkpoints:
                 with writing(path := self.folder / _name(later)):
                     path.replace(path.with_suffix(".damaged"))
 
-    def _newest_sound(self, updates: list[int]) -> Checkpoint:
+    def _newest_intact(self, updates: list[int]) -> Checkpoint:
         for update in reversed(updates[1:]):
             try:
                 return self._read(update)
@@ -104,7 +108,7 @@ class Checkpoints:
         return self._read(updates[0])
 
     def _read(self, update: int) -> Checkpoint:
-        """Every member is read, and so checked against its CRC."""
+        """Read every member, which checks each against its CRC."""
         path = self.folder / _name(update)
         try:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file) as members:

@@ -15,14 +15,14 @@ _PLAIN_SECONDS = 30.0  # between status lines when there is no terminal
 
 
 def aligned(rows: Iterable[Sequence[str]]) -> str:
-    """Rows as lines, with every column but the last padded to one width."""
+    """Format rows as lines of aligned columns."""
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def labelled(rows: Mapping[str, str]) -> str:
-    """Each text beside its label. A label without text is left out."""
+    """Format each text beside its label. Labels without text are left out."""
     return "\n".join(
         f"{'' if number else label:{_LABEL_WIDTH}}{line}".rstrip()
         for label, text in rows.items()
@@ -31,7 +31,7 @@ def labelled(rows: Mapping[str, str]) -> str:
 
 
 def _wrapped(text: str, width: int) -> str:
-    """At words, and clear of the labels. A command on a line of its own stays whole, to be copied."""
+    """Wrap lines, indenting past their labels. A command on a line of its own stays whole, to be copied."""
     lines = []
     for line in text.splitlines():
         is_command = line.startswith("  ") and line[2:3] != " "
@@ -51,7 +51,7 @@ class Display:
             self._console.width -= 3  # or the echo of Ctrl-C would wrap, and leave a stale bar behind
 
     def say(self, text: str) -> None:
-        """A reader that has gone, such as a closed pipe or terminal, must not end a run."""
+        """Print a line. A closed pipe or terminal is ignored, since it must not end a run."""
         try:
             if self.live:
                 self._console.print(_wrapped(text, self._console.width))

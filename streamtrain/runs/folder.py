@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from streamtrain import __version__
 from streamtrain.errors import StreamtrainError, listing
+from streamtrain.runs.record import RunRecord
 from streamtrain.settings.definitions import Settings
+from streamtrain.settings.resolve import resolve
 from streamtrain.storage.atomic import locking, remove_temporary_files, write_text, writing
 
 FORMAT_VERSION = 1
@@ -22,7 +24,7 @@ REPLAY = "replay"  # the folder of the episodes that an algorithm has collected
 
 
 class RunFolder:
-    """Nothing in it refers to its own place, so it can be moved.
+    """The folder of one run. No file in it refers to the folder's path, so it can be moved.
 
     Attributes:
         record: the contents of run.json.
@@ -30,11 +32,11 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        self.record: dict[str, Any] = {}
+        self.record: RunRecord = {}
 
     @classmethod
     def named_after(cls, name: str) -> "RunFolder":
-        """An unused place under ./runs."""
+        """A new folder name under ./runs, made from `name` and the time."""
         stem = f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-') or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}"
         places = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
         return cls(next(place for place in places if not place.exists()))
@@ -43,7 +45,7 @@ class RunFolder:
     def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
         run = cls(path)
         if not run.has_run:
-            raise StreamtrainError(f"{run.path} is not a run folder: {_what_else(run.path)}")
+            raise StreamtrainError(f"{run.path} is not a run folder: {_why_not_a_run(run.path)}")
         try:
             run.record = json.loads((run / "run.json").read_bytes())
             version = int(run.record["format_version"])
@@ -70,15 +72,20 @@ class RunFolder:
 
     @property
     def command(self) -> str:
-        """The one that made the run."""
-        return self.record.get("algorithm", {}).get("name", "fit")
+        """The command that made the run."""
+        return self.record["algorithm"]["name"] if "algorithm" in self.record else "fit"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The stored values of all the settings and options that its command takes."""
+        return self.record["algorithm"]["config"] if "algorithm" in self.record else self.record["settings"]
 
     @property
     def settings(self) -> Settings:
-        return Settings.from_values(self.record["settings"])
+        return resolve(Settings, {}, self.record["settings"]).settings
 
     def check_unused(self, flag: str = "--run-dir") -> None:
-        """Refuse a place that holds anything, or that cannot be written."""
+        """Reject a folder that is not empty, or that cannot be written."""
         if self.has_run:
             resume = ", or go on with --resume" * (flag == "--run-dir")
             raise StreamtrainError(f"{self.path} already holds a run. Choose another {flag}{resume}.")
@@ -90,7 +97,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Make the folder and hold it against other processes."""
+        """Create the folder, and lock it against other processes."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
         with locking(self / ".lock", wait=False) as is_held:
@@ -101,17 +108,18 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """As `locked`, for a new run. Another may have begun here since the place was checked."""
+        """Lock the folder of a new run, and check that no other run has started in it meanwhile."""
         with self.locked():
             self.check_unused()
             yield
 
-    def update(self, **entries: Any) -> None:
+    def update(self, **entries: Unpack[RunRecord]) -> None:
+        """Add entries to the record, and write run.json."""
         self.record = {"format_version": FORMAT_VERSION, **self.record, **entries}
         write_text(self / "run.json", json.dumps(self.record, indent=2) + "\n")
 
 
-def _what_else(path: Path) -> str:
+def _why_not_a_run(path: Path) -> str:
     if not path.exists():
         return "it does not exist"
     if (path / "policy.json").exists():

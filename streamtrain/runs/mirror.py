@@ -1,4 +1,4 @@
-"""A second copy of a run, on storage that outlives the machine. It is a run folder in its own right."""
+"""A second copy of a run, on storage that outlives the machine. The copy is itself a run folder."""
 
 import shutil
 from pathlib import Path
@@ -16,7 +16,7 @@ class Mirror:
         self._failing = False
 
     def check(self) -> None:
-        """Refuse a place that holds anything but this run."""
+        """Reject a mirror folder that holds anything but this run."""
         if self._copy is None:
             return
         if self._copy.path.resolve().is_relative_to(self._run.path.resolve()):
@@ -29,11 +29,11 @@ class Mirror:
             )
 
     def restore(self) -> None:
-        """Bring the run back if its folder is lost or behind, as when a job moves between machines."""
+        """Copy the mirror back if the run folder is missing or older, as when a job changes machines."""
         run, copy = self._run, self._copy
         if copy is None or not copy.has_run:
             return
-        marker = run / ".restoring"  # so that a restore that is cut short can be taken up again
+        marker = run / ".restoring"  # so that an interrupted restore is repeated
         if run.has_run:
             same = RunFolder.open(run.path).record["id"] == RunFolder.open(copy.path).record["id"]
             if not same or (_newest(run) >= _newest(copy) and not marker.exists()):
@@ -47,7 +47,7 @@ class Mirror:
             marker.unlink()
 
     def update(self) -> None:
-        """A mirror that fails must not end the run: it is reported, and tried again next time."""
+        """Copy what has changed. A failure is only a warning, and the next checkpoint tries again."""
         if self._copy is None:
             return
         try:
@@ -65,7 +65,7 @@ def _newest(run: RunFolder) -> int:
 
 
 def _synchronize(source: Path, target: Path) -> None:
-    """Everything but run.json. Checkpoints come last, since they refer to the other files."""
+    """Copy everything but run.json. Checkpoints come last, since they refer to the other files."""
     with writing(target):
         remove_temporary_files(target)
         files = [path for path in source.rglob("[!.]*") if path.is_file() and path != source / "run.json"]

@@ -1,4 +1,4 @@
-"""Images of a run. Drawn without pyplot, so that no window opens and no global state is touched."""
+"""Plots of a run. They are drawn without pyplot, so that no window opens and no global state changes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +16,7 @@ _MOST_COLUMNS = 8
 
 
 def grid(rows: int, columns: int) -> tuple[Figure, Any]:
-    """Its margins are fixed, since fitting them would take as long as drawing."""
+    """A figure and its grid of axes. The margins are fixed, since fitting them takes as long as drawing."""
     figure = Figure(figsize=(4.4 * columns, 2.7 * rows), dpi=90)
     margins = {
         "left": 0.17 / columns,
@@ -55,7 +55,7 @@ def predictions_figure(traces: Traces) -> Figure:
 
 
 def curves_figure(rows: Sequence[Mapping[str, str]], names: Sequence[str]) -> Figure:
-    """One panel per column of a table, against `update`, with its held-out twin if there is one."""
+    """One panel per column of a table, against `update`, with its `val_` column if there is one."""
     columns = min(3, len(names))
     figure, panels = grid(-(-len(names) // columns), columns)
     for axes, name in zip(panels.flat, names, strict=False):
@@ -63,12 +63,12 @@ def curves_figure(rows: Sequence[Mapping[str, str]], names: Sequence[str]) -> Fi
             axes.plot(
                 *points,
                 label=label,
-                color="C1" if label == "held out" else "C0",
+                color="C1" if label == "validation" else "C0",
                 marker="." if len(points[0]) < 20 else "",
             )
         title(axes, name)
         axes.set_xlabel("update", fontsize=8)
-        if any(line.get_label() == "held out" for line in axes.lines):
+        if any(line.get_label() == "validation" for line in axes.lines):
             axes.legend(fontsize=8)
     for axes in panels.flat[len(names) :]:
         axes.remove()
@@ -97,7 +97,7 @@ def rollouts_figure(rows: Sequence[Mapping[str, str]]) -> Figure:
 
 
 def _series(rows: Sequence[Mapping[str, str]], name: str) -> Iterator[tuple[str, np.ndarray]]:
-    for label, column in (("training", name), ("held out", f"val_{name}")):
+    for label, column in (("training", name), ("validation", f"val_{name}")):
         points = [(float(row["update"]), float(row[column])) for row in rows if row.get(column)]
         if points:
             yield label, np.array(points).T

@@ -1,4 +1,4 @@
-"""Images of a dataset, in which a person sees swapped colours, upside-down frames or a dead joint."""
+"""Previews of a dataset, which show faults such as swapped colours, upside-down frames or a dead joint."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ _MOST_COLUMNS = 16
 
 
 def write_previews(dataset: Dataset, keys: Sequence[str], actions: Sequence[str], folder: Path) -> list[Path]:
-    """frames.png and actions.png, as far as there are such fields, from episodes spread over `keys`."""
+    """Write frames.png and actions.png, if there are such fields, from episodes spread over `keys`."""
     keys = [keys[index] for index in _spread(len(keys), _EPISODES)]
     cameras = [name for name, field in dataset.spec.items() if image_layout(name, field)][:_MOST_CAMERAS]
     actions = [name for name in actions if name not in cameras]

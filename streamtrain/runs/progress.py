@@ -2,30 +2,30 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
+from streamtrain.runs.record import Best, RunRecord
 from streamtrain.settings.definitions import Settings
 
 
 @dataclass
 class Progress:
-    """Plain values, so that a checkpoint can hold them as JSON."""
+    """The counters of a run. Checkpoints store them as JSON, so the field names must not change."""
 
     layout: str  # a digest of all that decides what batch k holds
-    per_epoch: int  # batches
+    per_epoch: int  # batches in an epoch
     position: int = 0  # batches consumed; ahead of `update` if whole batches were skipped
-    epochs: int = 0  # closed: validated, logged, and reported to the callbacks
-    first_epoch: int = 0  # of this layout
+    epochs: int = 0  # epochs closed: validated, logged, and reported to the callbacks
+    first_epoch: int = 0  # the epoch at which this layout began
     update: int = 0
-    episodes: int = 0  # begun, over all epochs
+    episodes: int = 0  # episodes begun, over all epochs
     steps: int = 0
-    rate_factor: float = 1.0  # of the schedule, at the latest update
+    rate_factor: float = 1.0  # the schedule's factor on the learning rate, at the latest update
     # Sums since the last row of the history, and since the start of the epoch.
     row_sums: list[float] = field(default_factory=list)
     epoch_sums: list[float] = field(default_factory=list)
-    best: dict[str, dict[str, float]] = field(default_factory=dict)  # by reason: `update` and `value`
+    best: dict[str, Best] = field(default_factory=dict)  # by "loss", "success" and "return"
     ended_at: float | None = None  # the total that was asked for when a callback or patience ended the run
-    waited: int = 0  # results in a row that were no better, of those that patience watches
+    waited: int = 0  # evaluations in a row that did not improve `patience_on`
     tried_at: int = -1  # the update of the latest rollouts
     skipping: bool = False  # a callback has asked to leave out the next update
     milestones: dict[str, int] = field(default_factory=dict)  # the update of each, by name
@@ -44,19 +44,20 @@ class Progress:
         self.epoch_sums = []
 
     def asked(self, settings: Settings) -> int:
+        """The length of the run, in updates, steps or epochs."""
         total = settings.updates or settings.steps or settings.epochs
         assert total is not None
         return total
 
     def end(self, settings: Settings) -> None:
-        """Until more is asked for."""
+        """End the run early. It stays ended until it is resumed with another length."""
         self.ended_at = self.asked(settings)
 
     def is_at_one_of(self, parts: int, settings: Settings, epochs: int | None) -> bool:
-        """Whether one of so many equal parts of the run has just ended."""
+        """Whether the run, divided into `parts` equal parts, is at the end of one."""
         return self.update % -(-(settings.updates or (epochs or 1) * self.per_epoch) // parts) == 0
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> RunRecord:
         """Entries for run.json."""
         return {"counters": self.counters(), "best": self.best, "milestones": self.milestones}
 
@@ -65,13 +66,13 @@ class Progress:
         return {"update": self.update, "epoch": epoch, "episodes": self.episodes, "steps": self.steps}
 
     def lay_out_anew(self, layout: str, per_epoch: int) -> None:
-        """The batches have changed, so the epoch in progress starts again."""
+        """Start the current epoch again, because the batches have changed."""
         self.epochs = self.first_epoch = self.position // self.per_epoch
         self.layout, self.per_epoch, self.position = layout, per_epoch, self.epochs * per_epoch
         self.epoch_sums, self.row_sums = [], []
 
     def done(self, settings: Settings) -> float:
-        """The share of what was asked for."""
+        """The fraction of the run that is done."""
         if settings.updates or settings.steps:
             return (self.update if settings.updates else self.steps) / self.asked(settings)
         return self.position / self.per_epoch / self.asked(settings)
@@ -84,7 +85,7 @@ class Progress:
         return math.ceil(self.asked(settings) / per_epoch)
 
     def note_result(self, reason: str, value: float | None, settings: Settings) -> None:
-        """Keep the present update as the best for `loss`, `success` or `return` if it is, and count patience.
+        """Record a `loss`, `success` or `return`: note the update if it is the best, and count patience.
 
         Of equally successful checkpoints the later one is kept, having been trained for longer.
         """

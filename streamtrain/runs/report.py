@@ -18,7 +18,7 @@ from streamtrain.storage.tables import read_csv
 _COUNTERS = ("update", "epoch", "episodes", "steps", "seconds")
 _MOST_ROWS = 50
 _MOST_VIDEO_BYTES = 20 << 20
-_BEST = {"loss": "lowest held-out loss", "success": "highest success", "return": "highest return"}
+_BEST = {"loss": "lowest validation loss", "success": "highest success", "return": "highest return"}
 _POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
@@ -35,8 +35,7 @@ def write_report(run: RunFolder) -> None:
     record = run.record
     evaluation = read_csv(run / "evaluation.csv")
     rollouts = read_csv(run / "rollouts.csv")
-    values = record.get("algorithm", {}).get("config") or record["settings"]
-    settings = {name: value for name, value in values.items() if value not in (None, [], {})}
+    settings = {name: value for name, value in run.config.items() if value not in (None, [], {})}
     best = [
         {"checkpoint": f"best-{reason}", "kept for the": _BEST[reason], **entry}
         for reason, entry in record.get("best", {}).items()
@@ -76,7 +75,7 @@ def _text(value: Any) -> str:
 
 
 def _cell(column: str, value: Any) -> str:
-    """Fractions are shortened, but not names that look like them."""
+    """Format a cell. Decimal numbers are rounded, but names that look like them are not."""
     try:
         is_fraction = column not in ("episode", "env") and "." in str(value)
         return f"{float(value):.4g}" if is_fraction else _text("" if value is None else value)
@@ -128,7 +127,7 @@ def _later_rollouts(run: RunFolder) -> list[dict[str, Any]]:
 
 
 def _videos(run: RunFolder, rollouts: Sequence[Mapping[str, str]]) -> str:
-    """Those made after training, and of those made during it the last and the first, as far as they fit."""
+    """Embed videos up to a size limit: those made after training, then the last and first made during it."""
     folders = sorted(file.parent for file in run.path.glob("rollouts/*/results.json"))
     folders += [run / "rollouts" / f"update-{row['update']}" for row in (*rollouts[-1:], *rollouts[:1])]
     shown, room = [], _MOST_VIDEO_BYTES

@@ -1,6 +1,5 @@
 """Reading settings from a YAML, TOML or JSON file."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -11,6 +10,7 @@ from typing import Any
 import yaml
 
 from streamtrain.errors import StreamtrainError
+from streamtrain.storage.text import decode
 
 _FENCED = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)
 _QUOTED = r'"(?:[^"\\\n]|\\.)*"'
@@ -20,10 +20,10 @@ _SPACING = re.compile(rf"({_QUOTED})|^[ \xa0]+|[ \xa0]*[:=,][ \xa0]*|-\xa0|\xa0+
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
-    """Values by setting name. Keys may be spelled as flags are. A run's own run.json is accepted too."""
+    """Read the values by setting name. Keys may be spelled as flags. A run.json is accepted too."""
     path = Path(path).expanduser()
     try:
-        text = _tidied(_decoded(path.read_bytes()))
+        text = _tidied(decode(path.read_bytes()))
         if not text.strip():
             raise ValueError("it is empty")
         if path.suffix.lower() == ".toml":
@@ -52,31 +52,19 @@ def read_config(path: str | Path) -> dict[str, Any]:
 
 
 def config_text(values: dict[str, Any]) -> str:
-    """YAML that `read_config` reads back."""
+    """The values that are set, as YAML that `read_config` reads back."""
     given = {name: value for name, value in values.items() if value not in (None, [], {})}
     return yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
 
 
-def _decoded(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise ValueError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _tidied(text: str) -> str:
-    """Without what pasting from a web page adds: a code fence, and no-break spaces around the values."""
-    text = _FENCED.sub(r"\1\2", text)
+    """Normalise line ends, and remove what pasting from a web page adds: a code fence and no-break spaces."""
+    text = _FENCED.sub(r"\1\2", re.sub(r"\r\n?", "\n", text))
     return _SPACING.sub(lambda match: match[1] or match[0].replace("\xa0", " "), text)
 
 
 def _strict_json(text: str) -> str:
-    """Without comments and trailing commas, which editors allow in settings. Lines keep their numbers."""
+    """Blank out comments and trailing commas, which editors allow in settings. Line numbers stay the same."""
     for extra in (_JSON_COMMENT, _JSON_LAST_COMMA):
         text = extra.sub(lambda match: match[1] or re.sub(r".", " ", match[0]), text)
     return text

@@ -1,18 +1,32 @@
-"""Every option of a run, defined once for `Trainer`, the flags and the config file."""
+"""Every setting, defined once. One `option` gives its keyword, flag, config key and resume rule."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.settings.options import Options, flag, option
+from streamtrain.settings.options import Options, Role, flag, option
 from streamtrain.units import parse_bytes, parse_seconds
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
 DEFAULT_EPOCHS = 50
 MODEL_SUFFIXES = (".keras", ".h5")
+QUICK_EPISODES = 5
 
-_RIVALS = (
+# Headings in --help.
+_DATA, _MODEL, _IMAGES, _OUTPUTS = "data", "model", "images", "continuous outputs"
+_TRAINING, _RESOURCES, _CHECKPOINTS = "training", "resources", "checkpoints"
+ENVIRONMENTS, ROLLOUTS = "environments", "rollouts during training"
+
+# Sets of commands, for `commands=`.
+TRAINING = frozenset({"fit", "dagger", "ppo", "dqn"})
+ACTING = TRAINING | {"rollout", "collect"}  # step an environment
+READING = frozenset({"fit", "dagger", "dqn", "inspect", "evaluate", "embed", "export"})  # read episodes
+POOLED = (ACTING | READING) - {"export"}  # start loader or simulator processes
+
+NETWORK, FREE, PLACEMENT = Role.NETWORK, Role.FREE, Role.PLACEMENT
+
+# Pairs that cannot both be set. Giving one drops the other from a config file or a stored run.
+EXCLUSIVE = (
     ("epochs", "updates"),
     ("epochs", "steps"),
     ("updates", "steps"),
@@ -20,259 +34,244 @@ _RIVALS = (
     ("loader", "format"),
 )
 _NEEDS = {"execute": "chunk", "ensemble": "chunk", "finetune": "encoder"}
-_DATA, _MODEL, _TRAINING, _RESOURCES = "data", "model", "training", "resources"
-_HEADS, _IMAGES, CHECKPOINTS = "continuous outputs", "images", "checkpoints"
-ENVIRONMENTS, ROLLOUTS = "environments", "rollouts during training"
 _QUICK = {"epochs": 2, "epoch_updates": 5, "rollout_episodes": 2}
-QUICK_EPISODES = 5
 
 
 @dataclass(frozen=True)
 class Settings(Options):
-    """None stands for a value that is chosen from the data. A run saves what was chosen."""
+    """The settings of a run. None means unset, or chosen from the data; a run saves what was chosen."""
 
-    episodes_dir: tuple[str, ...] = option(
-        (), _DATA, "PATH", "a dataset's folder, or one file; several are mixed, each as PATH or LABEL=PATH"
-    )
-    mix: dict[str, float] = option({}, _DATA, "LABEL=X", "weight of each source (default: its size)", above=0)
-    define: dict[str, str] = option(
-        {}, _DATA, "[LABEL:]NAME=FIELDS", "rename, slice or join fields, as state=pos,vel[0:3]"
-    )
-    format: str | None = option(None, _DATA, "NAME", "the on-disk format (default: detected)")
-    format_options: dict[str, str] = option(
-        {}, _DATA, "KEY=VALUE", "for the format or loader, as camera=wrist"
-    )
-    loader: str | None = option(
-        None, _DATA, "FILE.py:CLASS", "your EpisodeLoader; given --episodes-dir, if any"
-    )
-    inputs: tuple[str, ...] = option((), _DATA, "FIELD", "what the policy sees (default: by format)")
-    outputs: tuple[str, ...] = option(
-        (), _DATA, "SPEC", "what it predicts, each [NAME=]FIELD[@SHIFT][:HEAD] (default: by format)"
-    )
-    goal: tuple[str, ...] = option((), _DATA, "FIELD", "also see this field at a later step, as goal/FIELD")
-    goal_frame: str = option("last", _DATA, None, "which step that is", choices=("last", "later"))
-    trim_idle: bool = option(False, _DATA, None, "leave out the idle steps at the start of each episode")
-    quick: bool = option(False, _DATA, None, "try the set-up on a few episodes, with a few updates")
-    select: tuple[str, ...] = option((), _DATA, "KEY", "use only these episodes, by key or number")
-    max_episodes: int | None = option(None, _DATA, "N", "use N episodes, chosen by the seed", least=1)
-    val_fraction: float | None = option(
-        None,
-        _DATA,
-        "X",
-        "share of episodes held out (default: the data's own split, or 0.1)",
-        least=0,
-        below=1,
-    )
-    train_split: str | None = option(None, _DATA, "NAME", "a split that the data names, to train on")
-    val_split: str | None = option(None, _DATA, "NAME", "a split that the data names, to hold out")
-    on_error: str = option("raise", _DATA, None, "at an unusable episode", choices=("raise", "skip"))
-    max_skipped: float = option(0.5, _DATA, "X", "share of episodes that may be skipped", least=0, below=1)
+    # fmt: off
+    episodes_dir: tuple[str, ...] = option((), _DATA, "PATH", role=FREE, commands=READING,
+        help="the dataset's folder or file; to mix several, give each as PATH or LABEL=PATH")
+    mix: dict[str, float] = option({}, _DATA, "LABEL=X", above=0,
+        help="sampling weight of each dataset in --episodes-dir (default: its size)")
+    define: dict[str, str] = option({}, _DATA, "[LABEL:]NAME=FIELDS",
+        inherited=True, commands=READING | TRAINING,
+        help="make a field by renaming, slicing or joining others, as state=pos,vel[0:3]")
+    format: str | None = option(None, _DATA, "NAME", role=FREE, commands=READING - {"export"},
+        help="the dataset's file format (default: detected)")
+    format_options: dict[str, str] = option({}, _DATA, "KEY=VALUE", commands=READING,
+        help="options for the format's reader or for --loader, as camera=wrist")
+    loader: str | None = option(None, _DATA, "FILE.py:CLASS", role=FREE, commands=READING,
+        help="your own EpisodeLoader subclass; its first argument is --episodes-dir, if given")
+    inputs: tuple[str, ...] = option((), _DATA, "FIELD",
+        role=NETWORK, commands=TRAINING | {"inspect", "embed"},
+        help="the fields that the policy observes (default: depends on the format)")
+    outputs: tuple[str, ...] = option((), _DATA, "SPEC", role=NETWORK, commands={"fit", "inspect"},
+        help="the fields that the policy predicts, each as [NAME=]FIELD[@SHIFT][:HEAD] "
+        "(default: depends on the format)")
+    goal: tuple[str, ...] = option((), _DATA, "FIELD", role=NETWORK,
+        help="fields whose value at a later step is a further input, named goal/FIELD")
+    goal_frame: str = option("last", _DATA, choices=("last", "later"), inherited=True,
+        help="take each --goal from the episode's last step, or from a random later step")
+    trim_idle: bool = option(False, _DATA,
+        help="leave out the idle steps at the start of each episode")
+    quick: bool = option(False, _DATA,
+        help="test the set-up in seconds, with a few episodes and a few updates")
+    select: tuple[str, ...] = option((), _DATA, "KEY", commands={"fit", "inspect"},
+        help="use only these episodes, given by key or number")
+    max_episodes: int | None = option(None, _DATA, "N", least=1,
+        help="use only N episodes, chosen at random by --seed")
+    val_fraction: float | None = option(None, _DATA, "X", least=0, below=1,
+        help="fraction of the episodes to use for validation (default: the dataset's own split, or 0.1)")
+    train_split: str | None = option(None, _DATA, "NAME",
+        help="the dataset's named split to train on")
+    val_split: str | None = option(None, _DATA, "NAME",
+        help="the dataset's named split to use for validation")
+    on_error: str = option("raise", _DATA, choices=("raise", "skip"),
+        role=FREE, commands=READING - {"inspect", "export"},
+        help="stop at an unusable episode, or skip it")
+    max_skipped: float = option(0.5, _DATA, "X", least=0, below=1, role=FREE,
+        help="largest fraction of the episodes that --on-error skip may leave out")
 
-    model: str | None = option(None, _MODEL, "FILE.py:FUNCTION", "builds your own Keras model")
-    twin: str = option(
-        "auto", _MODEL, "auto|none|FILE.py:FUNCTION", "derive the twin, do without, or build your own"
-    )
-    memory: str = option("lstm", _MODEL, None, "the recurrent layer", choices=("lstm", "gru", "none"))
-    units: int = option(128, _MODEL, "N", "width of the memory", least=1)
-    layers: int = option(1, _MODEL, "N", "stacked memory layers", least=1)
-    dense: tuple[int, ...] = option((128,), _MODEL, "N", "widths of the vector encoder; 0 for none", least=0)
-    history: int | None = option(None, _MODEL, "N", "steps of input stacked (default: 1; RLBench 4)", least=1)
-    dropout: float = option(0.0, _MODEL, "X", "dropout before each memory layer", least=0, below=1)
+    model: str | None = option(None, _MODEL, "FILE.py:FUNCTION",
+        role=FREE, inherited=True, commands=ACTING | {"evaluate", "export"},
+        help="a function that builds your own Keras model")
+    twin: str = option("auto", _MODEL, "auto|none|FILE.py:FUNCTION", role=FREE, inherited=True,
+        help="derive the one-step twin from the model, make none, or build it with your function")
+    memory: str = option("lstm", _MODEL, choices=("lstm", "gru", "none"), role=NETWORK, commands=TRAINING,
+        help="type of the network's recurrent layers")
+    units: int = option(128, _MODEL, "N", least=1, role=NETWORK, commands=TRAINING,
+        help="width of each recurrent layer, or of the dense layer that replaces it with --memory none")
+    layers: int = option(1, _MODEL, "N", least=1, role=NETWORK, commands=TRAINING,
+        help="number of stacked recurrent layers, or of dense ones with --memory none")
+    dense: tuple[int, ...] = option((128,), _MODEL, "N", least=0, role=NETWORK, commands=TRAINING,
+        help="widths of the dense layers that encode vector inputs; 0 for none")
+    history: int | None = option(None, _MODEL, "N", least=1, role=NETWORK, commands=TRAINING,
+        help="number of recent observations to stack as the input (default: 1; 4 for RLBench)")
+    dropout: float = option(0.0, _MODEL, "X", least=0, below=1, role=NETWORK,
+        help="dropout rate before each recurrent layer")
+    normalize: dict[str, str] = option({}, _MODEL, "FIELD=HOW",
+        choices=("standard", "minmax", "none"), role=NETWORK,
+        help="how to scale a field: standard, minmax or none; FIELD may contain * (default: standard)")
+    ids: tuple[str, ...] = option((), _MODEL, "FIELD", role=NETWORK, commands=TRAINING,
+        help="integer inputs that get a learned embedding, such as grid cells and ids")
+    id_size: int = option(8, _MODEL, "N", least=1, role=NETWORK, commands=TRAINING,
+        help="width of the embedding of each integer in --ids")
 
-    normalize: dict[str, str] = option(
-        {},
-        _MODEL,
-        "FIELD=HOW",
-        "standard (the default), minmax or none; FIELD may hold *",
-        choices=("standard", "minmax", "none"),
-    )
-    ids: tuple[str, ...] = option((), _MODEL, "FIELD", "integer inputs to embed, such as grids and ids")
-    id_size: int = option(8, _MODEL, "N", "width of each integer's embedding", least=1)
+    image_size: int = option(128, _IMAGES, "N", least=8, role=NETWORK, commands=TRAINING | {"embed"},
+        help="shrink images to at most N pixels on their longer side")
+    encoder: str | None = option(None, _IMAGES, "PRESET|FILE.keras",
+        role=NETWORK, commands=TRAINING | {"embed"},
+        help="a pretrained backbone for colour images: a keras-hub preset or a Keras file")
+    finetune: bool = option(False, _IMAGES, role=NETWORK, commands=TRAINING,
+        help="train the weights of --encoder too")
+    shift: int = option(0, _IMAGES, "PIXELS", least=0, role=NETWORK,
+        help="in training, shift images at random by up to this many pixels")
+    crop: float | None = option(None, _IMAGES, "X", above=0.1, below=1, role=NETWORK,
+        help="crop images to this fraction of each side: at random in training, else at the centre")
+    jitter: float = option(0.0, _IMAGES, "X", least=0, below=1, role=NETWORK,
+        help="in training, vary the colours of images at random by up to this fraction")
 
-    image_size: int = option(128, _IMAGES, "N", "they are shrunk to this on their longer side", least=8)
-    encoder: str | None = option(
-        None, _IMAGES, "PRESET|FILE.keras", "a pretrained backbone for colour images"
-    )
-    finetune: bool = option(False, _IMAGES, None, "train that backbone too")
-    shift: int = option(0, _IMAGES, "PIXELS", "shift them at random by up to this, in training", least=0)
-    crop: float | None = option(
-        None,
-        _IMAGES,
-        "X",
-        "share of each side to keep: at random in training, else central",
-        above=0.1,
-        below=1,
-    )
-    jitter: float = option(
-        0.0, _IMAGES, "X", "vary their colours by up to this share, in training", least=0, below=1
-    )
+    chunk: int | None = option(None, _OUTPUTS, "H", least=1, below=256, role=NETWORK,
+        help="predict a chunk of H future actions at each step")
+    execute: int | None = option(None, _OUTPUTS, "K", least=1, role=FREE, inherited=True,
+        help="actions to run from a chunk before taking the next "
+        "(default: the whole chunk; 1 with --ensemble)")
+    ensemble: float | None = option(None, _OUTPUTS, "M", least=0, role=FREE, inherited=True,
+        help="average overlapping action chunks, giving the i-th oldest the weight exp(-M i)")
+    relative_to: dict[str, str] = option({}, _OUTPUTS, "NAME=INPUT", role=NETWORK,
+        help="learn an output as its difference from an input, as action=state[0:2]")
+    components: int = option(5, _OUTPUTS, "N", least=1, role=NETWORK,
+        help="number of Gaussians in a mixture head")
+    flow_steps: int = option(10, _OUTPUTS, "N", least=1, role=NETWORK,
+        help="Euler steps that a flow head takes to sample an action")
+    flow_units: int = option(256, _OUTPUTS, "N", least=1, role=NETWORK,
+        help="width of a flow head's network")
+    flow_blocks: int = option(3, _OUTPUTS, "N", least=1, role=NETWORK,
+        help="number of residual blocks in a flow head's network")
 
-    chunk: int | None = option(None, _HEADS, "H", "predict this many steps at once", least=1, below=256)
-    execute: int | None = option(
-        None, _HEADS, "K", "and plan again after this many (default: H; with --ensemble 1)", least=1
-    )
-    ensemble: float | None = option(
-        None, _HEADS, "M", "average overlapping chunks, the i-th oldest with weight exp(-M i)", least=0
-    )
-    relative_to: dict[str, str] = option(
-        {}, _HEADS, "NAME=INPUT", "learn an output as its difference from an input, as action=state[0:2]"
-    )
-    components: int = option(5, _HEADS, "N", "Gaussians of a mixture head", least=1)
-    flow_steps: int = option(10, _HEADS, "N", "Euler steps of a flow head", least=1)
-    flow_units: int = option(256, _HEADS, "N", "width of its network", least=1)
-    flow_blocks: int = option(3, _HEADS, "N", "residual blocks in its network", least=1)
+    epochs: int | None = option(None, _TRAINING, "N", least=1, role=FREE,
+        help=f"train for N passes over the data (default: {DEFAULT_EPOCHS})")
+    epoch_updates: int | None = option(None, _TRAINING, "N", least=1,
+        help="count N updates as an epoch (default: one pass over the data)")
+    updates: int | None = option(None, _TRAINING, "N", least=1, role=FREE,
+        help="train for N gradient updates, instead of --epochs")
+    steps: int | None = option(None, _TRAINING, "N", least=1, role=FREE, commands=TRAINING,
+        help="train until the model has seen N episode steps, instead of --epochs")
+    max_time: float | None = option(None, _TRAINING, "TIME", parse=parse_seconds, above=0,
+        role=FREE, commands=TRAINING,
+        help="stop training after this much time, such as 90m; --resume continues")
+    patience: int | None = option(None, _TRAINING, "N", least=1, role=FREE, commands=TRAINING,
+        help="stop early after N evaluations in a row that do not improve --patience-on")
+    patience_on: str = option("loss", _TRAINING, choices=("loss", "success", "return"), commands=TRAINING,
+        help="the figure that --patience watches: validation loss, or the success or return of rollouts")
+    init_from: str | None = option(None, _TRAINING, "RUN[:CHECKPOINT]", role=FREE, commands=TRAINING,
+        help="start from another run's network and weights")
+    batch_size: int | None = option(None, _TRAINING, "N", least=1, commands=TRAINING | {"evaluate"},
+        help="episodes or windows in a batch (default: 16; 4 with images)")
+    window: int | None = option(None, _TRAINING, "N", least=0, commands=TRAINING | {"evaluate"},
+        help="cut episodes into windows of N steps; 0 for whole episodes "
+        "(default: 0; 32 if whole episodes of images are too large)")
+    stride: int | None = option(None, _TRAINING, "N", least=1,
+        help="steps between the starts of windows (default: the window length)")
+    pad: bool = option(True, _TRAINING,
+        help="pad a window that runs past its episode's end; --no-pad moves it back instead (default: pad)")
+    burn_in: int = option(0, _TRAINING, "N", least=0, commands=TRAINING,
+        help="steps before each window that warm up the recurrent state and carry no loss")
+    by_length: bool = option(False, _TRAINING,
+        help="batch episodes of similar length together, for less padding")
+    precision: str = option("float32", _TRAINING, choices=("float32", "bfloat16"),
+        help="number type for training computations; weights and the twin stay float32")
+    optimizer: str = option("adam", _TRAINING, choices=OPTIMIZERS,
+        role=NETWORK, inherited=False, commands=TRAINING,
+        help="the optimiser; sgd uses a momentum of 0.9")
+    learning_rate: float = option(1e-3, _TRAINING, "X", above=0, commands=TRAINING,
+        help="the peak learning rate, which --warmup and --schedule scale")
+    schedule: str = option("constant", _TRAINING, choices=("constant", "cosine", "linear"), commands=TRAINING,
+        help="how the learning rate decays over the run")
+    warmup: int = option(0, _TRAINING, "UPDATES", least=0, commands=TRAINING,
+        help="updates over which the learning rate rises from zero")
+    weight_decay: float | None = option(None, _TRAINING, "X", least=0, commands=TRAINING,
+        help="decoupled weight decay (default: 0; 0.004 with adamw)")
+    clip_norm: float = option(1.0, _TRAINING, "X", least=0, commands=TRAINING,
+        help="clip gradients to this global norm; 0 for no clipping")
+    ema: float | None = option(None, _TRAINING, "DECAY", above=0, below=1,
+        help="evaluate and save a moving average of the weights with this decay, such as 0.999")
+    loss_weights: dict[str, float] = option({}, _TRAINING, "NAME=X", least=0,
+        help="weight of each output in the loss (default: 1)")
+    seed: int = option(0, _TRAINING, "N", least=0, below=2**32, commands=TRAINING | {"demo"},
+        help="random seed for the validation split, batch order, augmentation and initial weights")
 
-    epochs: int | None = option(
-        None, _TRAINING, "N", f"passes over the data (default: {DEFAULT_EPOCHS})", least=1
-    )
-    epoch_updates: int | None = option(None, _TRAINING, "N", "make an epoch N updates, not a pass", least=1)
-    updates: int | None = option(None, _TRAINING, "N", "train for this many updates instead", least=1)
-    steps: int | None = option(
-        None, _TRAINING, "N", "or until this many steps of episodes have been seen", least=1
-    )
-    max_time: float | None = option(
-        None,
-        _TRAINING,
-        "TIME",
-        "end sooner after this long, as 90m; --resume goes on",
-        parse=parse_seconds,
-        above=0,
-    )
-    patience: int | None = option(None, _TRAINING, "N", "stop after N results that are no better", least=1)
-    patience_on: str = option(
-        "loss",
-        _TRAINING,
-        None,
-        "the held-out loss, or a result of rollouts",
-        choices=("loss", "success", "return"),
-    )
-    init_from: str | None = option(
-        None, _TRAINING, "RUN[:CHECKPOINT]", "start from another run's network and weights"
-    )
-    batch_size: int | None = option(
-        None, _TRAINING, "N", "episodes or windows per update (default: 16; with cameras 4)", least=1
-    )
-    window: int | None = option(
-        None, _TRAINING, "N", "steps per window; 0 for whole episodes (default: 0, unless too large)", least=0
-    )
-    stride: int | None = option(None, _TRAINING, "N", "steps between windows (default: no overlap)", least=1)
-    pad: bool = option(True, _TRAINING, None, "let windows run over an episode's end, or move them back")
-    burn_in: int = option(0, _TRAINING, "N", "earlier steps before each window, with no loss", least=0)
-    by_length: bool = option(False, _TRAINING, None, "batch episodes of similar length, for less padding")
-    precision: str = option(
-        "float32",
-        _TRAINING,
-        None,
-        "of updates; weights and the twin stay float32",
-        choices=("float32", "bfloat16"),
-    )
-    optimizer: str = option("adam", _TRAINING, None, "sgd has momentum 0.9", choices=OPTIMIZERS)
-    learning_rate: float = option(1e-3, _TRAINING, "X", "at its peak", above=0)
-    schedule: str = option(
-        "constant", _TRAINING, None, "how the learning rate falls", choices=("constant", "cosine", "linear")
-    )
-    warmup: int = option(0, _TRAINING, "UPDATES", "over which the learning rate rises from zero", least=0)
-    weight_decay: float | None = option(None, _TRAINING, "X", "decoupled (default: 0; adamw 0.004)", least=0)
-    clip_norm: float = option(1.0, _TRAINING, "X", "largest global gradient norm; 0 for no limit", least=0)
-    ema: float | None = option(
-        None,
-        _TRAINING,
-        "DECAY",
-        "evaluate and save a moving average of the weights, as 0.999",
-        above=0,
-        below=1,
-    )
-    loss_weights: dict[str, float] = option(
-        {}, _TRAINING, "NAME=X", "weight of each output (default: 1)", least=0
-    )
-    seed: int = option(
-        0, _TRAINING, "N", "for the split, the order, augmentation and weights", least=0, below=2**32
-    )
+    env: tuple[str, ...] = option((), ENVIRONMENTS, "ID", commands=ACTING,
+        help="the environments to act in, each a Gymnasium id or FILE.py:FUNCTION")
+    env_options: dict[str, Any] = option({}, ENVIRONMENTS, "KEY=VALUE", commands=ACTING,
+        help="keyword arguments for creating each environment")
+    observations: dict[str, str] = option({}, ENVIRONMENTS, "INPUT=FIELDS", commands=ACTING,
+        help="where each policy input is in the environment's observation, as state=observation[0:4] "
+        "(default: matched by name)")
+    action: str | None = option(None, ENVIRONMENTS, "OUTPUTS", commands={"fit", "rollout", "collect"},
+        help="the policy outputs that make up the environment's action, as arm,grip")
+    goals: str | None = option(None, ENVIRONMENTS, "PATH", commands={"fit", "rollout"},
+        help="recorded episodes whose last steps serve in turn as the goals of rollouts")
+    horizon: int | None = option(None, ENVIRONMENTS, "N", least=1, commands=ACTING,
+        help="end an episode after N steps (default: the environment's limit)")
+    success: tuple[str, ...] = option((), ENVIRONMENTS, "[NAME=]RULE", commands=ACTING,
+        help="what counts as success: an info key, or a test such as 'return>=475' (default: is_success)")
+    stop_on_success: bool = option(False, ENVIRONMENTS, commands=ACTING,
+        help="end an episode as soon as the first --success rule is met")
+    env_errors: tuple[str, ...] = option((), ENVIRONMENTS, "CLASS", commands=ACTING,
+        help="exception classes of the environment that end only their episode, not the command")
+    parallel: int = option(16, ENVIRONMENTS, "N", least=1, commands=ACTING,
+        help="number of episodes to run at once, as one batch for the policy")
+    videos: int = option(0, ENVIRONMENTS, "N", least=0, role=FREE, commands=ACTING - {"collect"},
+        help="record a video of the first N rollout episodes")
+    frame_skip: int = option(1, ENVIRONMENTS, "N", least=1, role=FREE, commands=ACTING - {"collect"},
+        help="put only every N-th step in the videos")
 
-    env: tuple[str, ...] = option((), ENVIRONMENTS, "ID", "Gymnasium ids, or FILE.py:FUNCTION, to act in")
-    env_options: dict[str, Any] = option({}, ENVIRONMENTS, "KEY=VALUE", "keywords for making them")
-    observations: dict[str, str] = option(
-        {}, ENVIRONMENTS, "INPUT=FIELDS", "where each input is, as state=observation[0:4] (default: by name)"
-    )
-    action: str | None = option(None, ENVIRONMENTS, "OUTPUTS", "the outputs to act with, as arm,grip")
-    goals: str | None = option(None, ENVIRONMENTS, "PATH", "episodes whose last steps are the goals, in turn")
-    horizon: int | None = option(None, ENVIRONMENTS, "N", "most steps (default: the environment's)", least=1)
-    success: tuple[str, ...] = option(
-        (), ENVIRONMENTS, "[NAME=]RULE", "an info key, or a test such as 'return>=475' (default: is_success)"
-    )
-    stop_on_success: bool = option(False, ENVIRONMENTS, None, "end an episode when the first rule is met")
-    env_errors: tuple[str, ...] = option((), ENVIRONMENTS, "CLASS", "exceptions that only end their episode")
-    parallel: int = option(16, ENVIRONMENTS, "N", "episodes side by side, in one batch", least=1)
-    videos: int = option(0, ENVIRONMENTS, "N", "film the first N episodes", least=0)
-    frame_skip: int = option(1, ENVIRONMENTS, "N", "film every N-th step", least=1)
+    rollout_episodes: int = option(20, ROLLOUTS, "N", least=1, commands=TRAINING,
+        help="episodes to run in each --env at every evaluation")
+    rollout_every: int | None = option(None, ROLLOUTS, "UPDATES", least=1, role=FREE, commands=TRAINING,
+        help="updates between rollouts (default: a fifth of the run)")
+    rollout_at: tuple[int, ...] = option((), ROLLOUTS, "UPDATE", least=0, role=FREE, commands=TRAINING,
+        help="run rollouts at these updates; they always run at the start and the end")
+    rollout_seed: int = option(500_000, ROLLOUTS, "N", least=0, below=2**31, commands=TRAINING,
+        help="seed of the first episode of the rollouts during training")
 
-    rollout_episodes: int = option(20, ROLLOUTS, "N", "in each --env, each time", least=1)
-    rollout_every: int | None = option(
-        None, ROLLOUTS, "UPDATES", "between them (default: a fifth of the run)", least=1
-    )
-    rollout_at: tuple[int, ...] = option(
-        (), ROLLOUTS, "UPDATE", "or at these; always at the start and the end", least=0
-    )
-    rollout_seed: int = option(500_000, ROLLOUTS, "N", "of the first episode", least=0, below=2**31)
+    workers: int | None = option(None, _RESOURCES, "N", least=0, role=FREE, commands=POOLED | {"demo"},
+        help="number of loader or simulator processes; 0 uses the main process (default: depends on cores)")
+    distribute: str = option("auto", _RESOURCES, choices=("auto", "slurm", "none"), role=PLACEMENT,
+        help="train on all GPUs and the machines in TF_CONFIG (auto), on srun's tasks, or on one device")
+    cpu_only: bool = option(False, _RESOURCES, role=PLACEMENT, commands=TRAINING,
+        help="do not use any GPU")
+    memory_limit: int | None = option(None, _RESOURCES, "SIZE", parse=parse_bytes, least=1,
+        role=FREE, commands=TRAINING,
+        help="RAM budget for all processes of the run, such as 2GiB (default: 80% of RAM)")
+    buffer: int | None = option(None, _RESOURCES, "SIZE", parse=parse_bytes, least=1,
+        role=FREE, commands=TRAINING,
+        help="RAM for prefetched batches (default: a part of the RAM budget)")
+    cache: int | None = option(None, _RESOURCES, "SIZE", parse=parse_bytes, least=0, role=FREE,
+        help="size of the cache of decoded episodes; 0 for none (default: used where it helps)")
+    cache_dir: str | None = option(None, _RESOURCES, "DIR", role=FREE,
+        help="keep the cache of decoded episodes in this folder instead of in RAM")
+    load_timeout: float | None = option(None, _RESOURCES, "TIME", parse=parse_seconds, above=0,
+        role=FREE, commands=POOLED,
+        help="give up on an episode whose loading or simulator step takes longer than this")
 
-    workers: int | None = option(
-        None, _RESOURCES, "N", "loader or simulator processes (default: by cores)", least=0
-    )
-    distribute: str = option(
-        "auto",
-        _RESOURCES,
-        None,
-        "over all GPUs and the machines of TF_CONFIG; over the tasks of srun; or not at all",
-        choices=("auto", "slurm", "none"),
-    )
-    cpu_only: bool = option(False, _RESOURCES, None, "leave the GPUs alone")
-    memory_limit: int | None = option(
-        None,
-        _RESOURCES,
-        "SIZE",
-        "for all processes, as 2GiB (default: 80% of RAM)",
-        parse=parse_bytes,
-        least=1,
-    )
-    buffer: int | None = option(
-        None,
-        _RESOURCES,
-        "SIZE",
-        "for batches loaded ahead (default: from the budget)",
-        parse=parse_bytes,
-        least=1,
-    )
-    cache: int | None = option(
-        None,
-        _RESOURCES,
-        "SIZE",
-        "for decoded episodes; 0 for none (default: where it helps)",
-        parse=parse_bytes,
-        least=0,
-    )
-    cache_dir: str | None = option(None, _RESOURCES, "DIR", "keep that cache on a disk rather than in memory")
-    load_timeout: float | None = option(
-        None, _RESOURCES, "TIME", "after which an episode counts as unusable", parse=parse_seconds, above=0
-    )
-
-    checkpoint_every: int | None = option(None, CHECKPOINTS, "UPDATES", "between checkpoints", least=1)
-    checkpoint_interval: float = option(
-        600, CHECKPOINTS, "TIME", "the longest between them", parse=parse_seconds, above=0
-    )
-    keep_checkpoints: int = option(3, CHECKPOINTS, "N", "the newest to keep, besides the best", least=1)
-    mirror: str | None = option(None, CHECKPOINTS, "DIR", "keep a copy of the run there, at each checkpoint")
+    checkpoint_every: int | None = option(None, _CHECKPOINTS, "UPDATES", least=1,
+        role=FREE, commands=TRAINING,
+        help="updates between checkpoints")
+    checkpoint_interval: float = option(600, _CHECKPOINTS, "TIME", parse=parse_seconds, above=0,
+        role=FREE, commands=TRAINING,
+        help="longest time between checkpoints, in seconds or as 10m")
+    keep_checkpoints: int = option(3, _CHECKPOINTS, "N", least=1, role=FREE, commands=TRAINING,
+        help="number of recent checkpoints to keep, besides the best ones")
+    mirror: str | None = option(None, _CHECKPOINTS, "DIR", role=FREE, commands=TRAINING,
+        help="copy the run folder to DIR at each checkpoint")
+    # fmt: on
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.workers == 0 and self.load_timeout:
             raise StreamtrainError("--load-timeout needs loader processes, so --workers must be at least 1")
-        for first, second in _RIVALS:
+        for first, second in EXCLUSIVE:
             if getattr(self, first) is not None and getattr(self, second) is not None:
-                raise StreamtrainError(f"give --{first} or --{second}, not both".replace("_", "-"))
+                raise StreamtrainError(f"give {flag(first)} or {flag(second)}, not both")
         for name, needed in _NEEDS.items():
             if (
-                getattr(self, name) is not None
-                and getattr(self, name) is not False
+                (value := getattr(self, name)) is not None
+                and value is not False
                 and not getattr(self, needed)
             ):
                 raise StreamtrainError(f"{flag(name)} needs {flag(needed)}")
@@ -281,25 +280,23 @@ class Settings(Options):
 
     @property
     def lead(self) -> int:
-        """Steps before a window: the burn-in, and the real history of its first frames."""
+        """Steps to read before a window: the burn-in, and the history of its first observation."""
         return self.burn_in + (self.history or 1) - 1
 
 
+def settings_of(command: str) -> list[str]:
+    """The names of the settings that a command takes."""
+    return [name for name, rule in Settings.rules().items() if command in rule.commands]
+
+
 def in_group(group: str) -> list[str]:
-    return [field.name for field in fields(Settings) if field.metadata["rule"].group == group]
+    """The names of the settings under one heading of --help."""
+    return [name for name, rule in Settings.rules().items() if rule.group == group]
 
 
 def quick_settings(settings: Settings) -> Settings:
-    """With `quick`, the settings of a trial that takes seconds."""
+    """Shorten the run to a few seconds if `quick` is set, whatever length was given."""
     if not settings.quick:
         return settings
     unset = dict.fromkeys(("updates", "steps", "rollout_every"))
     return Settings.from_values(settings.to_values() | unset | _QUICK)
-
-
-def overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes`, less what they replace: new `updates` end the old `epochs`."""
-    rivals = {
-        rival for pair in _RIVALS for name, rival in (pair, pair[::-1]) if changes.get(name) is not None
-    }
-    return {**{name: value for name, value in base.items() if name not in rivals}, **changes}

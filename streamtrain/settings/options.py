@@ -1,4 +1,4 @@
-"""Dataclass fields that know how to read and check themselves, from Python values or from text."""
+"""`option`, which defines a setting, and the conversion of its value from Python values or from text."""
 
 import ast
 import contextlib
@@ -7,14 +7,15 @@ import math
 import numbers
 import os
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from types import UnionType
 from typing import Any, Self
 
 from streamtrain.errors import StreamtrainError, unknown
 
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _EXPECTED = {
     int: "a whole number",
@@ -24,21 +25,48 @@ _EXPECTED = {
 }
 
 
+class Role(Enum):
+    """What happens when a run is resumed with another value of a setting."""
+
+    NETWORK = auto()  # it is rejected, because the checkpoint would not fit
+    RESULT = auto()  # it needs --allow-changes, because the result would differ
+    FREE = auto()  # it is accepted
+    PLACEMENT = auto()  # it is accepted, and the stored value is never reused: it says where a run computes
+
+
 @dataclass(frozen=True)
 class Rule:
+    """Everything about a setting but its name, type and default.
+
+    Attributes:
+        group: its heading in --help.
+        metavar: the placeholder for its value in --help. Default: the `choices`.
+        commands: those that take it.
+        inherited: whether `--init-from` takes it from the other run. Default: if its role is NETWORK.
+        legacy: its value for runs that were stored before it existed. Default: its default.
+        least, most, above, below: its limits; the first two are inclusive.
+        parse: reads a value from text, or raises a ValueError that says what it expected.
+    """
+
     group: str
     metavar: str | None
     help: str
+    role: Role = Role.RESULT
+    commands: Collection[str] = ("fit",)
+    inherited: bool = False
+    legacy: Any = None
     choices: tuple[str, ...] = ()
     least: float | None = None
+    most: float | None = None
     above: float | None = None
     below: float | None = None
-    most: float | None = None
-    parse: Callable[[str], Any] | None = None  # raises ValueError(what it expected)
+    parse: Callable[[str], Any] | None = None
 
 
-def option(default: Any, group: str, metavar: str | None, help: str, **limits: Any) -> Any:
-    metadata = {"rule": Rule(group, metavar, help, **limits)}
+def option(default: Any, group: str, metavar: str | None = None, *, help: str, **rule: Any) -> Any:
+    """Define a setting as a dataclass field. The keywords are the attributes of `Rule`."""
+    implied = {"legacy": default, "inherited": rule.get("role") is Role.NETWORK}
+    metadata = {"rule": Rule(group, metavar, help, **implied | rule)}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -48,9 +76,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
 @dataclass(frozen=True)
 class Options:
-    """Base of a frozen dataclass of `option`s. Values are converted to their declared types."""
+    """Base of a frozen dataclass of `option`s. Values are converted to their declared types and checked."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -58,8 +90,17 @@ class Options:
             object.__setattr__(self, field.name, value)
 
     @classmethod
-    def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]
+    def rules(cls) -> dict[str, Rule]:
+        return {field.name: field.metadata["rule"] for field in dataclasses.fields(cls)}
+
+    @classmethod
+    def names(cls, *roles: Role) -> list[str]:
+        """The names of all settings, or of those with one of the `roles`."""
+        return [name for name, rule in cls.rules().items() if not roles or rule.role in roles]
+
+    @classmethod
+    def legacy_values(cls) -> dict[str, Any]:
+        return {name: rule.legacy for name, rule in cls.rules().items()}
 
     @classmethod
     def check_names(cls, given: Iterable[str], among: Sequence[str] = ()) -> None:
@@ -69,23 +110,24 @@ class Options:
                 raise StreamtrainError(unknown("setting", name, names))
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any]) -> Self:
-        cls.check_names(values)
-        return cls(**{name: value for name, value in values.items() if value is not None})
+    def pick(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries of `values` that are settings of this class."""
+        return {name: values[name] for name in cls.names() if name in values}
 
     @classmethod
-    def picked_from(cls, values: Mapping[str, Any]) -> Self:
-        """Those of the values that are its own."""
-        return cls.from_values({name: values.get(name) for name in cls.names()})
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        """Settings from one source, where None means the default. `resolve` combines several sources."""
+        cls.check_names(values)
+        return cls(**without_none(values))
 
     def to_values(self) -> dict[str, Any]:
-        """Plain values, fit for JSON and YAML."""
+        """The settings as plain values, for JSON and YAML."""
         values = dataclasses.asdict(self)
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 def literal(given: Any) -> Any:
-    """A keyword for a user's code: a number, a truth value or a list if it reads as one, else the text."""
+    """Read an argument for a user's code: as a number, boolean or list if it is one, else as text."""
     if not isinstance(given, str):
         return given
     with contextlib.suppress(ValueError, SyntaxError, TypeError):
@@ -137,8 +179,8 @@ def _read(value: Any, kind: Any) -> Any:
         return value
     if kind is str and isinstance(value, str | os.PathLike | numbers.Real):
         return str(value)
-    if kind is bool and str(value).lower() in _TRUTHS:
-        return _TRUTHS[str(value).lower()]
+    if kind is bool and str(value).lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).lower()]
     if kind in (int, float) and isinstance(value, str | numbers.Real) and not isinstance(value, bool):
         with contextlib.suppress(ValueError):
             number = float(value)

@@ -1,1 +1,1 @@
-"""From a dataset to a finished run folder."""
+"""The update step, the training loop, checkpointing and `Trainer`."""

@@ -1,4 +1,4 @@
-"""Saves everything that the next update depends on."""
+"""Checkpoints during training. Each holds everything that the next update depends on."""
 
 import time
 from dataclasses import asdict
@@ -13,6 +13,8 @@ from streamtrain.training.logs.history import History
 
 
 class Checkpointer:
+    """Decides when a checkpoint is due, writes it, prunes older ones and updates the mirror."""
+
     def __init__(self, job: TrainingJob, learner: Learner, run: RunFolder) -> None:
         self.mirror = Mirror(run, job.settings.mirror)
         self._job = job
@@ -48,7 +50,7 @@ class Checkpointer:
         journal.flush()
         self._checkpoints.save(Checkpoint(progress.update, arrays | own_arrays, plain | own_values))
         self._run.update(**progress.record())
-        best = [int(entry["update"]) for entry in progress.best.values()]
+        best = [entry["update"] for entry in progress.best.values()]
         self._checkpoints.prune(job.settings.keep_checkpoints, [*best, *progress.milestones.values()])
         job.captured()
         self.mirror.update()

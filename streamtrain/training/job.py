@@ -1,4 +1,4 @@
-"""What a run trains on. The loop, the checkpoints and the run folder are the same for every course."""
+"""The interface between the training loop and what it trains on."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ import tensorflow as tf
 from streamtrain.data.fields import Spec
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
+from streamtrain.runs.record import RunRecord
 from streamtrain.runtime.policy import Policy
 from streamtrain.settings.definitions import Settings
 from streamtrain.stream.batch import Batch
@@ -20,16 +21,16 @@ from streamtrain.training.step import MeasureStep
 
 
 class TrainingJob(ABC):
-    """Passes over a dataset are one; the rounds of an algorithm that acts are another.
+    """Supplies the loop with batches and a loss. `OfflineJob` and `OnlineJob` are the two kinds.
 
     Attributes:
-        command: the one that resumes the run.
-        spec: of the batches.
-        chunk: see `recur`.
-        columns: of the history, for what `results` gives.
-        row_every: updates between rows of the history within a long epoch.
-        is_savable: False while `batches` is halfway through a change.
-        milestones: names for the next checkpoint, which is then due at once and kept for good.
+        command: the command that resumes the run.
+        spec: the fields of the batches.
+        chunk: the number of recurrent steps that XLA compiles at a time; 0 for none.
+        columns: the columns of history.csv that `results` fills.
+        row_every: updates between rows of history.csv within a long epoch.
+        is_savable: False while `batches` is changing state that a checkpoint must hold consistently.
+        milestones: names for the next checkpoint, which is then due at once and never pruned.
     """
 
     command: str
@@ -41,7 +42,7 @@ class TrainingJob(ABC):
     columns: Sequence[str] = ()
     validates = False
     epochs: int | None = None
-    policy: Policy | None = None  # if it acts, for rollouts to use too
+    policy: Policy | None = None  # the policy that an online job acts with, which rollouts reuse
 
     def __init__(self, settings: Settings, group: WorkerGroup, strategy: tf.distribute.Strategy) -> None:
         self.settings = settings
@@ -52,11 +53,11 @@ class TrainingJob(ABC):
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
-        """Rows of the summary."""
+        """The rows that the job adds to the printed summary."""
 
     @abstractmethod
-    def record(self, run: RunFolder) -> dict[str, Any]:
-        """Entries for run.json."""
+    def record(self, run: RunFolder) -> RunRecord:
+        """The job's entries for run.json."""
 
     def config(self) -> dict[str, Any]:
         """The settings with which the command would repeat the run."""
@@ -64,25 +65,25 @@ class TrainingJob(ABC):
 
     @abstractmethod
     def begin(self, run: RunFolder) -> None:
-        """The folder is now there to be written in."""
+        """Called once the run folder exists, before the first batch."""
 
     @abstractmethod
     def batches(self, monitor: Monitor) -> Iterator[Batch | None]:
-        """From `progress.position` on. None is a place with no update."""
+        """Yield the batches from `progress.position` on. None advances the position without an update."""
 
-    def note_update(self) -> None:  # noqa: B027  (not every course has something to do)
-        """One has been made on the latest batch."""
+    def note_update(self) -> None:  # noqa: B027  (optional)
+        """Called after an update on the latest batch."""
 
     def validate(self, measure: MeasureStep) -> dict[str, float]:
-        """The loss and the metrics on what is held out, if it `validates`."""
+        """The loss and the metrics on the validation episodes. Called only if `validates` is set."""
         return {}
 
     def results(self) -> dict[str, float]:
-        """Of the epoch that is closing, beside its losses."""
+        """Further values for history.csv, at the end of an epoch."""
         return {}
 
-    def is_news(self) -> bool:
-        """Whether that epoch is worth a line on the screen."""
+    def prints_epoch(self) -> bool:
+        """Whether to print a line for the epoch that is ending."""
         return True
 
     @abstractmethod
@@ -91,14 +92,14 @@ class TrainingJob(ABC):
 
     @abstractmethod
     def capture(self) -> tuple[dict[str, Any], ArrayLists]:
-        """Its part of a checkpoint, besides `progress`."""
+        """The job's own state for a checkpoint, as JSON values and arrays."""
 
     def captured(self) -> None:  # noqa: B027
-        """That checkpoint is on the disk."""
+        """Called once the checkpoint with that state is on disk."""
 
     def stopped(self, run: RunFolder) -> None:  # noqa: B027
-        """By a signal or an error."""
+        """Called when a signal or an error stops the run."""
 
     @abstractmethod
     def finish(self, run: RunFolder, measure: MeasureStep) -> str:
-        """Write its last files, and give an account of what was trained on."""
+        """Write the last files, and return a sentence that says what was trained on."""

@@ -1,4 +1,4 @@
-"""The model in training: its optimiser, its average, and the steps that change and measure it."""
+"""The model in training, with its optimiser, its moving average, and its update and validation steps."""
 
 import keras
 import numpy as np
@@ -12,7 +12,7 @@ from streamtrain.training.step import MeasureStep, TrainStep
 
 
 class Learner:
-    """Every worker of a run has one, and they stay alike."""
+    """Holds all the variables that training changes. Each worker has one, and they hold the same values."""
 
     def __init__(self, job: TrainingJob, model: keras.Model, start: Checkpoint | None) -> None:
         settings, objective = job.settings, job.objective
@@ -54,5 +54,5 @@ class Learner:
     def _restore(self, start: Checkpoint, asked_rate: float) -> None:
         for owner, variables in self._variables.items():
             state.assign(variables, start.arrays[owner], f"the checkpoint at update {start.update}")
-        if start.state["learning_rate"] != asked_rate:  # else a callback's value stands
+        if start.state["learning_rate"] != asked_rate:  # otherwise keep the rate that a callback set
             self.optimizer.learning_rate = asked_rate

@@ -1,4 +1,4 @@
-"""Opening the policy that a run or an export has left."""
+"""`load_policy`, which opens the policy of a run or an export."""
 
 import os
 from collections.abc import Mapping
@@ -22,13 +22,13 @@ def load_policy(
     custom_objects: Mapping[str, Any] | None = None,
     safe_mode: bool = True,
 ) -> Policy:
-    """The twin of a run or an export, reset and warm. Each call gives a policy with a state of its own.
+    """Load the policy of a run or an export, reset and warmed up. Each policy has its own recurrent state.
 
     Args:
-        path: a run folder, its twin.keras, or an export. One to LiteRT or ONNX needs no TensorFlow.
-        checkpoint: `last`, `best` (by held-out loss), `best-success`, `best-return` or an update.
-            Default: the run as it ended, or its last checkpoint if it has not.
-        seed: for what sampling heads draw. Default: different each time.
+        path: a run folder, its twin.keras, or an export. LiteRT and ONNX exports need no TensorFlow.
+        checkpoint: `last`, `best` (by validation loss), `best-success`, `best-return` or an update.
+            Default: the final weights, or the last checkpoint of an unfinished run.
+        seed: the seed of the noise for mixture and flow heads. Default: different each time.
         custom_objects: your own layers by name, unless they are registered with Keras.
         safe_mode: False allows Lambda layers, which run code from the file.
     """
@@ -78,7 +78,7 @@ def model_source(run: RunFolder) -> str | None:
 
 
 def code_of(model: str | None) -> dict[str, Any]:
-    """Keywords for loading a run that `--model` built. This runs that file."""
+    """The keywords for loading a model that `--model` built. This imports that file, and so runs it."""
     own = vars(user_code.module_of(model, "--model")) if model else {}
     return {
         "custom_objects": {name: value for name, value in own.items() if callable(value)},

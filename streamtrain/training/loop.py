@@ -1,7 +1,7 @@
-"""The training loop: updates, held-out loss, history, callbacks and checkpoints.
+"""The training loop: updates, validation, history, callbacks and checkpoints.
 
-Whatever it does is decided by `Progress`, which every checkpoint holds. So a run that is stopped
-anywhere and resumed makes the same updates, rows and callback calls as one that is left alone.
+Everything that it does is decided by `Progress`, which every checkpoint holds. So a run that is stopped
+and resumed makes the same updates, history rows and callback calls as an uninterrupted one.
 """
 
 import math
@@ -58,7 +58,7 @@ class Loop:
         self._logs: dict[str, float] = {}
 
     def train(self, callbacks: Sequence[keras.callbacks.Callback], deadline: float) -> None:
-        """Go on until all that was asked for is done, or until `time.monotonic()` reaches `deadline`."""
+        """Train until the run is complete, or until `time.monotonic()` reaches `deadline`."""
         start, progress = self._start, self.progress
         rows = start.state["history_rows"] if start else 0
         self._history = history.History(self._run, self._job, rows)
@@ -81,19 +81,19 @@ class Loop:
             self._start = None
         with self._display.bar(1.0) as show:
             batches = self._job.batches(self._monitor)
-            if self._take_stock():
+            if self._evaluate_if_due():
                 self._save()
             while not progress.is_over(self._settings) and time.monotonic() < deadline:
                 self._advance(batches)
                 self._monitor.note(progress.done(self._settings), progress.steps)
                 show(progress.done(self._settings), self._status)
-                if self._take_stock() or self.checkpointer.is_due():
+                if self._evaluate_if_due() or self.checkpointer.is_due():
                     self._save()
         self._save()
-        self._wind_up()
+        self._end_training()
 
-    def _take_stock(self) -> bool:
-        """Validate and roll out, if either is due. True if the present weights are the best at something."""
+    def _evaluate_if_due(self) -> bool:
+        """Validate and run rollouts, if either is due. True if the current weights set a new best."""
         best = self.progress.best
         self._close_epoch_if_due()
         if self._rollouts and self._rollouts.are_due(self.progress, self._job.epochs):
@@ -113,7 +113,7 @@ class Loop:
 
     @contextmanager
     def _saving_if_stopped(self) -> Iterator[None]:
-        """Around every wait for data. That is where stops are raised, with no update half made."""
+        """Save a checkpoint if the block is stopped. Stops are raised in waits, never in an update."""
         try:
             yield
         except (StreamtrainError, SignalledError):
@@ -134,9 +134,9 @@ class Loop:
         if batch is not None:
             self._update(batch, place)
         progress.position += 1
-        self._note_a_callbacks_stop()
+        self._end_if_a_callback_stopped()
 
-    def _note_a_callbacks_stop(self) -> None:
+    def _end_if_a_callback_stopped(self) -> None:
         if self._model.stop_training:
             self.progress.end(self._settings)
 
@@ -184,10 +184,10 @@ class Loop:
                 validation = self._validate()
             self._close_epoch(validation)
             progress.close_epoch()
-            self._note_a_callbacks_stop()
+            self._end_if_a_callback_stopped()
 
-    def _wind_up(self) -> None:
-        """What only the end calls for comes after the last checkpoint, so that training on undoes it."""
+    def _end_training(self) -> None:
+        """Run the final validation and rollouts. They follow the last checkpoint, so a resume undoes them."""
         if self.progress.place:
             self._close_epoch(self._validate())
         if self._rollouts and self.progress.tried_at != self.progress.update:
@@ -202,7 +202,7 @@ class Loop:
                 f"stopped early: the last {self.progress.waited} results were no better in "
                 f"{self._settings.patience_on}"
             )
-        self._average.swap()  # for good
+        self._average.swap()  # the final model keeps the averaged weights
         self._callbacks.on_train_end(self._logs)
         self.checkpointer.note_milestones()
         self._run.update(milestones=self.progress.milestones)
@@ -220,7 +220,7 @@ class Loop:
         heads = [f"{name.removesuffix('_loss')} {logs[f'val_{name}']:.4g}" for name in losses]
         result = f"  held out {logs['val_loss']:.4g}" if validation else ""
         result += f" ({', '.join(heads)})" if len(heads) > 1 else ""
-        if self._job.is_news():
+        if self._job.prints_epoch():
             self._display.say(self._position() + result if self._display.live else self._status(result))
         with self._average.applied():  # a callback that keeps weights must get those that were measured
             self._callbacks.on_epoch_end(progress.epochs, logs)

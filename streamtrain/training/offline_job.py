@@ -1,4 +1,4 @@
-"""The course of `fit`: passes over recorded episodes, cloning their labels."""
+"""The job of `fit`: behaviour cloning, in passes over recorded episodes."""
 
 import shutil
 from collections.abc import Iterator
@@ -14,11 +14,13 @@ from streamtrain.errors import EpisodeError, warn
 from streamtrain.formats.embeddings import ENCODER
 from streamtrain.models.interception import all_layers
 from streamtrain.planning.memory_budget import divide_budget
-from streamtrain.planning.plan import Plan, Split
+from streamtrain.planning.plan import Plan
 from streamtrain.planning.sources import own_loader_name
+from streamtrain.planning.splits import Split
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
+from streamtrain.runs.record import RunRecord
 from streamtrain.storage.atomic import atomic_file
 from streamtrain.stream.batch import Batch, blank_batch
 from streamtrain.stream.cache.episodes import Cache, make_cache
@@ -38,7 +40,7 @@ from streamtrain.training.state import ArrayLists
 from streamtrain.training.step import MeasureStep
 from streamtrain.units import format_bytes
 
-_TRAINING_SHARE = 0.7  # of the buffer, where held-out batches need the rest
+_TRAINING_SHARE = 0.7  # of the prefetch buffer; validation batches get the rest
 _ENDLESS = 2**62
 
 
@@ -60,13 +62,16 @@ class OfflineJob(TrainingJob):
         self._plan = plan
         self._pool = pool
         self._guard = guard
-        self._shares = divide_budget(plan, guard.watch, pool.workers, built.is_default, group)
-        self._feed = self._own_share_of(plan.train, training=True)
+        samplers = [self._worker_sampler(split) for split in plan.splits if split.scan.keys]
+        self._budget = divide_budget(
+            settings, plan.splits, samplers, guard.watch, pool.workers, built.is_default
+        )
+        self._feed = self._worker_feed(plan.train)
         self._coverage = Coverage(plan)
         self._entries: list[Entry] = []  # of the latest batch
-        self._told = {split.name: set(split.error_policy.skipped) for split in plan.splits}
+        self._reported_skips = {split.name: set(split.error_policy.skipped) for split in plan.splits}
         self.validates = bool(plan.validation.scan.keys)
-        self._validation = self._own_share_of(plan.validation, training=False) if self.validates else None
+        self._validation = self._worker_feed(plan.validation) if self.validates else None
         self.objective = BehaviorCloningLoss(
             built.model, built.signature, settings.loss_weights, plan.sources
         )
@@ -95,22 +100,21 @@ class OfflineJob(TrainingJob):
             "RAM": f"budget {format_bytes(self._guard.watch.budget)}{cached}",
         }
 
-    def record(self, run: RunFolder) -> dict[str, Any]:
+    def record(self, run: RunFolder) -> RunRecord:
         plan, embeddings = self._plan, self._plan.embeddings
         classes = {name: label.classes for name, label in plan.task.labels.items() if label.classes}
-        return {
+        record: RunRecord = {
             "classes": run.record["classes"] if self.progress.position else classes,
-            **{
-                name: embeddings.record[name]
-                for name in ("encoder", "encoder_digest", "cameras")
-                if embeddings
-            },
             "sources": plan.sources,
             "fields": fields_record(plan.train.reader.source_spec),
             "own_loader": own_loader_name(plan.train.reader.loader),
             "no_loss": plan.train.reader.no_loss,
             "dataset": plan.dataset_record(),
         }
+        if embeddings:
+            for name in ("encoder", "encoder_digest", "cameras"):
+                record[name] = embeddings.record[name]
+        return record
 
     def begin(self, run: RunFolder) -> None:
         self._coverage.write(run)
@@ -121,7 +125,7 @@ class OfflineJob(TrainingJob):
     def batches(self, monitor: Monitor) -> Iterator[Batch | None]:
         last = self.settings.epochs * self.progress.per_epoch if self.settings.epochs else _ENDLESS
         own = map(itemgetter(1), self._feed.batches(self.progress.position, last))
-        return monitor.timing(map(self._with_the_others, own))
+        return monitor.timing(map(self._across_workers, own))
 
     def note_update(self) -> None:
         for entry in self._entries:
@@ -150,27 +154,27 @@ class OfflineJob(TrainingJob):
         split = self._plan.validation if self.validates else self._plan.train
         earlier = self._validation or self._feed
         earlier.release()
-        # The chief alone takes every row, in batches no larger than the share that its budget is for.
+        # The chief evaluates every row itself, in batches no larger than one worker's, to stay in budget.
         sampler = split.sampler(replace(self.settings, batch_size=earlier.sampler.most_rows), shuffle=False)
         feed = self._feed_of(split, sampler, earlier.cache, training=False)
         evaluate_fully(measure, feed).write(run.path, split.name)
         self._coverage.write(run)
         return account
 
-    def _with_the_others(self, batch: Batch | None) -> Batch | None:
-        """There is an update if any worker has a row."""
+    def _across_workers(self, batch: Batch | None) -> Batch | None:
+        """If any worker has rows, all must make the update, so a worker with none gets a blank batch."""
         self._entries = self._gathered(batch and self._coverage.entry(batch), self._plan.train)
         return blank_batch(self.spec) if batch is None and self._entries else batch
 
     def _gathered(self, value: Any, split: Split) -> list[Any]:
-        """The values of the workers that have one. All learn of the episodes that any has had to skip."""
+        """Gather the non-empty `value` of every worker, and share which episodes each has skipped."""
         if self.group.size == 1:
             return [value] if value else []
-        told = self._told[split.name]
-        news = {key: reason for key, reason in split.error_policy.skipped.items() if key not in told}
+        reported = self._reported_skips[split.name]
+        news = {key: reason for key, reason in split.error_policy.skipped.items() if key not in reported}
         everyone = self.group.all_gather([value, news])
         for key, reason in (pair for _, theirs in everyone for pair in theirs.items()):
-            told.add(key)
+            reported.add(key)
             split.error_policy.report(EpisodeError(key, reason))
         return [theirs for theirs, _ in everyone if theirs]
 
@@ -183,29 +187,34 @@ class OfflineJob(TrainingJob):
         for split in self._plan.splits:
             split.error_policy.skipped.update(start.state["skipped"][split.name])
 
-    def _own_share_of(self, split: Split, training: bool) -> Feed:
-        sampler = split.sampler(self.settings, training, self.group)
-        return self._feed_of(split, sampler, self._cache_of(split), training)
+    def _worker_sampler(self, split: Split) -> Sampler:
+        return split.sampler(self.settings, split is self._plan.train, self.group.rank, self.group.size)
+
+    def _worker_feed(self, split: Split) -> Feed:
+        """This worker's rows of each batch."""
+        return self._feed_of(
+            split, self._worker_sampler(split), self._cache_of(split), split is self._plan.train
+        )
 
     def _feed_of(self, split: Split, sampler: Sampler, cache: Cache | None, training: bool) -> Feed:
         share = _TRAINING_SHARE if training else 1 - _TRAINING_SHARE
-        buffer = int(self._shares.buffer * share)
+        buffer = int(self._budget.buffer * share)
         return self._guard.add(
             Feed(self._pool, split.reader, sampler, split.error_policy, buffer, training, cache)
         )
 
     def _cache_of(self, split: Split) -> Cache | None:
-        """Each split has a part of the room in proportion to its steps."""
+        """The split's cache, which gets a part of the space in proportion to its steps."""
         settings = self.settings
         share = sum(split.scan.lengths) / sum(sum(other.scan.lengths) for other in self._plan.splits)
         size = settings.cache
         if size and not settings.cache_dir:
-            size = min(size, self._shares.cache)
+            size = min(size, self._budget.cache)
         elif size is None and settings.epochs == 1 and not (settings.stride or settings.epoch_updates):
             size = 0
-        default = int(self._shares.cache * share)
+        default_size = int(self._budget.cache * share)
         return make_cache(
-            split.reader, split.scan.keys, size and int(size * share), default, settings.cache_dir
+            split.reader, split.scan.keys, size and int(size * share), default_size, settings.cache_dir
         )
 
 

@@ -18,7 +18,7 @@ _DEFAULT_COUNT = 5
 
 
 class PeriodicRollouts:
-    """Only the first environment chooses checkpoints, so the results in the others stay unbiased."""
+    """Tests the policy in each environment. Only the first picks checkpoints, so the rest stay unbiased."""
 
     def __init__(
         self,
@@ -43,8 +43,8 @@ class PeriodicRollouts:
         if settings.rollout_every:
             regular = update % settings.rollout_every == 0
         else:
-            default = not settings.rollout_at and not settings.quick
-            regular = default and progress.is_at_one_of(_DEFAULT_COUNT, settings, epochs)
+            by_default = not settings.rollout_at and not settings.quick
+            regular = by_default and progress.is_at_one_of(_DEFAULT_COUNT, settings, epochs)
         return (regular or update in (0, *settings.rollout_at)) and update != progress.tried_at
 
     def run(self, progress: Progress) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""From a built model to a finished run folder."""
+"""Runs the training loop, and writes the run folder before and after it."""
 
 import contextlib
 import json
@@ -17,6 +17,7 @@ from streamtrain.models.twin.model import Twin
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.folder import RunFolder, versions
+from streamtrain.runs.record import Status
 from streamtrain.runs.report import write_report
 from streamtrain.settings.config_file import config_text
 from streamtrain.storage.atomic import atomic_file, write_text
@@ -30,7 +31,7 @@ from streamtrain.training.signals import SignalledError, Signals, exception_for
 
 
 class TrainingSession:
-    """The chief's part of a run.
+    """Takes a built model to a finished run folder. In a cluster, only the chief has one.
 
     Args:
         has_objects: the caller gave Python objects that no setting names, so the command cannot resume it.
@@ -102,6 +103,7 @@ class TrainingSession:
         job, run, checkpoints = self._job, self._run, Checkpoints(self._run)
         if self._start:
             checkpoints.set_aside_after(self._start.update)
+        run.record |= job.record(run) | job.progress.record()
         run.update(
             id=run.record.get("id") or uuid.uuid4().hex,
             status="running",
@@ -109,8 +111,6 @@ class TrainingSession:
             settings=job.settings.to_values(),
             signature=self._built.signature.to_json(),
             envs=self._envs,
-            **job.record(run),
-            **job.progress.record(),
             versions=versions(),
         )
         write_text(run / "config.yaml", config_text(job.config()))
@@ -123,7 +123,7 @@ class TrainingSession:
             _write_model(self._built.own_twin, checkpoints.own_twin)
 
     def _finish(self) -> Twin | None:
-        """The model is saved first: whatever fails later, the training is not lost."""
+        """Write the final files. The model comes first, so that a later failure cannot lose the training."""
         job, run = self._job, self._run
         _write_model(self._built.model, run / "model.keras")
         twin = self._built.twin() if self._built.has_twin else None
@@ -159,8 +159,8 @@ class TrainingSession:
             return f"To go on, run your program again with\n  run_dir={folder!r}, resume=True"
         return f"Go on with:\n  streamtrain {self._job.command} --resume --run-dir {shlex.quote(folder)}"
 
-    def _record_stop(self, status: str, error: BaseException) -> None:
-        # The disk may be what failed, and the first error says so.
+    def _record_stop(self, status: Status, error: BaseException) -> None:
+        # The disk may be what failed. The first error already says so, and must not be replaced.
         with contextlib.suppress(StreamtrainError):
             self._job.stopped(self._run)
             self._run.update(

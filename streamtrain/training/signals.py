@@ -1,4 +1,4 @@
-"""Holding SIGINT, SIGTERM and SIGHUP back until the run is at a point where it can be saved."""
+"""Defers SIGINT, SIGTERM and SIGHUP until the run is at a point where it can be saved."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from types import FrameType
 
 
 def exception_for(number: int) -> BaseException:
-    """What ends a program as that signal would: a shell sees 128 + its number."""
+    """The exception that ends the program as this signal would, with the exit status 128 + its number."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
@@ -25,7 +25,7 @@ def signal_behind(error: BaseException) -> int | None:
 
 
 class Signals:
-    """`received` is the number of the signal that is being held back, if any."""
+    """Defers signals. `received` is the number of the deferred signal, if any, and `check` raises it."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -36,7 +36,7 @@ class Signals:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """A second Ctrl-C is not held. Only the main thread can have handlers."""
+        """Defer signals within the block, except a second Ctrl-C. This works only in the main thread."""
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
             numbers.append(signal.SIGHUP)

@@ -1,8 +1,6 @@
-"""The way into training. TensorFlow is imported late, so that bad input is refused at once."""
+"""`Trainer`, the entry point of `fit`. It imports TensorFlow late, so that bad input is rejected at once."""
 
-import math
 import os
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -18,14 +16,12 @@ from streamtrain.formats.blend import source_labels
 from streamtrain.planning.fields import check_named_fields, choose_fields, warn_of_leaks
 from streamtrain.planning.plan import Plan, describe, digest, make_plan
 from streamtrain.planning.resume import (
-    check_folders,
-    check_resume_flags,
-    check_unchanged,
+    check_changes,
+    data_differences,
     initial_weights,
     is_finished,
-    keep_sides,
-    resume_point,
-    settled,
+    keep_split,
+    resolve_fit,
     shared_facts,
     skipped_in_training,
 )
@@ -44,10 +40,10 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
 from streamtrain.settings.definitions import Settings
 from streamtrain.storage.tables import read_csv
-from streamtrain.stream.memory_guard import MemoryGuard, watched_pool
 from streamtrain.stream.pool import Pool
 from streamtrain.training.distributed.setup import assemble
 from streamtrain.training.signals import SignalledError
+from streamtrain.training.startup import Startup, check_folders, check_resume_flags, run_to_resume, start_up
 
 Source = Dataset | EpisodeLoader | str | os.PathLike[str]
 
@@ -61,11 +57,11 @@ class Trainer:
         model: a `keras.Model` on `[B, T, ...]` inputs, whose inputs and outputs are named for fields; or
             a function that builds one from a `Blueprint`. Default: `build_network`.
         run_dir: a new or empty folder. Default: one under ./runs.
-        validation: the episodes to hold out. Default: split from `dataset`.
+        validation: the validation episodes. Default: split from `dataset`.
         twin: False to do without one; or your own one-step model, or a function that builds it.
         callbacks: ordinary Keras callbacks.
-        resume: go on with the run in `run_dir`, with its settings, or start it if there is none. What
-            was given as a Python object, and `validation`, must be given again.
+        resume: resume the run in `run_dir` with its stored settings, or start it if there is none.
+            Arguments that were Python objects, and `validation`, must be given again.
         allow_changes: resume although the data or the settings differ.
         quiet: print nothing but warnings.
         settings: any flag of `streamtrain fit`, spelled with underscores, such as `batch_size=8`.
@@ -113,21 +109,22 @@ class Trainer:
         self._group = group = assemble(settings)
         self._display = Display(quiet or not group.is_chief)
         with group.together():
-            self._settings = settled(settings, run_dir if resume else None, group)
+            resumed = run_to_resume(run_dir if resume else None, "fit", settings, group)
+            self._settings = resolve_fit(settings, resumed)
             could_start = self._settings.episodes_dir or self._settings.loader
-            if dataset is None and resume and run_dir and (RunFolder(run_dir).has_run or not could_start):
+            if dataset is None and resume and run_dir and (resumed or not could_start):
                 check_loader_given(RunFolder.open(run_dir).record, self._settings)
             self._dataset = open_source(self._settings, dataset)
             val_data = None if validation is None else self._opened_validation(validation)
             self._envs = env_makers(own_envs, self._settings)
             name = source_name(self._settings) or type(self._dataset.loader).__name__
-            default = group.broadcast(str(RunFolder.named_after(name).path))
-            self._run = RunFolder(default if run_dir is None else run_dir)
-            check_folders(self._run, self._settings, resume, writes=group.is_chief)
+            default_dir = group.broadcast(str(RunFolder.named_after(name).path))
+            self._run = RunFolder(default_dir if run_dir is None else run_dir)
+            check_folders(self._run, self._settings, resume, group.is_chief)
             check_rollouts(self._settings, bool(self._envs), self._run.record.get("envs", ()))
             self._episodes = choose_episodes(self._dataset, val_data, self._settings)
             self._choose_model(model, twin)
-            group.all_gather()  # or the others would check every episode before they heard of a refusal
+            group.all_gather()  # so that all workers hear of a rejection before they scan the episodes
 
     @property
     def run_dir(self) -> Path:
@@ -140,48 +137,34 @@ class Trainer:
         return [{name: float(value) for name, value in row.items() if value} for row in rows]
 
     def fit(self, **misplaced: Never) -> Path:
-        """Train, and return the run folder. It is made only once data and model have passed their checks.
+        """Train, and return the run folder, which is created only after data and model pass their checks.
 
         On SIGINT or SIGTERM a checkpoint is saved, and then `KeyboardInterrupt` or `SystemExit` is raised.
         """
         if misplaced:
             raise StreamtrainError(f"fit() takes no settings. Give {listing(misplaced)} to Trainer(...).")
-        settings, run, group = self._settings, self._run, self._group
-        deadline = time.monotonic() + (settings.max_time or math.inf)
-        with group.together(), ExitStack() as stack:
-            resuming = self._resume and run.has_run
-            if resuming and group.is_chief:
-                stack.enter_context(run.locked())
-            check_folders(run, settings, resuming, writes=group.is_chief)
-            start = resume_point(run) if resuming else None
+        settings, group = self._settings, self._group
+        with (
+            group.together(),
+            start_up(self._run, settings, self._resume, self._display, group.is_chief) as startup,
+        ):
+            start = startup.checkpoint
             initial = initial_weights(settings.init_from) if settings.init_from and not start else None
-            pool, guard = stack.enter_context(
-                watched_pool(settings.workers, settings.load_timeout, settings.memory_limit)
-            )
-            if plan := self._plan(pool, start):
-                self._train(plan, start, initial, pool, guard, deadline)
-        return run.path
+            if plan := self._plan(startup.pool, start):
+                self._train(startup, plan, initial)
+        return self._run.path
 
-    def _train(
-        self,
-        plan: Plan,
-        start: Checkpoint | None,
-        initial: Checkpoint | None,
-        pool: Pool,
-        guard: MemoryGuard,
-        deadline: float,
-    ) -> None:
-        """Build the model, and take the chief's part or a follower's."""
+    def _train(self, startup: Startup, plan: Plan, initial: Checkpoint | None) -> None:
+        """Build the model. Then the chief runs the training loop, and the other workers follow it."""
         import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
         from streamtrain.training.building import build, outline
         from streamtrain.training.distributed import devices
         from streamtrain.training.distributed.worker_loop import follow
         from streamtrain.training.offline_job import OfflineJob
-        from streamtrain.training.session import TrainingSession
 
-        run, group = self._run, self._group
+        group, start, pool, guard = self._group, startup.checkpoint, startup.pool, startup.guard
         devices.reject_a_scope()
-        built = build(plan, self._model_source, self._twin_source, run if start else None, initial)
+        built = build(plan, self._model_source, self._twin_source, self._run if start else None, initial)
         job = OfflineJob(plan, built, pool, guard, start, group)
         network = digest([outline(built.model), [list(weight.shape) for weight in built.model.weights]])
         group.check_alike({"the digest of its network": network, "its number of GPUs": devices.gpu_count()})
@@ -193,25 +176,21 @@ class Trainer:
             runners = [
                 stack.enter_context(EnvRunner(maker, plan.settings, pool.check)) for maker in self._envs
             ]
-            fitting = TrainingSession(
-                job, built, pool, guard, run, self._display, start, runners, self._has_objects
-            )
-            if not run.record:
-                stack.enter_context(run.claimed())
-            self.twin = fitting.run(self._callbacks, deadline)
-            # The run is whole, whatever has befallen the others.
+            self.twin = startup.train(job, built, runners, self._callbacks, self._has_objects)
+            # Release the other workers. The run is complete, even if one of them has failed by now.
             with suppress(StreamtrainError, SignalledError):
                 group.broadcast(None)
 
     def _plan(self, pool: Pool, start: Checkpoint | None) -> Plan | None:
-        """Check the episodes, and say what is made of them. None if the run has nothing left to do."""
+        """Scan the episodes and print the summary. Returns None if a resumed run has nothing left to do."""
         settings, run, display = self._settings, self._run, self._display
-        episodes = keep_sides(self._episodes, self._dataset, run, settings) if start else self._episodes
+        episodes = keep_split(self._episodes, self._dataset, run, settings) if start else self._episodes
         known = skipped_in_training(run, start)
         plan = make_plan(pool, self._dataset.spec, episodes, self._fields, settings, display, known)
         self._group.check_alike(shared_facts(plan, start))
         if start:
-            check_unchanged(run, plan, self._allow_changes)
+            spec, differences = plan.train.reader.source_spec, data_differences(run, plan)
+            check_changes(run, [plan.settings], spec, differences, self._allow_changes)
             if is_finished(run, Progress(**start.state["progress"]), plan.settings):
                 advice = (
                     "It is a --quick trial." if settings.quick else "Raise --epochs or --updates to train on."

@@ -1,4 +1,4 @@
-"""Runs a frozen encoder over a dataset once. Each episode is a file, so the work can be taken up again."""
+"""`embed`: runs a frozen encoder over a dataset once. Each episode becomes a file, so the work can resume."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ _FRAMES_AT_ONCE = 32
 
 
 def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> str:
-    """Fill `out`, or go on filling it. Returns what was done, in words."""
+    """Write the episodes that `out` still lacks, and return a sentence that says what was done."""
     if not settings.encoder:
         raise StreamtrainError("say which encoder to run, with --encoder PRESET or --encoder FILE.keras")
     defaults = dataset.loader.default_fields(dataset.spec)
@@ -72,7 +72,7 @@ def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> 
     }
     reader, error_policy = Reader(dataset.loader, spec), ErrorPolicy(settings.on_error == "skip")
     with Pool(settings.workers, settings.load_timeout) as pool:
-        files, due = _take_stock(pool, reader, dataset.episode_keys, out, error_policy, display)
+        files, due = _list_work(pool, reader, dataset.episode_keys, out, error_policy, display)
         with RunFolder(out).locked(), display.counting("embedding episodes", len(due)) as advance:
             with atomic_file(out / ENCODER) as temporary:
                 save_encoder(encoder, temporary)
@@ -96,7 +96,7 @@ def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> 
     return f"embedded {listing(cameras)} of {len(due)} episode(s){before}{skipped}"
 
 
-def _take_stock(
+def _list_work(
     pool: Pool, reader: Reader, keys: list[str], out: Path, error_policy: ErrorPolicy, display: Display
 ) -> tuple[dict[str, str], dict[str, int]]:
     """The file of each usable episode, and the length of each whose file is missing."""
@@ -107,23 +107,23 @@ def _take_stock(
             if isinstance(found, EpisodeError):
                 error_policy.report(found)
             else:
-                files[key] = f"episodes/{found[0]}.npz"  # so one that has changed is not taken for done
+                files[key] = f"episodes/{found[0]}.npz"  # named by digest, so a changed episode is redone
                 due |= {} if (out / files[key]).exists() else {key: found[1]}
             advance()
     return files, due
 
 
 def _contents(reader: Reader, key: str) -> tuple[str, int]:
-    """A digest of every value, which costs far less than encoding them; and the length."""
+    """An episode's digest and length. Hashing every value costs far less than encoding the images."""
     columns = reader.open(key)
     values = (rows for name, column in columns.items() for _, rows in blocks(column, reader.spec[name], None))
     return _digest(chain([np.array([key, *columns])], values)), length_of(columns)
 
 
-def _cameras(spec: Spec, settings: Settings, default: tuple[str, ...]) -> dict[str, Camera]:
+def _cameras(spec: Spec, settings: Settings, default_inputs: tuple[str, ...]) -> dict[str, Camera]:
     check_numeric(settings.inputs, spec)
     cameras = {}
-    for name in settings.inputs or default:
+    for name in settings.inputs or default_inputs:
         if (layout := image_layout(name, spec[name])) and is_colour(name, spec[name]):
             cameras[name] = Camera(spec[name].shape, layout, shrunk(spec[name], layout, settings.image_size))
     if not cameras:

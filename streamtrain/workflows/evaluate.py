@@ -1,4 +1,4 @@
-"""Evaluating a stored run, on the episodes that it held out or on others."""
+"""`evaluate`: the loss and metrics of a stored run, on its validation episodes or on others."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,7 +13,8 @@ from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.blend import OWN_FIELDS, source_labels, source_of
 from streamtrain.formats.embeddings import embeddings_behind
 from streamtrain.planning.fields import Fields
-from streamtrain.planning.plan import Split, idle_starts
+from streamtrain.planning.plan import idle_starts
+from streamtrain.planning.splits import Split
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
@@ -36,7 +37,7 @@ class RunEvaluation:
     split: str  # `val`, `train` or `all`
 
 
-def assess(
+def evaluate_run(
     run: RunFolder,
     dataset: Dataset,
     settings: Settings,
@@ -44,8 +45,8 @@ def assess(
     checkpoint: str | None,
     display: Display,
 ) -> RunEvaluation:
-    """Without a `split`: the held-out episodes if the dataset holds them unchanged, else all of it."""
-    weights = Checkpoints(run).chosen(checkpoint)  # a wrong name is refused before TensorFlow is imported
+    """With no `split`, use the run's validation episodes if the dataset has them unchanged, or else all."""
+    weights = Checkpoints(run).chosen(checkpoint)  # a wrong name is rejected before TensorFlow is imported
     spec = {
         name: FieldSpec(tuple(field["shape"]), np.dtype(field["dtype"]))
         for name, field in run.record["fields"].items()

@@ -1,4 +1,4 @@
-"""What a dataset holds, what `fit` would make of it, and all that is wrong with it. Free of TensorFlow."""
+"""`inspect`: what a dataset holds, what `fit` would use, and every problem. It never imports TensorFlow."""
 
 from dataclasses import asdict
 from functools import partial
@@ -22,7 +22,7 @@ from streamtrain.stream.scan import visit
 
 
 def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> dict[str, Any]:
-    """The findings as plain values, fit for JSON."""
+    """Read every episode, and return the findings as plain values for JSON."""
     check_named_fields(dataset, settings)
     reader, fit = _as_fit_would(dataset, settings)
     keys = (dataset.select(settings.select) if settings.select else dataset).episode_keys
@@ -59,7 +59,7 @@ def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> d
                 )
     problems += _constants(ranges)
     for name, error in unreadable_fields(dataset).items():
-        fatal = "outputs" not in fit  # presumably for want of this very field
+        fatal = "outputs" not in fit  # no outputs could be chosen, probably because this field is missing
         problems.append(Problem(error.key, "unreadable", name, f"field {name!r}: {error.reason}", fatal))
         lengths = {} if fatal else lengths
     counts = list(lengths.values())
@@ -81,7 +81,7 @@ def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> d
 
 
 def _as_fit_would(dataset: Dataset, settings: Settings) -> tuple[Reader, dict[str, Any]]:
-    """Where `fit` could not choose, every field counts as needed."""
+    """The reader and the choices of `fit`. If it could not choose fields, the reader takes them all."""
     try:
         fields = choose_fields(dataset, settings)
     except StreamtrainError as error:

@@ -1,11 +1,11 @@
-"""`rollout`: a stored or loaded policy, measured in environments."""
+"""`rollout`: measures a stored or loaded policy in environments."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from streamtrain.envs.factory import env_makers, take_own_envs
+from streamtrain.envs.factory import EnvMaker, env_makers, take_own_envs
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, check_whole
 from streamtrain.planning.sources import with_absolute_paths
@@ -13,11 +13,12 @@ from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime import exported
 from streamtrain.runtime.policy import Policy
-from streamtrain.settings.definitions import ENVIRONMENTS, Settings, in_group
+from streamtrain.settings.definitions import ENVIRONMENTS, Settings, in_group, settings_of
+from streamtrain.settings.options import without_none
+from streamtrain.settings.resolve import resolve
 from streamtrain.training.loading import code_of, load_policy, model_source
 
-SETTINGS = (*in_group(ENVIRONMENTS), "model", "workers", "load_timeout")
-DEFAULT_EPISODES, DEFAULT_SEED = 50, 1_000_000  # apart from the seeds on which `fit` chooses checkpoints
+DEFAULT_EPISODES, DEFAULT_SEED = 50, 1_000_000  # far from the seeds on which `fit` chooses checkpoints
 
 
 def rollout(
@@ -33,28 +34,25 @@ def rollout(
     quiet: bool = True,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Let a policy act, and give its success, return and length with 95% intervals, as plain values.
+    """Run a policy, and return its success rate, return and length with 95% intervals, as plain values.
 
-    The result is that of the first environment. Under `environments` it has that of each, by name.
+    The top level holds the first environment's results, and `environments` holds each one's by name.
 
     Args:
-        policy: from `load_policy`, or a path for it.
+        policy: a policy from `load_policy`, or the path of a run or an export.
         env: a Gymnasium id or a function that makes an environment; a list of those, or a dict by name.
             Default: those of the run, with its settings for them.
-        seed: of the first episode; the others count on from it.
-        checkpoint: as for `load_policy`.
+        seed: the seed of the first episode. Each further episode takes the next number.
+        checkpoint: which weights to use, as for `load_policy`.
         out: a folder for `videos`.
         save_episodes: a new or empty folder, to hold the episodes as files that `fit` reads.
         render: show the episodes as they run.
         settings: any other flag of `streamtrain rollout`, spelled with underscores, such as `horizon=200`.
     """
-    Settings.check_names(settings, SETTINGS)
-    given = {name: value for name, value in {**settings, "env": env}.items() if value is not None}
-    own = take_own_envs(given)
-    inherited = {} if isinstance(policy, Policy) else settings_of_the_run(policy, given, bool(own))
-    chosen = with_absolute_paths(Settings.from_values(inherited | given))
+    Settings.check_names(settings, settings_of("rollout"))
+    chosen, makers = resolve_envs(None if isinstance(policy, Policy) else policy, settings | {"env": env})
     _check(chosen, episodes, seed, out, render)
-    if not (makers := env_makers(own, chosen)):
+    if not makers:
         raise StreamtrainError("say where the policy is to act, with --env ID or --env FILE.py:FUNCTION")
     if save_episodes is not None:
         RunFolder(save_episodes).check_unused("--save-episodes")
@@ -75,10 +73,19 @@ def rollout(
     return {**results[makers[0].name], "environments": results}
 
 
-def settings_of_the_run(
-    path: str | os.PathLike[str], given: Mapping[str, Any], has_own: bool
-) -> dict[str, Any]:
-    """What a run knows of its environments holds for those alone."""
+def resolve_envs(
+    policy: str | os.PathLike[str] | None, values: Mapping[str, Any]
+) -> tuple[Settings, list[EnvMaker]]:
+    """The settings and environments to act with. Given `values` win over those of the policy's run."""
+    given = without_none(values)
+    own = take_own_envs(given)
+    inherited = {} if policy is None else _inherited(policy, given, bool(own))
+    settings = with_absolute_paths(resolve(Settings, given, inherited=inherited).settings)
+    return settings, env_makers(own, settings)
+
+
+def _inherited(path: str | os.PathLike[str], given: Mapping[str, Any], has_own: bool) -> dict[str, Any]:
+    """The settings to take from a run or an export. Those for environments apply only to the run's own."""
     if ((export := Path(path).expanduser()) / exported.DESCRIPTION).is_file():
         return {"define": exported.read_description(export)["origin"]["define"]}
     if not RunFolder(path).has_run:

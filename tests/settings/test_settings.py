@@ -2,7 +2,8 @@ import pytest
 
 import streamtrain as st
 from streamtrain.settings.config_file import config_text, read_config
-from streamtrain.settings.definitions import Settings, overridden
+from streamtrain.settings.definitions import Settings
+from streamtrain.settings.resolve import overridden
 
 EXPECTED = Settings(
     batch_size=10,

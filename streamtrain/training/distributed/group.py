@@ -1,7 +1,7 @@
 """The processes that train one run together: the chief, and any workers on other machines.
 
-The chief does all that a lone process would, and alone writes files. The others load and compute their share
-of each batch when it orders them to. Free of TensorFlow, unless there is a cluster to join.
+The chief runs the training loop, and only the chief writes files. The other workers load and compute their
+part of each batch when it tells them to. This module does not import TensorFlow.
 """
 
 from collections.abc import Iterator, Mapping
@@ -10,14 +10,12 @@ from typing import Any
 
 from streamtrain.errors import StreamtrainError
 
-PLACEMENT = ("distribute", "cpu_only")  # settings of one start of a run, which a resume does not inherit
-
 
 class WorkerGroup:
-    """A process on its own. `Cluster` is the same with company.
+    """The training processes of a run. This class is the single-process case; `Cluster` spans machines.
 
     Attributes:
-        strategy: TensorFlow's, if that is settled already.
+        strategy: the `tf.distribute` strategy, if the user gave one or a cluster was joined.
     """
 
     rank, size = 0, 1
@@ -30,25 +28,25 @@ class WorkerGroup:
         return self.rank == 0
 
     def all_gather(self, value: Any = None) -> list[Any]:
-        """Wait for all, and give each one's plain value, by rank. Raises if one has stopped instead."""
+        """Wait for every worker, and return each one's JSON value by rank. Raises if one has stopped."""
         return [value]
 
     def broadcast(self, value: Any = None) -> Any:
-        """The value of the chief, as an order or as news."""
+        """Send the chief's value to every worker, and return it."""
         return self.all_gather(value)[0]
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Whatever stops this process within the block stops the others too, and they are told why."""
+        """If this process fails within the block, stop the other workers too and tell them why."""
         yield
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around work that needs the others, so that the loss of one is reported as such."""
+        """Report a broken connection within the block as the loss of another worker."""
         yield
 
     def check_alike(self, facts: Mapping[str, Any]) -> None:
-        """Refuse to go on unless all have the same values, which are given by what to call them."""
+        """Raise unless all workers have the same `facts`. The keys name them in the error's message."""
         everyone = self.all_gather(facts)
         for rank, theirs in enumerate(everyone):
             for name, value in everyone[0].items():

@@ -6,15 +6,16 @@ from typing import Any
 
 from streamtrain.errors import StreamtrainError
 from streamtrain.settings.definitions import Settings
-from streamtrain.training.distributed.group import PLACEMENT, WorkerGroup
+from streamtrain.settings.options import Role
+from streamtrain.training.distributed.group import WorkerGroup
 
 _JOBS = ("chief", "worker")
 
 
 def assemble(given: dict[str, Any]) -> WorkerGroup:
-    """The crew that the given settings ask for. A strategy that is given as `distribute` is taken out."""
+    """Form the worker group. If `given["distribute"]` is a strategy object, it is removed from `given`."""
     strategy = None if isinstance(given.get("distribute"), str | None) else given.pop("distribute")
-    settings = Settings.from_values({name: given.get(name) for name in PLACEMENT})
+    settings = Settings.from_values({name: given.get(name) for name in Settings.names(Role.PLACEMENT)})
     config = _tf_config() if settings.distribute == "auto" and strategy is None else None
     hide_gpus_if_asked(settings)
     if strategy is None and config is None and settings.distribute != "slurm":
@@ -38,7 +39,7 @@ def hide_gpus_if_asked(settings: Settings) -> None:
 
 
 def _tf_config() -> dict[str, Any] | None:
-    """TensorFlow would wait for ever on some of the mistakes that are refused here."""
+    """Read and check TF_CONFIG. TensorFlow would wait for ever on some of the mistakes rejected here."""
     if not (text := os.environ.get("TF_CONFIG", "").strip()):
         return None
     try:

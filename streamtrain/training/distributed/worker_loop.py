@@ -1,4 +1,4 @@
-"""All that a worker other than the chief does: its share of whatever the chief's loop orders."""
+"""The loop of every worker but the chief: load, update and validate when the chief says so."""
 
 import keras
 
@@ -16,19 +16,19 @@ LOAD, UPDATE, VALIDATE = "load", "update", "validate"
 def follow(
     job: TrainingJob, model: keras.Model, start: Checkpoint | None, pool: Pool, watch: RamWatch
 ) -> None:
-    """Returns when the chief has nothing more to order, which is once its files are written."""
+    """Carry out the chief's commands. Returns once the chief has written the final files."""
     learner, signals = Learner(job, model, start), Signals()
     batches = job.batches(Monitor(watch, {}))
     with signals.held(), pool.checking(signals.check):
-        while order := job.group.broadcast():
-            if order[0] == LOAD:
-                pool.check()  # which a worker with no rows to load would never come to
+        while command := job.group.broadcast():
+            if command[0] == LOAD:
+                pool.check()  # a worker with no rows to load would never notice a signal otherwise
                 batch = None  # so that its slot can be filled again
                 batch = next(batches)
-            elif order[0] == UPDATE:
+            elif command[0] == UPDATE:
                 assert batch is not None
-                learner.optimizer.learning_rate = order[1]  # which the chief's callbacks may have set
-                learner.step(batch, order[2])
+                learner.optimizer.learning_rate = command[1]  # the chief's callbacks may have changed it
+                learner.step(batch, command[2])
             else:
                 with learner.average.applied():
                     job.validate(learner.measure)

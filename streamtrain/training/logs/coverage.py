@@ -1,4 +1,4 @@
-"""The account of which episodes a run has trained on."""
+"""Which episodes a run has trained on, and episodes.csv."""
 
 import math
 
@@ -38,7 +38,7 @@ class Coverage:
         progress.episodes += begun
 
     def reconcile(self, progress: Progress) -> str:
-        """Check that every episode came as often as the passes over the data say, and say so."""
+        """Check that each episode was trained on once in every epoch, and return the result as a sentence."""
         train, settings = self._plan.train, self._plan.settings
         sampler = train.sampler(settings, shuffle=True)
         lengths, per_pass = sampler.steps_by_episode(), sampler.batches_per_epoch
@@ -46,7 +46,7 @@ class Coverage:
         epochs = max(0, math.floor(last) - math.ceil(first))
         partial = math.ceil(last) - math.floor(first) - epochs
         verdict = "as asked"
-        if len(settings.mix) > 1:  # then it is the sources that have shares, not the episodes
+        if len(settings.mix) > 1:  # sources are sampled by weight, so episodes have no fixed count
             right, verdict = np.ones(len(lengths), bool), self._shares()
         elif settings.window or not overrides(train.reader.loader, "augment"):
             right = (self.trained >= epochs * lengths) & (self.trained <= (epochs + partial) * lengths)
@@ -76,7 +76,7 @@ class Coverage:
         return listing(f"{count / total:.0%} from {label}" for label, count in steps.items())
 
     def write(self, run: RunFolder) -> None:
-        """episodes.csv: every episode that was asked for, and what became of it."""
+        """Write episodes.csv: every selected episode, with its steps trained on or why it was skipped."""
         rows = []
         for split in self._plan.splits:
             scan, skipped = split.scan, split.error_policy.skipped

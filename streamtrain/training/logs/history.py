@@ -15,7 +15,7 @@ from streamtrain.training.step import Update
 
 
 def added(sums: list[float], update: Update) -> list[float]:
-    """Running sums with one more update: each term's sum, then its count, the gradient norm, and 1."""
+    """Add an update to the running sums: each term's sum, then its count, the gradient norm, and 1."""
     return (np.append(update.totals, [update.gradient_norm, 1]) + (sums or 0)).tolist()
 
 
@@ -26,7 +26,7 @@ def means(objective: Objective, sums: list[float]) -> dict[str, float]:
 
 
 class History:
-    """What is the same in every repeat of a run goes in the history; timings go beside it.
+    """Writes the tables of a run. history.csv holds only what is reproducible; timings go in usage.csv.
 
     Args:
         rows: how many earlier rows to keep. Later ones belong to updates that will be made again.
@@ -61,7 +61,7 @@ class History:
         self.rows += 1
 
     def write_rollouts(self, rows: list[dict[str, Any]], replay: bool = False) -> None:
-        """Written whole, since an environment may name its measures of success only as it goes."""
+        """Rewrite rollouts.csv with the new rows, since an environment may add a measure of success later."""
         self._rollouts += rows
         columns = dict.fromkeys(name for row in self._rollouts for name in row) or ["update"]
         write_text(self._rollouts_file, csv_text(list(columns), self._rollouts))

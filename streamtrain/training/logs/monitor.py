@@ -15,7 +15,7 @@ USAGE_COLUMNS = ("update", "seconds", "steps_per_second", "data_wait", "ram_mib"
 
 
 class Monitor:
-    """Its clock starts after the first update, which is mostly compilation."""
+    """Measures speed and time spent. Speed leaves out the first update, which is mostly compilation."""
 
     def __init__(self, watch: RamWatch, earlier: Mapping[str, float]) -> None:
         self._earlier = earlier
@@ -43,7 +43,7 @@ class Monitor:
             self._spent[on] += time.monotonic() - began
 
     def seconds(self) -> dict[str, float]:
-        """How the time has been split, with that of the run's earlier parts."""
+        """The seconds spent on each activity, including those before the run was resumed."""
         now = {"waiting for data": self._waited, **self._spent}
         return {
             name: round(now.get(name, 0) + self._earlier.get(name, 0), 2) for name in {**self._earlier, **now}

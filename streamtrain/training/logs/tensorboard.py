@@ -14,7 +14,7 @@ _NOT_PLOTTED = ("update", "env")
 
 
 class TensorBoardWriter:
-    """One event file. It replaces earlier ones, which may hold updates that a resumed run makes again."""
+    """Writes one event file. It deletes earlier ones, which may hold updates that a resumed run repeats."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / f"events.out.tfevents.{time.time_ns() // 1000}"
