@@ -3,7 +3,12 @@ VENV ?= .venv
 FROM ?= wheel or sdist or git
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long test-installs lint
+# Python compiles only the modules that it imports, and once. pip would compile several times as many.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: dev demo test test-long test-installs lint
+
+dev: $(VENV)/.installed-dev
 
 demo: $(VENV)/.installed-envs
 	$(BIN)/streamtrain demo
@@ -11,11 +16,12 @@ demo: $(VENV)/.installed-envs
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not long and not install"
 
+# Three processes keep two cores busy, since many of these tests wait for a timeout.
 test-long: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m long
+	$(BIN)/pytest -n 3 --dist worksteal -m long
 
 test-installs: $(VENV)/.installed-dev
-	$(BIN)/pytest -m install -k "$(FROM)"
+	$(BIN)/pytest tests/test_installs.py -k "$(FROM)"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -27,5 +33,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed-%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/python -c "import streamtrain.models"
 	touch $@

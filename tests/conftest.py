@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import random
@@ -6,8 +7,24 @@ from pathlib import Path
 
 import pytest
 
-import streamtrain as st
-from tests.episodes import InMemory
+from tests.episodes import fit_briefly
+from tests.fork_server import ForkServer
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports TensorFlow, whose many objects would slow down every garbage collection."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_sessionfinish():
+    """Searching the traced graphs of all tests for garbage would delay the exit."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -25,31 +42,28 @@ def fit(tmp_path):
     numbers = itertools.count()
 
     def fit(episodes, model=None, **settings):
-        length = {} if "updates" in settings else {"epochs": 1}
-        default = {
-            "workers": 0,
-            "units": 8,
-            "dense": 8,
-            "run_dir": tmp_path / f"run{next(numbers)}",
-            **length,
-        }
-        trainer = st.Trainer(
-            InMemory(episodes) if isinstance(episodes, list) else episodes, model, **default | settings
-        )
-        trainer.fit()
-        return trainer
+        settings.setdefault("run_dir", tmp_path / f"run{next(numbers)}")
+        return fit_briefly(episodes, model, **settings)
 
     return fit
 
 
+@pytest.fixture(scope="session")
+def python():
+    """Starts real processes that have already imported TensorFlow."""
+    with ForkServer() as server:
+        yield server
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_index(tmp_path_factory):
+    """Keeps the tests out of the user's own cache folder."""
     os.environ["STREAMTRAIN_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache-home"))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def default_signals():
-    """Under nohup or as a background job these are ignored, which the tests' own processes would inherit."""
+    """Under nohup or in a background job these signals are ignored, and subprocesses would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 

@@ -36,7 +36,7 @@ class InMemory(st.EpisodeLoader):
 
 
 def random_episodes(lengths, seed=0):
-    """The action is a linear function of the observation."""
+    """Episodes of random observations, in which the action is a linear function of the observation."""
     rng = np.random.default_rng(seed)
     observations = [rng.normal(size=(length, 3)).astype(np.float32) for length in lengths]
     return [{"observation": rows, "action": rows[:, :2] * 2 + 1} for rows in observations]
@@ -47,6 +47,16 @@ def write_npz(folder, episodes):
     for index, episode in enumerate(episodes):
         np.savez(folder / f"episode_{index}.npz", **episode)
     return folder
+
+
+def fit_briefly(episodes, model=None, *, run_dir, **settings):
+    """Train a small network in this process, for one epoch by default, and return the Trainer."""
+    length = {} if "updates" in settings else {"epochs": 1}
+    defaults = {"workers": 0, "units": 8, "dense": 8, **length}
+    dataset = InMemory(episodes) if isinstance(episodes, list) else episodes
+    trainer = st.Trainer(dataset, model, run_dir=run_dir, **defaults | settings)
+    trainer.fit()
+    return trainer
 
 
 def collect(dataset, **options):
@@ -81,7 +91,7 @@ finally:
 
 
 def run_without_tensorflow(folder, arguments):
-    """A command that ends in a traceback if it has imported TensorFlow or Keras."""
+    """Run a command in a new process, which ends in a traceback if it has imported TensorFlow or Keras."""
     return run_script(folder, _WITHOUT_TENSORFLOW.format(arguments=arguments))
 
 

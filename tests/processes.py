@@ -1,4 +1,4 @@
-"""Watching real processes."""
+"""Helpers to start, watch and isolate real processes."""
 
 import contextlib
 import os
@@ -30,13 +30,13 @@ def start_command(*arguments, **options):
 
 
 def own_pages(process):
-    """PSS would move with whatever else has TensorFlow's libraries mapped."""
+    """The resident bytes that no file backs. Unlike PSS, they do not depend on what else uses TensorFlow."""
     usage = process.memory_info()
     return usage.rss - getattr(usage, "shared", 0)
 
 
 def memory_over_time(process, measure):
-    """Samples of `measure` summed over a process tree, taken from outside until it ends, and its output."""
+    """Sample `measure`, summed over a process tree, until it ends. Returns samples, stdout and stderr."""
     samples, root = [], psutil.Process(process.pid)
     while True:
         try:
@@ -47,7 +47,7 @@ def memory_over_time(process, measure):
 
 
 def _unshared(kind):
-    """The start of a command that runs in a namespace of its own. None if that is not permitted."""
+    """A command prefix that enters a new namespace, or None if that is not permitted."""
     prefix = ["unshare", kind, *(["--map-root-user"] if os.getuid() else [])]
     return prefix if _works(prefix) else None
 
@@ -77,7 +77,7 @@ sys.stdin.read()
 
 @contextlib.contextmanager
 def private_network():
-    """Yields the start of commands that share a network with nothing but loopback; None if not permitted."""
+    """Yield a command prefix that enters one network with only loopback, or None if not permitted."""
     if (prefix := _unshared("--net")) is None:
         yield None
         return
