@@ -1,4 +1,4 @@
-"""What the loaders of all on-disk formats share."""
+"""The base class of every format's loader, and the parsers of format options."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,8 @@ class FileLoader(EpisodeLoader):
     Their values may be strings from the command line.
 
     Attributes:
-        path: the folder or file, made absolute so that loader processes find it from anywhere.
+        path: the folder or file, as an absolute `pathlib.Path` so that loader processes find it from
+            anywhere. For a URL, it supports a path's name operations but not its I/O methods.
     """
 
     format_name: ClassVar[str] = "custom"
@@ -39,7 +40,7 @@ class FileLoader(EpisodeLoader):
         return False
 
     def list_splits(self) -> Mapping[str, Sequence[str]]:
-        """By folders or files called `train`, and `valid`, `val` or `test`."""
+        """The splits given by folders or files called `train`, and `valid`, `val` or `test`."""
         return splits_by_folder(self.list_episodes())
 
     @classmethod
@@ -57,28 +58,28 @@ class FileLoader(EpisodeLoader):
 
 
 def choice(option: str, value: object, valid: Sequence[str]) -> str:
-    """The value of an option that is one of a few words."""
+    """Parse an option that is one of the `valid` words."""
     if str(value).lower() not in valid:
         raise StreamtrainError(unknown(option, str(value), valid))
     return str(value).lower()
 
 
 def whole_number(option: str, value: object) -> int:
-    """The value of an option that counts something."""
+    """Parse an option that is a positive integer."""
     if not str(value).isdecimal() or not int(str(value)):
         raise StreamtrainError(f"the option {option} is a whole number above 0, not {value!r}")
     return int(str(value))
 
 
 def on_or_off(option: str, value: object) -> bool:
-    """The value of an option that the data cannot decide."""
+    """Parse an option that is true or false."""
     if str(value).lower() not in _FLAG_WORDS:
         raise StreamtrainError(f"the option {option} is true or false, not {value!r}")
     return _FLAG_WORDS[str(value).lower()]
 
 
 def switch(option: str, value: object) -> bool | None:
-    """The value of an option that is on, off, or None to decide from the data."""
+    """Parse an option that is true, false or `auto`. `auto` gives None, meaning that the data decides."""
     if str(value).lower() not in _SWITCH_WORDS:
         raise StreamtrainError(f"the option {option} is true, false or auto, not {value!r}")
     return _SWITCH_WORDS[str(value).lower()]

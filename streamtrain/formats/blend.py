@@ -21,20 +21,20 @@ from streamtrain.formats.common.columns import Deferred
 SOURCE_FIELD = "source_index"  # which source a step comes from, where there are several
 SOURCE_SPEC = FieldSpec((), np.dtype(np.uint8))
 
-_NO_LOSS = "no_loss_flag"  # stands for each source's own such field, where any has one
+_NO_LOSS = "no_loss_flag"  # the common name for each source's `no_loss` field, if any has one
 OWN_FIELDS = (SOURCE_FIELD, _NO_LOSS)
 _MOST_SOURCES = 256
-_OWN = "(own) "  # before the names of a source's fields as its `augment` knows them
+_OWN = "(own) "  # a prefix for a source's original fields, which its `augment` needs
 
 Definitions = dict[str, tuple[Selection, ...]]
 
 
 def blended(sources: Mapping[str, Dataset], define: Mapping[str, str], known: Sequence[str] = ()) -> Dataset:
-    """Its fields are those that all sources share. With several sources, a key is `<label>/<key>`.
+    """Mix datasets into one with the fields that all share. With several, a key is `<label>/<key>`.
 
     Args:
         define: new fields as `[LABEL:]NAME` and what they are made of, such as `pos,vel[0:3]`.
-        known: the sources of a mixed run. Those given again keep their keys and their indices.
+        known: the source labels of an earlier run. Sources given again keep their keys and indices.
     """
     known = known if sources.keys() & set(known) else ()
     if len(sources) == 1 and not define and not known:
@@ -46,12 +46,12 @@ def blended(sources: Mapping[str, Dataset], define: Mapping[str, str], known: Se
 
 
 def definitions_for(labels: Collection[str], define: Mapping[str, str]) -> dict[str, str]:
-    """Another run's definitions, less those for sources that are not here."""
+    """Keep the `--define` entries that apply to all sources or to one of `labels`."""
     return {target: text for target, text in define.items() if target.rpartition(":")[0] in ("", *labels)}
 
 
 def source_labels(loader: object) -> list[str]:
-    """Empty unless there are several sources."""
+    """The labels of a mixed dataset's sources. Empty unless there are several."""
     return loader.labels if isinstance(loader, Blend) and len(loader.labels) > 1 else []
 
 
@@ -100,7 +100,7 @@ class Blend(Wrapping):
         return LazyEpisode(self._defined(number, own) | kept)
 
     def augment(self, episode: Episode, rng: np.random.Generator) -> Episode:
-        """A source augments its own fields, and the new ones are then made again from those."""
+        """Let the episode's source augment its original fields, then recompute the defined fields."""
         entries = episode.entries if isinstance(episode, LazyEpisode) else episode
         number = self.present.index(self.labels[np.ravel(episode[SOURCE_FIELD])[0]])
         if not self._augments(number):
@@ -109,7 +109,7 @@ class Blend(Wrapping):
         return LazyEpisode(self._defined(number, dict(flattened(augmented(self.loaders[number], own, rng)))))
 
     def default_fields(self, spec: Spec) -> Defaults:
-        """Those of the first source, where all of them are shared; otherwise judged by name."""
+        """The first source's defaults where all sources have those fields, and otherwise a guess by name."""
         first = self._defaults[0]
         guess = guess_defaults({name: field for name, field in spec.items() if name != _NO_LOSS})
         labels = [Output.parse(text, self._own_specs[0]).field for text in first.outputs]
@@ -123,7 +123,7 @@ class Blend(Wrapping):
         inputs = [*(name for name in first.inputs if name in spec and name not in used), *renamed]
         notes = list(dict.fromkeys(note for defaults in self._defaults for note in defaults.notes))
         if odd := list(dict.fromkeys(name for own in self._specs for name in own if name not in spec)):
-            notes.append(f"Not alike in every source, and so not offered: {listing(odd)}. See --define.")
+            notes.append(f"Left out, since they differ between the sources: {listing(odd)}. See --define.")
         return replace(
             first,
             inputs=tuple(dict.fromkeys(inputs)) or guess.inputs,
@@ -133,7 +133,7 @@ class Blend(Wrapping):
         )
 
     def check_shared(self, name: str) -> None:
-        """Say why a field that some source has is not among those of the whole."""
+        """Raise an error that explains why a field of some source is missing from the mixed dataset."""
         if name not in self.spec and any(name in own for own in self._specs):
             found = (
                 f"{own.get(name, 'absent')} in {label}"
@@ -185,7 +185,7 @@ def _column(parts: Sequence[Selection], entries: Mapping[str, Any]) -> Column:
 
 
 def _parsed(specs: Mapping[str, Spec], define: Mapping[str, str]) -> tuple[list[Definitions], list[Spec]]:
-    """Each source's definitions, and its fields with those. One with its label overrides one for all."""
+    """Each source's definitions and resulting spec. A definition with a label overrides one without."""
     texts: dict[str, dict[str, str]] = {label: {} for label in specs}
     for target, text in sorted(define.items(), key=lambda item: ":" in item[0]):
         label, _, name = target.rpartition(":")

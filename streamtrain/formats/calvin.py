@@ -101,25 +101,25 @@ class CalvinLoader(FileLoader):
         )
 
     def _add(self, table: Path, prefix: str, files: list[str]) -> list[str]:
-        """Note the episodes of one folder, and return the keys of those that have no files."""
+        """Add the episodes of one folder, and return the keys of those that have no files."""
         matches = [match for match in map(_STEP_FILE.fullmatch, files) if match]
         numbers = np.sort(np.array([int(match["number"]) for match in matches], np.int64))
         # The listing has no order, and padding shows only in the names of small numbers.
-        model = min(matches, key=lambda match: int(match["number"]), default=None)
+        example = min(matches, key=lambda match: int(match["number"]), default=None)
         absent = []
         for first, last in _ranges(File.at(table)):
-            if not model or np.searchsorted(numbers, first) == np.searchsorted(numbers, last, "right"):
+            if not example or np.searchsorted(numbers, first) == np.searchsorted(numbers, last, "right"):
                 absent.append(f"{prefix}{first}")
                 continue
-            stem, digits = os.path.join(table.parent, model["prefix"]), len(model["number"])
+            stem, digits = os.path.join(table.parent, example["prefix"]), len(example["number"])
             self._episodes[f"{prefix}{first}"] = _Steps(
-                stem, digits, model["suffix"], first, last - first + 1
+                stem, digits, example["suffix"], first, last - first + 1
             )
         return absent
 
 
 class _StepFiles(Column):
-    """One member of each step's file. No other member is inflated."""
+    """One field, read from the npz file of each step. No other field is decompressed."""
 
     def __init__(self, steps: _Steps, first: Mapping[str, Column], name: str) -> None:
         self.steps = steps

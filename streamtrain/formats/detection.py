@@ -1,4 +1,4 @@
-"""Opening a path without being told its format."""
+"""The table of built-in formats, and detecting which format a path holds."""
 
 import pkgutil
 from collections.abc import Iterable, Iterator
@@ -27,14 +27,14 @@ FORMATS = {
     "pickles": "streamtrain.formats.pickled_episodes:PickledEpisodesLoader",
     "csv": "streamtrain.formats.csv.loader:CSVLoader",
 }
-# These go by little more than a file's suffix, so they are asked, in order, only if no other matches.
+# These detect by little more than a file's suffix, so they are tried, in order, only if no other matches.
 _FALLBACKS = ("flat", "pickles", "episodes", "csv")
 
 
 def open_dataset(
     path: Location, fields: Iterable[str] | None = None, *, format: str | None = None, **options: Any
 ) -> Dataset:
-    """The episodes under a folder or in a file.
+    """Open the episodes under a folder or in a file as a `Dataset`.
 
     Args:
         path: a dataset's folder, a folder above it, or one file.
@@ -46,7 +46,7 @@ def open_dataset(
 
 
 def open_loader(path: Location, *, format: str | None = None, **options: Any) -> FileLoader:
-    """The loader for `path`. The arguments are those of `open_dataset`."""
+    """Create the loader for `path`. The arguments are those of `open_dataset`."""
     path = existing(path)
     return loader_class(_detected(Survey.of(path)) if format is None else format)(path, **options)
 
@@ -67,7 +67,7 @@ def loader_class(format: str) -> type[FileLoader]:
 
 
 def _third_party() -> dict[str, str]:
-    """Formats that installed packages add. They cannot take a built-in one's name."""
+    """The formats that installed packages register. They cannot use the name of a built-in format."""
     points = entry_points(group="streamtrain.formats")
     return {point.name: point.value for point in points if point.name not in FORMATS}
 
@@ -77,8 +77,8 @@ def _third_party_matches(survey: Survey) -> Iterator[str]:
         try:
             if loader_class(name).detect(survey):
                 yield name
-        except Exception as error:  # another package's fault must not block every other format
-            warn(f"the installed format {name!r} failed, and is passed over: {error}")
+        except Exception as error:  # a bug in another package must not block every other format
+            warn(f"the installed format {name!r} failed, and is skipped: {error}")
 
 
 def _detected(survey: Survey) -> str:

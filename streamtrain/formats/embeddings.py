@@ -1,4 +1,4 @@
-"""The folder that `streamtrain embed` writes: episodes whose images have become an encoder's features."""
+"""The folder that `streamtrain embed` writes: episodes with an encoder's features in place of images."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _FINAL_ENTRIES = ("episodes", "splits")  # written once every episode is there
 
 @dataclass(frozen=True)
 class Camera:
-    """The uint8 images that a field held, and the size at which the encoder saw them."""
+    """The shape and layout of a field's original uint8 images, and the size that the encoder was given."""
 
     shape: tuple[int, ...]
     layout: str
@@ -54,7 +54,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 class EmbeddingsLoader(FileLoader):
-    """Keys, field names, splits and default fields are those of the dataset that was embedded."""
+    """The output of `streamtrain embed`. Keys, field names, splits and defaults are the source dataset's."""
 
     format_name = "embeddings"
 
@@ -89,7 +89,7 @@ class EmbeddingsLoader(FileLoader):
 
 
 def _folder_in(survey: Survey) -> Path | None:
-    """One below the path counts only if it is all there is, since it may lie beside its own source."""
+    """Find the embeddings folder. A subfolder counts only if no other data, such as its source, is there."""
     for folder in (survey.path, *(file.parent for file in survey.files if file.name == RECORD)):
         if exists(folder / RECORD) and exists(folder / ENCODER):
             return folder if all(folder in file.parents for file in survey.files) else None
@@ -97,7 +97,7 @@ def _folder_in(survey: Survey) -> Path | None:
 
 
 def embeddings_behind(loader: EpisodeLoader) -> EmbeddingsLoader | None:
-    """Where several sources are mixed, they must share the encoder and the cameras."""
+    """The `EmbeddingsLoader` inside `loader`, if any. Mixed sources must share the encoder and cameras."""
     found = [leaf for leaf in leaves(loader) if isinstance(leaf, EmbeddingsLoader)]
     for other in found[1:]:
         if any(other.record[part] != found[0].record[part] for part in ("encoder_digest", "cameras")):

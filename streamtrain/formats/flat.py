@@ -1,4 +1,4 @@
-"""Many episodes end to end in one set of arrays: D4RL, Stable-Baselines, imitation and their like."""
+"""Many episodes end to end in one set of arrays: D4RL, Stable-Baselines, imitation and similar."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -95,7 +95,7 @@ class FlatLoader(ShardsLoader):
             absent = f"found no arrays of steps in HDF5, npz or pickle files at {self.path}"
             raise StreamtrainError(next(iter(self._errors.values()), absent))
         if foreign:
-            warn(f"left out, having neither actions nor flags: {listing(foreign, 5)}")
+            warn(f"left out files with neither actions nor flags: {listing(foreign, 5)}")
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
@@ -109,13 +109,13 @@ class FlatLoader(ShardsLoader):
                     probed.append((path, table))
             if len(probed) == _PROBED_FILES:
                 break
-        verdicts = []
+        answers = []
         for path, table in probed:
             try:
-                verdicts.append(_holds_many(path, table, alone=len(probed) == 1 and not others))
-            except StreamtrainError:  # its marks are faulty, which opening it reports
-                verdicts.append(bool(boundaries.tables(table.stored)) or _is_d4rl(path, table))
-        return True in verdicts or (bool(verdicts) and False not in verdicts)
+                answers.append(_holds_many(path, table, alone=len(probed) == 1 and not others))
+            except StreamtrainError:  # its episode marks are invalid, which is reported on opening
+                answers.append(bool(boundaries.tables(table.stored)) or _is_d4rl(path, table))
+        return True in answers or (bool(answers) and False not in answers)
 
     def load(self, key: str) -> Episode:
         name, index = self._place(key)
@@ -131,7 +131,7 @@ class FlatLoader(ShardsLoader):
             if isinstance(column, Deferred):
                 cut[field] = column
             else:
-                # With a final observation in every episode, those of episode k lie k rows later.
+                # With a final observation in every episode, those of episode k start k rows later.
                 later = index if column.shape[0] == table.rows + len(ends) else 0
                 cut[field] = Rows(column, start + later, stop + later)
         return LazyEpisode(apply_plan(Plan(stop - start, dict.fromkeys(cut, Rule.AS_STORED)), cut, file.path))
@@ -146,7 +146,7 @@ class FlatLoader(ShardsLoader):
         if longer := [n for n, c in kept.items() if not isinstance(c, Deferred) and c.shape[0] > table.rows]:
             yield f"The final observation has no action and is dropped: {listing(longer, 5)}."
         if unread := [field for field in table.stored if field not in kept]:
-            yield f"Not read, having no numbers or text for each step: {listing(unread, 5)}."
+            yield f"Not read, since they have no number or text for each step: {listing(unread, 5)}."
 
     def _cut(self, table: _Table, path: str) -> np.ndarray:
         if not table.rows:
@@ -176,10 +176,10 @@ class FlatLoader(ShardsLoader):
                 self._notes["Episodes also end where the next observation is not the following row's."] = None
             flags = flags | jumps
         elif not complete and not flags.any():
-            doubt = f"nothing in {path} marks where an episode ends"
+            problem = f"nothing in {path} marks where an episode ends"
             if rows > _LONGEST_DEFAULT_EPISODE:
-                raise StreamtrainError(f"{doubt}: {_LIMIT_ADVICE}. If it is one episode, N is {rows}.")
-            warn(f"{doubt}, so its {rows} rows are taken as one. If they are several, {_LIMIT_ADVICE}.")
+                raise StreamtrainError(f"{problem}: {_LIMIT_ADVICE}. If it is one episode, N is {rows}.")
+            warn(f"{problem}, so its {rows} rows are taken as one. If they are several, {_LIMIT_ADVICE}.")
         elif not complete and boundaries.named(stored, boundaries.TERMINAL_FLAGS):
             note = f"Timeouts are not flagged. If episodes could run out of time, {_LIMIT_ADVICE}."
             self._notes[note] = None
@@ -209,7 +209,7 @@ def _names(value: str | Sequence[str]) -> list[str]:
 
 
 def _table(file: File) -> _Table:
-    if suffix(file.path) in PICKLE_SUFFIXES:  # not remembered here, which would keep its arrays alive
+    if suffix(file.path) in PICKLE_SUFFIXES:  # not cached here, since that would keep its arrays alive
         found = contents(file)
         return _described({} if found.listed or not found.parts else found.parts[0])
     if table := known.get((file, "flat")):
@@ -263,7 +263,7 @@ def _is_d4rl(path: Path, table: _Table) -> bool:
 
 
 def _holds_many(path: Path, table: _Table, alone: bool) -> bool | None:
-    """Whether a file holds several episodes. None if that is likely only where its neighbours agree.
+    """Whether a file holds several episodes. None means probably, unless another file disagrees.
 
     A flag alone proves little: in a file of one episode, `done` often marks each successful step.
     """

@@ -63,18 +63,18 @@ class PickledEpisodesLoader(ShardsLoader):
         # Among numbered files of one episode each, an odd one is a bad episode and is reported as such.
         foreign = [name for name in counts if name in strays and (name in wanted or any(counts.values()))]
         if foreign:
-            warn(f"left out, holding no episodes: {listing(foreign, 5)}")
+            warn(f"left out files with no episodes: {listing(foreign, 5)}")
         self._counts = {name: counts.get(name) for name in names if name not in foreign}
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
-        paths, rivals = survey.ending(*PICKLE_SUFFIXES), survey.ending(*ARRAY_SUFFIXES, *CSV_SUFFIXES)
-        if not rivals:
-            return bool(paths)  # opening says what is wrong with them
+        paths, others = survey.ending(*PICKLE_SUFFIXES), survey.ending(*ARRAY_SUFFIXES, *CSV_SUFFIXES)
+        if not others:
+            return bool(paths)  # opening them reports any problem
         for path in paths[:_PROBED_FILES]:
             with suppress(StreamtrainError):
                 found = contents(File.at(path))
-                if _has_action(found) and (found.listed or len(paths) > len(rivals)):
+                if _has_action(found) and (found.listed or len(paths) > len(others)):
                     return True
         return False
 

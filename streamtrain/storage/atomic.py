@@ -19,7 +19,7 @@ _TEMPORARY_PREFIX = ".draft-"
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report a failure to write `path` as something that the user can mend."""
+    """Turn an OSError while writing `path` into an error message for the user."""
     try:
         yield
     except OSError as error:
@@ -29,9 +29,9 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_file(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a draft path with the same suffix. After the block it is flushed and renamed to `path`.
+    """Yield a temporary path with the same suffix. After the block, it is flushed and renamed to `path`.
 
-    Unless `durable`, it is left to the caller to `flush` it before relying on it after a power cut.
+    Without `durable` nothing is flushed, and the file survives a power cut only once the caller flushes it.
     """
     temporary = path.with_name(f"{_TEMPORARY_PREFIX}{os.getpid()}-{path.name}")
     with writing(path):
@@ -49,12 +49,14 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(path: Path, last: str) -> Iterator[Path]:
-    """As `atomic_file`. A folder that exists stays, since it may be mounted, and `last` enters it last."""
+    """Yield a temporary folder that becomes `path` after the block.
+
+    An existing `path` may be a mount point, so the entries are moved into it, and the one named `last` last.
+    """
     path = path.absolute()
-    made = [place for place in path.parents if not place.exists()]
-    temporary = (
-        path if path.is_dir() else path.parent
-    ) / f"{_TEMPORARY_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}"
+    new_parents = [folder for folder in path.parents if not folder.exists()]
+    parent = path if path.is_dir() else path.parent
+    temporary = parent / f"{_TEMPORARY_PREFIX}{uuid.uuid4().hex[:8]}-{path.name}"
     with writing(path):
         try:
             _remove_abandoned(path)
@@ -67,9 +69,9 @@ def atomic_folder(path: Path, last: str) -> Iterator[Path]:
             flush(temporary.parent)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
-            for place in made:
-                with suppress(OSError):  # it holds the published folder
-                    place.rmdir()
+            for folder in new_parents:
+                with suppress(OSError):  # after a success it is not empty, and stays
+                    folder.rmdir()
 
 
 def _move_in(temporary: Path, path: Path, last: str) -> None:
@@ -86,10 +88,10 @@ def _move_in(temporary: Path, path: Path, last: str) -> None:
 
 @contextmanager
 def locking(path: Path, wait: bool) -> Iterator[bool | None]:
-    """Hold a file or a folder against other processes, until the block or this process ends.
+    """Lock a file or a folder against other processes, until the block or this process ends.
 
-    Yields True if it is held; False if another has it and this is not to `wait`; and None if the file system
-    has no locks, as on some clusters.
+    Yields True if the lock was taken, False if another process has it and `wait` is false, and None if the
+    file system has no locks, as on some clusters.
     """
     with writing(path):
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
@@ -105,7 +107,7 @@ def locking(path: Path, wait: bool) -> Iterator[bool | None]:
 
 
 def _remove_abandoned(path: Path) -> None:
-    """The drafts of the folder `path` whose writers were killed."""
+    """Delete the temporary folders that killed processes left while writing the folder `path`."""
     for place in filter(Path.is_dir, (path, path.parent)):
         for temporary in place.glob(f"{_TEMPORARY_PREFIX}*"):
             if temporary.is_dir() and temporary.name.split("-", 2)[-1] == path.name:
@@ -115,7 +117,7 @@ def _remove_abandoned(path: Path) -> None:
 
 
 def remove_temporary_files(folder: Path) -> None:
-    """Those that a killed process left. Only for a folder that nobody else is writing to."""
+    """Delete the temporary files that killed processes left. No other process may be writing to `folder`."""
     for temporary in list(folder.rglob(f"{_TEMPORARY_PREFIX}*")):
         if temporary.is_dir():
             shutil.rmtree(temporary)
@@ -137,7 +139,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], durable: bool = True) -> None:
-    """As an npz. `np.savez` refuses a field called `file`, and in NumPy 2.0 leaves a failed file open."""
+    """Write an npz file. `np.savez` rejects a field called `file`, and NumPy 2.0 leaves failed files open."""
     with atomic_file(path, durable) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -164,9 +164,7 @@ def as_path(location: Location, resolve_links: bool = False) -> Path:
     """An absolute `Path`. A URL becomes a `Url`, which has a path's name operations but none of its I/O."""
     if is_url(location):
         return cast(Path, Url(location))
-    return (
-        Path(os.path.realpath(location)) if resolve_links else Path(os.path.expanduser(location)).absolute()
-    )
+    return Path(os.path.realpath(location) if resolve_links else os.path.expanduser(location)).absolute()
 
 
 def cache_folder(name: str) -> Path:

@@ -1,7 +1,7 @@
-"""What has been found out about a file of many episodes, kept on disk for other loaders and later runs.
+"""An on-disk cache of where the arrays of a multi-episode file are, for other processes and later runs.
 
-It is a log of lines, each `checksum, group, name, facts` between tabs, and named for the file's exact
-version. It is only ever a shortcut: a line that is missing, torn or cannot be written is found out again.
+Each version of a file has its own log, whose lines are `checksum, group, name, facts` separated by tabs.
+The log only saves time: if a line is missing, damaged or cannot be written, the file itself is read again.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from streamtrain.storage.files import File, as_path, cache_folder, digest
 from streamtrain.storage.lru import Lru
 from streamtrain.storage.versions import stamp
 
-_LARGEST_BYTES = 16 << 20  # every loader holds it in memory
+_LARGEST_BYTES = 16 << 20  # every loader process holds the log in memory
 _LAYOUT = 1
 
 _open = Lru(4)
@@ -23,7 +23,7 @@ _open = Lru(4)
 class Index:
     def __init__(self, file: File) -> None:
         self._groups: dict[str, dict[str, str]] = {}
-        self._read = 0  # bytes of the log
+        self._read = 0  # bytes of the log that have been read
         self._log = None
         name = digest(str(as_path(file.path, resolve_links=True)))
         path = cache_folder("index") / f"{name}-{digest((_LAYOUT, file[1:], stamp(file.path)))}"
@@ -41,7 +41,7 @@ class Index:
         return _open.get(file) or _open.put(file, cls(file))
 
     def facts(self, group: str) -> dict[str, str]:
-        """By name, what any process has added about a group."""
+        """The entries that any process has added for a group, by name."""
         if group not in self._groups:
             self._catch_up()
         return self._groups.get(group, {})

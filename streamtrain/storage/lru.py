@@ -1,4 +1,4 @@
-"""A mapping of bounded weight that forgets what was used least recently."""
+"""A least-recently-used cache with a limit on the total weight of its entries."""
 
 import threading
 from collections import OrderedDict
@@ -9,7 +9,7 @@ Value = TypeVar("Value")
 
 
 class Lru:
-    """Evicting only drops a reference, so a file stays open while another thread still reads it."""
+    """An LRU cache. Eviction only drops a reference, so a file stays open while another thread reads it."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -21,7 +21,7 @@ class Lru:
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> Any:
-        """The value, or None."""
+        """The cached value, or None."""
         try:
             self._entries.move_to_end(key)
             return self._entries[key][0]
@@ -29,7 +29,7 @@ class Lru:
             return None
 
     def put(self, key: Hashable, value: Value, weight: int = 1) -> Value:
-        """Keep `value`, unless it alone is over the capacity, and return it."""
+        """Cache `value`, unless its weight alone exceeds the capacity, and return it."""
         with self._lock:
             self._weight -= self._entries.pop(key, (None, 0))[1]
             if weight <= self.capacity:

@@ -19,7 +19,7 @@ def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], header: 
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:
-    """The complete rows of a table; none if there is no such file."""
+    """Read the complete rows of a CSV file. A missing file has no rows."""
     if not path.exists():
         return []
     text = path.read_bytes().decode("utf-8", "surrogateescape")

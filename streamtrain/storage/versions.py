@@ -1,4 +1,4 @@
-"""Which files a piece of work has read, so that its result can be known to be stale."""
+"""Recording which files were read, so that a cache can tell when its entries are stale."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _recording: ContextVar[Stamps | None] = ContextVar("recording", default=None)
 
 
 def stamp(path: str) -> Stamp:
-    """Changes whenever the file is written to, replaced or removed."""
+    """A value that changes whenever the file is modified, replaced or removed."""
     try:
         if is_url(path):
             return describe(path)
@@ -25,7 +25,7 @@ def stamp(path: str) -> Stamp:
 
 
 def note_file(path: str | os.PathLike[str]) -> None:
-    """Call it before reading a file. It costs nothing unless someone is recording."""
+    """Record a file's stamp; call this before reading it. Outside a `recording()` block it does nothing."""
     stamps = _recording.get()
     if stamps is not None and (name := os.fspath(path)) not in stamps:
         stamps[name] = stamp(name)

@@ -70,8 +70,8 @@ def to_arrow(value, rows):
 
 def episode(observations, length=3, **others):
     ends = np.arange(length) == length - 1
-    default = {"actions": np.arange(length) + 1, "rewards": np.ones(length, int), "terminations": ends}
-    return {"observations": observations, **default, "truncations": ends & False, **others}
+    common = {"actions": np.arange(length) + 1, "rewards": np.ones(length, int), "terminations": ends}
+    return {"observations": observations, **common, "truncations": ends & False, **others}
 
 
 def numbered(count):

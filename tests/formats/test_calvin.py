@@ -50,7 +50,7 @@ def test_partial_download(tmp_path):
         ),
     ],
 )
-def test_faults_are_named(tmp_path, name, spoil, message):
+def test_errors_name_their_cause(tmp_path, name, spoil, message):
     writers.write_calvin(tmp_path, [(0, 3)])
     spoil(tmp_path / name)
     with pytest.raises(StreamtrainError, match=message):

@@ -12,7 +12,7 @@ import streamtrain as st
 from streamtrain.errors import StreamtrainWarning
 from streamtrain.formats.csv.loader import CSVLoader
 from tests.episodes import defaults_of
-from tests.formats.faults import read_every_field
+from tests.formats.reading import read_every_field
 
 CLEAN = "t,q0,q1,action\n0.0,0.5,-1.25,1\n0.1,1.234,2e-3,0\n0.2,1500.5,3,1\n"
 EXPECTED = {"t": [0, 0.1, 0.2], "q": [[0.5, -1.25], [1.234, 0.002], [1500.5, 3]], "action": [1, 0, 1]}
@@ -57,6 +57,11 @@ def test_variants_give_the_clean_result(tmp_path, name):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_encodings(tmp_path, encoding):
     assert read(tmp_path, "höhe;note\n0,5;café\n".encode(encoding)) == {"höhe": [0.5], "note": ["café"]}
+    assert read(tmp_path, 'x,note\r\n120,"a\r\nb"\r\n'.encode(encoding)) == {"x": [120], "note": ["a\nb"]}
+
+
+def test_the_numbers_of_a_file_in_another_code_page_are_read(tmp_path):
+    assert read(tmp_path, "x,note\n12,成功。\n".encode("shift_jis"))["x"] == [12]
 
 
 @pytest.mark.parametrize(
@@ -107,6 +112,8 @@ def test_options(tmp_path):
         (CLEAN.replace("q1", "q0"), "two columns are called 'q0'"),
         ('x,note\n1,"open\n2,b\n3,c\n', "line 2 has a quote that is never closed"),
         ("episode,x\n0,1\n1,2\n", "holds 2 episodes"),
+        (CLEAN.replace("1500", "15\x0000"), "line 4, column 'q0'.*is not a number"),
+        (CLEAN.replace("2e-3", "\0" * 8), "line 3 holds zero bytes"),
         (HEADER, "no rows of numbers"),
         ("", "is empty"),
         ("version https://git-lfs.github.com/spec/v1\nsize 12\n", "Git LFS pointer"),
@@ -170,12 +177,12 @@ def test_written_numbers_are_read_back(tmp_path_factory, rows, text, separator, 
 
 def test_damage_gives_values_or_a_message(tmp_path):
     rng = random.Random(0)
-    for trial in range(1000):
+    for attempt in range(1000):
         text = list(rng.choice(list(VARIANTS.values())))
         for _ in range(rng.randint(1, 6)):
             place = rng.randrange(len(text) + 1)
             text[place : place + rng.choice([0, 1, 1, 9])] = rng.choice(["", *'",;\n\t #%-.e0[]\0²', "nan"])
-        (tmp_path / f"{trial}.csv").write_bytes("".join(text).encode())
+        (tmp_path / f"{attempt}.csv").write_bytes("".join(text).encode())
         with contextlib.suppress(st.StreamtrainError):
-            episode = CSVLoader(tmp_path / f"{trial}.csv").load(f"{trial}.csv")
+            episode = CSVLoader(tmp_path / f"{attempt}.csv").load(f"{attempt}.csv")
             assert len({len(episode[name]) for name in episode}) == 1

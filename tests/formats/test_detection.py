@@ -127,7 +127,7 @@ def test_statistics_do_not_hide_csv_episodes(tmp_path, name, field, format):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_loader_promises_nothing_but_what_is_documented(tmp_path, name):
+def test_a_loader_has_only_the_documented_public_attributes(tmp_path, name):
     WRITERS[name](tmp_path)
     public = {name for name in dir(open_loader(tmp_path)) if not name.startswith("_")}
     assert public - set(dir(EpisodeLoader)) == {"detect", "format_name", "path"}

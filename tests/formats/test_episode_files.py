@@ -65,7 +65,7 @@ def test_other_mismatches_name_file_and_field_only_if_asked_for(tmp_path, write,
 
 
 @pytest.mark.parametrize("length", [2, 3, 9])
-def test_per_episode_values_are_repeated_and_are_no_default_inputs(tmp_path, write, length):
+def test_per_episode_values_are_repeated_and_are_not_default_inputs(tmp_path, write, length):
     steps = {"state": np.ones((length, 2)), "action": np.ones((length, 2))}
     values = {"success": np.array([True]), "fps": np.float32(30), "intrinsics": np.eye(3)}
     write("0", steps | values | {"instruction": np.bytes_("pick it up")})
@@ -138,7 +138,7 @@ def test_one_idle_first_step_does_not_shift_the_dataset(tmp_path):
         (lambda data: b"<html>Not found</html>", "is not an (HDF5|npz) file"),
     ],
 )
-def test_bad_file_is_named_and_spares_the_others(tmp_path, write, spoil, message):
+def test_bad_file_is_named_and_does_not_affect_the_others(tmp_path, write, spoil, message):
     write("0", plain_episode())
     expected = write("1", plain_episode())
     bad = tmp_path / f"0.{write.suffix}"

@@ -14,14 +14,14 @@ import pytest
 import streamtrain as st
 from streamtrain.formats.detection import FORMATS
 from tests.episodes import collect, defaults_of
-from tests.formats import rlds_writer, writers
+from tests.formats import rlds_writers, writers
 from tests.formats.lerobot_writers import write_lerobot
 from tests.formats.manifest import every_sample
 from tests.formats.minari_writers import box, numbered, write_minari
 from tests.formats.zarr_writers import write_buffer, zipped
 
 EPISODE = writers.plain_episode()
-RLDS_EPISODE = rlds_writer.flags(6) | {"steps/action": EPISODE["action"]}
+RLDS_EPISODE = rlds_writers.flags(6) | {"steps/action": EPISODE["action"]}
 
 # By the format's name, followed by the variant where it has several ways to store its data.
 WRITERS = {
@@ -38,8 +38,8 @@ WRITERS = {
     "minari hdf5": lambda folder: write_minari(folder, "hdf5", numbered(2), box(2, 3)),
     "pickles": lambda folder: writers.write_pickle(folder / "expert.pkl", [EPISODE, EPISODE]),
     "rlbench": writers.write_rlbench,
-    "rlds": lambda folder: rlds_writer.write_rlds(
-        folder, {"action": rlds_writer.tensor("float32", 2)}, {"train": [[RLDS_EPISODE] * 2]}
+    "rlds": lambda folder: rlds_writers.write_rlds(
+        folder, {"action": rlds_writers.tensor("float32", 2)}, {"train": [[RLDS_EPISODE] * 2]}
     ),
     "robomimic": lambda folder: writers.write_robomimic(folder / "a.hdf5", masks={"train": ["demo_2"]}),
     "zarr folder": lambda folder: write_buffer(folder / "a.zarr"),

@@ -11,7 +11,7 @@ from streamtrain.formats.common import boundaries, spill
 from streamtrain.formats.filetypes import npz, pickle_records
 from tests.episodes import defaults_of
 from tests.formats import writers
-from tests.formats.faults import read_every_field
+from tests.formats.reading import read_every_field
 from tests.formats.writers import assert_same
 
 WRITERS = {
@@ -139,7 +139,7 @@ def test_ambiguous_ends_name_the_option(tmp_path):
         ("pick{}", (1, 2, 4, 5)),
     ],
 )
-def test_files_of_one_episode_with_a_done_column_are_not_claimed(tmp_path, kind, stem, done):
+def test_files_of_one_episode_with_a_done_column_are_not_detected_as_flat(tmp_path, kind, stem, done):
     for number in range(2):
         WRITERS[kind](
             tmp_path / f"{stem.format(number)}.{kind}", writers.plain_episode(6) | {"done": marks(6, *done)}
@@ -184,7 +184,7 @@ def test_pickled_list_of_transitions(tmp_path):
         ({}, {"cut_at_jumps": True}, "needs observations and next_observations"),
     ],
 )
-def test_faults_are_named(tmp_path, change, options, message):
+def test_errors_name_their_cause(tmp_path, change, options, message):
     writers.write_npz(tmp_path / "a.npz", d4rl(8, 3) | change)
     with pytest.raises(StreamtrainError, match=message):
         read_every_field(tmp_path, **options)
@@ -208,7 +208,7 @@ def test_a_file_is_unpacked_once_however_little_room_there_is(tmp_path, monkeypa
         np.testing.assert_array_equal(np.concatenate([episode[field] for episode in episodes]), array)
 
 
-def test_unpacked_files_are_forgotten_but_their_columns_stay_readable(tmp_path, monkeypatch):
+def test_unpacked_files_are_evicted_but_their_columns_stay_readable(tmp_path, monkeypatch):
     monkeypatch.setattr(spill, "MEMORY_BYTES", 0)
     monkeypatch.setattr(spill, "DISK_BYTES", 1000)
     for number in range(12):

@@ -17,7 +17,6 @@ from streamtrain.formats import open_dataset
 from streamtrain.formats.common import spill
 from streamtrain.formats.lerobot import table
 from tests.episodes import defaults_of
-from tests.formats.faults import read_every_field
 from tests.formats.lerobot_writers import (
     CAMERA,
     TASKS,
@@ -26,6 +25,7 @@ from tests.formats.lerobot_writers import (
     write_lerobot,
     write_table,
 )
+from tests.formats.reading import read_every_field
 from tests.formats.video_writers import frame_of, numbers_in, write_depth, write_video
 from tests.formats.writers import LFS_POINTER, encoded
 
@@ -54,7 +54,7 @@ def test_sample(samples, name):
 
 @pytest.mark.parametrize("camera", ["image", "video"])
 @pytest.mark.parametrize("version", ["v2.0", "v2.1", "v3.0"])
-def test_every_generation(tmp_path, version, camera):
+def test_every_version(tmp_path, version, camera):
     root = write_lerobot(tmp_path / "mes données" / "push", version, camera)
     (root / "data/chunk-000/._episode_000009.parquet").write_bytes(b"stray")
     dataset = pickle.loads(pickle.dumps(open_dataset(tmp_path, instructions="true")))
@@ -66,7 +66,7 @@ def test_every_generation(tmp_path, version, camera):
     assert (defaults.inputs, defaults.outputs) == (("observation.state", CAMERA), ("action",))
 
 
-def test_a_data_file_stands_for_its_episodes_and_any_other_part_for_all(tmp_path):
+def test_a_data_file_opens_its_own_episodes_and_any_other_part_opens_all(tmp_path):
     write_lerobot(tmp_path, "v3.0")
     assert open_dataset(tmp_path / "data/chunk-000/file-001.parquet").episode_keys == ["2", "3"]
     for part in ("meta/info.json", "meta/tasks.parquet", "data"):
@@ -223,11 +223,11 @@ def test_a_large_shared_row_group_is_decoded_once(tmp_path, monkeypatch, disk_is
     write_table(tmp_path / "data/chunk-000/file-000.parquet", pa.table(columns))
     edit_info(tmp_path, features={CAMERA: {"dtype": "image"}})
     monkeypatch.setattr(table, "_LARGEST_SHARED", 100)
-    monkeypatch.setattr(table, "PIECE_BYTES", 700)
+    monkeypatch.setattr(table, "BATCH_BYTES", 700)
     if disk_is_full:
         monkeypatch.setattr(spill.tempfile, "tempdir", str(tmp_path / "absent"))
-    passes, pieces = [], table.StepTable.pieces
-    monkeypatch.setattr(table.StepTable, "pieces", lambda *args: passes.append(args[1]) or pieces(*args))
+    passes, batches = [], table.StepTable.batches
+    monkeypatch.setattr(table.StepTable, "batches", lambda *args: passes.append(args[1]) or batches(*args))
     dataset = open_dataset(tmp_path)
     for number in np.random.default_rng(0).permutation(20).tolist():
         episode, own = dataset[number], list(range(10 * number, 10 * number + 10))
@@ -239,7 +239,7 @@ def test_a_large_shared_row_group_is_decoded_once(tmp_path, monkeypatch, disk_is
 @pytest.mark.parametrize(
     ("content", "message"), [(LFS_POINTER, "Git LFS pointer"), (b"PAR1\0\0", "truncated")]
 )
-def test_a_bad_file_spoils_only_its_episodes(tmp_path, content, message):
+def test_a_bad_file_affects_only_its_episodes(tmp_path, content, message):
     (write_lerobot(tmp_path) / FIRST_DATA).write_bytes(content)
     dataset = open_dataset(tmp_path)
     assert len(dataset[1]["action"]) == 3

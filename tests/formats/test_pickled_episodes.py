@@ -8,7 +8,7 @@ from streamtrain.formats import open_dataset
 from streamtrain.formats.filetypes import pickle_records
 from tests.episodes import defaults_of
 from tests.formats import writers
-from tests.formats.faults import read_every_field
+from tests.formats.reading import read_every_field
 from tests.formats.writers import assert_same, plain_episode, write_pickle
 
 
@@ -51,7 +51,7 @@ def test_cs285_and_decision_transformer(tmp_path, plural):
     assert (defaults.inputs, defaults.outputs) == ((f"observation{plural}",), (f"action{plural}",))
 
 
-def test_one_episode_per_file_is_opened_from_a_few(tmp_path, monkeypatch):
+def test_one_episode_per_file_is_opened_by_reading_only_a_few_files(tmp_path, monkeypatch):
     extras = {"observation": np.arange(7.0), "task": "push", "success": True}
     for number in range(12):
         write_pickle(tmp_path / f"ep_{number}.pkl", plain_episode(6, number) | extras)
@@ -93,7 +93,7 @@ def test_statistics_do_not_hide_the_episodes_beside_them(tmp_path):
         ([plain_episode(2) | {"observation": [[[[0.0] * 999] * 999] * 999] * 2}], "above the limit"),
     ],
 )
-def test_faults_are_named(tmp_path, value, message):
+def test_errors_name_their_cause(tmp_path, value, message):
     write_pickle(tmp_path / "a.pkl", value)
     with pytest.raises(StreamtrainError, match=message):
         read_every_field(tmp_path)

@@ -101,7 +101,7 @@ def test_a_window_reads_only_its_own_frames(tmp_path):
         (pickle.dumps([]), "is empty"),
     ],
 )
-def test_bad_pickle_is_named_and_spares_the_others(tmp_path, content, message):
+def test_bad_pickle_is_named_and_does_not_affect_the_others(tmp_path, content, message):
     writers.write_rlbench(tmp_path)
     path = tmp_path / FIRST / "low_dim_obs.pkl"
     path.unlink()
@@ -113,7 +113,7 @@ def test_bad_pickle_is_named_and_spares_the_others(tmp_path, content, message):
         dataset[0]
 
 
-def test_bare_list_of_2019_gets_todays_names(tmp_path):
+def test_bare_list_of_2019_gets_the_current_names(tmp_path):
     old = {"joint_angles": [0.5] * 7, "end_effector_pose": [1] * 7, "end_effector_angles": [0.25] * 2}
     old |= {"end_effector_open": 1, "low_dim_state": [2.0] * 3, "wrist_rgb": None}
     write_rlbench_pickle(tmp_path / FIRST / "low_dim_obs.pkl", [rlbench_object("Observation", **old)] * 2)
@@ -166,7 +166,7 @@ def test_frames_numbered_from_one_with_gaps_and_strays(tmp_path):
     np.testing.assert_array_equal(open_dataset(tmp_path)[0]["front_rgb"], expected)
 
 
-def test_instructions_and_their_trap(tmp_path):
+def test_instructions_and_a_file_that_holds_none(tmp_path):
     writers.write_rlbench(tmp_path, {0: 2})
     path = tmp_path / "reach" / "variation0" / "variation_descriptions.pkl"
     write_rlbench_pickle(path, ["reach it", "touch it"])

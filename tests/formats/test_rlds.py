@@ -15,7 +15,7 @@ from streamtrain.errors import StreamtrainWarning
 from streamtrain.formats.filetypes.tfrecord import Example, Kind, Record, Span, masked_crc32c
 from streamtrain.storage.files import File
 from tests.episodes import defaults_of
-from tests.formats.rlds_writer import example, flags, group, image, sequence, tensor, write_rlds
+from tests.formats.rlds_writers import example, flags, group, image, sequence, tensor, write_rlds
 from tests.formats.writers import LFS_POINTER, encoded
 
 STEPS = {"action": tensor("float32", 2), "observation": group({"state": tensor("float32", 3)})}
@@ -251,8 +251,8 @@ def test_windows_of_a_long_list_of_integers():
 def test_damage_gives_values_or_a_message(tmp_path, name):
     declared, stored, _ = every_kind()
     rng = np.random.default_rng(1)
-    for trial in range(80):
-        path = write_rlds(tmp_path / str(trial), declared, {"train": [[stored]]}) / name
+    for attempt in range(80):
+        path = write_rlds(tmp_path / str(attempt), declared, {"train": [[stored]]}) / name
         data = np.frombuffer(path.read_bytes(), np.uint8).copy()
         if name.endswith("json"):
             data[rng.choice(np.flatnonzero(data > ord("-")))] = rng.choice(list(b"0179x"))

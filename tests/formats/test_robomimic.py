@@ -17,7 +17,7 @@ def test_demos_and_splits(tmp_path):
     demos = writers.write_robomimic(tmp_path / "a.hdf5", masks=masks, images=True)
     dataset = open_dataset(tmp_path)
     assert dataset.episode_keys == ["demo_0", "demo_2", "demo_10"]
-    for _ in range(2):  # the second time from remembered offsets
+    for _ in range(2):  # the second time from cached offsets
         for key, demo in demos.items():
             writers.assert_same(dataset[key], demo)
     assert dataset.loader.list_splits() == masks | {"train": ["demo_0", "demo_10"]}

@@ -15,7 +15,7 @@ from streamtrain.formats import open_dataset
 from streamtrain.formats.zarr import array
 from streamtrain.formats.zarr.store import FolderStore
 from tests.episodes import defaults_of
-from tests.formats.faults import read_every_field
+from tests.formats.reading import read_every_field
 from tests.formats.video_writers import frame_of, numbers_in, write_video
 from tests.formats.writers import LFS_POINTER
 from tests.formats.zarr_writers import ACTION, BLOSC, ENDS, add, edit_header, write_buffer, zipped
@@ -120,7 +120,7 @@ def test_shards(tmp_path):
 
 
 @pytest.mark.parametrize("codec", ["jpegxl", "jpeg2k", "png", "jpeg", "webp"])
-def test_a_image_in_each_chunk(tmp_path, codec):
+def test_an_image_in_each_chunk(tmp_path, codec):
     add(write_buffer(tmp_path), "data/img", np.zeros((12, 32, 32, 3), np.uint8), (1, 32, 32, 3))
     edit_header(tmp_path, "data/img", compressor={"id": f"imagecodecs_{codec}", "level": 50})
     encode = getattr(imagecodecs, f"{codec}_encode")
@@ -245,7 +245,7 @@ def test_videos_beside_the_store(tmp_path):
 
 
 @pytest.mark.parametrize("top", ["", "pour/"])
-def test_videos_inside_a_zip_are_not_dropped_in_silence(tmp_path, top):
+def test_videos_inside_a_zip_are_not_dropped_silently(tmp_path, top):
     write_buffer(tmp_path / "pour/replay_buffer.zarr")
     write_video(tmp_path / "pour/videos/0/1.mp4", range(5))
     with pytest.warns(UserWarning, match=r"1 video\(s\) in .*pour\.zip are not read\. Unzip"):

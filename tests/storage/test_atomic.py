@@ -10,20 +10,20 @@ from streamtrain.storage.atomic import atomic_folder
 KILLED = """
 import os, pathlib, sys
 from streamtrain.storage.atomic import atomic_folder
-with atomic_folder(pathlib.Path(sys.argv[1]), "last") as draft:
-    (draft / "half").touch()
+with atomic_folder(pathlib.Path(sys.argv[1]), "last") as temporary:
+    (temporary / "half").touch()
     os.kill(os.getpid(), 9)
 """
 NO_LOCKS = """
 import errno, fcntl
-def refuse(*arguments):
+def fail(*arguments):
     raise OSError(errno.ENOLCK, "No locks available")
-fcntl.flock = refuse
+fcntl.flock = fail
 """
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_the_temporary_of_a_killed_writer_goes_and_that_of_a_live_one_stays(tmp_path, exists):
+def test_a_killed_writers_temporary_folder_is_removed_and_a_live_ones_is_kept(tmp_path, exists):
     out = tmp_path / "my-policy"
     if exists:
         out.mkdir()
@@ -42,7 +42,7 @@ def test_a_field_may_have_any_name(tmp_path):
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_of_two_writers_of_one_folder_the_first_to_end_keeps_it(tmp_path, exists):
+def test_of_two_writers_of_one_folder_the_first_to_finish_wins(tmp_path, exists):
     out = tmp_path / "my-policy"
     if exists:
         out.mkdir()
@@ -56,7 +56,7 @@ def test_of_two_writers_of_one_folder_the_first_to_end_keeps_it(tmp_path, exists
     ]
 
 
-def test_without_file_locks_no_temporary_is_taken_for_abandoned(tmp_path):
+def test_without_file_locks_no_temporary_folder_is_removed(tmp_path):
     out = tmp_path / "my-policy"
     with atomic_folder(out, "last") as live:
         assert subprocess.run([sys.executable, "-c", NO_LOCKS + KILLED, out]).returncode == -9

@@ -11,7 +11,8 @@ import sys, streamtrain as st
 from streamtrain.formats.filetypes import hdf5
 asked, locate = [], hdf5._locate
 hdf5._locate = lambda *arguments: asked.append(1) or locate(*arguments)
-total = sum(episode["actions"].sum() for episode in st.open_dataset(sys.argv[1], ["actions"]))
+dataset = st.open_dataset(sys.argv[1], ["actions"], format="robomimic")
+total = sum(episode["actions"].sum() for episode in dataset)
 print(len(asked), total)
 """
 

@@ -1,4 +1,4 @@
-"""From the arrays stored for an episode to fields with one row per step."""
+"""Turning the arrays stored for an episode into fields with one row per step."""
 
 import re
 from collections import Counter
@@ -22,7 +22,7 @@ _PER_EPISODE_NAME = re.compile(
 )
 _OBSERVED = re.compile(r"(obs|observations?)[/._]", re.IGNORECASE)
 _MATRIX_SHAPES = ((3, 3), (3, 4), (4, 4))
-_LONGEST_VECTOR = 16  # values in a per-episode vector that its name does not give away
+_LONGEST_VECTOR = 16  # the most values that a vector can have to count as per-episode by shape alone
 _SHORTEST_IMAGE_BYTES = 64
 
 _role = lru_cache(maxsize=1024)(role)
@@ -48,7 +48,7 @@ class Plan:
 
 
 def plan_rows(stored: Mapping[str, Column], dummy_first_action: bool = False) -> Plan:
-    """Judge by names and shapes alone. A `Deferred` column is passed through untouched."""
+    """Choose a rule for each array from names and shapes alone. A `Deferred` column is not evaluated."""
     located = {name: column for name, column in stored.items() if not isinstance(column, Deferred)}
     usable = {name: column for name, column in located.items() if _is_usable(column.dtype)}
     rows = _step_rows(usable)
@@ -112,7 +112,7 @@ def holds_bytes(column: Column) -> bool:
 
 
 def _step_rows(columns: Mapping[str, Column]) -> int:
-    """The action's rows; without an action, the commonest count."""
+    """The number of steps: the action's row count or, without an action, the most common row count."""
     for name in actions_among(columns):
         return columns[name].shape[0]
     arrays = {name: column for name, column in columns.items() if column.shape}
@@ -131,7 +131,7 @@ def _is_per_episode(name: str, column: Column, rows: int) -> bool:
     if _is_text(column.dtype):
         return True
     if _PER_EPISODE_NAME.search(name):
-        # With nearly a row per step, it is rather a per-step field that has lost some.
+        # With nearly a row per step, it is more likely a per-step field that has lost some rows.
         return shape[0] == 1 or shape in _MATRIX_SHAPES or len(shape) == 1 or abs(shape[0] - rows) > rows / 4
     if kind in ("action", "observation", "future"):
         return False
@@ -140,7 +140,7 @@ def _is_per_episode(name: str, column: Column, rows: int) -> bool:
 
 
 def _vlen(dtype: np.dtype) -> object:
-    """What h5py says the items of an object array are: `str`, `bytes`, or arrays of a dtype."""
+    """The item type that h5py records for an object array: `str`, `bytes`, or arrays of a dtype."""
     return dtype.metadata.get("vlen") if dtype.metadata else None
 
 
@@ -157,7 +157,7 @@ def _may_be_encoded(column: Column) -> bool:
 
 
 def decoded(column: Column, label: str, swap_jpeg: bool = False) -> Column:
-    """Encoded frames as images and byte strings as text; any other column as it is."""
+    """Decode JPEG or PNG rows to images, and byte strings to text. Other columns are returned unchanged."""
     if not _may_be_encoded(column) or not _is_usable(column.dtype):
         return column
     one_per_row = len(column.shape) == (2 if column.dtype == np.uint8 else 1) and column.shape[0] > 0

@@ -27,7 +27,7 @@ _LARGEST_VECTOR_BYTES = 2**12
 
 
 def named(stored: Stored, names: Sequence[str]) -> list[str]:
-    """Those of `names` that the file has, as it spells them."""
+    """The arrays of the file whose names are in `names`, ignoring case."""
     return [name for name in stored if name.lower() in names]
 
 
@@ -42,7 +42,7 @@ def tables(stored: Stored) -> list[str]:
 
 
 def declared_ends(stored: Stored, rows: int, path: str) -> np.ndarray | None:
-    """The ends, if the file marks every episode: by a table, by first rows or by a number on each row."""
+    """The episode ends from a table, from flags on first rows or from episode numbers; None without these."""
     if is_imitation(stored):
         return _checked(np.append(_table(stored, "indices", path), rows), "indices", rows, path)
     for name in named(stored, _END_TABLES + _LENGTH_TABLES):
@@ -64,9 +64,9 @@ def flagged(stored: Stored, names: Sequence[str], rows: int, path: str) -> np.nd
 
 
 def jumps(stored: Stored, rows: int, images: bool = False) -> np.ndarray | None:
-    """Bool [rows]: where the next observation is not the following row's. None if that cannot be told.
+    """Bool [rows]: where the next observation is not the following row's. None if they cannot be compared.
 
-    Both arrays are read through, so unless `pictures` is set only vectors are compared.
+    Both arrays are read in full, so only vectors are compared unless `images` is set.
     """
     pairs = [
         (column, later)
@@ -91,13 +91,13 @@ def jumps(stored: Stored, rows: int, images: bool = False) -> np.ndarray | None:
 
 
 def ends_after(last_rows: np.ndarray) -> np.ndarray:
-    """An episode ends with each marked row. Rows after the last mark are a truncated episode."""
+    """The episode ends for flags on last rows. Rows after the last flag are a truncated episode."""
     ends = np.flatnonzero(last_rows[:-1]) + 1
     return np.append(ends, len(last_rows)) if len(last_rows) else ends
 
 
 def limited(ends: np.ndarray, max_steps: int) -> np.ndarray:
-    """`ends`, and another whenever an episode reaches `max_steps`. The count restarts with each episode."""
+    """Add an end wherever an episode reaches `max_steps`. The count restarts with each episode."""
     starts = np.append(0, ends[:-1])
     long = ends - starts > max_steps
     more = [np.arange(a + max_steps, b, max_steps) for a, b in zip(starts[long], ends[long], strict=True)]

@@ -14,7 +14,7 @@ from streamtrain.storage.files import File
 
 
 class Deferred(Column):
-    """The column `make(argument)`, made on first use. Until then it costs nothing and cannot fail."""
+    """A lazy column: `make(argument)` is called on first use. Until then it costs nothing and cannot fail."""
 
     def __init__(self, make: Callable[[Any], Column], argument: Any) -> None:
         self.make = make
@@ -41,7 +41,7 @@ class Deferred(Column):
 
 
 def broken(reason: str) -> Deferred:
-    """A field that raises `reason` if it is ever asked for."""
+    """A column that raises an error with the message `reason` when it is used."""
     return Deferred(_reject, reason)
 
 
@@ -50,7 +50,7 @@ def _reject(reason: str) -> Column:
 
 
 class Repeated(Column):
-    """A per-episode value on each of `length` rows. One stored as a single row loses that axis."""
+    """A per-episode value, repeated on `length` rows. If it is stored as one row, that axis is dropped."""
 
     def __init__(self, source: Column, length: int) -> None:
         self.source = source
@@ -62,12 +62,12 @@ class Repeated(Column):
 
 
 def constant(value: Any, length: int) -> Column:
-    """A number or a text that is already at hand, on each of `length` rows."""
+    """A column that repeats a number or a string on `length` rows."""
     return ArrayColumn(np.broadcast_to(value, (length,)))
 
 
 def read_whole(column: Column) -> np.ndarray:
-    """All of a stored array, which may be a scalar."""
+    """Read all of a stored array, which may be a scalar."""
     if isinstance(column, ArrayColumn):
         return column.array
     check_size(f"an array of shape {column.shape}", math.prod(column.shape) * column.dtype.itemsize)
@@ -78,14 +78,14 @@ def read_whole(column: Column) -> np.ndarray:
 
 
 def as_text(column: Column) -> Column:
-    """Byte strings as NumPy text. They are read now, since the longest one decides the dtype."""
+    """Decode byte strings to NumPy strings. They are read now, since the longest one decides the dtype."""
     stored = read_whole(column)
     texts = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in stored.flat]
     return ArrayColumn(np.array(texts, dtype=str).reshape(stored.shape))
 
 
 class RawColumn(Column):
-    """Rows that lie end to end in a file. A scalar, of shape (), reads as one row."""
+    """Uncompressed rows that are contiguous in a file. A scalar, of shape (), reads as one row."""
 
     is_plain = True
 

@@ -1,4 +1,4 @@
-"""Default inputs and outputs for layouts that have no standard, and so only names to go by."""
+"""Default inputs and outputs for formats that have no standard fields, guessed from the field names."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -16,13 +16,13 @@ _NO_INPUT = re.compile(
 
 
 def guessed(spec: Spec, notes: Iterable[str] = (), per_episode: Collection[str] = ()) -> Defaults:
-    """Observations in and the action out. Without an action, a note says which flag is needed."""
-    fit = {
+    """Use the observations as inputs and the action as output. Without an action, a note names the flag."""
+    candidates = {
         name: field
         for name, field in spec.items()
         if name not in per_episode and not follows_action(name) and not _NO_INPUT.fullmatch(name)
     }
-    inputs, outputs = guess_defaults(fit).inputs, guess_defaults(spec).outputs
+    inputs, outputs = guess_defaults(candidates).inputs, guess_defaults(spec).outputs
     return Defaults(inputs, outputs, notes=(*notes, *(() if outputs else (no_action_note(inputs),))))
 
 

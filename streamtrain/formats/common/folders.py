@@ -19,8 +19,8 @@ _NUMBER = re.compile(r"([0-9]+)")
 _STRAY = re.compile(
     r"^(\.|~\$|__MACOSX$|__pycache__$|lost\+found$)|\.(tmp|temp|part|partial|incomplete)(\.|$)", re.IGNORECASE
 )
-_SURVEY_FOLDERS = 2000
-_SURVEY_ALIKE = 8  # files of one suffix, or folders whose names differ only by number, per folder
+_SAMPLED_FOLDERS = 2000
+_SAMPLED_PER_KIND = 8  # in each folder: files of one suffix, or folders whose names differ only by number
 _SPLIT_FOLDERS = {
     "training": "train",
     **{name: name for name in ("train", "valid", "val", "validation", "test")},
@@ -28,7 +28,7 @@ _SPLIT_FOLDERS = {
 
 
 def existing(path: Location) -> Path:
-    """`path` made absolute, or an error that names what lies nearest to it."""
+    """Make `path` absolute. If it does not exist, raise an error that suggests similar names."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise StreamtrainError(f"expected the path of a folder or a file, not {path!r}")
     whole = as_path(path)
@@ -51,7 +51,7 @@ def existing(path: Location) -> Path:
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Sorted with numbers compared by value: 2 comes before 10."""
+    """Sort names with their numbers compared by value, so that 2 comes before 10."""
 
     def rank(name: str) -> tuple[list[str | int], str]:
         return [int(part) if index % 2 else part for index, part in enumerate(_NUMBER.split(name))], name
@@ -64,7 +64,7 @@ def suffix(name: str) -> str:
 
 
 def walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
-    """Like `os.walk`, without stray entries: (`""` or `"sub/folder/"`, its folders, its files).
+    """Yield (`""` or `"sub/folder/"`, folders, files) like `os.walk`, without hidden or half-written ones.
 
     Folders come in numeric order and may be pruned in place; files come in any order. Links are
     followed, but never back into a folder that is being walked.
@@ -86,7 +86,10 @@ def walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
 
 
 def find_files(path: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:
-    """A folder, and the matching files relative to it in numeric order. A file stands for itself."""
+    """Return a root folder and the files with these suffixes, relative to it and in numeric order.
+
+    If `path` is a file, it is the only result.
+    """
     if not is_folder(path):
         return path.parent, [path.name]
     found = (prefix + name for prefix, _, files in walk(path) for name in files if suffix(name) in suffixes)
@@ -96,7 +99,7 @@ def find_files(path: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:
 def splits_by_folder(keys: Iterable[str]) -> dict[str, list[str]]:
     """The splits of a dataset that consists of a `train` folder and `valid`, `val` or `test`.
 
-    They may lie deeper, as in `lift/train/`, or be files of many episodes, as in `train.npz/7`.
+    The folders may be nested, as in `lift/train/`, or be files of many episodes, as in `train.npz/7`.
     """
     keys = list(keys)
     shared = os.path.commonprefix(keys).rfind("/") + 1  # noqa: RUF071 (cut back to a whole folder)
@@ -112,7 +115,7 @@ def splits_by_folder(keys: Iterable[str]) -> dict[str, list[str]]:
 
 @dataclass(frozen=True)
 class Survey:
-    """A bounded sample of what lies under a path. It is taken once, and every format judges by it."""
+    """A bounded sample of the files under a path. It is taken once, and passed to every format's `detect`."""
 
     path: Path
     files: tuple[Path, ...]
@@ -122,21 +125,21 @@ class Survey:
         if not is_folder(path):
             return cls(path, (path,))
         found: list[Path] = []
-        for prefix, folders, files in islice(walk(path), _SURVEY_FOLDERS):
-            folders[:] = _few(folders, (_NUMBER.sub("0", name) for name in folders))
+        for prefix, folders, files in islice(walk(path), _SAMPLED_FOLDERS):
+            folders[:] = _sampled(folders, (_NUMBER.sub("0", name) for name in folders))
             files.sort()
-            found += (path / prefix / name for name in _few(files, map(suffix, files)))
+            found += (path / prefix / name for name in _sampled(files, map(suffix, files)))
         return cls(path, tuple(found))
 
     def ending(self, *suffixes: str) -> list[Path]:
         return [file for file in self.files if suffix(file.name) in suffixes]
 
 
-def _few(names: list[str], kinds: Iterable[str]) -> list[str]:
+def _sampled(names: list[str], kinds: Iterable[str]) -> list[str]:
     seen: Counter[str] = Counter()
     kept = []
     for name, kind in zip(names, kinds, strict=True):
         seen[kind] += 1
-        if seen[kind] <= _SURVEY_ALIKE:
+        if seen[kind] <= _SAMPLED_PER_KIND:
             kept.append(name)
     return kept

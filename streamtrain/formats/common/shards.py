@@ -1,4 +1,4 @@
-"""What the loaders of files with many numbered episodes share."""
+"""The base class for formats whose files hold many numbered episodes."""
 
 import os
 
@@ -8,14 +8,14 @@ from streamtrain.storage.files import File
 
 
 class ShardsLoader(FileLoader):
-    """A key is `<N>` if there is one file, and `<file>/<N>` if there are several.
+    """A loader of multi-episode files. A key is `<N>` if there is one file, and `<file>/<N>` otherwise.
 
-    A file without a count is listed under its own name: it is one episode, or could not be read and
-    is to be reported or skipped like any other bad episode.
+    A file whose count is None is listed under its own name. It is either one episode, or unreadable, and
+    then it is reported or skipped like any other bad episode.
     """
 
     _root: str
-    _counts: dict[str, int | None]  # of episodes, by the file's relative path
+    _counts: dict[str, int | None]  # the number of episodes, by the file's relative path
 
     def list_episodes(self) -> list[str]:
         keys: list[str] = []
@@ -28,7 +28,7 @@ class ShardsLoader(FileLoader):
         return File.at(os.path.join(self._root, name))
 
     def _place(self, key: str) -> tuple[str, int | None]:
-        """The file's name, and the episode's number in it if it has one."""
+        """Split a key into the file's name and the episode's number in that file, if it has one."""
         if self._counts.get(key, 0) is None:
             return key, None
         name, _, number = key.rpartition("/")

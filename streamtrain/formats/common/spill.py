@@ -1,8 +1,8 @@
-"""Decoded data that is too large to keep in memory, and too costly to decode for every episode.
+"""Temporary storage for decoded data that is too large for memory and too slow to decode per episode.
 
-It goes to a `Spill`: a temporary file without a name, which vanishes with the process however it ends.
-`spill` keeps one block of a file that has many, and may forget it. `unpacked` is for a pickle or a
-compressed npz member, which has no index and so is kept whole: in memory while there is room.
+A `Spill` is an unnamed temporary file, which disappears with the process however that ends. `spill` caches
+one block of a file that has many, and may evict it. `unpacked` caches a pickle or a compressed npz member.
+Those have no index, so they are kept whole: in memory while there is room, and otherwise on disk.
 """
 
 import math
@@ -37,7 +37,7 @@ spills = Lru(_BLOCKS_BYTES)
 
 
 class Spill:
-    """Pieces of bytes, end to end. Piece `n` lies between `bounds[n]` and `bounds[n + 1]`."""
+    """A temporary file of consecutive byte strings. Number `n` is between `bounds[n]` and `bounds[n + 1]`."""
 
     def __init__(self) -> None:
         self.bounds = [0]
@@ -53,9 +53,9 @@ class Spill:
     def size(self) -> int:
         return self.bounds[-1]
 
-    def extend(self, pieces: Iterable[Any]) -> None:
-        for piece in pieces:
-            rest, end = np.frombuffer(piece, np.uint8).data, self.size
+    def extend(self, parts: Iterable[Any]) -> None:
+        for part in parts:
+            rest, end = np.frombuffer(part, np.uint8).data, self.size
             while rest:
                 written = os.pwrite(self._descriptor, rest, end)
                 rest, end = rest[written:], end + written
@@ -75,13 +75,13 @@ class Spill:
             rest, offset = rest[count:], offset + count
 
 
-def spill(key: Hashable, pieces: Iterable[memoryview]) -> Spill | None:
-    """Keep the pieces in `spills`. None if the disk has no room, which costs only time."""
+def spill(key: Hashable, parts: Iterable[memoryview]) -> Spill | None:
+    """Write `parts` to a new `Spill`, cached in `spills`. None if the disk is full, which only costs time."""
     if spills.get(("failed", key)):
         return None
     made = Spill()
     try:
-        made.extend(pieces)
+        made.extend(parts)
     except OSError:
         spills.put(("failed", key), True, _LEAST_WEIGHT)
         return None
@@ -89,7 +89,7 @@ def spill(key: Hashable, pieces: Iterable[memoryview]) -> Spill | None:
 
 
 class Store:
-    """Append-only. Columns refer to it, so they stay readable after another store has taken over."""
+    """Append-only storage for unpacked arrays. Its columns stay readable after a new store replaces it."""
 
     def __init__(self) -> None:
         self.memory = self.overhead = 0
@@ -104,7 +104,7 @@ class Store:
         return ArrayColumn(array)
 
     def keep_bytes(self, blocks: Iterable[Any], shape: tuple[int, ...], dtype: np.dtype) -> Column:
-        """An array that arrives as consecutive blocks of bytes, and need not fit in memory."""
+        """Store an array that arrives as consecutive blocks of bytes, and need not fit in memory."""
         if self.memory + math.prod(shape) * dtype.itemsize <= MEMORY_BYTES:
             return self.keep(np.frombuffer(b"".join(blocks), dtype).reshape(shape))
         offset = self.disk.size
@@ -145,7 +145,7 @@ os.register_at_fork(after_in_child=_cache.clear)
 
 
 def unpacked(file: File, part: Hashable, unpack: Callable[[Store], Value]) -> Value:
-    """The result of `unpack`, which puts the arrays of this part of `file` into the store it is given."""
+    """Return the cached result of `unpack`, which puts the arrays of one part of `file` into a `Store`."""
     with _cache.lock:
         if file not in _cache.files:
             if _cache.store.disk.size > DISK_BYTES or _cache.store.overhead > OVERHEAD_BYTES:

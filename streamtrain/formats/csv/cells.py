@@ -1,4 +1,4 @@
-"""From the cells of a CSV column to numbers, flags or text."""
+"""Parsing the cells of a CSV column as numbers, booleans or text."""
 
 import re
 import unicodedata
@@ -11,7 +11,7 @@ import numpy as np
 _MISSING = {
     "", "nan", "-nan", "na", "n/a", "#n/a", "#na", "#nv", "<na>", "null", "none", "-", "--", "?", "\\n",
 }  # fmt: skip
-_TRUTHS = {
+_BOOLEANS = {
     **dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero", "vero"), 1.0),
     **dict.fromkeys(("false", "no", "falsch", "faux", "falso"), 0.0),
 }
@@ -31,7 +31,7 @@ _NAMES = {".": "point", ",": "comma"}
 
 
 class CellError(ValueError):
-    """`row` counts within the column. `cause` completes "the value ..."."""
+    """A cell that cannot be parsed. `row` counts within the column, and `cause` completes "the value ..."."""
 
     def __init__(self, row: int, cause: str) -> None:
         self.row = row
@@ -40,11 +40,11 @@ class CellError(ValueError):
 
 @dataclass(frozen=True)
 class Marks:
-    """What a file shows of how it writes numbers, to settle values such as 1,234."""
+    """The decimal and thousands marks that a file uses, to resolve values such as 1,234."""
 
     decimal: frozenset[str]  # marks that are certainly decimal in some cell
-    grouping: frozenset[str]  # marks that certainly part thousands
-    default: str | None  # the decimal mark to assume where nothing tells
+    grouping: frozenset[str]  # marks that certainly separate thousands
+    default: str | None  # the decimal mark to assume if no cell decides it
 
     @classmethod
     def given(cls, decimal: str) -> "Marks":
@@ -85,7 +85,7 @@ def is_value(cell: str) -> bool:
     """Whether a cell is data that no header would hold: a number, a flag or a list of numbers."""
     if _ORDINARY.fullmatch(cell):
         return True
-    return _is_number(cell) or cell.lower() in _TRUTHS or bool(_list_items(cell))
+    return _is_number(cell) or cell.lower() in _BOOLEANS or bool(_list_items(cell))
 
 
 def is_missing(cell: str) -> bool:
@@ -93,7 +93,7 @@ def is_missing(cell: str) -> bool:
 
 
 def plain_numbers(cells: Sequence[str], mark: str) -> np.ndarray | None:
-    """The quick way, for a column of nothing but ordinary numbers with this decimal mark."""
+    """Parse a column quickly if it holds only ordinary numbers with this decimal mark; otherwise None."""
     joined = "\n".join(cells)
     if not _NOT_PLAIN.search(joined) and ("," if mark == "." else ".") not in joined:
         with suppress(ValueError):
@@ -103,7 +103,7 @@ def plain_numbers(cells: Sequence[str], mark: str) -> np.ndarray | None:
 
 
 def to_array(cells: Sequence[str], marks: Marks) -> np.ndarray:
-    """float64, bool, or text if at most half of the filled cells are values. Gaps in numbers are NaN."""
+    """Parse a column as float64 or bool, or as text if at most half its filled cells are. Gaps become NaN."""
     filled = [cell for cell in cells if not is_missing(cell)]
     if 2 * sum(map(is_value, filled)) <= len(filled) and (filled or "nan" not in map(str.lower, cells)):
         return np.array(cells, str)
@@ -112,11 +112,11 @@ def to_array(cells: Sequence[str], marks: Marks) -> np.ndarray:
     numbers = np.empty(len(cells))
     units: set[str] = set()
     for row, cell in enumerate(cells):
-        if is_missing(cell) or cell.lower() in _TRUTHS:
-            numbers[row] = _TRUTHS.get(cell.lower(), np.nan)
+        if is_missing(cell) or cell.lower() in _BOOLEANS:
+            numbers[row] = _BOOLEANS.get(cell.lower(), np.nan)
         else:
             numbers[row] = _number(cell, row, marks, units)
-    return numbers.astype(bool) if all(cell.lower() in _TRUTHS for cell in cells) else numbers
+    return numbers.astype(bool) if all(cell.lower() in _BOOLEANS for cell in cells) else numbers
 
 
 def _number(cell: str, row: int, marks: Marks, units: set[str]) -> float:
@@ -148,7 +148,7 @@ def _number(cell: str, row: int, marks: Marks, units: set[str]) -> float:
 
 
 def _matched(cell: str) -> re.Match[str] | None:
-    """Also sees through what spreadsheets and `print` put around a number."""
+    """Match a number, also inside the wrappers that spreadsheets and `print` put around one."""
     if match := _NUMBER.fullmatch(cell):
         return match
     cell = unicodedata.normalize("NFKC", cell).translate(_PLAIN_SIGNS)
@@ -160,7 +160,7 @@ def _matched(cell: str) -> re.Match[str] | None:
 
 
 def _split(match: re.Match[str]) -> _Digits | None:
-    """None for digits and marks that make no number, such as a date or a version."""
+    """Split a number at its decimal mark. None if it is not a number, such as a date or a version."""
     text = match["digits"]
     if text.isdigit():
         return _Digits(text, "", "", "", False)

@@ -52,8 +52,8 @@ class CSVLoader(FileLoader):
     Args:
         vectors: take numbered columns such as `q0..q6` as one field `q`.
         separator: `comma`, `semicolon`, `tab`, `pipe`, `space` or a character. Default: found per file.
-        decimal: `point` or `comma`. Needed only where nothing in a file tells what 1,234 means.
-        encoding: a Python codec. Default: by the byte-order mark, else UTF-8, else Windows-1252.
+        decimal: `point` or `comma`. Needed only if a file leaves values such as 1,234 ambiguous.
+        encoding: a Python codec. Default: UTF-8, UTF-16 or UTF-32 with a byte-order mark, or Windows-1252.
     """
 
     format_name = "csv"
@@ -128,25 +128,25 @@ class CSVLoader(FileLoader):
         return fields
 
     def _other_tables(self, names: list[str]) -> list[str]:
-        """Files such as summary.csv: without a number among numbered ones, and with other columns."""
+        """Find files such as summary.csv: unnumbered among numbered ones, and with different columns."""
         numbered = [name for name in names if _HAS_NUMBER.search(name)]
         suspects = [name for name in names if not _HAS_NUMBER.search(name)]
         if not suspects or len(suspects) > len(numbered):
             return []
-        default: set[str] = set()
+        expected: set[str] = set()
         with suppress(StreamtrainError):
-            default = set(self._fields(numbered[0]))
-        return [name for name in suspects if default and not self._resembles(name, default)]
+            expected = set(self._fields(numbered[0]))
+        return [name for name in suspects if expected and not self._resembles(name, expected)]
 
-    def _resembles(self, name: str, default: set[str]) -> bool:
+    def _resembles(self, name: str, expected: set[str]) -> bool:
         try:
-            return 2 * len(default.intersection(self._fields(name))) > len(default)
+            return 2 * len(expected.intersection(self._fields(name))) > len(expected)
         except StreamtrainError:
             return False
 
 
 def _with_vectors(columns: Fields) -> Fields:
-    """Columns that are numbered from 0 or 1 without a gap, joined in the order of their numbers."""
+    """Join columns that are numbered from 0 or 1 without a gap into vectors, in numeric order."""
     groups: dict[str, list[tuple[int, str]]] = {}
     for name in columns:
         if match := _NUMBERED.fullmatch(name):
@@ -169,7 +169,7 @@ def _with_vectors(columns: Fields) -> Fields:
 
 
 def _joined(members: list[np.ndarray | str]) -> np.ndarray | str | None:
-    """None if these are not the elements of a vector, such as the file names of camera0 and camera1."""
+    """Stack columns into a vector. None if they are not numbers, like file names in camera0 and camera1."""
     numbers = []
     for member in members:
         if isinstance(member, str):
@@ -188,7 +188,7 @@ def _reject_several_episodes(path: str, columns: Fields) -> None:
             filled = column[column == column] if column.dtype.kind == "f" else column[column != ""]
             if (count := len(np.unique(filled))) > 1:
                 raise StreamtrainError(
-                    f"{path} holds {count} episodes, going by its column {name!r}. Save one file per episode."
+                    f"{path} holds {count} episodes, according to column {name!r}. Save one file per episode."
                 )
 
 

@@ -1,4 +1,4 @@
-"""A CSV file as people and their tools write it: finding its encoding, separator, header and rows."""
+"""Reading a CSV file as people and their tools write it: finding its separator, header and rows."""
 
 import csv
 import io
@@ -22,7 +22,7 @@ SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space":
 
 _SAMPLED_ROWS = 200
 _SAMPLED_CHARACTERS = 2**18
-_HOLE = "\0" * 8
+_ZERO_RUN = "\0" * 8
 # Loggers in C may write the zero that ends each string, and UTF-16 without a byte-order mark has one beside
 # every Western character. Only a lone zero between two digits is kept, since dropping it would join numbers.
 _PADDING = re.compile(r"\0(?:(?<![0-9]\0)|(?![0-9])|(?<=\0.\0)|(?=.\0))")
@@ -37,7 +37,7 @@ _FREE_TEXT = re.compile(r"(notes?|comments?|remarks?|description|(language_)?ins
 
 @dataclass(frozen=True)
 class Dialect:
-    """None stands for what is found from the file."""
+    """How a CSV file is written. A value of None is detected from the file."""
 
     separator: str | None = None
     decimal: str | None = None
@@ -55,7 +55,7 @@ class _Layout:
     header: _Row | None
     first_line: int  # of the data
     numeric: tuple[int, ...]  # the columns that mostly hold values
-    score: tuple[float, ...]  # of how well the separator explains the file
+    score: tuple[float, ...]  # how well the separator explains the file
 
 
 def read_table(file: File, dialect: Dialect) -> dict[str, np.ndarray | str]:
@@ -101,9 +101,9 @@ def _text(path: str, encoding: str | None) -> str:
     except ValueError as error:
         raise unreadable(path, f"{encoding or 'CSV'} text", error) from None
     # A power cut leaves zeros at the end, and DOS tools a Ctrl-Z.
-    text, hole, _ = text.replace("\ufeff", "").rstrip("\0\x1a").partition(_HOLE)
+    text, zero_run, _ = text.replace("\ufeff", "").rstrip("\0\x1a").partition(_ZERO_RUN)
     text = _PADDING.sub("", text).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    if hole:
+    if zero_run:
         line = text.count("\n") + 1
         raise StreamtrainError(f"{path}, line {line} holds zero bytes: the file is damaged, or is not text")
     return text
@@ -159,7 +159,7 @@ def _layout(text: str, separator: str) -> _Layout | None:
 
 
 def _header(rows: list[_Row], width: int, separator: str, values: dict[int, frozenset[int]]) -> _Row | None:
-    """Of the rows above the data, the last with the most names. Titles have fewer, and units repeat."""
+    """Find the header: the last row above the data with the most names. Titles have fewer; units repeat."""
     best, most = None, 0
     for line, cells in rows:
         if comment := _COMMENT.match(cells[0]):  # NumPy and ROS write the header as a comment
@@ -189,7 +189,7 @@ def _is_all_gaps(cells: list[str]) -> bool:
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells at the end."""
+    """Drop the empty cells at the end of a row."""
     stop = len(cells)
     while stop and not cells[stop - 1]:
         stop -= 1
@@ -197,7 +197,7 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _data_rows(path: str, text: str, layout: _Layout) -> list[_Row]:
-    """The steps, all of one width."""
+    """The rows that hold steps, padded or trimmed to the same number of cells."""
     rows: list[_Row] = []
     try:
         for row in _rows(text, layout.separator):
@@ -216,8 +216,8 @@ def _data_rows(path: str, text: str, layout: _Layout) -> list[_Row]:
         rows.pop()
     if not rows:
         raise StreamtrainError(f"{path} has no rows of numbers")
-    default = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    width = len(header) if header else default
+    most_common = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    width = len(header) if header else most_common
     has_quotes = '"' in text
     for row in rows:
         if has_quotes and any(_swallows_rows(cell, layout) for cell in row.cells if "\n" in cell):
@@ -227,20 +227,20 @@ def _data_rows(path: str, text: str, layout: _Layout) -> list[_Row]:
         if len(row.cells) != width:
             lacks_only_text = len(row.cells) > max(layout.numeric)
             if any(row.cells[width:]) or not lacks_only_text:
-                raise StreamtrainError(_misfit(path, row, width, layout, row is rows[-1]))
+                raise StreamtrainError(_wrong_width_message(path, row, width, layout, row is rows[-1]))
             row.cells[:] = (row.cells + [""] * width)[:width]
     return rows
 
 
 def _swallows_rows(cell: str, layout: _Layout) -> bool:
-    """Whether a quoted cell of several lines goes on with what looks like the next row of data."""
+    """Whether a quoted cell of several lines continues with what looks like the next row of data."""
     following = cell.split("\n")[1].split(layout.separator)
     held = (following[index].strip() for index in layout.numeric if index < len(following))
     return not is_value(cell) and 2 * sum(map(is_value, held)) > len(layout.numeric)
 
 
 def _is_remark(cells: list[str], layout: _Layout) -> bool:
-    """A comment, a ruled line, or a note on a line of its own."""
+    """Whether a row is a comment, a ruled line, or a note on a line of its own."""
     first = cells[0]
     if first[:1].isdigit() and 0 in layout.numeric:
         return False
@@ -260,7 +260,7 @@ def _is_footer(cells: list[str], first: list[str], layout: _Layout) -> bool:
     return has_words and 2 * sum(map(is_value, held)) < len(layout.numeric)
 
 
-def _misfit(path: str, row: _Row, width: int, layout: _Layout, is_last: bool) -> str:
+def _wrong_width_message(path: str, row: _Row, width: int, layout: _Layout, is_last: bool) -> str:
     count = len(row.cells)
     others = "the header has" if layout.header else "the others have"
     problem = f"{path}, line {row.line} has {count} cells, but {others} {width}"

@@ -1,4 +1,4 @@
-"""What sets ALOHA and ACT recordings apart from other files of one episode each."""
+"""How ALOHA and ACT recordings differ from other files of one episode each."""
 
 from collections.abc import Collection
 
@@ -16,17 +16,17 @@ def is_aloha(names: Collection[str]) -> bool:
 
 
 def is_cached_features(file_name: str) -> bool:
-    """ACT's tools write image features beside the episodes, with the same suffix."""
+    """Whether a file holds the image features that ACT's tools write beside the episodes."""
     return "features" in file_name.lower()
 
 
 def is_mirrored(file_name: str) -> bool:
-    """ACT's tools also write a copy of each episode with left and right exchanged."""
+    """Whether a file is the copy of an episode that ACT's tools write with left and right swapped."""
     return "mirror" in file_name.lower()
 
 
 def aloha_defaults(spec: Spec, guess: Defaults) -> Defaults:
-    """Joint positions and cameras in, as ACT has it. The arms' action out, and a mobile base's."""
+    """As in ACT: joint positions and cameras are the inputs, and the arm and base actions the outputs."""
     numeric = [name for name, field in spec.items() if field.is_numeric]
     cameras = [name for name in numeric if name.startswith(CAMERAS)]
     inputs = [JOINTS, *cameras] if JOINTS in numeric else cameras

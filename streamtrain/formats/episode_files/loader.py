@@ -35,7 +35,7 @@ from streamtrain.formats.episode_files import aloha
 from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored, stored_arrays
 from streamtrain.storage.files import COLUMN_BYTES, File, Location, known
 
-_PROBED_FILES = 8  # whose contents decide what holds for the whole dataset
+_PROBED_FILES = 8  # these first files decide the `auto` options for the whole dataset
 _NUMBERED = re.compile(r"\d.*\.")  # the digit in .hdf5 does not count
 _REPLAY_NAME = re.compile(r"\d{8}T\d{6}.*[_-]\d+\.npz", re.IGNORECASE)
 _EPISODE_GROUP = re.compile(r"(episode|demo|traj|trajectory|ep)_?\d+(?=/)", re.IGNORECASE)
@@ -52,7 +52,7 @@ class EpisodeFilesLoader(FileLoader):
         shift_actions: whether row 0 holds a dummy action, so that observation t goes with action t+1,
             as in DrQ and Dreamer. `auto` decides from the first files.
         mirrored: whether ALOHA's mirrored copies count as episodes. They do not by default, since an
-            episode could then be held out while its copy is trained on.
+            episode could then be used for validation while its copy is trained on.
     """
 
     format_name = "episodes"
@@ -132,7 +132,7 @@ class EpisodeFilesLoader(FileLoader):
         elif longer := plan.named(Rule.WITHOUT_LAST):
             yield f"The final observation has no action and is dropped: T+1 rows in {listing(longer, 5)}."
         if unread := plan.named(Rule.LEFT_OUT):
-            yield f"Not read, being neither numbers nor text: {listing(unread, 5)}."
+            yield f"Not read, since they are neither numbers nor text: {listing(unread, 5)}."
         if self._swaps_jpeg(stored) and any(holds_bytes(stored[name]) for name in spec if name in stored):
             yield (
                 "JPEG frames are taken to have red and blue exchanged, as ALOHA's recorder stores them. "
@@ -158,7 +158,7 @@ class EpisodeFilesLoader(FileLoader):
         return plain
 
     def _without_companions(self, names: list[str]) -> list[str]:
-        """Leave out what lies beside episodes with their suffix: cached features, statistics."""
+        """Leave out files that have the episodes' suffix but hold cached features or statistics."""
         plain = [name for name in names if not aloha.is_cached_features(os.path.basename(name))]
         numbered = self._readable(filter(_NUMBERED.search, plain))
         if not any(actions_among(stored) for _, stored in islice(numbered, _PROBED_FILES)):
@@ -166,7 +166,7 @@ class EpisodeFilesLoader(FileLoader):
         unnumbered = self._readable(name for name in plain if not _NUMBERED.search(name))
         others = [path.removeprefix(self._root) for path, stored in unnumbered if not actions_among(stored)]
         if others:
-            warn(f"left out of the episodes, having neither a number nor an action: {listing(others, 5)}")
+            warn(f"left out files with neither a number nor an action: {listing(others, 5)}")
         return [name for name in plain if name not in others]
 
 
@@ -218,7 +218,7 @@ def _numbers(stored: Stored, name: str, stop: int | None = None) -> np.ndarray:
 
 
 def _has_dummy_action(path: str, stored: Stored) -> bool:
-    """A replay buffer's fields or file name, as many actions as observations, and zeros in row 0."""
+    """Whether a file has a replay buffer's fields or name, an action per observation, and zeros in row 0."""
     named = _REPLAY_NAME.fullmatch(os.path.basename(path))
     if suffix(path) != ".npz" or not (named or "discount" in stored or "is_first" in stored):
         return False

@@ -31,7 +31,7 @@ from streamtrain.storage.lru import Lru
 
 _PARQUET_START = b"PAR1"
 _IPC_START = b"ARROW1"
-PIECE_BYTES = 2**18  # read at a time from a row group that is too large to hold
+BATCH_BYTES = 2**18  # read at a time from a row group that is too large to hold
 _CHUNK_BYTES = 1000  # about what the footer's entry for one column of one row group costs in memory
 
 # Parquet can only decode a row group of a column from its start, so the latest ones are kept.
@@ -75,7 +75,7 @@ class Table:
 
     @property
     def weight(self) -> int:
-        """About the bytes that it takes in memory."""
+        """The approximate memory that this table takes, in bytes."""
         return COLUMN_BYTES + len(self.types) * (COLUMN_BYTES + _CHUNK_BYTES * len(self.starts))
 
     @property
@@ -86,7 +86,7 @@ class Table:
         return f"{self.file.path}: field {name!r}"
 
     def metadata(self, name: str) -> dict[bytes, bytes]:
-        """What the writer noted on a field."""
+        """The Arrow metadata of a field."""
         top, *inner = self._paths[name]
         field = self.schema.field(top)
         for member in inner:
@@ -94,7 +94,7 @@ class Table:
         return field.metadata or {}
 
     def column(self, name: str, start: int = 0, stop: int | None = None) -> Column:
-        """Rows `start` to `stop` of a field. Binary values come as objects, for `pictures.as_frames`."""
+        """Rows `start` to `stop` of a field. Binary values come as objects, for `images.as_frames`."""
         stop = self.rows if stop is None else stop
         if is_text(innermost(self._type(name))):  # read now, since the longest text decides the dtype
             return ArrayColumn(self.numpy(name, start, stop))
@@ -125,26 +125,26 @@ class Table:
         return rows
 
     def whole(self, name: str) -> Any:
-        """A top-level column of a Parquet file, in one read and past the caches."""
+        """Read a whole top-level column of a Parquet file, without using the caches."""
         self._type(name)
         check_size(self.label(name), 8 * self.rows)
         with self._opened() as source:
             return (
-                _parquet_reader(source, self._footer, PIECE_BYTES)
+                _parquet_reader(source, self._footer, BATCH_BYTES)
                 .read([name], use_threads=False)
                 .column(name)
             )
 
-    def pieces(self, name: str, group: int, height: int) -> Generator[Any, None, None]:
+    def batches(self, name: str, group: int, height: int) -> Generator[Any, None, None]:
         """A field of one Parquet row group as arrays of `height` rows, without holding all of it."""
         path = self._paths[name]
         with self._opened() as source:
-            reader = _parquet_reader(source, self._footer, PIECE_BYTES)
+            reader = _parquet_reader(source, self._footer, BATCH_BYTES)
             for batch in reader.iter_batches(height, [group], [".".join(path)], False):
                 yield _member(batch, path)
 
     def decoded_size(self, name: str, group: int) -> int:
-        """About the bytes of a field in one Parquet row group."""
+        """The approximate decoded size of a field in one Parquet row group, in bytes."""
         chunks = map(self._footer.row_group(group).column, self._parquet_columns[name])
         # Repeated values are stored once, so the stored size can be far below the decoded one.
         return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
@@ -165,7 +165,7 @@ class Table:
         return self.types[name]
 
     def rows_of_group(self, name: str, group: int, start: int, stop: int) -> Any:
-        """Rows counted from the group's start. A subclass may keep decoded groups in its own way."""
+        """Read rows of one row group, counted from its start. A subclass may cache groups differently."""
         path = self._paths[name]
         if self.is_ipc:
             with self._opened() as source:
@@ -193,10 +193,10 @@ class Table:
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
-        """The file. The library's errors are reported as its faults."""
+        """Yield the file as a pyarrow source. pyarrow's errors become ones that name the file."""
         library = pyarrow()
         try:
-            # Mapped, an IPC file costs only the pages that are touched, until the last array of it goes.
+            # A mapped IPC file takes memory only for the pages that are read, while their arrays live.
             opener = library.memory_map if self.is_ipc else library.OSFile
             with opener(os.fsencode(self.file.local_path())) as source:
                 yield source

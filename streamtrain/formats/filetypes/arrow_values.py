@@ -1,4 +1,4 @@
-"""Arrow types and arrays as NumPy's."""
+"""Converting Arrow types and arrays to NumPy."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ def pyarrow() -> Any:
 
 
 def to_numpy(array: Any, label: str) -> np.ndarray:
-    """An Arrow array or chunked array as `[rows, ...]`, with an axis for each level of lists.
+    """Convert an Arrow array or chunked array to `[rows, ...]`, with an axis for each level of lists.
 
     Text becomes NumPy text and binary values become objects. A null becomes NaN, or empty text or bytes;
     among integers and flags, which have no such value, it is an error that starts with `label`.
@@ -53,7 +53,7 @@ def to_numpy(array: Any, label: str) -> np.ndarray:
 
 
 def numpy_dtype(kind: Any, label: str) -> np.dtype:
-    """What `to_numpy` makes of an Arrow type that is not a list. Times stay counts of their unit."""
+    """The dtype that `to_numpy` gives an Arrow type that is not a list. Times stay counts of their unit."""
     types = pyarrow().types
     if types.is_boolean(kind):
         return np.dtype(bool)

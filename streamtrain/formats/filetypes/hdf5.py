@@ -1,6 +1,6 @@
 """HDF5 datasets as columns.
 
-The HDF5 library is asked once where a dataset lies. Uncompressed rows are then read by offset, which
+The HDF5 library is asked once for a dataset's offset. Uncompressed rows are then read by offset, which
 is tens of times faster for small arrays. Everything else goes through h5py.
 """
 
@@ -58,33 +58,33 @@ class Group:
 
     @classmethod
     def at(cls, file: File, prefix: str = "/") -> "Group":
-        """The group `prefix`, which ends with a slash."""
-        return known.get((file, prefix)) or cls(file, prefix)._remembered()
+        """The cached group at `prefix`, which must end with a slash."""
+        return known.get((file, prefix)) or cls(file, prefix)._cached()
 
     def columns(self, make: Callable[[str], Column]) -> dict[str, Column]:
-        """Every dataset: those remembered as they are, and the others as a deferred `make(name)`."""
+        """A column for every dataset: the cached one if there is one, otherwise a deferred `make(name)`."""
         located = self._located
         return {name: located.get(name) or Deferred(make, name) for name in self.names}
 
     def column(self, name: str) -> Column:
-        """As `locate`, but remembered if it holds plain numbers, which need no decoding."""
+        """Locate a dataset, and cache its column if it holds plain numbers, which need no decoding."""
         if name in self._located:
             return self._located[name]
         column = self.locate(name)
         if column.dtype.kind in "biuf":
             self._located[name] = column
-            self._remembered()
+            self._cached()
             if self.prefix != "/" and type(column) is RawColumn and not column.swapped:
                 numbers = " ".join(map(str, (column.offset, *column.shape)))
                 Index.of(self.file).add(self.prefix, name, f"{column.dtype.str} {numbers}")
         return column
 
     def locate(self, name: str) -> Column:
-        """A dataset as stored: it may be a scalar, or hold byte strings."""
+        """A dataset's column as it is stored, without caching. It may be a scalar, or hold byte strings."""
         with _opened(self.file, self.prefix + name) as handle:
             return _locate(self.file, handle, self.prefix + name)
 
-    def _remembered(self) -> "Group":
+    def _cached(self) -> "Group":
         return known.put((self.file, self.prefix), self, _GROUP_BYTES + COLUMN_BYTES * len(self._located))
 
 
@@ -225,7 +225,7 @@ def _links(group: Any) -> list[bytes]:
 
 @lru_cache(maxsize=64)
 def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
-    """One copy of a list of names, however many episodes have it."""
+    """Intern a tuple of names, so that all episodes with these names share one copy."""
     return names
 
 
@@ -249,7 +249,7 @@ def _bytes(name: str) -> bytes:
 
 @contextmanager
 def _opened(file: File, name: str) -> Iterator[Any]:
-    """The library's handle on `file`. Its errors are reported as faults of the object `name`."""
+    """Yield the HDF5 handle of `file`. The library's errors become ones that name the object `name`."""
     handle = _handle(file)
     try:
         yield handle
@@ -261,7 +261,7 @@ def _handle(file: File) -> Any:
     version, handle = _handles.get(file.identity) or (None, None)
     if version == file:
         return handle
-    # While any handle on a file lives, the library answers from what it read before the file changed.
+    # While any handle on a file lives, the library returns what it read before the file changed.
     del handle
     _handles.put(file.identity, None)
     try:

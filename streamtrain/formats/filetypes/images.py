@@ -25,11 +25,11 @@ PngDecoder = Callable[[bytes, np.ndarray], None]
 
 
 def png_header(data: bytes) -> tuple[tuple[int, int], int]:
-    """(height, width), and the bits per pixel of a greyscale image or else 0."""
+    """Return a PNG's (height, width), and its bits per pixel if it is greyscale or else 0."""
     if len(data) < _PNG_HEADER.size or not data.startswith(_PNG_START):
         raise ValueError("no PNG header")
     _, width, height, bits, colour_type = _PNG_HEADER.unpack_from(data)
-    return _limited(height, width), bits if colour_type == _PNG_GREY else 0
+    return _checked_size(height, width), bits if colour_type == _PNG_GREY else 0
 
 
 def decode_rgb(data: bytes, out: np.ndarray) -> None:
@@ -124,7 +124,7 @@ def as_frames(column: Column, label: str, swap_jpeg: bool) -> Column | None:
 
 
 def _decode_png(data: bytes, layout: str | None = None) -> np.ndarray:
-    """pyspng skips the checksums, and would turn a damaged file into wrong pixels."""
+    """Verify a PNG's checksums and decode it. pyspng skips them, and would return wrong pixels."""
     png_header(data)  # checks the size that it claims
     view, start, kind = memoryview(data), len(_PNG_START), b""
     while kind != b"IEND":
@@ -142,11 +142,11 @@ def _header(data: bytes) -> tuple[tuple[int, int], int]:
     if data.startswith(_PNG_START):
         return png_header(data)
     height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-    return _limited(height, width), 8 if colours == "Gray" else 0
+    return _checked_size(height, width), 8 if colours == "Gray" else 0
 
 
-def _limited(height: int, width: int) -> tuple[int, int]:
-    """Raises ValueError, which callers turn into an error that names the file."""
+def _checked_size(height: int, width: int) -> tuple[int, int]:
+    """Check the size in an image's header. Callers turn the ValueError into an error that names the file."""
     if not height * width:
         raise ValueError(f"its header claims {width}x{height} pixels")
     try:

@@ -1,4 +1,4 @@
-"""The named arrays of an HDF5 or npz file, whichever it is."""
+"""One way to list the named arrays of HDF5 and npz files."""
 
 from streamtrain.data.columns import Column
 from streamtrain.errors import StreamtrainError
@@ -13,13 +13,11 @@ Stored = dict[str, Column]
 
 
 def stored_arrays(file: File) -> Stored:
-    """A file's arrays, located but not read."""
+    """The arrays of a file as columns. Only their headers are read."""
     kind = suffix(file.path)
     if kind == ".npz" or (kind not in HDF5_SUFFIXES and read_bytes(file.path, 2) == b"PK"):
         return read_members(file)
-    from streamtrain.formats.filetypes.hdf5 import (
-        Group,  # a process that reads npz need not load the HDF5 library
-    )
+    from streamtrain.formats.filetypes.hdf5 import Group  # so that reading npz does not import h5py
 
     group = Group(file, "/")
     stored: Stored = {}

@@ -36,7 +36,7 @@ _BLOCK_BYTES = 2**20
 
 
 def read_members(file: File, names: Collection[str] | None = None) -> dict[str, Column]:
-    """Each array as stored, from its header alone. A damaged one raises only when it is asked for."""
+    """A column for each array, from its header alone. A damaged array raises only when it is used."""
     columns: dict[str, Column] = {}
     try:
         with file.open() as stream, zipfile.ZipFile(stream) as archive:
@@ -56,11 +56,11 @@ def read_members(file: File, names: Collection[str] | None = None) -> dict[str, 
 
 
 def read_npy(file: File) -> np.ndarray:
-    """A whole `.npy` file of plain values."""
+    """Read a whole `.npy` file of plain values."""
     try:
         with file.open() as stream:
             shape, fortran, stored = _header(stream)
-            size = _claimed(shape, stored, file.size - stream.tell())
+            size = _checked_size(shape, stored, file.size - stream.tell())
             check_size(file.path, size)
             return np.frombuffer(stream.read(size), stored).reshape(shape, order="F" if fortran else "C")
     except _ERRORS as error:
@@ -68,7 +68,7 @@ def read_npy(file: File) -> np.ndarray:
 
 
 def inflated_once(column: Column) -> Column:
-    """A compressed member made fit for many reads: each would inflate all the rows before its own."""
+    """Make a compressed member decompress only once. Otherwise each read decompresses all earlier rows."""
     return _Inflated(column) if isinstance(column, _ZippedColumn) and column.shape else column
 
 
@@ -77,7 +77,7 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
 
 
-def _claimed(shape: tuple[int, ...], stored: np.dtype, available: int) -> int:
+def _checked_size(shape: tuple[int, ...], stored: np.dtype, available: int) -> int:
     size = math.prod(shape) * stored.itemsize
     if min(shape, default=0) < 0 or size > available:
         raise ValueError(f"its header claims {stored}{list(shape)}, but it holds {available} bytes at most")
@@ -92,7 +92,7 @@ def _locate(file: File, stream: IO[bytes], archive: zipfile.ZipFile, member: zip
         return _ZippedColumn(file, member.filename, header_bytes, shape, np.dtype("V1"), False)
     compressed = member.compress_type != zipfile.ZIP_STORED
     available = member.file_size if compressed else min(member.file_size, file.size)
-    size = _claimed(shape, stored, available - header_bytes)
+    size = _checked_size(shape, stored, available - header_bytes)
     fortran = fortran and len(shape) > 1
     # A row is the least that is ever read, and in Fortran order it is spread over the whole member.
     least = size if fortran else math.prod(shape[1:]) * stored.itemsize
@@ -131,7 +131,7 @@ class _ZippedColumn(RawColumn):
             out.byteswap(inplace=True)
 
     def blocks(self, offset: int, size: int) -> Iterator[bytes]:
-        """`size` inflated bytes, from `offset` on."""
+        """Yield `size` decompressed bytes in blocks, starting at `offset`."""
         try:
             with (
                 self.file.open() as stream,
@@ -158,7 +158,7 @@ class _ZippedColumn(RawColumn):
 
 
 class _Inflated(Column):
-    """A zipped member that the process unpacks when its first row is read."""
+    """A compressed member that is decompressed whole, once per process, on the first read."""
 
     def __init__(self, source: _ZippedColumn) -> None:
         self.source = source

@@ -1,4 +1,4 @@
-"""The episodes in a pickle: its lists and dicts as named arrays."""
+"""Finding the episodes in a pickle, and turning their lists and dicts into named arrays."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -28,16 +28,16 @@ _INFO = re.compile(r"(\w+_)?infos?(/|$)", re.IGNORECASE)
 @dataclass(frozen=True)
 class Contents:
     parts: list[dict[str, Column]]  # none if the pickle holds something else
-    listed: bool  # whether the pickle itself sets episodes apart; otherwise there is one run of rows
+    listed: bool  # whether the pickle itself separates episodes; otherwise it is one sequence of rows
 
 
 def contents(file: File) -> Contents:
-    """Unpickled once per process."""
+    """The episodes in a pickle file, which is loaded once per process."""
     return unpacked(file, "pickle", partial(_unpickled, file))
 
 
 def stacked(values: Any, label: str) -> np.ndarray:
-    """Nested lists as one array. Raises ValueError if they are ragged."""
+    """Stack nested lists into one array. Raises ValueError if they are ragged."""
     count, item = 1, values
     while _is_list(item) and item:  # a pickle can repeat one list at no cost in bytes
         count, item = count * len(item), item[0]
@@ -103,7 +103,7 @@ def _is_step(record: dict[Any, Any]) -> bool:
 
 
 def _columns(value: Any, name: str, path: str, store: Store) -> Iterator[tuple[str, Column]]:
-    """Each array under `value`. What is neither numbers nor text is left out, unless it is essential."""
+    """Yield the arrays of numbers or text under `value`. Any other action or observation raises on use."""
     value, prefix = _plain(value), f"{name}/" if name else ""
     if isinstance(value, dict):
         for key, item in value.items():
@@ -142,7 +142,7 @@ def _first_leaf(value: Any) -> Any:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    """Judged by the first items alone."""
+    """The shape of an array or of nested lists, judged from the first items alone."""
     if _is_list(value):
         return (len(value), *(_shape(value[0]) if value else ()))
     return value.shape if isinstance(value, np.ndarray) else ()

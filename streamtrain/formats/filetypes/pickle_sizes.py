@@ -1,4 +1,4 @@
-"""The sizes that a pickle claims, checked before the unpickler allocates on their word."""
+"""Checking the sizes that a pickle declares, before the unpickler allocates memory for them."""
 
 import mmap
 import pickle
@@ -23,7 +23,7 @@ _COUNTED = {
 
 
 def _harmless_run() -> re.Pattern[bytes]:
-    """Opcodes that claim nothing. Passing them in C is many times faster than `pickletools.genops`."""
+    """A pattern for opcodes that declare no size. It is many times faster than `pickletools.genops`."""
     codes: dict[bytes, bytes] = {}
     for op in pickletools.opcodes:
         code = op.code.encode("latin1")
@@ -43,7 +43,7 @@ _HARMLESS = _harmless_run()
 
 
 def check_claims(file: File) -> None:
-    """Raise ValueError for a claim that the file cannot bear out. Other faults are the unpickler's."""
+    """Raise ValueError if a declared size exceeds the file. Other damage is left to the unpickler."""
     check_size(f"{file.path}, which can only be read whole,", file.size)
     local = File.at(file.local_path())
     with local.open() as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -64,7 +64,7 @@ def check_claims(file: File) -> None:
 
 
 def _past_index(data: mmap.mmap, at: int) -> int:
-    """The unpickler's table of objects grows to the largest index that it is given."""
+    """Check a memo index, and return its end. The unpickler's memo grows to the largest index."""
     if data[at : at + 1] == pickle.PUT:
         stop = data.find(b"\n", at, at + 32) + 1
         index = int(data[at + 1 : stop])

@@ -26,10 +26,10 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray})
 
 
 def read_pickle(file: File, classes: Collection[str] = ()) -> Any:
-    """Plain Python values and NumPy arrays.
+    """Load a pickle of plain Python values and NumPy arrays.
 
     Instances of `classes`, each named as `module.Class`, come back as dicts of their attributes. Any
-    other global is refused by name.
+    other global is rejected by name.
     """
     try:
         check_claims(file)
@@ -96,7 +96,7 @@ def _scalar(_: Any, dtype: Any, data: Any) -> Any:
 
 
 def _latin1(_: Any, text: str = "", encoding: str = "latin1") -> bytes:
-    """Protocol 2 writes bytes as a call that encodes text."""
+    """Rebuild a bytes value, which pickle protocol 2 stores as a call that encodes text."""
     if encoding != "latin1":
         raise ValueError(f"bytes are encoded as {encoding!r}")
     return text.encode("latin1")
@@ -145,7 +145,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _built(value: Any, done: dict[int, Any]) -> Any:
-    """`value` with every stand-in replaced. What the pickle shares is built once."""
+    """Replace every stand-in in `value` by its real value. Shared objects are built once."""
     kind = type(value)
     if kind in _ATOMS:
         return value

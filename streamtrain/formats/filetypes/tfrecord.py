@@ -40,7 +40,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """Where one serialized Example lies: at `span` of `file`, or of `content` if that is given."""
+    """The location of one serialized Example: `span` of `file`, or of `content` if that is given."""
 
     file: File
     number: int
@@ -61,7 +61,7 @@ class Record:
         return f"{self.file.path}, record {self.number}"
 
     def damaged(self, cause: str) -> StreamtrainError:
-        return StreamtrainError(f"{self.label} is damaged, or is no tf.train.Example ({cause})")
+        return StreamtrainError(f"{self.label} is damaged, or is not a tf.train.Example ({cause})")
 
 
 def count_records(file: File) -> tuple[int, bool]:
@@ -77,10 +77,10 @@ def count_records(file: File) -> tuple[int, bool]:
 
 
 def find_record(file: File, number: int) -> Record:
-    """Skips through the lengths of the records before it, once per process."""
+    """Locate a record by skipping over the earlier ones. Their offsets are cached per process."""
     starts = known.get((file, "records")) or [0]
     if len(starts) <= number + 1:
-        starts = list(starts)  # another thread may be reading the remembered list
+        starts = list(starts)  # another thread may be reading the cached list
         while len(starts) <= number + 1:
             starts.append(_end_of_record(file, starts[-1], len(starts) - 1))
         known.put((file, "records"), starts, COLUMN_BYTES + 40 * len(starts))
@@ -94,7 +94,7 @@ def _end_of_record(file: File, offset: int, number: int) -> int:
     file.read_into(header, offset)
     length, checksum = _HEADER.unpack(header.data)
     if checksum != masked_crc32c(header[:8].tobytes()):
-        if not number:  # no sound file starts this way, and `unreadable` says so when given a magic
+        if not number:  # no valid file starts this way, and `unreadable` says so when given a magic
             raise unreadable(file.path, "an uncompressed TFRecord file", "", bytes(~header))
         raise unreadable(file.path, "a TFRecord file", f"the length of record {number} fails its checksum")
     if offset + length + FRAMING_BYTES > file.size:
@@ -142,26 +142,26 @@ class Example:
                 f"but features.json implies {kind.name.lower()}"
             )
         if kind is Kind.BYTES:
-            return _Strings(self.record, self._pieces(span))
-        pieces = self._pieces(span)
-        if len(pieces) == 1:
-            return (_Floats if kind is Kind.FLOATS else _Integers)(self.record, Span(*pieces[0].tolist()))
-        # Numbers that are not packed into one run are legal, though no usual writer makes them.
-        runs = [self.record.read(start, stop).tobytes() for start, stop in pieces.tolist()]
+            return _Strings(self.record, self._spans(span))
+        spans = self._spans(span)
+        if len(spans) == 1:
+            return (_Floats if kind is Kind.FLOATS else _Integers)(self.record, Span(*spans[0].tolist()))
+        # Numbers that are not packed into one run are legal, though no common writer produces them.
+        runs = [self.record.read(start, stop).tobytes() for start, stop in spans.tolist()]
         content = b"".join(runs)
         joined = Record(self.record.file, self.record.number, Span(0, len(content)), content)
         if kind is Kind.FLOATS:
             return _Floats(joined, joined.span)
         return ArrayColumn(_varints(joined.read(*joined.span), joined))
 
-    def _pieces(self, span: Span) -> np.ndarray:
+    def _spans(self, span: Span) -> np.ndarray:
         """[N, 2]: where each byte string or run of numbers in a list starts and stops."""
         key = self.record.file, self.record.number, span
-        if (pieces := known.get(key)) is None:
-            spans = (piece for number, piece in _Cursor(self.record).fields(span) if number == 1)
-            pieces = np.fromiter(spans, np.dtype((np.int64, 2)))
-            known.put(key, pieces, COLUMN_BYTES + pieces.nbytes)
-        return pieces
+        if (spans := known.get(key)) is None:
+            items = (item for number, item in _Cursor(self.record).fields(span) if number == 1)
+            spans = np.fromiter(items, np.dtype((np.int64, 2)))
+            known.put(key, spans, COLUMN_BYTES + spans.nbytes)
+        return spans
 
 
 class _Cursor:
@@ -173,7 +173,7 @@ class _Cursor:
         self.top = 0
 
     def fields(self, span: Span) -> Iterator[tuple[int, Span]]:
-        """The number and the value's place of each field of the message at `span`."""
+        """Yield the field number and the value's span for each field of the message at `span`."""
         offset = span.start
         while offset < span.stop:
             tag, start = self._varint(offset)
@@ -208,7 +208,7 @@ class _Cursor:
 
 
 def _lists(cursor: _Cursor) -> Iterator[tuple[str, tuple[Kind, Span] | None]]:
-    """An Example's field 1 holds a map, as entries of a name (1) and a Feature (2)."""
+    """Yield each list's name, kind and span. Field 1 of an Example maps names (1) to Features (2)."""
     for number, features in cursor.fields(cursor.record.span):
         if number != 1:
             continue
@@ -222,16 +222,16 @@ def _lists(cursor: _Cursor) -> Iterator[tuple[str, tuple[Kind, Span] | None]]:
 class _Strings(Column):
     dtype = np.dtype(object)
 
-    def __init__(self, record: Record, pieces: np.ndarray) -> None:
+    def __init__(self, record: Record, spans: np.ndarray) -> None:
         self.record = record
-        self.pieces = pieces
-        self.shape = (len(pieces),)
+        self.spans = spans
+        self.shape = (len(spans),)
 
     def read_into(self, out: np.ndarray, start: int) -> None:
-        pieces = self.pieces[start : start + len(out)].tolist()
-        top = pieces[0][0]
-        data = self.record.read(top, pieces[-1][1]).data
-        for row, (first, stop) in enumerate(pieces):
+        spans = self.spans[start : start + len(out)].tolist()
+        top = spans[0][0]
+        data = self.record.read(top, spans[-1][1]).data
+        for row, (first, stop) in enumerate(spans):
             out[row] = bytes(data[first - top : stop - top])
 
 
@@ -261,7 +261,7 @@ class _Integers(Column):
         if (blocks := known.get(key)) is None:
             blocks = self._blocks(span)
             known.put(key, blocks, COLUMN_BYTES + blocks.nbytes)
-        self.offsets, self.counts = blocks  # of each block's start, and of the values before it
+        self.offsets, self.counts = blocks  # each block's start, and the number of values before it
         self.shape = (int(self.counts[-1]),)
 
     def read_into(self, out: np.ndarray, start: int) -> None:
@@ -285,7 +285,7 @@ class _Integers(Column):
 
 
 def _varints(data: np.ndarray, record: Record) -> np.ndarray:
-    """Whole varints as int64. Each byte holds 7 bits, lowest first, and its top bit says that more follow."""
+    """Decode varints to int64. Each byte holds 7 bits, lowest first, and a top bit set if more follow."""
     ends = np.flatnonzero(data < 0x80)
     if len(ends) == len(data):
         return data.astype(np.int64)

@@ -23,7 +23,7 @@ _OPENING = {
     "protocol_whitelist": "file",
     "probesize": "32",
 }
-# Left to itself, FFmpeg decodes some frames on opening, to learn what we do not need.
+# By default FFmpeg decodes some frames on opening, to find details that are not needed here.
 _HEADER_ONLY = {"codec_whitelist": "none"}
 _PROBED_PACKETS = 32
 
@@ -32,7 +32,7 @@ _decoders = Lru(8)  # each holds its reference frames: a few MiB at 640x480
 
 @dataclass(frozen=True)
 class Timeline:
-    """When each frame is shown, in the order of showing."""
+    """The presentation time of each frame of a video, in presentation order."""
 
     ticks: np.ndarray
     tick_seconds: float
@@ -64,7 +64,7 @@ class VideoColumn(Column):
     """`length` RGB frames of a video. Only its header is read until a row is asked for.
 
     Args:
-        choose: gives the frame number of every row.
+        choose: returns the frame number of every row, given the video's timeline.
         levels: for a video of measurements, the value of each grey level. Rows are then H x W x 1.
     """
 
@@ -98,7 +98,7 @@ class VideoColumn(Column):
                     np.take(self.levels, self._grey(frame, len(self.levels)), out=row[..., 0], mode="clip")
 
     def _grey(self, frame: Any, levels: int) -> np.ndarray:
-        """The first plane as stored. Converting it to a grey format would stretch its range."""
+        """Return a frame's first plane as stored. Converting it to a grey format would stretch its range."""
         bits, plane = frame.format.components[0].bits, frame.planes[0]
         if 2**bits != levels or frame.format.is_rgb:
             raise StreamtrainError(
@@ -207,7 +207,7 @@ class _Decoder:
         return self._frame
 
     def _seek(self, line: Timeline, number: int) -> None:
-        """With B-frames a seek can land too late, so step back until it does not."""
+        """Seek to frame `number` or before it. With B-frames a seek can land late, so retry further back."""
         back = 0
         while True:
             self.container.seek(int(line.ticks[max(number - back, 0)]), stream=self.stream)
@@ -232,7 +232,7 @@ class _Decoder:
         return (packet for packet in self.container.demux(self.stream) if packet.size)
 
     def _from_index(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The times from an MP4 header, which spares reading a file that may hold hours."""
+        """Take frame times and key frames from an MP4's index, to avoid reading hours of video."""
         entries = self.stream.index_entries
         if not 0 < len(entries) == self.stream.frames or "mp4" not in self.container.format.name:
             return None
@@ -244,7 +244,7 @@ class _Decoder:
         first = [(packet.pts, packet.dts) for packet in islice(self._packets(), _PROBED_PACKETS)]
         if is_cut.any() or not first or any(None in times for times in first):
             return None
-        # The index holds the times of decoding. They are those of showing, but for a constant delay,
+        # The index holds decoding times. They equal presentation times, apart from a constant delay,
         # if the frames are stored in order or evenly spaced.
         in_order = len({shown - decoded for shown, decoded in first}) == 1
         if not in_order and np.ptp(np.diff(ticks)) > 1:

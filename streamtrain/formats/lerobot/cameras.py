@@ -72,7 +72,7 @@ def _frames_of_rows(
     match: str,
     line: Timeline,
 ) -> np.ndarray | range:
-    """`span` is the episode's part of a shared video, in seconds. No frame comes from outside it."""
+    """Choose each row's frame, always within `span`: the episode's part of a shared video, in seconds."""
     half = line.interval / 2 + _CLOCK_SLACK
     start, own = 0.0, range(len(line))
     if span:

@@ -1,4 +1,4 @@
-"""What a LeRobot dataset's `meta/` folder says: which episodes there are, and where each one lies."""
+"""What a LeRobot dataset's `meta/` folder says: which episodes there are, and where each one is stored."""
 
 import os
 import re
@@ -42,7 +42,7 @@ Row = Mapping[str, Any]
 
 
 class Catalog:
-    """One dataset. It travels with the loader, so what it keeps for each episode is packed into arrays.
+    """The metadata of one dataset. It is pickled with the loader, so per-episode values are kept in arrays.
 
     Attributes:
         files: the data file of each episode that is present, by episode index, relative to `root`.
@@ -87,9 +87,9 @@ class Catalog:
             return table, self._rows_by_count(number, table)
         if number not in table.episodes:
             # Merged datasets often name the wrong file. LeRobot reads all files as one, and never notices.
-            if number not in self._holders:
+            if number not in self._actual_files:
                 raise StreamtrainError(f"{table.file.path} has no rows with episode_index {number}")
-            table = self._table(self._holders[number])
+            table = self._table(self._actual_files[number])
         rows = table.episodes[number]
         if rows is None:
             raise StreamtrainError(f"{table.file.path}: the rows of episode {number} are not consecutive")
@@ -178,10 +178,10 @@ class Catalog:
         found = {number: name for number, stated in declared.items() if (name := there[stated])}
         if declared and len(found) >= self.declared:
             return found
-        # Some files lie elsewhere than the template says, or their metadata is what is missing.
+        # Some files are not where the template says, or their metadata is missing.
         others = set(self._data_files()).difference(found.values())
         if self.shares_files:
-            unlisted = self._holders_among(others)
+            unlisted = self._locate_episodes(others)
         else:
             unlisted = {
                 int(match[1]): name for name in sorted(others) if (match := _EPISODE_FILE.search(name))
@@ -199,10 +199,10 @@ class Catalog:
         return [f"data/{name}" for name in find_files(folder, (".parquet",))[1]] if is_folder(folder) else []
 
     @cached_property
-    def _holders(self) -> dict[int, str]:
-        return self._holders_among(set(self._data_files()))
+    def _actual_files(self) -> dict[int, str]:
+        return self._locate_episodes(set(self._data_files()))
 
-    def _holders_among(self, names: set[str]) -> dict[int, str]:
+    def _locate_episodes(self, names: set[str]) -> dict[int, str]:
         found: dict[int, str] = {}
         for name in sorted(names):
             with suppress(StreamtrainError):  # its episodes then count as absent
@@ -213,9 +213,9 @@ class Catalog:
         return StepTable.at(File.at(f"{self.root}/{name}"))
 
     def _rows_by_count(self, number: int, table: StepTable) -> range:
-        """`dataset_from_index` counts over the whole dataset, so the file's first episode is the origin."""
-        mates = (other for other, name in self.files.items() if name == self.files[number])
-        origin = min(self.place(other, "dataset_from_index") or 0 for other in mates)
+        """An episode's rows by `dataset_from_index`, which counts over the whole dataset, not the file."""
+        same_file = (other for other, name in self.files.items() if name == self.files[number])
+        origin = min(self.place(other, "dataset_from_index") or 0 for other in same_file)
         start, length = self.place(number, "dataset_from_index"), self.place(number, "length")
         if start is None or length is None or not 0 <= length <= table.rows - (start - origin):
             raise StreamtrainError(
@@ -224,7 +224,7 @@ class Catalog:
         return range(int(start - origin), int(start - origin + length))
 
     def _fill(self, which: str, number: int, camera: str = "") -> str:
-        """A path template filled in. `str.format` would let a file reach into Python objects."""
+        """Fill in a path template. `str.format` would let a dataset access attributes of Python objects."""
         template, size = self._templates[which], self.info.get("chunks_size")
         chunk = number // (size if type(size) is int and size > 0 else _DEFAULT_CHUNK_EPISODES)
         values: dict[str, Any] = {"episode_index": number, "episode_chunk": chunk, "video_key": camera}
@@ -246,7 +246,7 @@ class Catalog:
 
 
 def inside(name: str, source: str) -> str:
-    """A path that a file gave, unless it leads out of the dataset. Links do, in Hugging Face's cache."""
+    """Reject a stored path that leaves the dataset. Links may leave it, as in Hugging Face's cache."""
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or "\0" in name:
         raise StreamtrainError(f"{source} leads to {name!r}, which is outside the dataset")

@@ -30,7 +30,7 @@ _NEVER_INPUT = re.compile(r"(annotation|complementary_info|language|task|subtask
 
 
 class LeRobotLoader(FileLoader):
-    """A key is the episode's index, or `<folder>/<index>` if there are several datasets.
+    """LeRobot datasets. A key is the episode's index, or `<folder>/<index>` if there are several.
 
     Args:
         instructions: add the text of each step's task, as the field `task`.
@@ -92,7 +92,7 @@ class LeRobotLoader(FileLoader):
         for prefix, catalog in self._catalogs.items():
             for name, numbers in (named[prefix] or {"train": list(catalog.files)}).items():
                 splits.setdefault(name, []).extend(f"{prefix}{number}" for number in numbers)
-        if self._errors and "train" in splits:  # otherwise they would be left out in silence
+        if self._errors and "train" in splits:  # otherwise they would be left out silently
             splits["train"] += self._errors
         return splits
 
@@ -138,7 +138,7 @@ class LeRobotLoader(FileLoader):
         return Defaults(inputs, (), notes=(note,))
 
     def _is_one_file(self) -> bool:
-        """Whether `path` is a data file, which stands for its own episodes."""
+        """Whether `path` is a data file, in which case only its episodes are read."""
         catalog = self._catalogs.get("")
         if catalog is None or suffix(self.path.name) != ".parquet" or catalog.root not in self.path.parents:
             return False
@@ -165,11 +165,11 @@ def _stored(table: StepTable, rows: range, name: str) -> Column:
 
 
 def _instructions(catalog: Catalog, table: StepTable, rows: range, number: int) -> Column:
-    default = catalog.first_task(number)
+    first_task = catalog.first_task(number)
     if "task_index" not in table.types:
-        return constant(default, len(rows))
+        return constant(first_task, len(rows))
     indices = table.numpy("task_index", rows.start, rows.stop).ravel().tolist()
-    return ArrayColumn(np.array([catalog.tasks.get(index, default) for index in indices]))
+    return ArrayColumn(np.array([catalog.tasks.get(index, first_task) for index in indices]))
 
 
 def _is_root(folder: Path) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.spill import spill, spills
-from streamtrain.formats.filetypes.arrow import PIECE_BYTES, Table
+from streamtrain.formats.filetypes.arrow import BATCH_BYTES, Table
 from streamtrain.formats.filetypes.arrow_values import pyarrow, to_numpy
 from streamtrain.storage.files import File
 from streamtrain.storage.lru import Lru
@@ -66,7 +66,7 @@ class StepTable(Table):
         if size <= (_LARGEST_SHARED if episodes > 1 else _LARGEST_OWN):
             return super().rows_of_group(name, group, start, stop)
         check_size(f"{self.label(name)}, row group {group}", size)
-        height = max(1, (bottom - top) * PIECE_BYTES // size)
+        height = max(1, (bottom - top) * BATCH_BYTES // size)
         first, last = start // height, (stop - 1) // height
         key = self.file, name, group
         spilled = spills.get(key)
@@ -74,28 +74,28 @@ class StepTable(Table):
             self._peeks[name] += 1
         elif not spilled:
             spilled = spill(
-                key, (memoryview(piece.serialize()) for piece in self._batches(name, group, height))
+                key, (memoryview(batch.serialize()) for batch in self._record_batches(name, group, height))
             )
         library = pyarrow()
         if spilled:
             schema, bounds = library.schema([(name, self._flat_type(name))]), spilled.bounds[first : last + 2]
             stored = (spilled.read(low, high) for low, high in pairwise(bounds))
-            pieces = [library.ipc.read_record_batch(library.py_buffer(data), schema) for data in stored]
+            batches = [library.ipc.read_record_batch(library.py_buffer(data), schema) for data in stored]
         else:
-            with closing(self._batches(name, group, height)) as every:
-                pieces = list(islice(every, first, last + 1))
-        rows = library.chunked_array([piece.column(0) for piece in pieces], self._flat_type(name))
+            with closing(self._record_batches(name, group, height)) as every:
+                batches = list(islice(every, first, last + 1))
+        rows = library.chunked_array([batch.column(0) for batch in batches], self._flat_type(name))
         rows = rows.slice(start - first * height, stop - start)
         return rows if rows.type == self.types[name] else rows.cast(self.types[name])
 
-    def _batches(self, name: str, group: int, height: int) -> Generator[Any, None, None]:
+    def _record_batches(self, name: str, group: int, height: int) -> Generator[Any, None, None]:
         """A field of one row group as record batches of `height` rows."""
-        with closing(self.pieces(name, group, height)) as pieces:
-            for values in pieces:
+        with closing(self.batches(name, group, height)) as batches:
+            for values in batches:
                 flat = values if values.type == self._flat_type(name) else values.dictionary_decode()
                 yield pyarrow().record_batch([flat], [name])
 
     def _flat_type(self, name: str) -> Any:
-        """A serialized batch leaves its dictionary behind."""
+        """A field's type without dictionary encoding, since a serialized batch omits its dictionary."""
         kind = self.types[name]
         return kind.value_type if pyarrow().types.is_dictionary(kind) else kind

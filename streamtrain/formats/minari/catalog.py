@@ -29,7 +29,7 @@ class Space:
 
     kind: str
     shape: tuple[int, ...] | None
-    lowest: int  # class, of a Discrete or MultiDiscrete space
+    lowest: int  # the lowest class of a Discrete or MultiDiscrete space
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def find_stores(path: Path) -> list[Store]:
 
 
 def _store(folder: Path, files: list[Path], whole: bool) -> Store:
-    """`whole` is false where the user named one episode, and so does not miss the others."""
+    """Describe one dataset. `whole` is false if the user named one episode, so no other counts as missing."""
     described = folder / _METADATA
     metadata = read_json(str(described)) if exists(described) else {}
     main_file = str(files[0]) if files[0].parent == folder else None

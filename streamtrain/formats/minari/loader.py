@@ -89,17 +89,17 @@ class _Hdf5Fields:
     def __init__(self, group: Group, spaces: dict[str, Space]) -> None:
         self.group = group
         self.spaces = spaces
-        self.place = f"{group.file.path}: {group.prefix.rstrip('/')}"
+        self.label = f"{group.file.path}: {group.prefix.rstrip('/')}"
         self.names = _field_names(group.names)
 
     def length(self) -> int:
         for name, stored in self.names.items():
             if name.partition("/")[0] in _PER_ACTION and (shape := self.group.column(stored).shape):
                 return shape[0]
-        raise StreamtrainError(f"{self.place} has no actions")
+        raise StreamtrainError(f"{self.label} has no actions")
 
     def column(self, name: str, length: int) -> Column:
-        label, space = f"{self.place}, field {name!r}", self.spaces.get(name)
+        label, space = f"{self.label}, field {name!r}", self.spaces.get(name)
         column = self.group.column(self.names[name])
         if not (space and column.dtype == np.uint8 and column.shape[1:] == space.shape):
             column = _shaped(decoded(column, label), space.shape if space else None)
@@ -116,7 +116,7 @@ class _ArrowFields:
         self.names = [name for name, kind in table.types.items() if is_array(kind)]
 
     def length(self) -> int:
-        """Every column has a row for the final observation, where actions and rewards are padding."""
+        """The number of steps. The last row holds the final observation, with padded actions and rewards."""
         return max(self.table.rows - 1, 0)
 
     def column(self, name: str, length: int) -> Column:
@@ -149,7 +149,7 @@ def _episode(fields: _Hdf5Fields | _ArrowFields) -> LazyEpisode:
 
 
 def _as_floats(rewards: Column) -> Column:
-    """Minari stores integers for an episode in which the environment happened to return no fraction."""
+    """Make rewards floats. Minari stores integers for an episode whose rewards all happened to be whole."""
     return rewards if rewards.dtype.kind == "f" else Mapped(rewards, lambda rows: rows.astype(np.float64))
 
 
@@ -164,7 +164,7 @@ class _Reshaped(Column):
 
 
 def _shaped(column: Column, shape: tuple[int, ...] | None) -> Column:
-    """With the shape of its space, if it holds as many values."""
+    """Give a column's rows the shape of its space, if they hold that many values."""
     if shape is None or not column.shape or column.shape[1:] == shape:
         return column
     return _Reshaped(column, shape) if math.prod(column.shape[1:]) == math.prod(shape) else column

@@ -30,7 +30,7 @@ def has_frames(folder: str) -> bool:
     try:
         return any(_FRAME.fullmatch(name) for name, _ in list_folder(folder))
     except StreamtrainError:
-        return True  # so that the fault is reported if the camera is asked for
+        return True  # so that the error is reported if the camera is asked for
 
 
 class Metres(Column):
@@ -60,14 +60,14 @@ def _paths(folder: str, length: int) -> Callable[[int], str]:
         raise StreamtrainError(f"{folder} has more frames than the {length} steps of its episode")
     if int(matches[-1]["number"]) >= length:
         raise StreamtrainError(f"{folder} has {len(matches)} frames, but its episode has {length} steps")
-    # Some are lost. Each is named if it is ever read.
+    # Some frames are missing. Reading one raises an error that names its file.
     prefix, number, suffix = matches[0].groups("")
     digits = len(number) if number.startswith("0") else 1
     return lambda row: f"{folder}{prefix}{row:0{digits}}{suffix}"
 
 
 def _decode_depth(data: bytes, out: np.ndarray) -> None:
-    """24 bits with red as the high byte; or, before 2021, thousandths in a greyscale image."""
+    """Decode depth: 24 bits with red as the high byte or, before 2021, thousandths in a greyscale image."""
     if images.png_header(data)[1]:
         out[...] = images.decode_grey(data)
         out /= _GREY_DEPTH_STEPS
@@ -77,6 +77,6 @@ def _decode_depth(data: bytes, out: np.ndarray) -> None:
 
 
 def _decode_mask(data: bytes, out: np.ndarray) -> None:
-    """24 bits with red as the low byte, the reverse of depth."""
+    """Decode a mask: 24 bits with red as the low byte, the reverse of depth."""
     grey = images.png_header(data)[1]
     out[...] = images.decode_grey(data) if grey else images.decode_words(data, "<") & 0xFFFFFF

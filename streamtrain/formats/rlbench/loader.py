@@ -33,7 +33,7 @@ class RLBenchLoader(FileLoader):
     """RLBench episodes of any number of tasks and variations. A key is the episode's relative folder.
 
     Each camera gives `<camera>_rgb` (uint8, H x W x 3), `<camera>_depth` (float32, H x W) and
-    `<camera>_mask` (int32 object handles, H x W). Attributes have today's names in every generation.
+    `<camera>_mask` (int32 object handles, H x W). Old attribute names are mapped to current ones.
 
     Args:
         path: any folder above the episodes, or one episode's folder.
@@ -90,7 +90,9 @@ class RLBenchLoader(FileLoader):
         fields = columns | {name: Deferred(make, name) for name in entries if _FRAMES_FOLDER.fullmatch(name)}
         if _NUMBER_FILE in paths and "variation_number" not in fields:
             fields["variation_number"] = Deferred(partial(_variation, length), paths[_NUMBER_FILE])
-        return LazyEpisode(fields | _instructions(paths.get(_SENTENCES_FILE) or _above(folder), length))
+        return LazyEpisode(
+            fields | _instructions(paths.get(_SENTENCES_FILE) or _descriptions_file(folder), length)
+        )
 
     def default_fields(self, spec: Spec) -> Defaults:
         tasks = {match[1]: key for key in reversed(self._episodes) if (match := _TASK.search(key))}
@@ -111,7 +113,7 @@ class RLBenchLoader(FileLoader):
             return Defaults(tuple(inputs), guess.outputs, _HISTORY_STEPS)
         notes = ["RLBench stores no action, so the labels marked @1 are the next step's values."]
         if len(tasks) > 1:
-            notes.append(f"There are {len(tasks)} tasks, and no input names the one at hand.")
+            notes.append(f"There are {len(tasks)} tasks, and no input says which one to perform.")
         if not (outputs := self._outputs(spec, one_task=len(tasks) <= 1)):
             notes.append("No joint or gripper values were recorded. Name the label with --outputs.")
         return Defaults(tuple(inputs), outputs, _HISTORY_STEPS, tuple(notes))
@@ -168,8 +170,8 @@ def _variation(length: int, path: str) -> Column:
     return constant(read_number(File.at(path)), length)
 
 
-def _above(episode: str) -> str | None:
-    """The sentences of a variation lie beside its `episodes` folder."""
+def _descriptions_file(episode: str) -> str | None:
+    """Find the file of a variation's descriptions, which is beside its `episodes` folder."""
     variation = os.path.dirname(os.path.dirname(episode))
     names = (_SENTENCES_FILE, _SENTENCES_FILE.replace(".pkl", ".PKL"))
     return next(filter(exists, (os.path.join(variation, name) for name in names)), None)

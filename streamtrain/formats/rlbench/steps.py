@@ -35,9 +35,9 @@ _LONGEST_DESCRIPTIONS = 2**18  # bytes
 
 
 def read_steps(file: File) -> tuple[int, dict[str, Column]]:
-    """The number of steps and their attributes. Remembered, or each window would unpickle them all."""
-    if remembered := known.get((file, "steps")):
-        return remembered
+    """The number of steps and their attributes. Cached, or each window would unpickle them all."""
+    if cached := known.get((file, "steps")):
+        return cached
     demo = read_pickle(file, _CLASSES)
     steps = demo.get("_observations") if isinstance(demo, dict) else demo
     if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
@@ -53,7 +53,7 @@ def read_steps(file: File) -> tuple[int, dict[str, Column]]:
 
 
 def read_sentences(file: File) -> list[str]:
-    """Empty if the file holds something else: some releases saved a whole observation there."""
+    """Read a task's descriptions. Empty for other content: some releases saved a whole observation there."""
     if file.size > _LONGEST_DESCRIPTIONS:
         return []
     if (sentences := known.get((file, "sentences"))) is None:
@@ -93,7 +93,7 @@ def _attributes(steps: list[Any], prefix: str, path: str) -> dict[str, Column]:
 
 
 def _commands(steps: list[Any], columns: dict[str, Column], path: str) -> dict[str, Column]:
-    """The joint targets that led into each row, under today's name.
+    """The joint targets that led into each row, under the current name.
 
     Row 0 has none, nor has any other row in which the arm was not told to move. Those get the command
     to stay: the row's own joint positions, followed by the gripper's state where commands include it.
@@ -116,7 +116,7 @@ def _commands(steps: list[Any], columns: dict[str, Column], path: str) -> dict[s
         parts = [part.array.reshape(len(steps), -1) for part in state if isinstance(part, ArrayColumn)]
         if isinstance(state[0], ArrayColumn) and sum(part.shape[1] for part in parts) >= values.shape[1]:
             filled = np.hstack(parts)[:, : values.shape[1]].astype(np.float64)
-        else:  # without joint positions, the latest command stands
+        else:  # without joint positions, repeat the latest command
             filled = values[np.maximum(np.searchsorted(list(given), range(len(steps)), "right") - 1, 0)]
         filled[list(given)] = values
         commands[name] = ArrayColumn(filled)

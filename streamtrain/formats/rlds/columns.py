@@ -67,7 +67,7 @@ def _items(example: Example, key: str, feature: Feature, count: int, label: str,
         raise StreamtrainError(f"{label} is stored as {feature.encoding}, which cannot be read")
     if feature.encoding == "none":
         values = example.values(key + ending, _stored_kind(feature))
-        shape = _settled(feature.shape, values.shape[0], count, label)
+        shape = _resolved_shape(feature.shape, values.shape[0], count, label)
         if feature.dtype != "string":
             return _Grouped(values, count, shape, _dtype(feature, label))
         frames = as_frames(values, label, False) if count and not shape else None
@@ -103,13 +103,13 @@ def _dtype(feature: Feature, label: str) -> np.dtype:
     return np.dtype(feature.dtype)
 
 
-def _settled(shape: tuple[int, ...], values: int, items: int, label: str) -> tuple[int, ...]:
+def _resolved_shape(shape: tuple[int, ...], values: int, items: int, label: str) -> tuple[int, ...]:
     """The shape of one item, with an unknown side worked out from the number of values."""
     others = items * math.prod(side for side in shape if side >= 0)
-    settled = tuple(side if side >= 0 else values // max(others, 1) for side in shape)
-    if items * math.prod(settled) != values:
+    resolved = tuple(side if side >= 0 else values // max(others, 1) for side in shape)
+    if items * math.prod(resolved) != values:
         raise StreamtrainError(f"{label} holds {values} values, which are not {items} of shape {list(shape)}")
-    return settled
+    return resolved
 
 
 class _Grouped(Column):
@@ -178,12 +178,12 @@ class _Tensors(_Encoded):
 
     def measure(self, data: bytes, declared: tuple[int, ...]) -> tuple[int, ...]:
         size = len(data)
-        if self.packed:  # a slice at a time, so that the limit is met before the memory is taken
+        if self.packed:  # a slice at a time, so that the limit is checked before memory is allocated
             inflater, size, step = zlib.decompressobj(), 0, 2**24 // _MOST_INFLATED
             for top in range(0, len(data), step):
                 size += len(inflater.decompress(data[top : top + step]))
                 check_size(f"one step of {self.label}", size)
-        return _settled(declared, size // self.dtype.itemsize, 1, self.label)
+        return _resolved_shape(declared, size // self.dtype.itemsize, 1, self.label)
 
     def decode(self, data: bytes, out: np.ndarray) -> None:
         if self.packed:

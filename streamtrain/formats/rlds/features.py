@@ -8,7 +8,7 @@ from typing import Any
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.filetypes.json_files import read_json
 
-# What the first generation of the file calls, by class, the entries that the second calls by key.
+# The class names of the older features.json layout, and the keys that replace them in the newer one.
 _OLD_CLASSES = {
     "FeaturesDict": "featuresDict", "Dataset": "sequence", "Sequence": "sequence", "Tensor": "tensor",
     "Scalar": "tensor", "Image": "image", "Video": "video", "Audio": "audio", "Text": "text",

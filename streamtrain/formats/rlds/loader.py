@@ -28,7 +28,7 @@ _STEPS = "steps/"
 _SHARD = re.compile(r"\.(tfrecord|parquet|array_record|riegeli)-[0-9]+(-of-[0-9]+)?$", re.IGNORECASE)
 _PROBED_EPISODES = 5
 # Observations in some Open X datasets that restate the command, or tell how the episode will end.
-_GIVES_AWAY = re.compile(r"_to_go$|commanded|sequence_length")
+_LEAKS_LABEL = re.compile(r"_to_go$|commanded|sequence_length")
 
 
 class RLDSLoader(FileLoader):
@@ -126,7 +126,7 @@ class RLDSLoader(FileLoader):
         return Example(Record(file, number, Span(0, len(content)), content))
 
     def _length(self, example: Example) -> int:
-        """Records delimit episodes. The flags only count steps, since `is_last` is not always set."""
+        """Count a record's steps. Records delimit episodes; flags cannot, as `is_last` is not always set."""
         for name in sorted(self._steps, key=lambda name: name != "is_first"):
             if (length := count_items(example, _STEPS + name, self._steps[name])) is not None:
                 return length
@@ -145,7 +145,7 @@ class RLDSLoader(FileLoader):
         if name == "language_embedding":
             return True
         is_clock = role(name.rpartition("/")[2]) == "bookkeeping"
-        return role(name) == "observation" and not is_clock and not _GIVES_AWAY.search(name)
+        return role(name) == "observation" and not is_clock and not _LEAKS_LABEL.search(name)
 
     def _first_examples(self) -> Iterator[Example]:
         for key in islice((key for start in self._shards for key in self._keys(start)), _PROBED_EPISODES):
@@ -163,7 +163,7 @@ class RLDSLoader(FileLoader):
         return False
 
     def _head(self, name: str, spec: Spec) -> str:
-        """A single integer is taken for a class, which a gripper's -1 cannot be."""
+        """Return `:mse` for an integer action with negative values, which cannot be a class."""
         if name in self._steps and spec[name].dtype.kind == "i" and spec[name].size == 1:
             with suppress(StreamtrainError):
                 for example in self._first_examples():

@@ -1,4 +1,4 @@
-"""Which TFDS datasets lie under a path, and which of their shards and episodes are present."""
+"""Which TFDS datasets are under a path, and which of their shards and episodes are present."""
 
 import re
 from dataclasses import dataclass
@@ -121,7 +121,7 @@ def _counted(
 
 
 def _count(path: str, is_parquet: bool) -> int:
-    """Damage counts as one more episode, so that it is reported or skipped like any other."""
+    """Count a shard's episodes. Damage counts as one more, so it is reported or skipped like any other."""
     try:
         if is_parquet:
             return Table.at(File.at(path)).rows

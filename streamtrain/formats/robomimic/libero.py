@@ -1,4 +1,4 @@
-"""What sets LIBERO's files apart from robomimic's: upside-down frames, and observations one row late."""
+"""How LIBERO's files differ from robomimic's: upside-down frames, and observations one row late."""
 
 import json
 import re
@@ -28,13 +28,13 @@ class Header(NamedTuple):
 
 
 def header(file: File) -> Header:
-    if remembered := known.get((file, "libero")):
-        return remembered
+    if cached := known.get((file, "libero")):
+        return cached
     convention, problem = (attribute(file, "data", n) for n in ("macros_image_convention", "problem_info"))
     instruction = None
     with suppress(TypeError, ValueError, KeyError):
         words = json.loads(problem)["language_instruction"]
-        instruction = "".join(words).strip('"')  # some files hold it quoted, or as a list of pieces
+        instruction = "".join(words).strip('"')  # some files hold it quoted, or as a list of strings
     found = Header(convention is not None or problem is not None, convention == "opengl", instruction)
     return known.put((file, "libero"), found, 2 * COLUMN_BYTES)
 
@@ -44,7 +44,7 @@ def has_libero_fields(names: Collection[str]) -> bool:
 
 
 def upright(name: str, column: Column) -> Column:
-    """Frames with their rows of pixels reversed; any other field as it is."""
+    """Flip frames vertically. Any other field is returned unchanged."""
     layout = image_layout(name, FieldSpec(column.shape[1:], column.dtype))
     if not layout and not (len(column.shape) >= 3 and _FRAMES.search(name)):
         return column
@@ -52,7 +52,7 @@ def upright(name: str, column: Column) -> Column:
 
 
 def shifted(name: str, column: Column) -> Column:
-    """One row fewer, so that the observation made after action t goes with action t+1.
+    """Drop one row, so that the observation recorded after action t goes with action t+1.
 
     `states` moves with the actions: it is copied from the raw recording, where it precedes its action.
     """

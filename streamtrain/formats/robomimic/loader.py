@@ -28,7 +28,7 @@ _DEMO = re.compile(r"demo_?\d+")
 _PER_STEP = re.compile(
     r"(actions|actions_abs|rewards|dones)$|(states|obs|next_obs|action_dict|datagen_info)(/|$)"
 )
-# MimicGen's record of where a demo came from. Its length differs between demos and is not theirs.
+# MimicGen's record of where a demo came from. Its length varies, and is not the number of steps.
 _PROVENANCE = ("src_demo_inds", "src_demo_labels")
 _OBSERVED = re.compile(r"(next_)?obs(/|$)")
 _PROPRIOCEPTION = re.compile(r"obs/robot\d+_(eef_pos|eef_quat|gripper_qpos)")
@@ -44,9 +44,9 @@ class RobomimicLoader(FileLoader):
 
     Args:
         path: a file, or a folder of such files.
-        flip_frames: whether frames are stored upside down, and are to be turned upright. `auto` goes by
+        flip_frames: whether frames are stored upside down, and are to be turned upright. `auto` follows
             the image convention that LIBERO records in each file.
-        shift_actions: whether each observation was made after its row's action, so that observation t
+        shift_actions: whether each observation was recorded after its row's action, so that observation t
             goes with action t+1. `auto` shifts the files that LIBERO wrote.
     """
 
@@ -79,7 +79,7 @@ class RobomimicLoader(FileLoader):
         if not any(self._demos.values()):
             raise errors[0] if errors else StreamtrainError(f"found no data/demo_<N> groups in {self.path}")
         if foreign:
-            warn(f"left out, having no data/demo_<N> groups: {listing(foreign, 5)}")
+            warn(f"left out files with no data/demo_<N> groups: {listing(foreign, 5)}")
         if len(self._demos) > 1:
             self._reject_conversions()
 
@@ -126,8 +126,8 @@ class RobomimicLoader(FileLoader):
         _add_labels(group, columns)
         flip, shift = self._corrections(group)
         if flip:
-            columns |= _seen_through(libero.upright, {n: c for n, c in columns.items() if _OBSERVED.match(n)})
-        return LazyEpisode(_seen_through(libero.shifted, columns) if shift else columns)
+            columns |= _transformed(libero.upright, {n: c for n, c in columns.items() if _OBSERVED.match(n)})
+        return LazyEpisode(_transformed(libero.shifted, columns) if shift else columns)
 
     def default_fields(self, spec: Spec) -> Defaults:
         allowed = {name: field for name, field in spec.items() if not _NEVER_INPUT.match(name)}
@@ -169,21 +169,21 @@ class RobomimicLoader(FileLoader):
                 )
             if shift:
                 yield (
-                    "Each observation was made after its row's action, so observation t goes with action "
+                    "Each observation was recorded after its row's action, so observation t goes with action "
                     "t+1. To keep the stored rows, use --format-options shift_actions=false."
                 )
             unmarked = libero.has_libero_fields(group.names) and not libero.header(group.file).by_libero
             if unmarked and self._flip_frames is None and self._shift_actions is None:
                 yield (
-                    "These are LIBERO's fields without its attributes, so they are read as stored. If need "
-                    "be, use --format-options flip_frames=true shift_actions=true."
+                    "These are LIBERO's fields without its attributes, so they are read as stored. To read "
+                    "them as LIBERO's, use --format-options flip_frames=true shift_actions=true."
                 )
 
     def _keys(self, name: str, demos: list[str]) -> list[str]:
         return demos if len(self._demos) == 1 else [f"{name}/{demo}" for demo in demos]
 
     def _reject_conversions(self) -> None:
-        """robomimic keeps the raw, low-dimensional and image versions of the same demos side by side."""
+        """Reject two versions of the same demos. robomimic keeps raw, low-dim and image files together."""
         seen: dict[bytes, tuple[str, tuple[str, ...]]] = {}
         for name, demos in self._demos.items():
             try:
@@ -217,12 +217,12 @@ def _per_step(group: Group, name: str) -> Column:
     return decoded(column, f"{group.file.path}: field {name!r}")
 
 
-def _seen_through(change: Callable[[str, Column], Column], columns: dict[str, Column]) -> dict[str, Column]:
+def _transformed(change: Callable[[str, Column], Column], columns: dict[str, Column]) -> dict[str, Column]:
     return {name: Deferred(partial(change, name), column) for name, column in columns.items()}
 
 
 def _add_labels(group: Group, columns: dict[str, Column]) -> None:
-    """What attributes say of a whole demo: LIBERO's instruction, and Isaac Lab's verdict."""
+    """Add a demo's HDF5 attributes as fields: LIBERO's instruction, and Isaac Lab's success flag."""
     labels = {"language_instruction": libero.header(group.file).instruction}
     if _is_isaac_lab(group.names):
         labels["success"] = attribute(group.file, group.prefix, "success")

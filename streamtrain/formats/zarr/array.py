@@ -89,7 +89,7 @@ class ZarrArray(Column):
             row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
             return spilled.read(start * row_bytes, stop * row_bytes).view(self.dtype).reshape(shape)
         chunk = np.atleast_1d(self._decode(key))
-        if stop - start == len(chunk):  # used up, as a single frame is; keeping it would evict shared ones
+        if stop - start == len(chunk):  # read whole, like a single frame; caching it would evict shared ones
             return chunk
         if self.stored.hasobject:
             _chunks.put(identity, chunk, chunk.size * _TEXT_BYTES)

@@ -80,7 +80,7 @@ def decode_v2(
 
 
 def decode_v3(data: bytes, header: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:
-    """zarr is shown an array that consists of this one chunk, so it touches no file."""
+    """Decode a Zarr 3 chunk. zarr gets an in-memory array of this one chunk, so it opens no file."""
     zarr = require("zarr", "zarr", _PURPOSE)
     alone = {name: header[name] for name in ("data_type", "chunk_grid", "fill_value", "codecs")}
     alone |= {"zarr_format": 3, "node_type": "array", "shape": shape, "chunk_key_encoding": {"name": "v2"}}

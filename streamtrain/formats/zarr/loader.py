@@ -22,7 +22,7 @@ from streamtrain.formats.zarr.store import ENDS, FolderStore, Store, ZipStore, z
 from streamtrain.formats.zarr.videos import camera_column, cameras_in
 from streamtrain.storage.files import Location, exists, is_folder
 
-_PROBED = 8  # zips to detect the format
+_PROBED_ZIPS = 8
 # Contacts result from the action, `stage` is the operator's mark, and UMI repeats each demo's first and
 # last pose on all its rows.
 _NEVER_INPUT = re.compile(r"n_contacts|stage|.*demo_(start|end)_pose")
@@ -46,7 +46,7 @@ class ZarrLoader(FileLoader):
         fill_missing = choice("missing_chunks", missing_chunks, ("error", "fill")) == "fill"
         self._buffers: dict[str, _Buffer] = {}
         self._errors: dict[str, str] = {}  # stores that cannot be opened
-        for place in _places(self.path):
+        for place in _candidates(self.path):
             name = place.relative_to(self.path).as_posix() if self.path in place.parents else place.name
             try:
                 stores: Sequence[Store] = [FolderStore(place)] if is_folder(place) else zip_stores(place)
@@ -77,7 +77,7 @@ class ZarrLoader(FileLoader):
         zips = [path for path in survey.ending(".zip") if path == survey.path or not _is_hdf5_cache(path)]
         if any(map(_named_as_store, zips)):
             return True
-        for path in zips[:_PROBED]:
+        for path in zips[:_PROBED_ZIPS]:
             with suppress(StreamtrainError):
                 if zip_stores(path):
                     return True
@@ -94,7 +94,7 @@ class ZarrLoader(FileLoader):
         return keys
 
     def list_splits(self) -> Mapping[str, Sequence[str]]:
-        """By folders called `train` and `val`, or by stores called `train.zarr` and `val.zarr`."""
+        """The splits given by folders called `train` and `val`, or stores such as `train.zarr`."""
         plain = {re.sub(r"(?i)(\.zarr)?(\.zip)?/", "/", key, count=1): key for key in self.list_episodes()}
         return {name: [plain[key] for key in keys] for name, keys in splits_by_folder(plain).items()}
 
@@ -121,7 +121,7 @@ class ZarrLoader(FileLoader):
         return Defaults(inputs, (), notes=(note,))
 
     def _drop_copies(self) -> None:
-        """A download often lies beside what was unpacked from it, and a recording beside its cache."""
+        """Leave out a zip whose episodes are also in a folder, such as a download or a recording's cache."""
         folders = [buffer for buffer in self._buffers.values() if isinstance(buffer.store, FolderStore)]
         copies = [name for name, buffer in self._buffers.items() if any(map(buffer.is_zip_of, folders))]
         for name in copies:
@@ -225,7 +225,7 @@ def _enclosing(path: Path) -> Path | None:
     return None
 
 
-def _places(path: Path) -> Iterator[Path]:
+def _candidates(path: Path) -> Iterator[Path]:
     """The folders that are stores, and the files that may be zips of some."""
     if (store := _enclosing(path)) or not is_folder(path):
         yield store or path
@@ -242,5 +242,5 @@ def _named_as_store(path: Path) -> bool:
 
 
 def _is_hdf5_cache(path: Path) -> bool:
-    """Diffusion Policy leaves `image.hdf5.zarr.zip` beside the robomimic file that it trained on."""
+    """Whether this is the cache, such as `image.hdf5.zarr.zip`, that Diffusion Policy leaves beside HDF5."""
     return path.name.endswith(".hdf5.zarr.zip") and exists(str(path).removesuffix(".zarr.zip"))

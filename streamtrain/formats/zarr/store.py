@@ -38,7 +38,7 @@ class FolderStore:
         return f"{self.path}/{key}"
 
     def version(self, key: str) -> Hashable | None:
-        """What to cache the file's content by, or None if it is absent."""
+        """The cache key for a file's content, or None if the file is absent."""
         return File.at(self.name(key)) if exists(self.name(key)) else None
 
     def read(self, key: str) -> bytes:
@@ -70,7 +70,7 @@ class FolderStore:
 
 
 class ZipStore:
-    """The members under `prefix`. Their places are packed into arrays, which travel with the loader."""
+    """A store under `prefix` in a zip. Member offsets are packed into arrays, since the loader is pickled."""
 
     def __init__(self, file: File, prefix: str, members: dict[str, zipfile.ZipInfo]) -> None:
         self.path = as_path(file.path)

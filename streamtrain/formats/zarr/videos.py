@@ -12,7 +12,7 @@ from streamtrain.formats.filetypes.video import Timeline, VideoColumn, video_fil
 
 _PROBED = 8  # folders of videos, to learn the cameras
 _CLOCK_SLACK = 1e-3  # seconds
-_MOST_HELD_STEPS = 10  # for which a video's last frame may stand in, as in Diffusion Policy's reader
+_MOST_HELD_STEPS = 10  # steps that may repeat a video's last frame, as in Diffusion Policy's reader
 
 
 def cameras_in(videos: Path) -> dict[str, str]:
@@ -30,13 +30,13 @@ def camera_column(length: int, timestamps: Column | None, path: str) -> Column:
 
 
 def _frames_of_steps(path: str, length: int, timestamps: Column | None, line: Timeline) -> np.ndarray | range:
-    """The cameras run faster than the control loop. A step sees the first frame from its time on."""
+    """Give each step the first frame at or after its time. The cameras run faster than the control loop."""
     if len(line) == length:
         return range(length)
     mismatch = f"{path} has {len(line)} frames for {length} steps"
     times = np.zeros(0) if timestamps is None else timestamps.read().astype(np.float64).ravel()
     if len(times) != length or not np.all(np.diff(times) > 0):
-        raise StreamtrainError(f"{mismatch}, and there is no rising `timestamp` field to match them by")
+        raise StreamtrainError(f"{mismatch}, and there is no increasing `timestamp` field to match them by")
     numbers = line.first_from(times - times[0] + line.seconds(0) - _CLOCK_SLACK)
     if (late := np.count_nonzero(numbers == len(line))) > _MOST_HELD_STEPS:
         raise StreamtrainError(f"{mismatch}, and ends {late} steps before the episode does")

@@ -165,7 +165,7 @@ def test_open_files_and_layouts_are_bounded(tmp_path, monkeypatch):
     assert len(files.known._entries) < 20
 
 
-def test_lru_forgets_the_least_recently_used():
+def test_lru_evicts_the_least_recently_used():
     lru = Lru(10)
     for key in "abc":
         lru.put(key, key, 4)

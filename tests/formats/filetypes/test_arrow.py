@@ -70,11 +70,11 @@ def test_nulls_and_other_types():
 def test_damage_gives_values_or_a_message(tmp_path, suffix):
     sound = np.frombuffer(write(tmp_path / f"sound{suffix}").read_bytes(), np.uint8)
     rng = np.random.default_rng(0)
-    for trial in range(150):
+    for attempt in range(150):
         data = sound.copy()
         data[rng.integers(len(data), size=3)] = rng.integers(256, size=3)
-        (tmp_path / f"{trial}{suffix}").write_bytes(data.tobytes())
+        (tmp_path / f"{attempt}{suffix}").write_bytes(data.tobytes())
         with contextlib.suppress(st.StreamtrainError):
-            table = Table.at(File.at(tmp_path / f"{trial}{suffix}"))
+            table = Table.at(File.at(tmp_path / f"{attempt}{suffix}"))
             for name in table.types:
                 table.column(name).read()

@@ -96,7 +96,7 @@ def test_containers_that_recorders_use(tmp_path):
         pickle.NONE + pickle.PUT + b"2000000\n",
     ],
 )
-def test_claims_that_the_file_cannot_bear_out(tmp_path, claim):
+def test_declared_sizes_that_exceed_the_file(tmp_path, claim):
     start = pickle.dumps([np.arange(3), "text", *range(3000)], 2)[:-1]
     with pytest.raises(StreamtrainError, match=r"a\.pkl is truncated or damaged.*it claims"):
         read(tmp_path, start + claim + pickle.STOP)

@@ -52,7 +52,7 @@ def test_any_window_has_its_own_frames(tmp_path, kind):
     np.testing.assert_allclose(seconds - seconds[0], (ticks - ticks[0]) / 10, atol=1e-3)
 
 
-def test_a_window_costs_its_length_and_opening_nothing(tmp_path, decoded):
+def test_opening_decodes_nothing_and_a_window_decodes_about_its_length(tmp_path, decoded):
     column = column_of(write_video(tmp_path / "a.mp4", range(250), g="10"), 250)
     assert column.shape == (250, 32, 32, 3) and len(column.numbers) == 250 and not decoded
     for start in (205, 17, 120):
