@@ -87,7 +87,7 @@ def test_home_and_relative_paths_become_absolute(tmp_path, monkeypatch):
         ("demos", {"shift_actions": "perhaps"}, "true, false or auto"),
         ("demos", {"mirrored": "auto"}, "mirrored is true or false, not 'auto'"),
         ("demos", {"format": "csv", "encoding": 8}, "unknown encoding '8'"),
-        ("other", {}, r"Known formats: rlbench, .*, pickles, csv\. "),
+        ("other", {}, rf"Known formats: {', '.join(FORMATS)}\. "),
         ("demos", {"fields": ["acton"]}, "Did you mean action"),
     ],
 )
