@@ -1,10 +1,11 @@
-"""Kill loaders and the trainer at random moments, and check that the run ends as if left alone.
+"""Kill loaders and the trainer at random moments, and check that the run ends with the same results.
 
     python benchmarks/chaos.py [--kills 100] [--seed 0]
 
 It trains the same small model twice, with dropout, augmentation and windows. The second time it kills a
 loader or the trainer after every few updates, and resumes with another number of loaders. The exit status
-is 0 only if weights, history and the account of episodes are identical, and nothing is left behind.
+is 0 only if the weights, history and episode table are identical, and no process, temporary file or shared
+memory is left behind.
 """
 
 import argparse
@@ -28,13 +29,13 @@ from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
 
 UPDATES_PER_KILL = 30
-SPARE_UPDATES = 100  # after the last kill's turn, so that the run cannot end before it
+SPARE_UPDATES = 100  # extra updates, so that the run cannot end before the last kill
 TRAINER_SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 
 
 class Episodes(st.EpisodeLoader):
-    """Slow enough that loaders are often killed in the middle of a load."""
+    """Random episodes, loaded slowly enough that loaders are often killed in the middle of a load."""
 
     def list_episodes(self) -> list[str]:
         return [str(number) for number in range(60)]
@@ -51,7 +52,7 @@ class Episodes(st.EpisodeLoader):
 
 
 class Run:
-    """One run folder, and the trainer that is working on it now."""
+    """A run folder, and the trainer process that is currently writing it."""
 
     def __init__(self, folder: Path, updates: int) -> None:
         self.folder = folder
@@ -70,6 +71,9 @@ class Run:
                 [*command, "--workers", str(workers)], stdout=log, stderr=log, cwd=Path(__file__).parent
             )
 
+    def log_tail(self) -> str:
+        return self.log.read_text()[-3000:]
+
     def loaders(self) -> list[psutil.Process]:
         found = []
         for child in psutil.Process(self.trainer.pid).children():
@@ -79,22 +83,22 @@ class Run:
         return found
 
     def wait_for(self, update: int) -> list[psutil.Process]:
-        """Until a checkpoint has reached `update`, and there are loaders, which are returned."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        """Wait until a checkpoint has reached `update` and loaders are running. Return the loaders."""
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         checkpoints = Checkpoints(RunFolder(self.folder))
         while self.trainer.poll() is None and time.monotonic() < deadline:
             if max(checkpoints.updates(), default=-1) >= update and (loaders := self.loaders()):
                 return loaders
             time.sleep(0.01)
         self.trainer.kill()
-        sys.exit(f"the trainer ended or hung before update {update}:\n{self.log.read_text()[-3000:]}")
+        sys.exit(f"the trainer ended or hung before update {update}:\n{self.log_tail()}")
 
     def end(self, number: int | None = None) -> int:
         """Wait for the trainer, after a signal if one is given, and count the loaders that outlive it."""
         loaders = self.loaders()
         if number is not None:
             self.trainer.send_signal(number)
-        status = self.trainer.wait(PATIENCE_SECONDS)
+        status = self.trainer.wait(TIMEOUT_SECONDS)
         deadline = time.monotonic() + 5
         while any(map(is_alive, loaders)) and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -126,7 +130,7 @@ def disturb(run: Run, kills: int, rng: random.Random) -> Counter[str]:
         number = rng.choice(TRAINER_SIGNALS)
         status = run.end(number)
         if status not in (-number, 128 + number):
-            sys.exit(f"exit status {status} after {number.name}:\n{run.log.read_text()[-3000:]}")
+            sys.exit(f"exit status {status} after {number.name}:\n{run.log_tail()}")
         counts[f"trainer {number.name}"] += 1
         run.start(rng.randint(1, 3))
     return counts
@@ -136,36 +140,41 @@ def shared_memory() -> set[str]:
     return set(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else set()
 
 
-def compare(calm: Run, wild: Run) -> dict[str, bool]:
-    first, second = (Checkpoints(RunFolder.open(run.folder)).load().arrays for run in (calm, wild))
+def compare(reference: Run, disturbed: Run) -> dict[str, bool]:
+    first, second = (Checkpoints(RunFolder.open(run.folder)).load().arrays for run in (reference, disturbed))
     checks = {
         f"same {owner}": [array.tobytes() for array in first[owner]]
         == [array.tobytes() for array in second[owner]]
         for owner in ("weights", "optimizer")
     }
     for name in ("history.csv", "episodes.csv", "evaluation.csv"):
-        checks[f"same {name}"] = (calm.folder / name).read_bytes() == (wild.folder / name).read_bytes()
+        checks[f"same {name}"] = (reference.folder / name).read_bytes() == (
+            disturbed.folder / name
+        ).read_bytes()
     return checks | {
-        "no loader left": not wild.survivors,
-        "no draft left": not list(wild.folder.rglob(".draft*")),
+        "no loader left": not disturbed.survivors,
+        "no draft left": not list(disturbed.folder.rglob(".draft*")),
     }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--kills", type=int, default=100, help="number of processes to kill")
+    parser.add_argument("--seed", type=int, default=0, help="seed that chooses which to kill, and when")
     arguments = parser.parse_args()
     updates = arguments.kills * UPDATES_PER_KILL + SPARE_UPDATES
     before = shared_memory()
     with tempfile.TemporaryDirectory() as folder:
-        calm, wild = Run(Path(folder, "calm"), updates), Run(Path(folder, "wild"), updates)
-        calm.start(workers=2)
-        statuses = [calm.end()]
-        counts = disturb(wild, arguments.kills, random.Random(arguments.seed))
-        if any([*statuses, wild.end()]):
-            sys.exit(f"a run failed:\n{calm.log.read_text()[-3000:]}\n{wild.log.read_text()[-3000:]}")
-        checks = compare(calm, wild) | {"no shared memory left": shared_memory() <= before}
+        reference, disturbed = (
+            Run(Path(folder, "reference"), updates),
+            Run(Path(folder, "disturbed"), updates),
+        )
+        reference.start(workers=2)
+        statuses = [reference.end()]
+        counts = disturb(disturbed, arguments.kills, random.Random(arguments.seed))
+        if any([*statuses, disturbed.end()]):
+            sys.exit(f"a run failed:\n{reference.log_tail()}\n{disturbed.log_tail()}")
+        checks = compare(reference, disturbed) | {"no shared memory left": shared_memory() <= before}
     print(json.dumps({"updates": updates, "kills": counts, "checks": checks}, indent=2))
     return 0 if all(checks.values()) else 1
 

@@ -1,7 +1,8 @@
-"""MiniGrid-MemoryS13: see an object, walk down a corridor, and turn to its like."""
+"""MiniGrid-MemoryS13: see an object, walk down a corridor, and turn towards the matching object."""
 
-from harness.closed_loop import Study, need, parser_for, record_demos, run_main
-from harness.grids import MemoryExpert
+from harness.closed_loop import Study, parser_with_setups, record_demos, require_package
+from harness.minigrid_experts import MemoryExpert
+from harness.output import run_main
 
 ENV, DEMOS = "MiniGrid-MemoryS13-v0", 200
 SHARED = {
@@ -20,8 +21,8 @@ SETUPS = {"gru": {**SHARED, "memory": "gru"}, "no-memory": {**SHARED, "memory": 
 
 
 def main() -> None:
-    arguments = parser_for(__doc__, SETUPS, list(SETUPS)).parse_args()
-    need("minigrid", "minigrid")
+    arguments = parser_with_setups(__doc__, SETUPS, list(SETUPS)).parse_args()
+    require_package("minigrid", "minigrid")
     import gymnasium
 
     study = Study(arguments)

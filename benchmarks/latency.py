@@ -1,6 +1,6 @@
-"""How long one whole `policy(observation)` call takes, for the default network: an LSTM of 128 units.
+"""Measure one whole `policy(observation)` call of the default network, an LSTM of 128 units.
 
-The rivals take turns within one process. It needs streamtrain[litert,onnx].
+The runtimes are timed in turn, within one process. It needs the `litert` and `onnx` extras.
 """
 
 import argparse
@@ -32,8 +32,8 @@ def trained(folder: Path) -> Path:
     return st.Trainer(folder / "episodes", run_dir=folder / "run", quiet=True, **settings).fit()
 
 
-def rivals(run: Path) -> dict[str, Call]:
-    """Each takes one observation as NumPy, and gives the action as NumPy."""
+def runtimes(run: Path) -> dict[str, Call]:
+    """Return one function per runtime. Each takes an observation and returns the action, both as NumPy."""
     import keras
     import tensorflow as tf
 
@@ -74,8 +74,8 @@ def timed(
     }
 
 
-def growth(call: Call, rows: np.ndarray, steps: int) -> int:
-    """Of the process's resident memory, in bytes."""
+def memory_growth(call: Call, rows: np.ndarray, steps: int) -> int:
+    """Return how many bytes the process's resident memory grows over `steps` calls."""
     before = psutil.Process().memory_info().rss
     for step in range(steps):
         call(rows[step % len(rows)])
@@ -84,19 +84,23 @@ def growth(call: Call, rows: np.ndarray, steps: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=10, help="rounds")
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each rival in each round")
-    parser.add_argument("--steps", type=int, default=1_000_000, help="over which memory is watched")
+    parser.add_argument("--repeats", type=int, default=10, help="number of rounds")
+    parser.add_argument("--seconds", type=float, default=1.0, help="time per runtime in each round")
+    parser.add_argument(
+        "--steps", type=int, default=1_000_000, help="steps over which memory growth is measured"
+    )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     arguments = parser.parse_args()
     rows = np.random.default_rng(1).normal(size=(1000, INPUTS)).astype(np.float32)
     with tempfile.TemporaryDirectory(prefix="streamtrain-") as folder:
-        calls = rivals(trained(Path(folder)))
+        calls = runtimes(trained(Path(folder)))
         results = timed(calls, rows, arguments.repeats, arguments.seconds)
-        grown = {name: growth(calls[name], rows, arguments.steps) for name in ("LiteRT", "ONNX Runtime")}
+        grown = {
+            name: memory_growth(calls[name], rows, arguments.steps) for name in ("LiteRT", "ONNX Runtime")
+        }
     for result in results.values():
-        for rival in ("model.predict", "tf.function"):
-            result[f"faster than {rival}"] = results[rival]["median_ms"] / result["median_ms"]
+        for baseline in ("model.predict", "tf.function"):
+            result[f"faster than {baseline}"] = results[baseline]["median_ms"] / result["median_ms"]
     if arguments.json:
         print(
             json.dumps({"latency": results, "steps": arguments.steps, "memory_growth_bytes": grown}, indent=2)

@@ -1,9 +1,9 @@
-"""What DAgger, PPO and DQN reach with their default settings, and PPO's speed beside Stable-Baselines3.
+"""Measure DAgger, PPO and DQN with their default settings, and PPO's speed against Stable-Baselines3.
 
     python benchmarks/online.py [--only cartpole taxi] [--seeds N]
 
-Results are those of the final policy, acting greedily, on seeds that training did not use.
-It needs streamtrain[envs], and for `speed` also stable-baselines3.
+Results are for the final policy, acting greedily, on seeds that training did not use.
+It needs the `envs` extra, and for `speed` also stable-baselines3.
 """
 
 import json
@@ -18,8 +18,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness import race, tasks
-from harness.closed_loop import need, run_main, study_parser
+from harness import tasks
+from harness.closed_loop import require_package, study_parser
+from harness.output import run_main
+from harness.time_to_threshold import ReturnThreshold, stable_baselines_ppo, stopping_at, streamtrain_ppo
 
 import streamtrain as st
 from streamtrain.envs import cartpole
@@ -29,11 +31,14 @@ from streamtrain.storage.tables import read_csv
 
 Figures = dict[str, float]
 
-SPARING = {"workers": 0, "rollout_at": [0], "rollout_episodes": 1}  # none of which changes what is learned
+# These save time, and do not change what is learned.
+TIME_SAVERS = {"workers": 0, "rollout_at": [0], "rollout_episodes": 1}
 
 
 @dataclass(frozen=True)
-class Bench:
+class StudyContext:
+    """The folder, seed and evaluation settings of one run of a study."""
+
     folder: Path
     seed: int
     episodes: int
@@ -42,7 +47,11 @@ class Bench:
 
     def learn(self, algorithm: Callable[..., Path], env: Any, name: str = "run", **settings: Any) -> Path:
         return algorithm(
-            env, run_dir=self.folder / name, seed=self.seed, quiet=True, **SPARING | settings | self.changes
+            env,
+            run_dir=self.folder / name,
+            seed=self.seed,
+            quiet=True,
+            **TIME_SAVERS | settings | self.changes,
         )
 
     def measure(self, run: Path, env: Any, figure: str = "mean_return") -> float:
@@ -56,71 +65,80 @@ class Bench:
         return st.Trainer(self.folder / "demos", run_dir=self.folder / "clone", **shape | settings).fit()
 
 
-def ppo_return(env: Any, **settings: Any) -> Callable[[Bench], Figures]:
-    def study(bench: Bench) -> Figures:
-        run = bench.learn(st.ppo, env, **settings)
-        return {"return": bench.measure(run, env), "steps": float(read_csv(run / "history.csv")[-1]["steps"])}
+def ppo_return(env: Any, **settings: Any) -> Callable[[StudyContext], Figures]:
+    def study(context: StudyContext) -> Figures:
+        run = context.learn(st.ppo, env, **settings)
+        return {
+            "return": context.measure(run, env),
+            "steps": float(read_csv(run / "history.csv")[-1]["steps"]),
+        }
 
     return study
 
 
-def speed(bench: Bench) -> Figures:
+def speed(context: StudyContext) -> Figures:
     figures = {}
-    for name, runner in (("streamtrain", race.ours), ("Stable-Baselines3", race.theirs)):
+    for name, runner in (("streamtrain", streamtrain_ppo), ("Stable-Baselines3", stable_baselines_ppo)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            found = fresh.submit(runner, bench.folder / "run", bench.seed).result()
+            found = fresh.submit(runner, context.folder / "run", context.seed).result()
         figures |= {f"{figure}, {name}": value for figure, value in found.items()}
     return figures
 
 
-def dagger(bench: Bench) -> Figures:
+def dagger(context: StudyContext) -> Figures:
     env = cartpole.make_env
-    clone = bench.clone(env, {"episodes": 20}, memory="gru", window=50, updates=1000, learning_rate=3e-3)
-    run = bench.learn(
-        st.dagger, env, expert=cartpole.expert, dataset=bench.folder / "demos", init_from=clone, steps=20_000
+    clone = context.clone(env, {"episodes": 20}, memory="gru", window=50, updates=1000, learning_rate=3e-3)
+    run = context.learn(
+        st.dagger,
+        env,
+        expert=cartpole.expert,
+        dataset=context.folder / "demos",
+        init_from=clone,
+        steps=20_000,
     )
     return {
-        "success, cloned": bench.measure(clone, env, "success_rate"),
-        "success, after DAgger": bench.measure(run, env, "success_rate"),
+        "success, cloned": context.measure(clone, env, "success_rate"),
+        "success, after DAgger": context.measure(run, env, "success_rate"),
     }
 
 
 def from_a_clone(
     env: Any, demos: dict[str, Any], cloning: dict[str, Any], goal: tuple[float, int], steps: int
-) -> Callable[[Bench], Figures]:
-    def study(bench: Bench) -> Figures:
-        clone = bench.clone(env, demos, memory="none", **cloning)
-        figures = {"return, cloned": bench.measure(clone, env)}
+) -> Callable[[StudyContext], Figures]:
+    def study(context: StudyContext) -> Figures:
+        clone = context.clone(env, demos, memory="none", **cloning)
+        figures = {"return, cloned": context.measure(clone, env)}
         for name, start in (("from the clone", clone), ("from scratch", None)):
-            finish = race.Finish(*goal)
-            bench.learn(st.ppo, env, name, init_from=start, steps=steps, callbacks=[race.stopping_at(finish)])
+            threshold = ReturnThreshold(*goal)
+            context.learn(st.ppo, env, name, init_from=start, steps=steps, callbacks=[stopping_at(threshold)])
             figures[f"steps to {goal[0]}, {name}"] = (
-                finish.figures["steps"] if finish.is_reached else math.inf
+                threshold.figures["steps"] if threshold.is_reached else math.inf
             )
         return figures
 
     return study
 
 
-def cue(bench: Bench) -> Figures:
+def cue(context: StudyContext) -> Figures:
     runs = {
-        memory: bench.learn(st.dqn, tasks.Cue, memory, memory=memory, steps=10_000)
+        memory: context.learn(st.dqn, tasks.Cue, memory, memory=memory, steps=10_000)
         for memory in ("gru", "none")
     }
     return {
-        f"success, memory {name}": bench.measure(run, tasks.Cue, "success_rate") for name, run in runs.items()
+        f"success, memory {name}": context.measure(run, tasks.Cue, "success_rate")
+        for name, run in runs.items()
     }
 
 
-def guided(bench: Bench) -> Figures:
+def guided(context: StudyContext) -> Figures:
     figures = {}
     for name, guide in (("guided", tasks.lock_guide), ("alone", None)):
-        run = bench.learn(st.dqn, tasks.Lock, name, guide=guide, streak=10, steps=30_000)
+        run = context.learn(st.dqn, tasks.Lock, name, guide=guide, streak=10, steps=30_000)
         figures[f"steps to 10 unaided wins, {name}"] = float(read_csv(run / "history.csv")[-1]["steps"])
     return figures
 
 
-STUDIES: dict[str, Callable[[Bench], Figures]] = {
+STUDIES: dict[str, Callable[[StudyContext], Figures]] = {
     "cartpole": ppo_return("CartPole-v1", steps=95_000),
     "hidden-velocities": ppo_return(cartpole.make_env, steps=100_000, memory="gru"),
     "pendulum": ppo_return("Pendulum-v1", steps=60_000),
@@ -142,35 +160,39 @@ STUDIES: dict[str, Callable[[Bench], Figures]] = {
 }
 
 
-def measured(name: str, bench: Bench) -> Figures:
-    figures = STUDIES[name](bench)
-    print(f"{name}, seed {bench.seed}: {figures}", file=sys.stderr, flush=True)
+def measured(name: str, context: StudyContext) -> Figures:
+    figures = STUDIES[name](context)
+    print(f"{name}, seed {context.seed}: {figures}", file=sys.stderr, flush=True)
     return figures
 
 
 def main() -> None:
     parser = study_parser(__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(STUDIES), default=list(STUDIES))
-    parser.add_argument("--jobs", type=int, default=2, help="runs at once; `speed` always runs alone")
+    parser.add_argument(
+        "--only", nargs="+", choices=list(STUDIES), default=list(STUDIES), help="studies to run"
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=2, help="number of runs at a time; `speed` always runs alone"
+    )
     arguments = parser.parse_args()
     if "speed" in arguments.only:  # it runs last, and failing then would lose the other results
-        need("stable_baselines3", "stable-baselines3")
+        require_package("stable_baselines3", "stable-baselines3")
     changes = read_config(arguments.config) if arguments.config else {}
     results: dict[str, dict[str, list[float]]] = {name: {} for name in arguments.only}
     with tempfile.TemporaryDirectory(prefix="streamtrain-") as scratch:
-        folder, trial = arguments.out or Path(scratch), (arguments.episodes, arguments.first_seed)
-        benches = {
-            (name, seed): Bench(folder / f"{name}-{seed}", seed, *trial, changes)
+        folder, evaluation = arguments.out or Path(scratch), (arguments.episodes, arguments.first_seed)
+        contexts = {
+            (name, seed): StudyContext(folder / f"{name}-{seed}", seed, *evaluation, changes)
             for name in arguments.only
             for seed in range(arguments.seeds)
         }
         with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
             untimed = {
-                key: pool.submit(measured, key[0], it) for key, it in benches.items() if key[0] != "speed"
+                key: pool.submit(measured, key[0], it) for key, it in contexts.items() if key[0] != "speed"
             }
-        for key, bench in benches.items():
+        for key, context in contexts.items():
             for figure, value in (
-                untimed[key].result() if key in untimed else measured(key[0], bench)
+                untimed[key].result() if key in untimed else measured(key[0], context)
             ).items():
                 results[key[0]].setdefault(figure, []).append(value)
     rows = [

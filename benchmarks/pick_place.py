@@ -1,10 +1,11 @@
-"""Meta-World pick-place from state, cloned from 50 demos of the scripted expert that it ships."""
+"""Meta-World pick-place from state, cloned from 50 demos of Meta-World's scripted expert."""
 
 import warnings
 from typing import Any
 
 import numpy as np
-from harness.closed_loop import Study, need, parser_for, record_demos, run_main
+from harness.closed_loop import Study, parser_with_setups, record_demos, require_package
+from harness.output import run_main
 
 DEMOS = 50
 SETUPS = {
@@ -24,7 +25,7 @@ SETUPS = {
 
 
 def make_env() -> Any:
-    """Each seed has its own places for the puck and the goal, where Meta-World's own tasks repeat 50."""
+    """Make an environment whose seed places the puck and the goal. Meta-World's ids repeat 50 layouts."""
     import gymnasium
     from metaworld.env_dict import ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE
 
@@ -39,13 +40,13 @@ def make_env() -> Any:
 
 
 def main() -> None:
-    arguments = parser_for(__doc__, SETUPS, list(SETUPS)).parse_args()
-    need("metaworld", "metaworld")
+    arguments = parser_with_setups(__doc__, SETUPS, list(SETUPS)).parse_args()
+    require_package("metaworld", "metaworld")
     from metaworld.policies import SawyerPickPlaceV3Policy
 
     study, expert = Study(arguments), SawyerPickPlaceV3Policy()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Constant")  # that the expert's commands get clipped
+        warnings.filterwarnings("ignore", "Constant")  # the warning that the expert's commands are clipped
         demos = record_demos(
             study.folder / "demos",
             make_env(),

@@ -1,14 +1,16 @@
 """MiniGrid-DoorKey-8x8 from the agent's own view in pixels: fetch the key, open the door, reach the goal.
 
-The same demos train our encoder, a frozen pretrained one, and for comparison a policy on the true cells.
+The same demos train three policies: with the default encoder, with a frozen pretrained encoder, and for
+comparison on the true grid cells.
 """
 
 import subprocess
 import sys
 from typing import Any
 
-from harness.closed_loop import Study, need, parser_for, record_demos, run_main
-from harness.grids import door_key_expert
+from harness.closed_loop import Study, parser_with_setups, record_demos, require_package
+from harness.minigrid_experts import door_key_expert
+from harness.output import run_main
 
 DEMOS, NOISE = 400, 0.15
 SHARED = {
@@ -40,10 +42,15 @@ def make_env() -> Any:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, SETUPS, list(SETUPS))
-    parser.add_argument("--encoder", default="hf://timm/resnet18.a1_in1k", metavar="PRESET|FILE.keras")
+    parser = parser_with_setups(__doc__, SETUPS, list(SETUPS))
+    parser.add_argument(
+        "--encoder",
+        default="hf://timm/resnet18.a1_in1k",
+        metavar="PRESET|FILE.keras",
+        help="the pretrained encoder",
+    )
     arguments = parser.parse_args()
-    need("minigrid", "minigrid")
+    require_package("minigrid", "minigrid")
     study = Study(arguments)
     demos = record_demos(study.folder / "demos", make_env(), door_key_expert, DEMOS, NOISE)
     for name in arguments.setups:

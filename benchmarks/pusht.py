@@ -1,4 +1,4 @@
-"""Push-T from state: the 206 human demos of Diffusion Policy (Chi et al., 2023), played in gym-pusht.
+"""Push-T from state: the 206 human demos of Diffusion Policy (Chi et al., 2023), evaluated in gym-pusht.
 
 The score is the mean over episodes of the best reward within 300 steps.
 """
@@ -6,7 +6,8 @@ The score is the mean over episodes of the best reward within 300 steps.
 from typing import Any
 
 import numpy as np
-from harness.closed_loop import Study, need, parser_for, run_main
+from harness.closed_loop import Study, parser_with_setups, require_package
+from harness.output import run_main
 
 from streamtrain.formats import ZarrLoader
 
@@ -51,7 +52,7 @@ SETUPS = {
 
 
 def features(state: np.ndarray) -> np.ndarray:
-    """Both positions, the block's angle as sine and cosine, and the way from the pusher to the block."""
+    """The inputs: both positions, the block's angle as sine and cosine, and the pusher-block offset."""
     pusher, block, angle = state[..., 0:2], state[..., 2:4], state[..., 4:5]
     return np.concatenate([pusher, block, np.sin(angle), np.cos(angle), block - pusher], -1, dtype=np.float32)
 
@@ -70,10 +71,10 @@ def make_env(render_mode: str | None = "rgb_array") -> Any:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, SETUPS, ["flow"])
+    parser = parser_with_setups(__doc__, SETUPS, ["flow"])
     parser.add_argument("--episodes-dir", metavar="PATH", required=True, help="the demos, as a Zarr buffer")
     arguments = parser.parse_args()
-    need("gym_pusht", "gym-pusht 'pymunk<7'")
+    require_package("gym_pusht", "gym-pusht 'pymunk<7'")
     study = Study(arguments)
     for name in arguments.setups:
         study.run(name, Demos(arguments.episodes_dir), SETUPS[name], make_env)

@@ -1,4 +1,4 @@
-"""The README's image: a run of `pusht.py --out DIR` on the first three test seeds, whatever comes of them.
+"""Draw the README's image: a run of `pusht.py --out DIR` on the first three test seeds, however they end.
 
 python benchmarks/pusht_figure.py DIR/flow-0 docs/pusht.png
 """
@@ -16,8 +16,8 @@ from streamtrain.workflows.rollout import DEFAULT_SEED
 EPISODES, FRAMES = 3, 8
 
 
-def best_part(policy: Any, seed: int) -> tuple[list[np.ndarray], float]:
-    """The frames up to the best reward, and that reward."""
+def frames_until_best(policy: Any, seed: int) -> tuple[list[np.ndarray], float]:
+    """Run one episode. Return its frames up to the best reward, and that reward."""
     env = make_env()
     observation, _ = env.reset(seed=seed)
     policy.reset(seed)
@@ -32,13 +32,13 @@ def best_part(policy: Any, seed: int) -> tuple[list[np.ndarray], float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("run")
-    parser.add_argument("image")
+    parser.add_argument("run", help="the run folder")
+    parser.add_argument("image", help="the image file to write")
     arguments = parser.parse_args()
     policy = st.load_policy(arguments.run)
     figure = Figure((1.2 * FRAMES, 1.35 * EPISODES), dpi=100, layout="constrained")
     for seed, panels in enumerate(figure.subplots(EPISODES, FRAMES), DEFAULT_SEED):
-        frames, score = best_part(policy, seed)
+        frames, score = frames_until_best(policy, seed)
         for axes, step in zip(panels, np.linspace(0, len(frames) - 1, FRAMES).astype(int), strict=True):
             axes.imshow(frames[step])
             axes.set_axis_off()

@@ -1,19 +1,18 @@
-"""How fast streamtrain trains, and how its stream copes with longer and more episodes.
+"""Measure how fast streamtrain trains, and how its stream copes with longer and more episodes.
 
     python benchmarks/training.py [--only update fit] [--quick]
 
-Every trial is a fresh process that has already imported its framework. Rivals take turns and medians are
-shown, except that a run of `fit` is made only once. Rival and streamtrain get the same TensorFlow
-settings, oneDNN included. It needs Pillow and streamtrain[all]; torch is optional.
+Every trial is a fresh process that has already imported its framework. streamtrain and its baseline
+alternate and medians are shown, except that a whole `fit` is timed only once. Both get the same TensorFlow
+settings, oneDNN included. It needs the `all` extra; torch is optional.
 """
 
 import argparse
-from pathlib import Path
 
 from harness import workloads
-from harness.isolation import Hosts
+from harness.isolation import ForkServers
 from harness.output import save, table
-from harness.studies import STUDIES, Bench
+from harness.training_studies import STUDIES, StudyContext
 
 
 def main() -> None:
@@ -24,23 +23,21 @@ def main() -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--only", nargs="+", choices=list(STUDIES), default=list(STUDIES))
-    add("--out", type=Path, default=Path("runs/benchmarks"), help="folder for the JSON")
-    add("--data-dir", type=Path, default=workloads.DEFAULT_FOLDER, help="keeps the standard workloads")
-    add("--repeats", type=int, default=3, help="rounds, of which the median is shown")
-    add("--seconds", type=float, default=1.0, help="timed in each trial")
-    add("--epochs", type=int, default=2, help="of each whole fit; start-up weighs less with more")
-    add("--image-size", type=int, default=64, help="the side to which the network shrinks frames")
-    add("--quick", action="store_true", help="tiny data and one round, only to see that it works")
+    add("--only", nargs="+", choices=list(STUDIES), default=list(STUDIES), help="studies to run")
+    add("--repeats", type=int, default=3, help="number of rounds; the median is shown")
+    add("--seconds", type=float, default=1.0, help="time measured in each trial")
+    add("--epochs", type=int, default=2, help="epochs of each whole fit; more make start-up matter less")
+    add("--image-size", type=int, default=64, help="side length to which the network shrinks images")
+    workloads.add_flags(parser)
     arguments = parser.parse_args()
     settings = {name: getattr(arguments, name) for name in ("repeats", "seconds", "epochs", "image_size")}
     if arguments.quick:
         settings |= {"repeats": 1, "seconds": 0.05, "epochs": 1}
     results = {}
-    with Hosts() as hosts:
-        bench = Bench(hosts, workloads.standard(arguments.data_dir, arguments.quick), **settings)
+    with ForkServers() as servers:
+        context = StudyContext(servers, workloads.standard(arguments.data_dir, arguments.quick), **settings)
         for name in arguments.only:
-            rows = results[name] = STUDIES[name](bench)
+            rows = results[name] = STUDIES[name](context)
             header = ["", *next(iter(rows.values()))]
             lines = [[label, *row.values()] for label, row in rows.items()]
             print(table(str(STUDIES[name].__doc__), header, lines), flush=True)

@@ -1,5 +1,6 @@
-"""Runs an exported policy at a fixed rate. It needs neither TensorFlow nor streamtrain.
+"""Run an exported policy at a fixed rate. It needs neither TensorFlow nor streamtrain.
 
+    pip install ".[envs,litert]"
     streamtrain demo --run-dir runs/demo
     streamtrain export runs/demo --format litert --out cartpole-policy
     python examples/control_loop.py cartpole-policy    # with numpy, ai-edge-litert and gymnasium
@@ -26,7 +27,7 @@ class Robot:
         self.is_done = False
 
     def read(self) -> dict[str, Any]:
-        """Raw values, under the names that the episodes had."""
+        """Return raw sensor values, under the field names of the training episodes."""
         return {"observation": self._state[[0, 2]]}
 
     def command(self, outputs: dict[str, Any]) -> None:
@@ -38,7 +39,7 @@ class Robot:
 
 
 def ticks(period: float) -> Iterator[int]:
-    """Yields at whole periods from the start, so delays do not add up. Each value is the ticks just missed.
+    """Yield the number of ticks just missed, at multiples of `period` so that delays do not add up.
 
     Missed ticks are dropped: a burst of commands to catch up would jerk the robot.
     """
@@ -51,13 +52,13 @@ def ticks(period: float) -> Iterator[int]:
 
 
 def run_episode(policy: Any, robot: Robot, rate: float) -> tuple[int, int, float]:
-    """The steps taken, the ticks missed, and the slowest call in seconds."""
+    """Run one episode. Return the steps taken, the ticks missed, and the slowest call in seconds."""
     steps, missed, slowest = 0, 0, 0.0
-    policy.reset()  # or it would remember the episode before
+    policy.reset()  # clear the memory of the previous episode
     try:
         for late in ticks(1 / rate):
             observation, began = robot.read(), time.perf_counter()
-            outputs = policy(observation)  # raises on a missing field or NaN, with nothing commanded
+            outputs = policy(observation)  # raises on a missing field or NaN, before any command
             steps, missed, slowest = steps + 1, missed + late, max(slowest, time.perf_counter() - began)
             robot.command(outputs)
             if robot.is_done:
@@ -69,11 +70,11 @@ def run_episode(policy: Any, robot: Robot, rate: float) -> tuple[int, int, float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", help="written by streamtrain export")
+    parser.add_argument("folder", help="a folder written by `streamtrain export`")
     parser.add_argument(
-        "--rate", type=float, default=50, help="steps a second: that of the recorded episodes"
+        "--rate", type=float, default=50, help="steps per second; must match the recorded episodes"
     )
-    parser.add_argument("--episodes", type=int, default=1)
+    parser.add_argument("--episodes", type=int, default=1, help="number of episodes to run")
     arguments = parser.parse_args()
     sys.path.insert(0, arguments.folder)
     from runner import load_policy

@@ -1,4 +1,4 @@
-"""Bring episodes in a format of your own: here, one JSON object per line and one file per episode.
+"""Load episodes in your own format: here, one file per episode with one JSON object per line.
 
 Run it as a script, which first writes a few such files:
 
@@ -39,7 +39,7 @@ class JsonLines(st.EpisodeLoader):
 
 
 def record(folder: Path, count: int = 40) -> None:
-    """A hand that moves a fifth of the way to its goal at each step."""
+    """Write episodes of a hand that moves a fifth of the way to its goal at each step."""
     rng = np.random.default_rng(0)
     for number in range(count):
         hand, goal = rng.uniform(-1, 1, (2, 2))

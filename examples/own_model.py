@@ -12,7 +12,7 @@ from streamtrain.models import Blueprint
 
 
 def residual_gru(blueprint: Blueprint) -> keras.Model:
-    """Fits any dataset: the blueprint supplies normalised inputs, and heads in the data's own units."""
+    """A model for any dataset. The blueprint supplies normalised inputs, and heads in the data's units."""
     parts = list(blueprint.vectors.values())
     for frames in blueprint.pictures.values():
         encoder = keras.Sequential([layers.Conv2D(16, 4, 4, activation="relu"), layers.GlobalMaxPooling2D()])
@@ -26,7 +26,7 @@ def residual_gru(blueprint: Blueprint) -> keras.Model:
 def plain_lstm() -> keras.Model:
     """A plain Keras model, for episodes with `observation` [T, 2] and `action` [T, 2].
 
-    Its inputs and outputs are named for the fields, so no flag has to name them again.
+    Its inputs and outputs are named after the fields, so no flag has to name them again.
     """
     observation = keras.Input((None, 2), name="observation")
     features = layers.LSTM(32, return_sequences=True)(observation)

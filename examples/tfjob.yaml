@@ -1,8 +1,9 @@
-# Trains on two pods under Kubeflow's training operator, which sets TF_CONFIG:
+# Trains on two pods under Kubeflow's legacy Training Operator v1 (release 1.9), which sets TF_CONFIG:
 #
 #     kubectl apply -f examples/tfjob.yaml
 #
 # It needs an image with streamtrain installed, and a ReadWriteMany volume that holds the episodes.
+# It does not work with Kubeflow Trainer v2, and has never been run on a cluster. See docs/scaling.md.
 apiVersion: kubeflow.org/v1
 kind: TFJob
 metadata:
@@ -11,15 +12,15 @@ spec:
   tfReplicaSpecs:
     Worker:
       replicas: 2
-      restartPolicy: OnFailure # when one ends, all do, and all come back with --resume
+      restartPolicy: OnFailure # if one worker fails, all exit and restart with --resume
       template:
         metadata:
           labels: {streamtrain-job: reach}
-          annotations: {sidecar.istio.io/inject: "false"} # a TFJob does not run beside that sidecar
+          annotations: {sidecar.istio.io/inject: "false"} # a TFJob does not work with Istio's sidecar
         spec:
-          terminationGracePeriodSeconds: 120 # to save a checkpoint
+          terminationGracePeriodSeconds: 120 # time to save a checkpoint
           containers:
-            - name: tensorflow # the operator looks for this name
+            - name: tensorflow # the operator requires this name
               image: YOUR_IMAGE
               command: [streamtrain, fit, --episodes-dir, /data/demos, --run-dir, /data/runs/reach, --batch-size, "64", --resume]
               resources:

@@ -1,8 +1,8 @@
-"""An agent learns to take an order through a shop's workflow, until it has been everywhere that leads on.
+"""An agent learns to take an order through a shop's workflow, and explores the paths that end in a sale.
 
     python examples/workflow_graph.py [RUN]
 
-It shows DQN with legal-action masks and a guide, and a callback that logs, steers and stops the run.
+It shows DQN with legal-action masks and a guide, and a callback that logs, adjusts and stops the run.
 """
 
 import sys
@@ -32,12 +32,12 @@ NEXT = {
     "abandoned": [],
 }
 NODES = list(NEXT)
-DEFAULT_WAY = ["start", "search", "product", "cart", "guest", "address", "card", "ordered"]
-WORTH_VISITING = len(NODES) - 1  # no win passes through "abandoned"
+GUIDE_PATH = ["start", "search", "product", "cart", "guest", "address", "card", "ordered"]
+NODES_ON_WINS = len(NODES) - 1  # no win passes through "abandoned"
 
 
 class Workflow(gymnasium.Env):
-    """The observation is the present node, and the action is the next."""
+    """The observation is the current node, and the action is the next node."""
 
     observation_space = gymnasium.spaces.Discrete(len(NODES))
     action_space = gymnasium.spaces.Discrete(len(NODES))
@@ -58,26 +58,26 @@ class Workflow(gymnasium.Env):
 
 
 def guide(observation: int) -> int | None:
-    """It knows one way, and has no advice anywhere else."""
+    """Suggest the next node of one known path. Off that path, give no advice."""
     node = NODES[observation]
-    return NODES.index(DEFAULT_WAY[DEFAULT_WAY.index(node) + 1]) if node in DEFAULT_WAY else None
+    return NODES.index(GUIDE_PATH[GUIDE_PATH.index(node) + 1]) if node in GUIDE_PATH else None
 
 
 class Coverage(Callback):
-    """Ends the run once the agent wins alone, and has covered every node or finds no new path."""
+    """Ends the run once the agent wins unaided, and has covered every node or stops finding paths."""
 
     columns = ("paths", "coverage")
 
     def __init__(self, patience: int = 200) -> None:
         super().__init__()
         self.patience = patience
-        self.paths: list[list[int]] = []  # plain values, so a resumed run has them too
-        self.stale = 0
+        self.paths: list[list[int]] = []  # plain values, so they are restored on resume
+        self.stale = 0  # unaided episodes since the last new path
         self.is_skilled = False
 
     @property
     def coverage(self) -> float:
-        return len({node for path in self.paths for node in path}) / WORTH_VISITING
+        return len({node for path in self.paths for node in path}) / NODES_ON_WINS
 
     def on_episode_end(self, episode: Mapping[str, np.ndarray], result: Mapping[str, Any]) -> None:
         if not result["guided_steps"]:
@@ -122,12 +122,12 @@ def main() -> None:
         why = "the last step"
     print(f"stopped at {why}: {len(coverage.paths)} unaided paths, {coverage.coverage:.0%} of the nodes")
     policy, env = st.load_policy(run), Workflow()
-    (observation, info), way, over = env.reset(), ["start"], False
+    (observation, info), path, over = env.reset(), ["start"], False
     while not over:
         action = policy({"observation": observation, "action_mask": info["action_mask"]})["action"]
         observation, _, terminated, truncated, info = env.step(action)
-        way, over = [*way, env.node], terminated or truncated
-    print(" > ".join(way))
+        path, over = [*path, env.node], terminated or truncated
+    print(" > ".join(path))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The parts from which the scripts in benchmarks/ are made."""
+"""Code shared by the scripts in benchmarks/."""

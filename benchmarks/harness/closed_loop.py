@@ -1,4 +1,4 @@
-"""What the closed-loop benchmarks share: scripted demos, training by seed, and the table of results."""
+"""Shared code of the simulator benchmarks: flags, scripted demos, one run per seed, and the results table."""
 
 import argparse
 import importlib.util
@@ -21,11 +21,11 @@ from streamtrain.settings.config_file import read_config
 Result = dict[str, Any]
 
 
-def parser_for(
+def parser_with_setups(
     description: str | None, setups: Mapping[str, object], default: list[str]
 ) -> argparse.ArgumentParser:
     parser = study_parser(description)
-    parser.add_argument("--setups", nargs="+", choices=list(setups), default=default)
+    parser.add_argument("--setups", nargs="+", choices=list(setups), default=default, help="recipes to train")
     return parser
 
 
@@ -33,24 +33,24 @@ def study_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,  # or `--seed 1`, as streamtrain spells it, would be taken for `--seeds 1`
+        allow_abbrev=False,  # otherwise streamtrain's `--seed 1` would be read as `--seeds 1`
     )
-    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="training runs of each set-up")
-    parser.add_argument("--episodes", type=int, default=100, metavar="N", help="rollouts of each run")
+    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="training runs per set-up")
+    parser.add_argument("--episodes", type=int, default=100, metavar="N", help="rollout episodes per run")
     parser.add_argument(
         "--first-seed",
         type=int,
         default=1_000_000,
         metavar="N",
-        help="of the rollouts; tune on others than these",
+        help="seed of the first rollout episode; use other seeds than the default for tuning",
     )
-    parser.add_argument("--config", metavar="FILE", help="settings to use in place of the recipe's")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="keep the runs there")
+    parser.add_argument("--config", metavar="FILE", help="settings that override the script's own")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="folder in which to keep the runs")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     return parser
 
 
-def need(module: str, packages: str) -> None:
+def require_package(module: str, packages: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise st.StreamtrainError(f"this benchmark needs {module}. Run: pip install {packages}")
 
@@ -58,9 +58,10 @@ def need(module: str, packages: str) -> None:
 def record_demos(
     folder: Path, env: Any, expert: Callable[[Any, Any], Any], count: int, noise: float = 0
 ) -> Path:
-    """Seeded from 0, and ended at success. A share `noise` of the steps is random; labels never are.
+    """Record expert episodes, with seeds from 0, until `folder` holds `count`. Each ends at success.
 
-    Those that an earlier call left in the folder count, so that a second use of `--out` does not double them.
+    A share `noise` of the executed actions is random, but the label is always the expert's action.
+    Episodes already in the folder are kept, so that reusing `--out` does not duplicate them.
     """
     writer = st.EpisodeWriter(folder)
     for seed in range(len(episode_files(folder)), count):
@@ -78,7 +79,7 @@ def record_demos(
 
 
 class Study:
-    """Trains and rolls out. Every figure is that of the final weights, on seeds that no demo used."""
+    """Trains one run per seed, and rolls out its final weights on seeds that no demo used."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
@@ -86,7 +87,7 @@ class Study:
         self.folder = arguments.out or Path(self._scratch.name)
         self.results: dict[str, Result] = {}
 
-    def run(self, name: str, data: Any, recipe: Mapping[str, Any], env: Any, **acting: Any) -> None:
+    def run(self, name: str, data: Any, recipe: Mapping[str, Any], env: Any, **rollout_options: Any) -> None:
         arguments, runs = self._arguments, []
         settings = {**recipe, **(read_config(arguments.config) if arguments.config else {})}
         for seed in range(arguments.seeds):
@@ -95,7 +96,9 @@ class Study:
                 data, run_dir=self.folder / f"{name}-{seed}", seed=seed, quiet=True, **settings
             ).fit()
             seconds = time.perf_counter() - began
-            found = st.rollout(run, env, episodes=arguments.episodes, seed=arguments.first_seed, **acting)
+            found = st.rollout(
+                run, env, episodes=arguments.episodes, seed=arguments.first_seed, **rollout_options
+            )
             best = statistics.mean(outcome["best_reward"] or 0 for outcome in found["outcomes"])
             runs.append({"success": found["success_rate"], "best_reward": best, "training_seconds": seconds})
             print(f"{name}, seed {seed}: {runs[-1]}", file=sys.stderr, flush=True)
@@ -103,7 +106,7 @@ class Study:
         self.results[name] = {**means, "runs": runs}
 
     def report(self, measure: str) -> None:
-        """`score` is that measure for the first set-up, as a mean over the seeds."""
+        """Print the results. In the JSON, `score` is the first set-up's `measure`, averaged over seeds."""
         score = next(iter(self.results.values()))[measure]
         if self._arguments.json:
             print(json.dumps({"score": score, "measure": measure, "setups": self.results}, indent=2))
@@ -118,11 +121,3 @@ class Study:
             for name, result in self.results.items()
         ]
         print(aligned([("set-up", measure, "by seed", "training"), *rows]))
-
-
-def run_main(main: Callable[[], None]) -> None:
-    try:
-        main()
-    except st.StreamtrainError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)

@@ -1,4 +1,4 @@
-"""Every contender on one workload, taking turns."""
+"""Runs every loader on one workload, in alternating order, and takes the medians."""
 
 import statistics
 import sys
@@ -7,45 +7,56 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from harness.contenders import CONTENDERS, KEPT, LATER, LIMIT, OURS, Trial, run_ours, run_peer
-from harness.isolation import Hosts, TrialError
+from harness.isolation import ForkServers, TrialError
+from harness.loaders import INDEXED, LATER, LIMIT, LOADERS, OURS, Trial, time_other_loader, time_streamtrain
 from harness.workloads import Workload
+from harness.writers import written
 from streamtrain.stream.platform import usable_cores
 
-_BRIEF_SHARE = 1 / 8  # of the time limit: for each trial of a sweep
-_LATER_SECONDS = 0.75
+_SWEEP_SHARE = 1 / 8  # share of the time limit for each trial of a worker sweep
 _MEASURES = ("steps_per_second", "open_seconds", "first_batch_seconds", "epoch_seconds")
 
 
 def compare(
-    hosts: Hosts, workload: Workload, names: Sequence[str], repeats: int, seconds: float, workers: int | None
+    servers: ForkServers,
+    workload: Workload,
+    names: Sequence[str],
+    repeats: int,
+    seconds: float,
+    workers: int | None,
+    later_seconds: float,
 ) -> dict[str, Any]:
-    """Medians and trials by contender, and what went wrong. `workers` is streamtrain's."""
-    workload.made().warm()
-    names = [name for name in names if name != KEPT or workload.is_hdf5]  # only HDF5 has an index
+    """Return each loader's medians, trials and failures.
+
+    `workers` applies to streamtrain only, and `later_seconds` is how long its later epochs are timed.
+    """
+    written(workload).warm()
+    names = [name for name in names if name != INDEXED or workload.is_hdf5]  # only HDF5 has an index
     trials: dict[str, list[Trial]] = defaultdict(list)
     sweeps: dict[str, dict[int, float]] = {}
     failures: dict[str, str] = {}
 
-    def run(name: str, home: str) -> Trial:
-        contender = CONTENDERS[name]
+    def run(name: str, cache_home: str) -> Trial:
+        loader = LOADERS[name]
         if name == OURS:
-            return hosts.call("numpy", run_ours, workload, workers, _LATER_SECONDS)
-        if name == KEPT:
+            return servers.call("numpy", time_streamtrain, workload, workers, later_seconds)
+        if name == INDEXED:
             if not trials[name]:
-                hosts.call("numpy", run_ours, workload, workers, 0, home=home)
-            return hosts.call("numpy", run_ours, workload, workers, 0, home=home)
-        if contender.swept and name not in sweeps:
-            sweeps[name] = _sweep(hosts, name, workload, seconds * _BRIEF_SHARE)
-        count = max(sweeps[name], key=sweeps[name].__getitem__) if contender.swept else usable_cores()
-        return hosts.call(contender.framework, run_peer, name, workload, count, seconds * contender.patience)
+                servers.call("numpy", time_streamtrain, workload, workers, 0, cache_home=cache_home)
+            return servers.call("numpy", time_streamtrain, workload, workers, 0, cache_home=cache_home)
+        if loader.swept and name not in sweeps:
+            sweeps[name] = _sweep(servers, name, workload, seconds * _SWEEP_SHARE)
+        count = max(sweeps[name], key=sweeps[name].__getitem__) if loader.swept else usable_cores()
+        return servers.call(
+            loader.framework, time_other_loader, name, workload, count, seconds * loader.time_share
+        )
 
-    with tempfile.TemporaryDirectory() as home:
+    with tempfile.TemporaryDirectory() as cache_home:
         for repeat in range(repeats):
             print(f"{workload.name}: round {repeat + 1} of {repeats}", file=sys.stderr)
             for name in [name for name in (names[::-1] if repeat % 2 else names) if name not in failures]:
                 try:
-                    trial = run(name, home)
+                    trial = run(name, cache_home)
                 except TrialError as error:
                     failures[name] = str(error)
                     continue
@@ -59,13 +70,13 @@ def compare(
     }
 
 
-def _sweep(hosts: Hosts, name: str, workload: Workload, seconds: float) -> dict[int, float]:
-    """Steps a second by number of workers. Where decoding is the cost, idle cores cannot be best."""
+def _sweep(servers: ForkServers, name: str, workload: Workload, seconds: float) -> dict[int, float]:
+    """Measure steps per second by number of workers. Half the cores cannot be best for decoding."""
     cores = usable_cores()
     counts = {0, cores, cores + max(1, cores // 2)} | (set() if workload.is_decoded else {cores // 2})
-    framework = CONTENDERS[name].framework
+    framework = LOADERS[name].framework
     return {
-        count: hosts.call(framework, run_peer, name, workload, count, seconds)["steps_per_second"]
+        count: servers.call(framework, time_other_loader, name, workload, count, seconds)["steps_per_second"]
         for count in sorted(counts)
     }
 
@@ -85,7 +96,10 @@ def _summary(trials: list[Trial], sweep: dict[int, float] | None) -> dict[str, A
 
 
 def _mismatches(trials: dict[str, list[Trial]], steps: int) -> list[str]:
-    """Those whose whole epochs lack steps, or hold other bytes than most. The limit delivers no bytes."""
+    """Name the loaders whose complete epochs have the wrong step count or an unusual checksum.
+
+    The read-only limit delivers no data, so only its steps are compared.
+    """
     whole = [(name, trial) for name, own in trials.items() for trial in own if trial["complete"]]
     sums = [trial["checksum"] for name, trial in whole if name != LIMIT]
     return sorted(

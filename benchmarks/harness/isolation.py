@@ -1,4 +1,4 @@
-"""A fresh process for every trial, without paying for heavy imports each time."""
+"""Runs each trial in a fresh process, forked from one that has already imported the heavy libraries."""
 
 import contextlib
 import multiprocessing
@@ -17,8 +17,8 @@ from typing import Any, Self
 
 from streamtrain.errors import StreamtrainError
 
-_PATIENCE_SECONDS = 900
-# Imported before any clock starts, for every contender alike.
+_TIMEOUT_SECONDS = 900
+# Imported before timing starts, for every loader alike.
 _LIBRARIES = ("h5py", "PIL.Image", "av", "pyarrow.parquet", "streamtrain.formats.detection")
 _FRAMEWORKS = {
     "numpy": ("streamtrain.stream.episode_stream",),
@@ -32,22 +32,24 @@ class TrialError(Exception):
     """A trial crashed or hung."""
 
 
-class Hosts:
-    """One idle process for each framework, which has imported it and forks once for each trial.
+class ForkServers:
+    """Keeps one idle process per framework, which imports that framework and forks for each trial.
 
-    So no trial inherits open files, an index in memory or a warm allocator from another.
+    No trial therefore inherits open files, an in-memory index or a warm allocator from another.
     """
 
     def __init__(self) -> None:
-        self._hosts: dict[str, tuple[Any, Connection]] = {}
+        self._servers: dict[str, tuple[Any, Connection]] = {}
 
-    def call(self, framework: str, function: Callable[..., Any], *arguments: Any, home: str = "") -> Any:
-        """`function(*arguments)`. `home` is where streamtrain keeps its index; by default a new folder."""
-        if framework not in self._hosts:
-            self._hosts[framework] = _start(framework)
-        connection = self._hosts[framework][1]
+    def call(
+        self, framework: str, function: Callable[..., Any], *arguments: Any, cache_home: str = ""
+    ) -> Any:
+        """Run `function(*arguments)` as a trial. `cache_home` holds the HDF5 index (default: empty)."""
+        if framework not in self._servers:
+            self._servers[framework] = _start(framework)
+        connection = self._servers[framework][1]
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as fresh:
-            connection.send_bytes(pickle.dumps((home or fresh, function, arguments)))
+            connection.send_bytes(pickle.dumps((cache_home or fresh, function, arguments)))
             result = connection.recv()
         if isinstance(result, Exception):
             raise result
@@ -57,13 +59,13 @@ class Hosts:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for process, connection in self._hosts.values():
+        for process, connection in self._servers.values():
             connection.close()
             process.wait()
 
 
 def _start(framework: str) -> tuple[Any, Connection]:
-    """Not by `spawn`: trials would share our resource tracker, and what they leak would pile up in it."""
+    """Start a fork server. With `spawn`, whatever trials leak would pile up in our resource tracker."""
     ours, theirs = multiprocessing.Pipe()
     program = (
         f"import sys; sys.path[0] = {str(Path(__file__).parents[1])!r}; "
@@ -91,10 +93,10 @@ def _fork(request: bytes) -> Any:
     process.start()
     theirs.close()
     try:
-        return ours.recv() if ours.poll(_PATIENCE_SECONDS) else TrialError("it hung")
+        return ours.recv() if ours.poll(_TIMEOUT_SECONDS) else TrialError("it hung")
     except EOFError:
         return TrialError("its process died")
-    finally:  # a worker that a peer leaves behind would take a core from the next trial
+    finally:  # a worker that another loader leaves behind would take a core from the next trial
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGTERM)  # its resource tracker outlives this, and cleans up
         process.kill()

@@ -1,13 +1,15 @@
-"""Markdown tables, and JSON that says where it was measured."""
+"""Benchmark output: Markdown tables, JSON with the hardware and library versions, and the exit status."""
 
 import contextlib
 import json
 import platform
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from streamtrain.errors import StreamtrainError
 from streamtrain.stream.memory import capacity
 from streamtrain.stream.platform import usable_cores
 
@@ -42,3 +44,12 @@ def machine() -> dict[str, Any]:
 def save(path: Path, results: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(machine() | results, indent=1) + "\n")
+
+
+def run_main(main: Callable[[], int | None]) -> NoReturn:
+    """Exit with the status that `main` returns, or with one message and status 2 on bad input."""
+    try:
+        sys.exit(main())
+    except StreamtrainError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,4 +1,4 @@
-"""Padded batches for the peers: read as most projects do it, or with streamtrain's reader."""
+"""Builds padded batches for the other loaders, with a plain reader or with streamtrain's."""
 
 import io
 import math
@@ -21,13 +21,13 @@ Allocate = Callable[[tuple[int, ...], np.dtype], Any]
 
 
 def epoch_order(workload: Workload, seed: int = 0) -> list[list[int]]:
-    """The episode numbers in each batch: those of streamtrain's first epoch, so all pad alike."""
+    """List the episode numbers of each batch in streamtrain's first epoch, so all loaders pad alike."""
     sampler = Sampler([str(number) for number in range(workload.episodes)], workload.batch_size, seed=seed)
-    return [[int(piece.key) for piece in sampler.batch(k)] for k in range(sampler.batches_per_epoch)]
+    return [[int(segment.key) for segment in sampler.batch(k)] for k in range(sampler.batches_per_epoch)]
 
 
 class PlainReader:
-    """Whole arrays from h5py, frames from Pillow or PyAV, and then padding."""
+    """Reads as most projects do: whole arrays with h5py, frames with Pillow or PyAV, and then pads."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
@@ -50,7 +50,7 @@ class PlainReader:
         return episode
 
     def stored(self, number: int) -> Arrays:
-        """The episode, with each camera that needs a decoder as its files' paths or its encoded rows."""
+        """Read an episode without decoding it. Encoded cameras come as file paths or rows of bytes."""
         workload, root = self.workload, self.workload.path
         if workload.name == "png":
             folder = root / f"reach/variation0/episodes/episode{number}"
@@ -94,7 +94,7 @@ def _video(path: Path) -> np.ndarray:
 
 
 class OurReader:
-    """streamtrain's columns, decoded straight into the batch as its own loaders do."""
+    """Reads with streamtrain's reader, decoding straight into the batch as its loader processes do."""
 
     def __init__(self, dataset: Any) -> None:
         self._keys = dataset.episode_keys

@@ -1,4 +1,4 @@
-"""Small environments, each of which needs one thing of an algorithm."""
+"""Small environments that each test one ability of an algorithm: memory, exploration or action masks."""
 
 from collections import deque
 from typing import Any
@@ -11,7 +11,7 @@ Transition = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 class Cue(gymnasium.Env):
-    """A sign is shown at the first step only. The last action must name it."""
+    """A cue is shown at the first step only, and the last action must match it."""
 
     observation_space = Box(-1, 1, (2,))
     action_space = Discrete(2)
@@ -33,7 +33,7 @@ class Cue(gymnasium.Env):
 
 
 class Lock(gymnasium.Env):
-    """A combination of digits from 0 to 2. A wrong one undoes the last, and only opening it is rewarded."""
+    """A combination lock with digits 0 to 2. A wrong digit undoes the last one; only opening is rewarded."""
 
     action_space = Discrete(3)
 
@@ -58,7 +58,7 @@ def lock_guide(observation: int, env: Any) -> int:
 
 
 class Strict(gymnasium.Wrapper):
-    """Raises at an action that the mask rules out, and so ends the run."""
+    """Raises an error on an action that the mask forbids, which ends the run."""
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         observation, self.info = self.env.reset(**options)
@@ -79,7 +79,7 @@ def strict_taxi() -> Any:
 
 
 def taxi_expert(state: int, env: gymnasium.Env) -> int:
-    """The first move of a shortest way to a delivery."""
+    """Return the first move of a shortest path to a delivery."""
     moves, seen = env.unwrapped.P, {state}
     frontier: deque[tuple[int, int | None]] = deque([(state, None)])
     while True:

@@ -6,8 +6,8 @@ import tempfile
 from dataclasses import replace
 from typing import Any
 
-from harness import probes
-from harness.isolation import Hosts
+from harness import tuning_trials
+from harness.isolation import ForkServers
 from harness.output import table
 from streamtrain.settings.definitions import Settings
 from streamtrain.settings.options import flag
@@ -15,21 +15,23 @@ from streamtrain.stream.memory import capacity
 from streamtrain.stream.platform import usable_cores
 
 _MIB = 1 << 20
-_TIE = 0.9  # a cheaper setting wins if it reaches this share of the best rate
+_NEAR_BEST = 0.9  # a cheaper setting wins if it reaches this share of the best rate
 _HEADROOM = 2  # loaders share the cores with the model, so alone they should be this much faster than it
-_WORTH_A_CHANGE = 1.25  # the speed-up for which a cache, or another batch size, is advised
-_MOST_WAIT = 0.25  # of the trainer's time; less can be the cost of handing batches to a tiny model
-_MOST_EPISODES = 2000
+_MIN_SPEEDUP = 1.25  # the speed-up for which a cache, or another batch size, is advised
+_MAX_WAIT = 0.25  # share of training time; with a tiny model, handing over batches alone can cost this
+_MAX_EPISODES = 2000
 
 
 class Tuner:
-    """Attributes:
-    settings: the best so far.
+    """Measures alternatives for one setting at a time, and keeps the best.
+
+    Attributes:
+        settings: the best settings so far.
     """
 
-    def __init__(self, hosts: Hosts, settings: Settings, seconds: float, home: str) -> None:
-        self._hosts, self._given, self._seconds, self._home = hosts, settings, seconds, home
-        self.data = data = self._call("tensorflow", probes.describe, settings)
+    def __init__(self, servers: ForkServers, settings: Settings, seconds: float, cache_home: str) -> None:
+        self._servers, self._given, self._seconds, self._cache_home = servers, settings, seconds, cache_home
+        self.data = data = self._call("tensorflow", tuning_trials.describe, settings)
         self.settings = replace(
             settings, batch_size=data["batch_size"], window=data["window"], workers=usable_cores(), cache=0
         )
@@ -37,21 +39,26 @@ class Tuner:
         self._rows = math.ceil(data["mean_length"] / data["window"]) if data["window"] else 1
 
     def choose_batch_size(self) -> float:
-        """Returns the model's own steps a second at that size."""
+        """Choose the batch size, and return the model's steps per second at that size."""
         default = self.settings.batch_size
         sizes = [default] if self._given.batch_size else sorted({max(1, default // 2), default, 2 * default})
-        model = self._call("tensorflow", probes.model_rates, self.settings, self._rows, sizes, self._seconds)
+        model = self._call(
+            "tensorflow", tuning_trials.model_rates, self.settings, self._rows, sizes, self._seconds
+        )
         both = {}
         for size in sizes:
             both[size] = min(model[size], self._try(f"--batch-size {size}", batch_size=size))
             self.trials[-1]["model_steps_per_second"] = model[size]
         best = max(both, key=both.__getitem__)
-        size = best if both[best] > _WORTH_A_CHANGE * both[default] else default
+        size = best if both[best] > _MIN_SPEEDUP * both[default] else default
         self.settings = replace(self.settings, batch_size=size)
         return model[size]
 
     def choose_workers(self, model_rate: float) -> float:
-        """Returns the loaders' steps a second. Loading in the caller is shown, but never overlaps."""
+        """Choose the number of loaders, and return their steps per second.
+
+        `--workers 0` is measured but never chosen, since its loading cannot overlap with training.
+        """
         cores = usable_cores()
         counts = sorted({0, cores, cores + 1, *(2**power for power in range(cores.bit_length()))})
         rates = {count: self._try(f"--workers {count}", workers=count) for count in counts}
@@ -70,7 +77,7 @@ class Tuner:
         )
 
     def choose_cache(self, rate: float) -> float:
-        """Tried on as many episodes as load within a trial. Returns the rate expected on all of them."""
+        """Try a cache on as many episodes as one trial can load. Return the rate expected on all episodes."""
         data = self.data
         episode_bytes = data["mean_length"] * data["step_bytes"]
         needed = _mib(1.25 * data["episodes"] * episode_bytes)
@@ -79,43 +86,45 @@ class Tuner:
         warm = self._try(f"--cache {_text(size)}, later epochs", count, cache=size)
         held = size / needed
         expected = 1 / (held / warm + (1 - held) / rate)
-        if expected < _WORTH_A_CHANGE * rate:
+        if expected < _MIN_SPEEDUP * rate:
             return rate
         self.settings = replace(self.settings, cache=size)
         return expected
 
     def time_spent(self, rate: float) -> dict[str, dict[str, float]]:
-        """Shares of a loader's time, and of the trainer's in a short `fit` with the chosen settings."""
-        stages = self._call("numpy", probes.stages, self.settings, self.data["fields"], self._seconds)
+        """Break down a loader's time, and the trainer's in a short `fit` with the chosen settings."""
+        stages = self._call("numpy", tuning_trials.stages, self.settings, self.data["fields"], self._seconds)
         two_batches = math.ceil(2 * self.settings.batch_size / self._rows)
         count = max(two_batches, int(rate * self._seconds / self.data["mean_length"]))
-        wait = self._call("tensorflow", probes.data_wait, self.settings, count, self._seconds)
+        wait = self._call("tensorflow", tuning_trials.data_wait, self.settings, count, self._seconds)
         return {
             "loader": {name: seconds / sum(stages.values()) for name, seconds in stages.items()},
             "trainer": {"wait": wait, "train": 1 - wait},
         }
 
     def _call(self, framework: str, *call: Any) -> Any:
-        return self._hosts.call(framework, *call, home=self._home)
+        return self._servers.call(framework, *call, cache_home=self._cache_home)
 
-    def _try(self, label: str, episodes: int = _MOST_EPISODES, **changes: int) -> float:
+    def _try(self, label: str, episodes: int = _MAX_EPISODES, **changes: int) -> float:
         settings = replace(self.settings, **changes)
         fields, cached = self.data["fields"], bool(settings.cache)
-        trial = self._call("numpy", probes.stream, settings, fields, episodes, self._seconds, cached)
+        trial = self._call("numpy", tuning_trials.stream, settings, fields, episodes, self._seconds, cached)
         megabytes = trial["steps_per_second"] * self.data["step_bytes"] / 1e6
         self.trials.append({"setting": label, "megabytes_per_second": megabytes, **trial})
         return trial["steps_per_second"]
 
     def _adopt(self, name: str, rates: dict[int, float], enough: float = math.inf) -> float:
-        """The least value that is fast enough, or else about as fast as any."""
-        value = min(value for value, rate in rates.items() if rate >= min(enough, _TIE * max(rates.values())))
+        """Keep the smallest value that is fast enough, or else nearly the fastest. Return its rate."""
+        value = min(
+            value for value, rate in rates.items() if rate >= min(enough, _NEAR_BEST * max(rates.values()))
+        )
         self.settings = replace(self.settings, **{name: value})
         return rates[value]
 
 
-def tune(hosts: Hosts, settings: Settings, seconds: float) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as home:
-        tuner = Tuner(hosts, settings, seconds, home)
+def tune(servers: ForkServers, settings: Settings, seconds: float) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as cache_home:
+        tuner = Tuner(servers, settings, seconds, cache_home)
         model_rate = tuner.choose_batch_size()
         tuner.choose_workers(model_rate)
         loading_rate = tuner.choose_cache(tuner.choose_buffer())
@@ -128,7 +137,7 @@ def tune(hosts: Hosts, settings: Settings, seconds: float) -> dict[str, Any]:
         if (value := getattr(chosen, name)) or name != "window" or settings.window == 0
         for word in (flag(name), _text(value) if name in ("buffer", "cache") else str(value))
     ]
-    starved = loading_rate < model_rate or shares["trainer"]["wait"] > _MOST_WAIT
+    starved = loading_rate < model_rate or shares["trainer"]["wait"] > _MAX_WAIT
     return {
         "data": tuner.data,
         "trials": tuner.trials,

@@ -1,4 +1,4 @@
-"""The model's side of training, timed: updates on batches that are already loaded, and `fit` itself."""
+"""Times the model's side of training: updates on preloaded batches, and the data wait of `fit`."""
 
 import contextlib
 import statistics
@@ -22,7 +22,7 @@ from streamtrain.stream.pool import Pool
 
 
 def median_seconds(update: Callable[[], object], seconds: float) -> float:
-    """Of calls made for about `seconds`, after two that compile and warm up."""
+    """Return the median time of calls made for about `seconds`, after two that compile and warm up."""
     times: list[float] = []
     while len(times) < 3 or sum(times[2:]) < seconds:
         began = time.perf_counter()
@@ -31,8 +31,8 @@ def median_seconds(update: Callable[[], object], seconds: float) -> float:
     return statistics.median(times[2:])
 
 
-def planned(dataset: st.Dataset, settings: Settings) -> tuple[Plan, Any]:
-    """What `fit` would settle on for these episodes, and the source of its model."""
+def plan_for(dataset: st.Dataset, settings: Settings) -> tuple[Plan, Any]:
+    """Return the plan that `fit` would make for these episodes, and the user's model, if any."""
     source = None
     if settings.model:
         from streamtrain.training.building import made_early, with_fields_of
@@ -48,13 +48,13 @@ def planned(dataset: st.Dataset, settings: Settings) -> tuple[Plan, Any]:
 def time_updates(
     dataset: st.Dataset, settings: Settings, batch_sizes: Sequence[int], seconds: float
 ) -> list[dict[str, float]]:
-    """The train step of `fit`, repeated on one batch of each size."""
+    """Time the train step of `fit`, repeated on one batch of each size."""
     from streamtrain.training.behavior_cloning import BehaviorCloningLoss
     from streamtrain.training.building import build
     from streamtrain.training.optimization import make_optimizer
     from streamtrain.training.step import TrainStep
 
-    plan, source = planned(dataset, settings)
+    plan, source = plan_for(dataset, settings)
     built, train = build(plan, source, False, None, None), plan.train
     objective = BehaviorCloningLoss(built.model, built.signature, settings.loss_weights)
     optimizer = make_optimizer(settings, built.model)
@@ -71,18 +71,18 @@ def time_updates(
     for size in batch_sizes:
         sampler = train.sampler(replace(plan.settings, batch_size=size), shuffle=True)
         with Pool(0) as pool:
-            [(_, batch)] = Feed(pool, train.reader, sampler, train.faults, 1 << 30, False).batches(0, 1)
+            [(_, batch)] = Feed(pool, train.reader, sampler, train.error_policy, 1 << 30, False).batches(0, 1)
             taken = median_seconds(lambda batch=batch: step(batch), seconds)
         results.append({"seconds": taken, "steps_per_second": int(batch.mask.sum()) / taken})
     return results
 
 
-class _EnoughError(Exception):
-    """Ends a run without its closing evaluation and report."""
+class _StopTimingError(Exception):
+    """Ends a run without its final evaluation and report."""
 
 
 def time_waiting(dataset: st.Dataset, settings: dict[str, Any], seconds: float) -> float:
-    """The share of `fit` spent waiting for data, over whole epochs after the first for at least `seconds`."""
+    """Return the share of time that `fit` waits for data, over `seconds` or more after its first epoch."""
     import keras
 
     marks: list[tuple[float, float]] = []  # since the first update: seconds, and seconds spent waiting
@@ -97,9 +97,9 @@ def time_waiting(dataset: st.Dataset, settings: dict[str, Any], seconds: float) 
             elapsed = time.monotonic() - self.first
             marks.append((elapsed, elapsed * float(read_csv(run / "usage.csv")[-1]["data_wait"])))
             if elapsed - marks[0][0] > seconds:
-                raise _EnoughError
+                raise _StopTimingError
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_EnoughError):
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_StopTimingError):
         run = Path(folder) / "run"
         fixed = {"epochs": 10**6, "val_fraction": 0, "twin": False, "quiet": True}
         st.Trainer(dataset, run_dir=run, callbacks=[Stopwatch()], **settings, **fixed).fit()

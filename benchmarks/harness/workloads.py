@@ -1,7 +1,6 @@
-"""The standard datasets, made once and kept."""
+"""The standard synthetic datasets of the benchmarks, and the flags that choose their size and folder."""
 
-import shutil
-import sys
+import argparse
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,10 +18,12 @@ _CAMERAS = ("front_image", "wrist_image")
 
 @dataclass(frozen=True)
 class Workload:
-    """Attributes:
-    vectors: the width of each float32 field. The last one is the action.
-    cameras: the uint8 fields, each `side` x `side` x 3.
-    lengths: the fewest and the most steps in an episode.
+    """A synthetic dataset and its batch size.
+
+    Attributes:
+        vectors: the width of each float32 field. The last one is the action.
+        cameras: the uint8 fields, each `side` x `side` x 3.
+        lengths: the minimum and maximum number of steps in an episode.
     """
 
     name: str
@@ -57,26 +58,11 @@ class Workload:
         return st.open_dataset(self.path, fields=self.fields)
 
     def shrunk(self) -> Self:
-        """Enough to see that everything runs, and too little to measure."""
+        """Return a tiny version, large enough to test the scripts but too small to measure."""
         return replace(self, episodes=6 * self.batch_size, lengths=(6, 18), side=32)
 
-    def made(self) -> Self:
-        """Write the files unless they exist. A folder gets its name only when it is complete."""
-        from harness.writers import WRITERS
-
-        if not self.path.exists():
-            print(f"writing {self.path}", file=sys.stderr)
-            self.folder.mkdir(parents=True, exist_ok=True)
-            temporary = Path(tempfile.mkdtemp(dir=self.folder))
-            try:
-                WRITERS[self.name](self, temporary)
-                temporary.rename(self.path)
-            finally:
-                shutil.rmtree(temporary, ignore_errors=True)
-        return self
-
     def warm(self) -> None:
-        """Bring the files into the page cache, so that whoever runs first does not pay for the disk."""
+        """Read the files into the page cache, so that the first loader does not wait for the disk."""
         for file in self.path.rglob("*.*"):
             if file.is_file():
                 file.read_bytes()
@@ -101,6 +87,17 @@ NAMES = [workload.name for workload in _STANDARD]
 
 
 def standard(folder: Path, quick: bool) -> dict[str, Workload]:
-    """Every workload by name. None is written yet."""
+    """Return every workload by name. `writers.written` creates its files."""
     placed = (replace(workload, folder=folder.absolute()) for workload in _STANDARD)
     return {workload.name: workload.shrunk() if quick else workload for workload in placed}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("runs/benchmarks"), help="folder for the results")
+    add("--data-dir", type=Path, default=DEFAULT_FOLDER, help="folder in which the workloads are kept")
+    add("--quick", action="store_true", help="use tiny data, only to check that the script works")
+
+
+def at_most(dataset: st.Dataset, episodes: int) -> st.Dataset:
+    return dataset.sample(min(episodes, len(dataset)))

@@ -1,8 +1,11 @@
-"""Synthetic episodes in each on-disk layout."""
+"""Writes the synthetic episodes of each workload in its on-disk format."""
 
 import io
 import json
 import pickle
+import shutil
+import sys
+import tempfile
 import zlib
 from collections.abc import Iterator
 from fractions import Fraction
@@ -16,13 +19,13 @@ from PIL import Image
 from harness.workloads import Workload
 
 _CLIP_FRAMES = 256
-_NOISE_LEVELS = 2.0  # standard deviation, of 255
+_NOISE_LEVELS = 2.0  # standard deviation, on a scale of 0 to 255
 _FPS = 30
 
 
 @cache
 def _clip(side: int) -> np.ndarray:
-    """A loop of a shaded scene with moving discs and sensor noise.
+    """Render a looping clip of a shaded scene with moving discs and sensor noise.
 
     Episodes are cut from it, so each frame is encoded once. They share no files, and no decoder
     remembers a frame, so reading costs what it would if all frames differed.
@@ -55,7 +58,7 @@ def _encoded(side: int, kind: str) -> list[bytes]:
 
 
 def _episodes(workload: Workload) -> Iterator[tuple[int, dict[str, np.ndarray], dict[str, np.ndarray]]]:
-    """Each episode's number, its vectors, and for each camera the numbers of its frames in the clip."""
+    """Yield each episode's number, its vectors, and for each camera the indices of its frames in the clip."""
     rng = np.random.default_rng(1)
     for number, length in enumerate(workload.episode_lengths()):
         vectors = {
@@ -143,7 +146,7 @@ def _lerobot(workload: Workload, root: Path) -> None:
 
 
 def _video(path: Path, frames: np.ndarray) -> None:
-    """H.264 with LeRobot's usual settings: a key frame every second frame, and a quality of 30."""
+    """Write H.264 with LeRobot's default settings: a key frame every second frame, and CRF 30."""
     import av
 
     with av.open(str(path), "w") as container:
@@ -158,9 +161,23 @@ def _video(path: Path, frames: np.ndarray) -> None:
         container.mux(stream.encode())
 
 
-WRITERS = {
+_WRITERS = {
     **{kind: partial(_episode_files, kind) for kind in ("raw", "jpeg", "gzip")},
     "low-dim": _robomimic,
     "png": _rlbench,
     "video": _lerobot,
 }
+
+
+def written(workload: Workload) -> Workload:
+    """Write the workload's files unless they exist. Its folder appears only when it is complete."""
+    if not workload.path.exists():
+        print(f"writing {workload.path}", file=sys.stderr)
+        workload.folder.mkdir(parents=True, exist_ok=True)
+        temporary = Path(tempfile.mkdtemp(dir=workload.folder))
+        try:
+            _WRITERS[workload.name](workload, temporary)
+            temporary.rename(workload.path)
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+    return workload

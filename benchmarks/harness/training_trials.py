@@ -1,4 +1,4 @@
-"""streamtrain's side of each study in training.py. Each function runs in a process of its own."""
+"""The measurements of streamtrain for training.py. Each function runs in a process of its own."""
 
 import tempfile
 import time
@@ -9,11 +9,11 @@ import numpy as np
 import psutil
 
 import streamtrain as st
-from harness.clock import consume, delivered, warm_up
-from harness.contenders import ENDLESS
-from harness.rivals import fit_times
+from harness.baseline_training import fit_times
+from harness.consumer import consume, delivered, warm_up
+from harness.loaders import ENDLESS
 from harness.updates import time_updates, time_waiting
-from harness.workloads import Workload
+from harness.workloads import Workload, at_most
 from streamtrain.settings.definitions import Settings
 from streamtrain.stream.platform import usable_cores
 
@@ -21,7 +21,7 @@ _EPISODES = 200  # as in a small real dataset: for a tiny one, `fit` does not co
 
 
 class _Rows(st.EpisodeLoader):
-    """Each row of `[B, T, ...]` arrays as an episode, over and over."""
+    """Serves the rows of `[B, T, ...]` arrays as episodes, repeating them as needed."""
 
     def __init__(self, arrays: dict[str, np.ndarray]) -> None:
         self.arrays = arrays
@@ -44,13 +44,13 @@ def update(episodes: dict[str, np.ndarray], memory: str, seconds: float) -> floa
 
 
 def model_rate(workload: Workload, batch_size: int, window: int, seconds: float) -> float:
-    dataset = workload.open().sample(min(batch_size, workload.episodes))
+    dataset = at_most(workload.open(), batch_size)
     settings = Settings(window=window, **_task(workload))
     return time_updates(dataset, settings, [batch_size], seconds)[0]["steps_per_second"]
 
 
 def whole_fit(workload: Workload, epochs: int, image_size: int) -> dict[str, float]:
-    """All of it: checking the episodes, the twin, checkpoints, the closing evaluation and the report."""
+    """Time a whole `fit`: the episode checks, training, twin, checkpoints, final evaluation and report."""
     import keras
 
     ends: list[float] = []
@@ -76,17 +76,17 @@ def whole_fit(workload: Workload, epochs: int, image_size: int) -> dict[str, flo
 
 
 def data_wait(workload: Workload, image_size: int, seconds: float) -> float:
-    """Cameras are trained on windows of a few episodes, so that an epoch has many updates and is short."""
+    """Measure the data wait. Images use windows of a few episodes, for short epochs with many updates."""
     dataset, settings = workload.open(), {"batch_size": workload.batch_size}
     if workload.cameras:
         dataset, settings = dataset.sample(8), {"batch_size": 8, "window": 16, "image_size": image_size}
     else:
-        dataset = dataset.sample(min(len(dataset), 16 * workload.batch_size))
+        dataset = at_most(dataset, 16 * workload.batch_size)
     return time_waiting(dataset, settings | _task(workload), seconds)
 
 
 def stream_rate(workload: Workload, batch_size: int, window: int | None, seconds: float) -> dict[str, float]:
-    """Without the cache, which would hide what reading costs."""
+    """Time a stream without the cache, which would hide the cost of reading."""
     began = time.perf_counter()
     dataset = workload.open()
     opened, workers = time.perf_counter(), usable_cores()
@@ -94,16 +94,16 @@ def stream_rate(workload: Workload, batch_size: int, window: int | None, seconds
     with st.EpisodeStream(dataset, batch_size, **options) as stream:
         deliveries = delivered(stream)
         first = warm_up(deliveries, workers, seconds)
-        lap = consume(deliveries, len(stream), workers, seconds)
+        timed = consume(deliveries, len(stream), workers, seconds)
     return {
-        "steps_per_second": lap.rate(workers),
+        "steps_per_second": timed.rate(workers),
         "open_seconds": opened - began,
         "first_batch_seconds": first.arrivals[0].time - opened,
     }
 
 
 def idle_loader_bytes(workload: Workload) -> int:
-    """The largest loader after one batch of one episode, with the libraries that it shares with others."""
+    """Measure a loader's resident memory, shared libraries included, after one batch of one step."""
     with st.EpisodeStream(workload.open(), 1, window=1, workers=1, cache_bytes=0) as stream:
         next(stream)
         time.sleep(0.2)

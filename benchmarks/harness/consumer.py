@@ -1,4 +1,4 @@
-"""The one consumer and the one clock that every contender meets."""
+"""The consumer that reads and times the batches of every loader in a benchmark."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Delivery = tuple[Iterable[Any], int]  # the arrays of a batch, and its real steps
+Delivery = tuple[Iterable[Any], int]  # the arrays of a batch, and its number of unpadded steps
 
 
 def checksum(arrays: Iterable[Any]) -> int:
-    """Reads every byte. A sum of 32-bit words, which neither order nor padding with zeros changes."""
+    """Read every byte, and return a sum of 32-bit words that does not depend on order or zero padding."""
     total = 0
     for array in arrays:
         data = np.asarray(array).reshape(-1).view(np.uint8)
@@ -27,8 +27,8 @@ class Arrival(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lap:
-    """Consecutive batches, as they reached the consumer."""
+class TimedBatches:
+    """Consecutive batches, with the time at which the consumer had read each."""
 
     arrivals: list[Arrival]
 
@@ -45,20 +45,22 @@ class Lap:
         return self.arrivals[-1].time
 
     def rate(self, loaders: int) -> float:
-        """Steps a second from the first batch on, or from each loader's first batch on if that is less.
+        """Steps per second after the first batch, or after one batch per loader, whichever is lower.
 
-        Work done ahead of the clock could flatter either figure: the first when the loaders' first
+        Loading done before timing starts can inflate either rate: the first when the loaders' first
         batches arrive together, the second when one loader runs ahead while another is still starting.
         """
         return min(self.rate_after(1), self.rate_after(loaders))
 
     def rate_after(self, batches: int) -> float:
         first = min(max(1, batches), len(self.arrivals) - 1)
-        return Lap(self.arrivals[first:]).steps / (self.end - self.arrivals[first - 1].time)
+        return TimedBatches(self.arrivals[first:]).steps / (self.end - self.arrivals[first - 1].time)
 
 
-def consume(deliveries: Iterator[Delivery], most: int, loaders: int = 1, seconds: float = np.inf) -> Lap:
-    """Take `most` batches, or stop after a whole round of the loaders once `seconds` have been timed."""
+def consume(
+    deliveries: Iterator[Delivery], most: int, loaders: int = 1, seconds: float = np.inf
+) -> TimedBatches:
+    """Read up to `most` batches. Once `seconds` have been timed, stop at a multiple of `loaders` batches."""
     arrivals: list[Arrival] = []
     each_round = max(1, loaders)
     while len(arrivals) < most and (delivery := next(deliveries, None)):
@@ -68,14 +70,14 @@ def consume(deliveries: Iterator[Delivery], most: int, loaders: int = 1, seconds
         rounds, part = divmod(len(arrivals), each_round)
         if rounds > 1 and not part and arrivals[-1].time - arrivals[each_round - 1].time > seconds:
             break
-    return Lap(arrivals)
+    return TimedBatches(arrivals)
 
 
-def warm_up(deliveries: Iterator[Delivery], loaders: int, seconds: float) -> Lap:
-    """Take the batches that may have been loaded while some loaders were still starting."""
+def warm_up(deliveries: Iterator[Delivery], loaders: int, seconds: float) -> TimedBatches:
+    """Read the batches that may have been loaded while some loaders were still starting."""
     return consume(deliveries, 4 * loaders + 2, loaders, seconds)
 
 
 def delivered(stream: Iterable[Any]) -> Iterator[Delivery]:
-    """An `EpisodeStream` as deliveries. Unlike a generator, `map` holds on to no batch."""
+    """Adapt an `EpisodeStream` for `consume`. A generator would keep the last batch alive; `map` does not."""
     return map(lambda batch: (batch.values(), int(batch.mask.sum())), stream)  # noqa: C417

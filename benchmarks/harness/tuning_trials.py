@@ -1,4 +1,4 @@
-"""Single measurements on a user's dataset. Each runs in a process of its own."""
+"""The single measurements that the tuner makes on a user's dataset. Each runs in a process of its own."""
 
 import math
 import resource
@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 import streamtrain as st
-from harness.clock import consume, delivered, warm_up
-from harness.contenders import ENDLESS
+from harness.consumer import consume, delivered, warm_up
+from harness.loaders import ENDLESS
 from harness.readers import OurReader
-from harness.updates import planned, time_updates, time_waiting
+from harness.updates import plan_for, time_updates, time_waiting
+from harness.workloads import at_most
 from streamtrain.data.loader import overrides
 from streamtrain.planning.sources import open_source
 from streamtrain.settings.definitions import Settings
@@ -25,14 +26,10 @@ _DESCRIBED_EPISODES = 16
 _MEMORY_EVERY_SECONDS = 0.25
 
 
-def _some(dataset: st.Dataset, count: int) -> st.Dataset:
-    return dataset.sample(min(count, len(dataset)))
-
-
 def describe(settings: Settings) -> dict[str, Any]:
-    """What `fit` would read, and its batches, judged from a few episodes."""
+    """Estimate from a few episodes which fields `fit` would read, and the size of its batches."""
     dataset = open_source(settings)
-    plan, _ = planned(_some(dataset, _DESCRIBED_EPISODES), settings)
+    plan, _ = plan_for(at_most(dataset, _DESCRIBED_EPISODES), settings)
     spec = plan.train.reader.source_spec
     return {
         "episodes": len(dataset),
@@ -48,8 +45,8 @@ def describe(settings: Settings) -> dict[str, Any]:
 def stream(
     settings: Settings, fields: list[str], episodes: int, seconds: float, after_an_epoch: bool
 ) -> dict[str, float]:
-    """A consumer that only reads every byte, on `episodes` episodes, over and over."""
-    dataset = _some(st.Dataset(open_source(settings).loader, fields), episodes)
+    """Time a stream that repeats `episodes` episodes, with a consumer that only reads every byte."""
+    dataset = at_most(st.Dataset(open_source(settings).loader, fields), episodes)
     readings, over = [tree_bytes()], threading.Event()
 
     def watch() -> None:
@@ -71,18 +68,18 @@ def stream(
         first = warm_up(deliveries, settings.workers, seconds)
         if after_an_epoch:
             consume(deliveries, len(batches) // ENDLESS - len(first.arrivals))
-        lap = consume(deliveries, len(batches), settings.workers, seconds)
+        timed = consume(deliveries, len(batches), settings.workers, seconds)
         over.set()
         readings.append(tree_bytes())
     return {
-        "steps_per_second": lap.rate(settings.workers),
+        "steps_per_second": timed.rate(settings.workers),
         "first_batch_seconds": first.arrivals[0].time - began,
         "peak_bytes": max(readings),
     }
 
 
 def stages(settings: Settings, fields: list[str], seconds: float) -> dict[str, float]:
-    """Seconds a step in one loader. `read` is time in the kernel or waiting; `decode` is the rest."""
+    """Split a loader's seconds per step into `format`, `read` (kernel or waiting) and `decode` (the rest)."""
     dataset = st.Dataset(open_source(settings).loader, fields)
     spent: Counter[str] = Counter()
 
@@ -114,8 +111,8 @@ def _clocks() -> np.ndarray:
 
 
 def model_rates(settings: Settings, rows: float, sizes: list[int], seconds: float) -> dict[int, float]:
-    """Steps a second of the model alone, by batch size. An episode gives `rows` rows of a batch."""
-    dataset = _some(open_source(settings), math.ceil(max(sizes) / rows) + 1)
+    """Measure the model's steps per second by batch size. One episode fills `rows` rows of a batch."""
+    dataset = at_most(open_source(settings), math.ceil(max(sizes) / rows) + 1)
     timings = time_updates(dataset, settings, sizes, seconds)
     return {size: timing["steps_per_second"] for size, timing in zip(sizes, timings, strict=True)}
 
@@ -125,4 +122,4 @@ def data_wait(settings: Settings, episodes: int, seconds: float) -> float:
         settings, episodes_dir=(), define={}, loader=None, format=None, format_options={}
     ).to_values()
     given = {name: value for name, value in values.items() if value != Settings().to_values()[name]}
-    return time_waiting(_some(open_source(settings), episodes), given, seconds)
+    return time_waiting(at_most(open_source(settings), episodes), given, seconds)

@@ -1,4 +1,4 @@
-"""Other loaders, each as a generator of one epoch. Closing it ends its workers."""
+"""The loaders that streamtrain is compared with. Each generates one epoch; closing it ends its workers."""
 
 import multiprocessing
 from collections.abc import Callable, Generator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.clock import Delivery
+from harness.consumer import Delivery
 from harness.readers import OurReader, Padded, PlainReader
 from streamtrain.stream.platform import usable_cores
 
@@ -20,7 +20,7 @@ def _delivery(batch: Padded) -> Delivery:
 
 
 def queue_pool(work: Callable[[Any], Any], tasks: Sequence[Any], workers: int) -> Generator[Any, None, None]:
-    """Processes that take tasks from one `multiprocessing.Queue` and pickle results into another."""
+    """Yield `work(task)` from processes that exchange tasks and results over `multiprocessing.Queue`."""
     todo, done = multiprocessing.Queue(), multiprocessing.Queue(2 * workers)
 
     def serve() -> None:
@@ -47,7 +47,7 @@ def queue(reader: PlainReader, order: Order, workers: int) -> Epoch:
 
 
 def limit(reader: OurReader, order: Order, workers: int) -> Epoch:
-    """Nothing is padded, handed over or consumed."""
+    """The upper limit: read and decode only, with no padding, transfer or consumer."""
     with closing(queue_pool(lambda numbers: sum(map(reader.discard, numbers)), order, workers)) as counts:
         yield from (((), steps) for steps in counts)
 
@@ -72,7 +72,7 @@ def pydataset(reader: PlainReader, order: Order, workers: int) -> Epoch:
 
 
 def tf_data(reader: PlainReader, order: Order, workers: int) -> Epoch:
-    """PNG and JPEG are decoded by TensorFlow's own operations. It has none for HDF5 or video."""
+    """Load with tf.data. TensorFlow's own operations decode PNG and JPEG; it has none for HDF5 or video."""
     import tensorflow as tf
 
     workload = reader.workload
@@ -113,7 +113,7 @@ def torch_loader(reader: PlainReader | OurReader, order: Order, workers: int) ->
     import torch
 
     def allocate(shape: tuple[int, ...], dtype: np.dtype) -> Any:
-        """In a worker, straight in shared memory, which saves a copy. torch's own collation does the same."""
+        """Allocate a worker's batch in shared memory to save a copy, as torch's own collation does."""
         kind = getattr(torch, dtype.name)
         if not workers:
             return torch.empty(shape, dtype=kind)
@@ -129,13 +129,13 @@ def torch_loader(reader: PlainReader | OurReader, order: Order, workers: int) ->
 
     class Loader(torch.utils.data.DataLoader):
         def check_worker_number_rationality(self) -> None:
-            """More workers than cores are tried on purpose."""
+            """Skip torch's warning: more workers than cores are tried on purpose."""
 
     yield from map(_delivery, Loader(Batches(), None, num_workers=workers, collate_fn=tuple))
 
 
 def grain_loader(reader: PlainReader | OurReader, order: Order, workers: int) -> Epoch:
-    """Without worker processes it reads in threads, one for each core."""
+    """Load with Grain. With no worker processes it reads in one thread per core."""
     import grain
     from absl import flags
 

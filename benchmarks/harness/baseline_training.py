@@ -1,4 +1,4 @@
-"""The default network as others would train it: in torch, and with one Keras `fit` call for each batch."""
+"""Baselines for training.py: the default network in torch, and in Keras with one `fit` call per batch."""
 
 import time
 from contextlib import closing
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.peers import queue_pool
+from harness.other_loaders import queue_pool
 from harness.readers import PlainReader, epoch_order
 from harness.updates import median_seconds
 from harness.workloads import Workload
@@ -16,7 +16,7 @@ _WIDTH = 128
 
 
 def torch_update(episodes: dict[str, np.ndarray], memory: str, seconds: float) -> float:
-    """Seconds for one update on `observation`, `action` and `grip`, each `[B, T, ...]`."""
+    """Time one torch update, in seconds, on `observation`, `action` and `grip`, each `[B, T, ...]`."""
     import torch
     from torch import nn
 
@@ -41,13 +41,13 @@ def torch_update(episodes: dict[str, np.ndarray], memory: str, seconds: float) -
 
 
 def fit_per_batch(workload: Workload, epochs: int, image_size: int) -> dict[str, float]:
-    """Plain readers in a Queue pool, and `model.fit` on each batch that comes out of it."""
+    """Time training with plain readers in a Queue pool and one `model.fit` call per batch."""
     began = time.perf_counter()
     order = [numbers for epoch in range(epochs) for numbers in epoch_order(workload, seed=epoch)]
     model, ends = None, []
     with closing(queue_pool(PlainReader(workload).batch, order, usable_cores())) as batches:
         for arrays, lengths in batches:
-            model = model or _stock_network(workload, image_size)  # after the pool has forked
+            model = model or _plain_keras_network(workload, image_size)  # after the pool has forked
             *inputs, label = (arrays[name] for name in workload.fields)
             real = (np.arange(label.shape[1]) < lengths[:, None]).astype(np.float32)
             model.fit(inputs, label, sample_weight=real, batch_size=len(label), shuffle=False, verbose=0)
@@ -64,13 +64,13 @@ def fit_times(began: float, update_ends: list[float], model: Any) -> dict[str, f
     }
 
 
-def _stock_network(workload: Workload, image_size: int) -> Any:
+def _plain_keras_network(workload: Workload, image_size: int) -> Any:
     import keras
     import tensorflow as tf
     from keras import layers
 
     class Folded(keras.Layer):
-        """Time folded into the batch, since `TimeDistributed` is wrong when T is unknown."""
+        """Folds time into the batch axis, since `TimeDistributed` is wrong when T is unknown."""
 
         def __init__(self, encoder: Any) -> None:
             super().__init__()
