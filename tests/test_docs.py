@@ -1,8 +1,10 @@
-"""The manual's commands and code are run as they stand, page by page, on a few small episodes."""
+"""Checks the manual's links, and runs its commands and code page by page on a few small episodes."""
 
 import re
 import shlex
+import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 import yaml
 
 import streamtrain as st
+from streamtrain.cli import demo
 from streamtrain.cli.flags import given_settings
 from streamtrain.cli.main import main, parser_of
 from streamtrain.settings.config_file import read_config
@@ -27,15 +30,20 @@ PLACEHOLDERS = {
     "hf://timm/resnet18.a1_in1k": "encoder.keras",
     "/shared/reach": "mirror",
 }
-SMALL = {"units": 4, "dense": 4, "workers": 0}
-ACTING = "--steps 60 --rollout-episodes 1 --rollout-at 0 --workers 0 --horizon 20"
-SHORTENED = {
-    "fit": "--quick --workers 0 --videos 0",
+SMALL = {"memory": "none", "units": 4, "dense": 4, "workers": 0}
+SMALL_FLAGS = " ".join(f"--{name} {value}" for name, value in SMALL.items())
+ONLINE = f"{SMALL_FLAGS} --steps 60 --rollout-episodes 1 --rollout-at 0 --horizon 20"
+# Appended to each command, so that it takes seconds.
+SHORTENING_FLAGS = {
+    "fit": f"{SMALL_FLAGS} --quick --videos 0 --flow-blocks 1 --flow-steps 2",
+    "inspect": "--workers 0",
+    "evaluate": "--workers 0",
+    "embed": "--workers 0",
     "rollout": "--episodes 2 --workers 0",
     "collect": "--episodes 3 --workers 0",
-    "dagger": f"{ACTING} --round-updates 2",
-    "ppo": ACTING,
-    "dqn": ACTING,
+    "dagger": f"{ONLINE} --round-updates 2",
+    "ppo": ONLINE,
+    "dqn": ONLINE,
 }
 FILES = {
     "expert.py": "def act(observation): return int(observation[2] > 0)",
@@ -50,7 +58,7 @@ def blocks(page):
 
 
 def commands(text):
-    """Those of streamtrain, without the parts in brackets, which are optional."""
+    """The streamtrain commands in a shell block, without their optional flags in brackets."""
     for line in text.replace("\\\n", " ").splitlines():
         words = shlex.split(re.sub(r" \[--[^]]*\]", "", line), comments=True)
         if "streamtrain" in words and words[0] in ("streamtrain", "srun"):
@@ -58,11 +66,12 @@ def commands(text):
 
 
 def assert_accepted(command):
-    Settings.from_values(given_settings(parser_of(command[0]).parse(command[1:])))
+    if command != ["--version"]:
+        Settings.from_values(given_settings(parser_of(command[0]).parse(command[1:])))
 
 
 @pytest.mark.parametrize("name", PAGES)
-def test_links_lead_somewhere_and_all_code_parses(name, tmp_path):
+def test_links_resolve_and_all_code_parses(name, tmp_path):
     page = PAGES[name]
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
@@ -71,6 +80,7 @@ def test_links_lead_somewhere_and_all_code_parses(name, tmp_path):
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text().lower())
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
     for language, text in blocks(page):
+        assert name in NEEDS or not (language == "python" or (language == "sh" and any(commands(text))))
         if language == "python":
             compile(text, name, "exec")
         elif language == "yaml":
@@ -79,6 +89,22 @@ def test_links_lead_somewhere_and_all_code_parses(name, tmp_path):
         elif language == "sh":
             for command in commands(text):
                 assert_accepted(command)
+
+
+def test_the_demo_suggests_valid_commands_and_the_setup_that_they_need(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "activate").touch()
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent))
+    ready = list(demo._next_commands("runs/demo"))
+    assert len(list(map(assert_accepted, commands("\n".join(ready))))) == len(ready) == 5
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
+    after_make_demo = list(demo._next_commands("runs/demo"))
+    assert after_make_demo.pop(0) == f"source {tmp_path}/bin/activate"
+    assert after_make_demo.pop(2).startswith("pip install ai-edge-litert")
+    assert after_make_demo == ready and ready[2].startswith("streamtrain export")
 
 
 def test_the_job_files_hold_commands_that_fit_accepts():
@@ -91,7 +117,7 @@ def test_the_job_files_hold_commands_that_fit_accepts():
 
 
 def episodes(**shapes):
-    """An `action` of no shape is CartPole's, and a field of three axes is a camera."""
+    """Random episodes. A field with shape () is CartPole's action, and one with three axes is a camera."""
     rng = np.random.default_rng(0)
 
     def rows(shape):
@@ -104,30 +130,40 @@ def episodes(**shapes):
 
 CARTPOLE = {"observation": (4,), "action": ()}
 ARM = {"state": (8,), "obs__eef_pos": (3,), "obs__camera": (16, 16, 3), "action": (2,)}
-# The datasets that a page speaks of, and the one behind `runs/reach` if the page takes that for granted.
+# The datasets that each page's code reads.
 NEEDS = {
-    "README": ({"my_demos": CARTPOLE}, None),
-    "deployment": ({"demos": CARTPOLE}, "demos"),
-    "formats": ({}, None),
-    "inspect": ({"demos": ARM}, None),
-    "loaders": ({}, None),
-    "models": ({"demos": ARM, "poles": CARTPOLE}, "poles"),
-    "online": ({}, None),
-    "reliability": ({"demos": CARTPOLE}, None),
-    "rollouts": ({"demos": CARTPOLE}, "demos"),
-    "sampling": (
-        {
-            "sim": {"state": (8,), "action": (2,)},
-            "lab/day3": {"qpos": (9,), "gripper": (1,), "command": (2,)},
-        },
-        None,
-    ),
-    "scaling": ({"demos": CARTPOLE}, None),
-    "training": ({"demos": ARM | {"actions": (2,)}, "other": ARM | {"actions": (2,)}}, "demos"),
+    "README": {"my_demos": CARTPOLE},
+    "deployment": {},
+    "formats": {},
+    "inspect": {"demos": ARM},
+    "installation": {},
+    "loaders": {},
+    "models": {"demos": {"state": (8,), "camera": (16, 16, 3), "action": (2,)}},
+    "online": {},
+    "reliability": {"demos": CARTPOLE},
+    "rollouts": {"demos": CARTPOLE},
+    "sampling": {
+        "sim": {"state": (8,), "action": (2,)},
+        "lab/day3": {"qpos": (9,), "gripper": (1,), "command": (2,)},
+    },
+    "scaling": {"demos": CARTPOLE},
+    "training": {"demos": ARM | {"actions": (2,)}, "other": CARTPOLE},
+    "troubleshooting": {"demos": CARTPOLE},
 }
+NEED_A_RUN = ("deployment", "models", "rollouts", "training")
 
 
-def names_taken_for_granted():
+@pytest.fixture(scope="module")
+def trained_run(tmp_path_factory):
+    """The `runs/reach` of the pages that use one without training it."""
+    folder = tmp_path_factory.mktemp("manual")
+    demos = write_npz(folder / "demos", episodes(**CARTPOLE))
+    rollouts = {"env": "CartPole-v1", "rollout_episodes": 1}
+    return st.Trainer(demos, run_dir=folder / "run", epochs=1, **SMALL | rollouts).fit()
+
+
+def predefined_names():
+    """The names that the manual's Python blocks use without defining them."""
     import gymnasium
 
     step = np.zeros(4, np.float32)
@@ -143,34 +179,34 @@ def names_taken_for_granted():
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", NEEDS)
-def test_the_page_runs(name, tmp_path, monkeypatch, capsys):
-    import streamtrain.models  # noqa: F401, I001
-    import keras
-
+def test_the_page_runs(name, tmp_path, monkeypatch, capsys, request):
+    if name in NEED_A_RUN:
+        shutil.copytree(request.getfixturevalue("trained_run"), tmp_path / "runs" / "reach")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    datasets, trained_on = NEEDS[name]
-    for folder, shapes in datasets.items():
+    monkeypatch.setattr(st, "Trainer", partial(st.Trainer, quick=True, **SMALL))
+    monkeypatch.setattr(st, "rollout", partial(st.rollout, workers=0))
+    for folder, shapes in NEEDS[name].items():
         write_npz(tmp_path / folder, episodes(**shapes))
     if name == "formats":
         write_robomimic(tmp_path / "lift.hdf5")
         (tmp_path / "demos").mkdir()
         write_aloha(tmp_path / "demos" / "episode_0.hdf5")
         write_rlbench(tmp_path / "tasks")
+    if name == "models":
+        import keras  # `trained_run` has imported streamtrain.models first
+
+        keras.Sequential([keras.Input((None, None, 3)), keras.layers.Conv2D(2, 3, 4)]).save("encoder.keras")
     for file, source in FILES.items():
         (tmp_path / file).write_text(source)
-    keras.Sequential([keras.Input((None, None, 3)), keras.layers.Conv2D(2, 3, 4)]).save("encoder.keras")
-    if trained_on:
-        env = {"env": "CartPole-v1", "rollout_episodes": 1} if name == "rollouts" else {}
-        outputs = {"outputs": "action", "memory": "none"}
-        st.Trainer(trained_on, run_dir="runs/reach", epochs=1, **SMALL | env | outputs).fit()
-    names, ran = names_taken_for_granted(), 0
+    names, ran = predefined_names(), 0
     for language, text in blocks(PAGES[name]):
         if language == "python":
             exec(text, names)
             ran += 1
         for command in commands(text) if language == "sh" else ():
-            assert main([*command, *SHORTENED.get(command[0], "").split()]) == 0, capsys.readouterr().err
+            flags = SHORTENING_FLAGS.get(command[0], "").split()
+            assert main([*command, *flags]) == 0, capsys.readouterr().err
             ran += 1
     assert ran
     sys.modules.pop("runner", None)

@@ -1,8 +1,13 @@
-"""Record CartPole demos with the velocities hidden, train on the files, and let the twin play."""
+"""Record CartPole demos with the velocities hidden, train a policy on them, and measure its success."""
 
 import argparse
 import json
 import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from streamtrain.cli.flags import Parser, add_settings, given_settings
@@ -14,9 +19,9 @@ from streamtrain.training.trainer import Trainer
 from streamtrain.workflows.collect import collect
 from streamtrain.workflows.rollout import rollout
 
-# Clean demos never show a recovery, and their clones fall.
+# The noise matters: clean demos never show a recovery, so a policy cloned from them drops the pole.
 _DEMOS: dict[str, Any] = {"episodes": 200, "horizon": 200, "noise": 0.3}
-_TESTS = 100
+_TEST_EPISODES = 100
 RECIPE: dict[str, Any] = {
     "memory": "gru",
     "units": 32,
@@ -46,22 +51,38 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"recorded {_DEMOS['episodes']} CartPole demos, with the velocities hidden\n", flush=True)
     Trainer(demos.path, run_dir=folder.path, **values).fit()
     result = rollout(
-        folder.path, cartpole.make_env, episodes=_TESTS, parallel=_TESTS, workers=values.get("workers")
+        folder.path,
+        cartpole.make_env,
+        episodes=_TEST_EPISODES,
+        parallel=_TEST_EPISODES,
+        workers=values.get("workers"),
     )
     outcome = {name: result[name] for name in ("episodes", "success_rate", "mean_return")}
     write_text(folder / "demo.json", json.dumps(outcome, indent=2) + "\n")
-    run_dir = shlex.quote(str(folder.path))
     print(
-        f"\nsuccess: {result['success_rate']:.0%} on {_TESTS} unseen seeds "
+        f"\nsuccess: {result['success_rate']:.0%} on {_TEST_EPISODES} unseen seeds "
         f"(mean return {result['mean_return']:.0f} of 500)\n\n"
         f"report    {folder / 'report.html'}\n"
         f"twin      {folder / 'twin.keras'}\n"
         f"episodes  {demos.path}\n\n"
-        "Try next:\n"
-        f"  streamtrain evaluate {run_dir}\n"
-        f"  streamtrain rollout {run_dir} --env CartPole-v1 --observations "
-        "'observation=observation[0],observation[2]'\n"
-        f"  streamtrain export {run_dir} --format litert --out cartpole-policy\n"
-        "  streamtrain demo --memory none    # the same without memory falls\n"
-        "  streamtrain fit --episodes-dir YOUR_EPISODES"
+        "Try next:"
     )
+    for command in _next_commands(shlex.quote(str(folder.path))):
+        print(f"  {command}")
+
+
+def _next_commands(run_dir: str) -> Iterator[str]:
+    """Commands to try after the demo. `make demo` neither activates its environment nor installs LiteRT."""
+    activate = Path(sys.prefix, "bin", "activate")
+    if not shutil.which("streamtrain") and activate.exists():
+        yield f"source {shlex.quote(str(activate))}"
+    yield f"streamtrain evaluate {run_dir}"
+    yield (
+        f"streamtrain rollout {run_dir} --env CartPole-v1 "
+        "--observations 'observation=observation[0],observation[2]'"
+    )
+    if not find_spec("ai_edge_litert"):
+        yield "pip install ai-edge-litert    # for the export below"
+    yield f"streamtrain export {run_dir} --format litert --out cartpole-policy"
+    yield "streamtrain demo --memory none    # without memory, the policy drops the pole"
+    yield "streamtrain fit --episodes-dir YOUR_EPISODES"
