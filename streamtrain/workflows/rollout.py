@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from streamtrain.envs.factory import EnvMaker, env_makers, take_own_envs
+from streamtrain.envs.factory import EnvFactory, env_makers, take_own_envs
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, check_whole
 from streamtrain.planning.sources import with_absolute_paths
@@ -75,7 +75,7 @@ def rollout(
 
 def resolve_envs(
     policy: str | os.PathLike[str] | None, values: Mapping[str, Any]
-) -> tuple[Settings, list[EnvMaker]]:
+) -> tuple[Settings, list[EnvFactory]]:
     """The settings and environments to act with. Given `values` win over those of the policy's run."""
     given = without_none(values)
     own = take_own_envs(given)
