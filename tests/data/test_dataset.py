@@ -161,19 +161,19 @@ def test_claimed_sizes_are_rejected_before_anything_is_allocated(monkeypatch):
         claiming(10**6)[0]
 
 
-def test_a_broken_field_hides_no_other():
+def test_a_broken_field_leaves_the_others_readable():
     episodes = [{"x": np.ones(3), "short": np.ones(2), "ragged": [[1], [1, 2], []]}] * 2
     with pytest.warns(UserWarning, match="'ragged' is left out"):
         assert list(st.Dataset(InMemory(episodes)).spec) == ["x", "short"]
     assert st.Dataset(InMemory(episodes), ["x"])[0]["x"].tolist() == [1, 1, 1]
 
 
-def test_a_field_that_no_episode_can_give_is_left_out_of_them_all():
+def test_a_field_that_is_unreadable_in_every_episode_is_left_out():
     with pytest.warns(UserWarning, match="'ragged' is left out"):
         assert list(st.Dataset(InMemory([{"x": np.ones(2), "ragged": [[1], []]}] * 2))[0]) == ["x"]
 
 
-def test_a_lone_key_is_one_episode_and_not_its_digits():
+def test_select_takes_a_single_key_or_number_as_one_episode():
     dataset = st.Dataset(Counting([1] * 13))
     assert dataset.select("12").episode_keys == dataset.select(12).episode_keys == ["e12"]
 
@@ -187,6 +187,6 @@ def test_a_lone_key_is_one_episode_and_not_its_digits():
         (lambda dataset: dataset.split(0.5, seed=None), "seed.*not None"),
     ],
 )
-def test_a_misused_dataset_says_how(use, message):
+def test_misuse_of_a_dataset_is_explained(use, message):
     with pytest.raises(st.StreamtrainError, match=message):
         use(st.Dataset(Counting([1] * 3)))

@@ -14,7 +14,7 @@ def reader_of(loader, **settings):
     return choose_fields(dataset, Settings(**settings)).reader(loader, dataset.spec)
 
 
-def test_a_chunk_holds_the_coming_labels_and_says_how_many_there_are():
+def test_a_chunk_holds_the_next_labels_and_their_count():
     columns = reader_of(Counting([4]), chunk=3).open("e0")
     assert (columns[label_key("action")].read()[..., 0] - 0.5).tolist() == [
         [0, 1, 2],
@@ -26,7 +26,7 @@ def test_a_chunk_holds_the_coming_labels_and_says_how_many_there_are():
     assert (columns[label_key("action")].read(1, 2)[..., 0] - 0.5).tolist() == [[1, 2, 3]]
 
 
-def test_a_shifted_chunk_is_relative_to_the_present_input():
+def test_a_shifted_chunk_is_relative_to_the_current_input():
     settings = {"outputs": "next=observation[0]@1", "chunk": 2, "relative_to": "next=observation[0]"}
     columns = reader_of(Counting([4]), **settings).open("e0")
     assert columns[label_key("next")].read()[:3, :, 0].tolist() == [[1, 2], [1, 2], [1, 1]]
@@ -54,7 +54,7 @@ def test_the_goal_is_the_last_frame_of_the_episode_in_any_window():
     assert goal.read(2, 5).tolist() == [[8, -8]] * 3
 
 
-def test_later_goals_lie_ahead_vary_in_training_and_are_fixed_outside_it():
+def test_later_goals_are_future_steps_and_vary_only_in_training():
     reader = reader_of(Counting([50]), goal="observation", goal_frame="later")
 
     def goals(rng):

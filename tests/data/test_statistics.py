@@ -32,6 +32,6 @@ def test_merged_moments_match_exact_arithmetic(name):
     assert not merged.still[0]
 
 
-def test_still_columns():
+def test_nearly_constant_columns_are_detected():
     rows = np.stack([np.full(50, 0.7), 1e-9 * rng.normal(size=50), 1e-3 * rng.normal(size=50)], axis=1)
     assert Moments.of(rows).still.tolist() == [True, True, False]

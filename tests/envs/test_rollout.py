@@ -1,5 +1,4 @@
 import json
-import random
 import time
 from dataclasses import replace
 
@@ -9,10 +8,11 @@ import numpy as np
 import pytest
 
 import streamtrain as st
+from streamtrain.cli.main import main
 from streamtrain.envs.mapping import to_action
 from streamtrain.envs.results import wilson_interval
-from tests.envs.toy_envs import Homing, Line, demos
-from tests.episodes import run_command, write_npz
+from tests.envs.toy_envs import Guess, Homing, Line, demos
+from tests.episodes import write_npz
 
 
 def roll(policy=None, env=Line, **settings):
@@ -53,17 +53,18 @@ def test_a_measure_that_the_environment_never_gives_is_named():
 def test_several_environments_and_an_id_registered_only_here():
     gymnasium.register("Line-v0", Line)
     result = roll(
-        env={"usual": "Line-v0", "short": lambda: gymnasium.wrappers.TimeLimit(Line(), 2)}, workers=1
+        env={"default": "Line-v0", "short": lambda: gymnasium.wrappers.TimeLimit(Line(), 2)}, workers=1
     )
     assert {name: each["success_rate"] for name, each in result["environments"].items()} == {
-        "usual": 0.8,
+        "default": 0.8,
         "short": 0.2,
     }
 
 
 @pytest.mark.long
 def test_a_sampling_policy_gives_the_same_results_for_any_number_of_workers(fit):
-    policy = st.load_policy(fit(demos(), outputs="action:flow", flow_units=8, chunk=3, execute=2).run_dir)
+    small = {"flow_units": 8, "flow_blocks": 1, "flow_steps": 2}
+    policy = st.load_policy(fit(demos(), outputs="action:flow", chunk=3, execute=2, **small).run_dir)
     results = [
         roll(policy, workers=workers, parallel=4, success="distance<3.3", stop_on_success=True)
         for workers in (0, 1, 3)
@@ -93,8 +94,8 @@ def test_a_process_that_is_killed_once_changes_no_result(tmp_path):
     assert result["outcomes"] == roll()["outcomes"]
 
 
-def test_a_simulator_that_hangs_is_given_up():
-    result = roll(env_options={"faults": {2: "hang"}}, workers=1, load_timeout=2, episodes=4)
+def test_a_simulator_that_hangs_times_out():
+    result = roll(env_options={"faults": {2: "hang"}}, workers=1, load_timeout=1, episodes=4)
     assert column(result, "success") == [True, True, False, True]
 
 
@@ -163,18 +164,20 @@ def test_live_rendering_shows_one_episode_at_a_time(tmp_path):
 
 
 @pytest.mark.long
-def test_the_command_prints_json_alone(fit, tmp_path):
+def test_the_command_prints_only_json(fit, tmp_path, capfd):
     rng = np.random.default_rng(0)
     states = rng.normal(size=(8, 200, 4)).astype(np.float32) * [0.5, 0.5, 0.05, 0.5]
     episodes = [{"obs": rows, "actions": (rows @ [0.5, 1, 10, 2] > 0).astype(int)} for rows in states]
     run = fit(episodes, memory="none", updates=300, learning_rate=0.02, epoch_updates=100).run_dir
     (tmp_path / "make.py").write_text(
-        "import gymnasium\ndef noisy():\n print('hi')\n return gymnasium.make('CartPole-v1')"
+        "import gymnasium\ndef noisy():\n print('chatter')\n return gymnasium.make('CartPole-v1')"
     )
-    done = run_command(
-        "rollout", run, "--env", "CartPole-v1", f"{tmp_path}/make.py:noisy", "--episodes", 4, "--json"
-    )
-    result = json.loads(done.stdout)
+    capfd.readouterr()
+    envs = ["CartPole-v1", f"{tmp_path}/make.py:noisy"]
+    assert main(["rollout", str(run), "--env", *envs, "--episodes", "4", "--json"]) == 0
+    printed = capfd.readouterr()
+    assert "chatter" in printed.err
+    result = json.loads(printed.out)
     assert (result["episodes"], result["success_rate"], result["mean_return"]) == (4, 1, 500)
     assert result["environments"]["noisy"]["outcomes"] == result["outcomes"]
     assert "Rollouts after training" in (run / "report.html").read_text()
@@ -183,39 +186,12 @@ def test_the_command_prints_json_alone(fit, tmp_path):
         [[], "--env ID"],
         [["--env", "CartPole-v1", "--success", "a>b"], "--success"],
     ):
-        rejected = run_command("rollout", run, *flags)
-        assert (rejected.returncode, message in rejected.stderr, "Traceback" in rejected.stderr) == (
-            2,
-            True,
-            False,
-        )
+        assert main(["rollout", str(run), *flags]) == 2
+        error = capfd.readouterr().err
+        assert message in error and "Traceback" not in error
 
 
-class Guess(Line):
-    """Succeeds if the action has the sign of a hidden draw."""
-
-    def __init__(self, legacy=False):
-        super().__init__()
-        self.legacy = legacy
-
-    def reset(self, *, seed=None, options=None):
-        gymnasium.Env.reset(self, seed=seed)
-        self.hidden, self.steps = self.np_random.random(dtype=np.float32) - 0.5, 0
-        return np.zeros(1, np.float32), {}
-
-    def step(self, action):
-        self.steps += 1
-        reward = np.random.rand() + random.random()  # noqa: NPY002
-        return (
-            np.zeros(1),
-            reward,
-            self.steps > 3 * self.legacy,
-            False,
-            {"is_success": action[0] * self.hidden > 0},
-        )
-
-
-def test_the_policys_noise_knows_nothing_of_the_environments():
+def test_the_policys_noise_is_independent_of_the_environments_randomness():
     class Coin(Homing):
         def _step(self, observations, state):
             return {"action": observations["action (noise)"] - 0.5}, state
@@ -228,14 +204,14 @@ def test_the_policys_noise_knows_nothing_of_the_environments():
 
 
 def test_each_episode_has_global_generators_of_its_own():
-    ways = [{"workers": 0}, {"workers": 2}, {"workers": 1, "parallel": 1}]
-    returns = [column(roll(env=Guess, env_options={"legacy": True}, **way), "return") for way in ways]
+    setups = [{"workers": 0}, {"workers": 2}, {"workers": 1, "parallel": 1}]
+    returns = [column(roll(env=Guess, env_options={"legacy": True}, **setup), "return") for setup in setups]
     assert returns[0] == returns[1] == returns[2]
     assert len(set(returns[0])) == 10
 
 
-def test_an_environment_that_passes_over_its_seed_is_seeded_all_the_same():
-    class Deaf(Guess):
+def test_an_environment_that_ignores_the_seed_of_reset_is_still_seeded():
+    class IgnoresSeed(Guess):
         def reset(self, *, seed=None, options=None):
             return super().reset()
 
@@ -244,7 +220,7 @@ def test_an_environment_that_passes_over_its_seed_is_seeded_all_the_same():
             return {"action": np.ones_like(state[0])}, state
 
     assert (
-        roll(Right(), Deaf, episodes=30, parallel=2)["outcomes"]
+        roll(Right(), IgnoresSeed, episodes=30, parallel=2)["outcomes"]
         == roll(Right(), Guess, episodes=30)["outcomes"]
     )
 
@@ -252,19 +228,19 @@ def test_an_environment_that_passes_over_its_seed_is_seeded_all_the_same():
 def test_a_time_limit_is_for_one_step_even_in_a_replay():
     class Slow(Line):
         def step(self, action):
-            time.sleep(0.4)
+            time.sleep(0.2)  # the six steps of a replay exceed the limit together
             if (self.seed, self.steps) == (0, 6):
                 time.sleep(600)
             return super().step(action)
 
-    assert column(roll(env=Slow, episodes=2, workers=1, load_timeout=2), "success") == [False, True]
+    assert column(roll(env=Slow, episodes=2, workers=1, load_timeout=1), "success") == [False, True]
 
 
 def test_a_horizon_replaces_a_factorys_time_limit():
     assert roll(env=lambda: gymnasium.wrappers.TimeLimit(Line(), 2), horizon=5)["mean_length"] == 5
 
 
-def test_a_run_with_a_layer_of_its_own_can_be_rolled_out(fit, tmp_path):
+def test_a_run_with_a_custom_layer_can_be_rolled_out(fit, tmp_path):
     (tmp_path / "own.py").write_text(
         "import keras\n"
         "class Back(keras.Layer):\n"
@@ -275,10 +251,10 @@ def test_a_run_with_a_layer_of_its_own_can_be_rolled_out(fit, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [gymnasium.error.DependencyNotInstalled, ModuleNotFoundError])
-def test_a_missing_package_is_not_offered_as_a_failed_episode(kind):
-    class Lacking(Line):
+def test_the_error_for_a_missing_package_does_not_suggest_env_errors(kind):
+    class MissingPackage(Line):
         def step(self, action):
             raise kind("no pygame")
 
     with pytest.raises(st.StreamtrainError, match=r"no pygame$"):
-        roll(env=Lacking)
+        roll(env=MissingPackage)

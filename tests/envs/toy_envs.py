@@ -1,6 +1,7 @@
 """Tiny environments and a scripted policy, whose results can be worked out by hand."""
 
 import os
+import random
 import signal
 import time
 from pathlib import Path
@@ -18,7 +19,7 @@ class UnstableError(RuntimeError):
 
 
 class Line(gymnasium.Env):
-    """Starts at `seed % 10 + 1`, and succeeds within 0.5 of zero. A step costs 1; there are 8 at most.
+    """A point that starts at `seed % 10 + 1` and must get within 0.5 of zero in 8 steps, each costing 1.
 
     Args:
         faults: what goes wrong at the third step, by seed.
@@ -32,24 +33,28 @@ class Line(gymnasium.Env):
         self.render_mode, self.faults, self.marker, self.nested = render_mode, faults or {}, marker, nested
 
     def reset(self, *, seed=None, options=None):
-        self.seed, self.steps, self.place = seed, 0, np.array([seed % 10 + 1], np.float32)
+        self.seed, self.steps, self.position = seed, 0, np.array([seed % 10 + 1], np.float32)
         return self.observe(), {}
 
     def observe(self):
         if not self.nested:
-            return self.place
-        return {"arm": {"state": np.array([7, self.place[0]])}, "desired_goal": np.zeros(1), "mission": "go"}
+            return self.position
+        return {
+            "arm": {"state": np.array([7, self.position[0]])},
+            "desired_goal": np.zeros(1),
+            "mission": "go",
+        }
 
     def step(self, action):
         assert action in self.action_space
-        self.place += action
+        self.position += action
         self.steps += 1
         if self.steps == 3:
             self.fail(self.faults.get(self.seed))
         if self.render_mode == "human":
             with open(self.marker, "a") as file:
                 file.write(f"{self.seed}\n")
-        info = {"is_success": abs(self.place[0]) < 0.5, "distance": abs(self.place[0])}
+        info = {"is_success": abs(self.position[0]) < 0.5, "distance": abs(self.position[0])}
         return self.observe(), -1.0, False, self.steps == 8, info
 
     def fail(self, fault):
@@ -58,7 +63,7 @@ class Line(gymnasium.Env):
         if fault == "hang":
             time.sleep(600)
         if fault == "nan":
-            self.place += np.nan
+            self.position += np.nan
         if fault == "crash" or (fault == "crash once" and not Path(self.marker).exists()):
             if self.marker:
                 Path(self.marker).touch()
@@ -68,8 +73,32 @@ class Line(gymnasium.Env):
         return np.full((33, 47, 3), 20 * self.steps, np.uint8)
 
 
+class Guess(Line):
+    """Succeeds if the action has the sign of a hidden random number. Rewards use the global generators."""
+
+    def __init__(self, legacy=False):
+        super().__init__()
+        self.legacy = legacy
+
+    def reset(self, *, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)
+        self.hidden, self.steps = self.np_random.random(dtype=np.float32) - 0.5, 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = np.random.rand() + random.random()  # noqa: NPY002
+        return (
+            np.zeros(1),
+            reward,
+            self.steps > 3 * self.legacy,
+            False,
+            {"is_success": action[0] * self.hidden > 0},
+        )
+
+
 class Homing(Policy):
-    """Heads for zero, or for the goal. Its state counts the steps, and with `lazy` it stops after so many."""
+    """A policy that moves towards zero or the goal. Its state counts steps, and it stops after `lazy`."""
 
     def __init__(self, name="observation", goal=False, lazy=99):
         self.name, self.lazy = name, lazy
@@ -81,10 +110,10 @@ class Homing(Policy):
         return [np.zeros((count, 1))]
 
     def _step(self, observations, state):
-        way = observations.get(f"goal/{self.name}", 0) - observations[self.name]
-        return {"action": way * (state[0] < self.lazy)}, [state[0] + 1]
+        direction = observations.get(f"goal/{self.name}", 0) - observations[self.name]
+        return {"action": direction * (state[0] < self.lazy)}, [state[0] + 1]
 
 
 def demos(count=20):
-    places = [np.maximum(seed % 10 + 1 - np.arange(8, dtype=np.float32), 0)[:, None] for seed in range(count)]
-    return [{"observation": rows, "action": -np.minimum(rows, 1)} for rows in places]
+    paths = [np.maximum(seed % 10 + 1 - np.arange(8, dtype=np.float32), 0)[:, None] for seed in range(count)]
+    return [{"observation": rows, "action": -np.minimum(rows, 1)} for rows in paths]

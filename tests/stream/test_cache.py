@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 import streamtrain as st
-from streamtrain.data.columns import ArrayColumn, LazyEpisode
 from streamtrain.data.reader import Reader
 from streamtrain.storage.versions import recording
 from streamtrain.stream.cache.episodes import make_cache
@@ -17,35 +16,7 @@ from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.watch import RamWatch
 from tests.episodes import Counting, collect, write_npz
 from tests.formats.writers import write_aloha, write_rlbench
-
-
-class Decoding(st.EpisodeLoader):
-    """Logs each decoded row, from whichever process."""
-
-    def __init__(self, log):
-        self.log = log
-        log.touch()
-
-    def list_episodes(self):
-        return [str(number) for number in range(10)]
-
-    def load(self, key):
-        log = self.log
-
-        class Frames(ArrayColumn):
-            def read_into(self, out, start):
-                with log.open("a") as file:
-                    file.write("x" * len(out))
-                super().read_into(out, start)
-
-        frames = np.random.default_rng(int(key)).integers(256, size=(8, 2000), dtype=np.uint8)
-        return LazyEpisode({"frames": Frames(frames), "gain": 2, "unused": ArrayColumn(np.ones(8, np.uint8))})
-
-
-class Augmenting(Decoding):
-    def augment(self, episode, rng):
-        episode["frames"] += episode["unused"][:, None] * episode["gain"] * rng.integers(100, dtype=np.uint8)
-        return episode
+from tests.stream.toy_loaders import Augmenting, Decoding
 
 
 @pytest.mark.parametrize("kind", [Decoding, Augmenting])
@@ -65,13 +36,13 @@ def test_rows_are_decoded_once_and_batches_do_not_change(tmp_path, kind, window,
     assert not list(tmp_path.glob("cache/*"))
 
 
-def test_a_cache_smaller_than_the_data_still_helps_and_keeps_its_bound(tmp_path):
+def test_a_cache_smaller_than_the_data_still_helps_and_stays_within_its_size(tmp_path):
     dataset = st.Dataset(Decoding(tmp_path / "log"), ["frames"])
     assert len(collect(dataset, batch_size=1, epochs=3, workers=0, cache_bytes=5 * 16_000 + 6000)) == 30
     assert len((tmp_path / "log").read_text()) == 8 * (10 + 5 + 5)
 
 
-def test_a_changed_frame_misses(tmp_path):
+def test_a_changed_frame_file_is_a_cache_miss(tmp_path):
     write_rlbench(tmp_path, {0: 4})
     with st.EpisodeStream(st.open_dataset(tmp_path, ["front_rgb"]), epochs=3, workers=0) as stream:
         first, second = (next(stream)["front_rgb"][0].copy() for _ in range(2))
@@ -82,7 +53,7 @@ def test_a_changed_frame_misses(tmp_path):
     np.testing.assert_array_equal(third, [first[0], first[1], 255 - first[2], first[3]])
 
 
-def test_a_file_that_a_loader_lists_misses_when_changed(tmp_path):
+def test_a_changed_file_from_list_files_is_a_cache_miss(tmp_path):
     class Text(Counting):
         def list_files(self, key):
             return [tmp_path / key]
@@ -98,7 +69,7 @@ def test_a_file_that_a_loader_lists_misses_when_changed(tmp_path):
 
 
 @pytest.mark.parametrize(("jpeg_order", "cached"), [(None, False), ("rgb", True)])
-def test_it_is_on_by_default_only_where_there_is_decoding(tmp_path, jpeg_order, cached):
+def test_the_cache_is_on_by_default_only_for_data_that_needs_decoding(tmp_path, jpeg_order, cached):
     write_aloha(tmp_path / "episode_0.hdf5", jpeg_order=jpeg_order)
     dataset = st.open_dataset(tmp_path)
     assert (
@@ -107,7 +78,7 @@ def test_it_is_on_by_default_only_where_there_is_decoding(tmp_path, jpeg_order, 
     )
 
 
-def test_pressure_empties_the_cache_in_mid_stream_and_it_fills_again(tmp_path):
+def test_memory_pressure_empties_the_cache_in_mid_stream_and_it_fills_again(tmp_path):
     dataset = st.Dataset(Decoding(tmp_path / "log"), ["frames"])
     reader, watch = Reader(dataset.loader, dataset.spec), RamWatch(1 << 50)
     cache = make_cache(reader, dataset.episode_keys, 1 << 20, 0, None)
@@ -128,16 +99,16 @@ def test_pressure_empties_the_cache_in_mid_stream_and_it_fills_again(tmp_path):
     assert held == [True, False, True]
 
 
-def test_every_sample_format_names_the_files_it_reads(samples):
+def test_every_sample_format_records_the_files_it_reads(samples):
     for folder in filter(os.path.isdir, samples.iterdir()):
         dataset = st.open_dataset(folder)
-        dataset[0]  # so that whatever the process remembers cannot stand in for a file
+        dataset[0]  # fills the process's caches: the files must be recorded even on a cache hit
         with recording() as stamps:
             dataset[0]
         assert stamps, folder.name
 
 
-def test_a_plain_file_that_is_rewritten_between_epochs_is_opened_anew(tmp_path):
+def test_an_uncached_file_that_is_rewritten_between_epochs_is_opened_again(tmp_path):
     write_npz(tmp_path, [{"action": np.ones((3, 1))}])
     with st.EpisodeStream(st.open_dataset(tmp_path), epochs=3, workers=0) as stream:
         assert [next(stream)["action"].sum() for _ in range(2)] == [3, 3]

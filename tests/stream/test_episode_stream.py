@@ -20,7 +20,7 @@ def platform(request, monkeypatch):
     monkeypatch.setenv("STREAMTRAIN_PORTABLE", str(int(request.param == "portable")))
 
 
-def test_every_episode_comes_once_an_epoch_padded_with_zeros(platform):
+def test_every_episode_appears_once_per_epoch_padded_with_zeros(platform):
     lengths = [3, 10, 1, 7, 5, 9, 2]
     dataset = st.Dataset(Counting(lengths))
     with st.EpisodeStream(dataset, batch_size=3, epochs=4, workers=2) as stream:
@@ -39,7 +39,7 @@ def test_every_episode_comes_once_an_epoch_padded_with_zeros(platform):
     assert len(set(epochs)) == 4
 
 
-def test_order_follows_the_seed_alone():
+def test_the_order_depends_only_on_the_seed():
     class Sleepy(Counting):
         def load(self, key):
             time.sleep(random.SystemRandom().uniform(0, 0.05))  # `random` itself would be seeded alike
@@ -68,26 +68,24 @@ def test_windows_cover_every_step_and_never_cross_an_episode():
     assert len(seen) == 458
 
 
-@pytest.mark.parametrize("source", ["rng", "numpy", "random", "own"])
-def test_augmentation_differs_by_episode_and_epoch_but_not_by_loader_count(source):
+def test_augmentation_differs_by_episode_and_epoch_but_not_by_loader_count():
+    sources = ("rng", "numpy", "random", "own")  # one field for each source of randomness
+
     class Noisy(InMemory):
         def augment(self, episode, rng):
-            draw = {
-                "rng": rng.random,
-                "numpy": np.random.rand,
-                "random": random.random,
-                "own": self.rng.random,
-            }[source]
-            episode["x"] += draw()  # in place, on an array that the loader keeps
+            draws = (rng.random, np.random.rand, random.random, self.rng.random)
+            for source, draw in zip(sources, draws, strict=True):
+                episode[source] += draw()  # in place, on an array that the loader keeps
             return episode
 
-    dataset = st.Dataset(Noisy([{"x": np.zeros(2)} for _ in range(4)]))
+    dataset = st.Dataset(Noisy([{source: np.zeros(2) for source in sources} for _ in range(4)]))
     dataset.loader.rng = np.random.default_rng(0)
     first, *others = (collect(dataset, batch_size=1, epochs=2, workers=workers) for workers in (0, 1, 3))
     assert others == [first, first]
-    assert len({arrays["x"][0][0] for _, _, arrays in first}) == 8
-    assert not dataset[0]["x"].any()
-    assert collect(dataset, batch_size=4, workers=0, augment=False)[0][2]["x"] == [[0, 0]] * 4
+    for source in sources:
+        assert len({arrays[source][0][0] for _, _, arrays in first}) == 8, source
+        assert not dataset[0][source].any(), source
+        assert collect(dataset, batch_size=4, workers=0, augment=False)[0][2][source] == [[0, 0]] * 4
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -100,7 +98,7 @@ def test_kept_batches_and_kept_slices_stay_valid(workers, platform):
     with st.EpisodeStream(dataset, 1, workers=workers, buffer_bytes=1) as stream:
         slices = [batch["action"][0, :1] for batch in stream]
     gc.collect()
-    assert [segment.tolist() for segment in slices] == [rows[0][:1] for rows in expected]
+    assert [part.tolist() for part in slices] == [rows[0][:1] for rows in expected]
 
 
 def test_arrays_are_aligned_writable_and_reuse_their_slots():
@@ -113,7 +111,7 @@ def test_arrays_are_aligned_writable_and_reuse_their_slots():
     assert len(addresses) <= 5
 
 
-def test_loading_ahead_is_bounded_in_bytes(tmp_path):
+def test_prefetching_is_bounded_in_bytes(tmp_path):
     class Logged(InMemory):
         def load(self, key):
             (tmp_path / f"{key}-{os.getpid()}").touch()
@@ -127,7 +125,7 @@ def test_loading_ahead_is_bounded_in_bytes(tmp_path):
         for _ in range(5):
             next(stream)
         wait_until(lambda: furthest() >= 5)
-        time.sleep(0.5)  # in which the loaders could run further, if nothing held them
+        time.sleep(0.5)  # long enough for the loaders to run further, if nothing stopped them
         assert furthest() == 5
 
 
@@ -195,7 +193,7 @@ def test_leaving_early_leaves_no_process_or_descriptor(platform):
     assert (set(me.children()), me.num_fds()) == before
 
 
-def test_a_loader_that_cannot_be_sent_gets_advice():
+def test_a_loader_that_cannot_be_pickled_is_rejected_with_advice():
     loader = Counting([2])
     loader.lock = threading.Lock()
     with pytest.raises(st.StreamtrainError, match=r"cannot be sent.*lock.*workers=0"):

@@ -42,7 +42,7 @@ class Container:
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_the_containers_limit_counts_less_its_page_cache(tmp_path, version):
+def test_a_containers_limit_applies_and_its_page_cache_counts_as_free(tmp_path, version):
     Container(tmp_path, version).use(1.75, cache=0.5)
     assert capacity(tmp_path) == (2 * GIB, 0.75 * GIB)
     assert RamWatch(root=tmp_path).budget == int(1.6 * GIB)
@@ -56,7 +56,7 @@ def test_a_cpu_quota_limits_the_cores(tmp_path):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_pressure_sheds_prefetch_once_recovers_and_at_last_stops(tmp_path, version):
+def test_memory_pressure_stops_prefetching_warns_once_recovers_and_finally_raises(tmp_path, version):
     container = Container(tmp_path, version)
     watch = RamWatch(64 * GIB, root=tmp_path)
     dataset = st.Dataset(Counting([4] * 200))
@@ -114,7 +114,7 @@ with st.EpisodeStream(st.Dataset(Large()), workers=1) as stream:
     sys.platform != "linux" or os.environ.get("STREAMTRAIN_PORTABLE") == "1", reason="needs PSS"
 )
 def test_shared_memory_is_counted_once(tmp_path):
-    """In a process of its own: this one's PSS moves whenever another maps or drops TensorFlow's libraries."""
+    """It runs in a script, since pytest's PSS changes whenever another process maps TensorFlow."""
     done = run_script(tmp_path, ONE_LARGE_BATCH)
     assert done.returncode == 0, done.stderr
     assert 380 << 20 < int(done.stdout) < 500 << 20

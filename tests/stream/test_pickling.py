@@ -10,7 +10,7 @@ import streamtrain as st
 class Custom(keras.layers.Layer):
     pass
 
-def heavy():
+def has_tensorflow():
     import sys
     return any(name.split(".")[0] in ("tensorflow", "keras") for name in sys.modules)
 
@@ -18,7 +18,7 @@ class Imported(st.EpisodeLoader):
     def list_episodes(self):
         return ["a", "b"]
     def load(self, key):
-        return {"heavy": np.array([heavy()])}
+        return {"has_tf": np.array([has_tensorflow()])}
     def build_model(self):
         return keras.Sequential([Custom()])
 """
@@ -33,7 +33,7 @@ print("script ran")
 
 class InScript(helpers.Imported):
     def load(self, key):
-        return {"heavy": np.array([helpers.heavy()])}
+        return {"has_tf": np.array([helpers.has_tensorflow()])}
     def unused(self):
         return tf.constant(1)
 
@@ -46,11 +46,11 @@ exec('''
 import sys, numpy as np, streamtrain as st, tensorflow as tf
 class InNotebook(st.EpisodeLoader):
     def list_episodes(self): return ["a", "b"]
-    def load(self, key): return {"heavy": np.array(["tensorflow" in sys.modules])}
+    def load(self, key): return {"has_tf": np.array(["tensorflow" in sys.modules])}
 ''', cell)
 
 for loader in (InScript(), helpers.Imported(), cell["InNotebook"]()):
-    print([bool(batch["heavy"].any()) for batch in st.EpisodeStream(st.Dataset(loader), 1, workers=2)])
+    print([bool(batch["has_tf"].any()) for batch in st.EpisodeStream(st.Dataset(loader), 1, workers=2)])
 try:
     list(st.EpisodeStream(st.Dataset(UsesTensorFlow()), workers=1))
 except st.StreamtrainError as error:

@@ -11,8 +11,10 @@ import pytest
 
 import streamtrain as st
 from streamtrain.data.columns import ArrayColumn, LazyEpisode
+from streamtrain.stream import pool
 from tests.episodes import Counting, collect
 from tests.processes import is_gone, wait_until, with_small_disk
+from tests.stream.toy_loaders import Crashing, Slow
 
 
 def first_time(marker):
@@ -24,7 +26,7 @@ def first_time(marker):
 
 
 @pytest.mark.parametrize("moment", ["reading", "writing"])
-def test_a_loader_killed_at_work_changes_no_batch(tmp_path, moment):
+def test_a_loader_killed_during_a_batch_changes_no_batch(tmp_path, moment):
     parent = os.getpid()
 
     def die_once(key, now):
@@ -37,7 +39,7 @@ def test_a_loader_killed_at_work_changes_no_batch(tmp_path, moment):
             die_once(self.key, "writing")
             super().read_into(out, start)
 
-    class Mortal(Counting):
+    class KilledOnce(Counting):
         def load(self, key):
             die_once(key, "reading")
             episode = super().load(key)
@@ -45,7 +47,7 @@ def test_a_loader_killed_at_work_changes_no_batch(tmp_path, moment):
             column.key = key
             return LazyEpisode(episode | {"action": column})
 
-    dataset = st.Dataset(Mortal(range(1, 13)))
+    dataset = st.Dataset(KilledOnce(range(1, 13)))
     assert collect(dataset, batch_size=2, epochs=2, workers=2) == collect(
         dataset, batch_size=2, epochs=2, workers=0
     )
@@ -67,13 +69,6 @@ def test_idle_loaders_that_are_killed_are_replaced():
     assert keys == dataset.episode_keys
 
 
-class Crashing(Counting):
-    def load(self, key):
-        if key == "e0":
-            os.kill(os.getpid(), signal.SIGSEGV)
-        return super().load(key)
-
-
 def test_an_episode_that_always_crashes_is_named_with_the_signal():
     with pytest.raises(st.StreamtrainError, match=r"'e0'.*5 times \(SIGSEGV\)"):
         collect(st.Dataset(Crashing([2] * 6)), batch_size=3, workers=2)
@@ -88,22 +83,16 @@ def test_an_episode_that_always_crashes_can_be_skipped(window):
     assert sorted(key for keys, _, _ in batches for key in keys) == ["e1", "e2", "e3", "e4", "e5"]
 
 
-class Slow(Counting):
-    def load(self, key):
-        time.sleep(25 if key == "e3" else 0)
-        return super().load(key)
-
-
-@pytest.mark.long
-def test_a_slow_load_is_reported_and_waited_for():
+def test_a_slow_load_is_reported_and_waited_for(monkeypatch):
+    monkeypatch.setattr(pool, "_SLOW_SECONDS", 1.0)
     with pytest.warns(UserWarning, match="'e3' has been loading") as caught:
-        assert len(collect(st.Dataset(Slow([2] * 5)), batch_size=1, workers=4)) == 5
+        assert len(collect(st.Dataset(Slow([2] * 5, seconds=2.5)), batch_size=1, workers=2)) == 5
     assert len(caught) == 1
 
 
-def test_a_stuck_load_can_be_given_a_limit():
-    with pytest.raises(st.StreamtrainError, match="'e3': it was still loading after 2 s"):
-        collect(st.Dataset(Slow([2] * 5)), batch_size=2, workers=1, load_timeout=2)
+def test_a_stuck_load_times_out():
+    with pytest.raises(st.StreamtrainError, match="'e3': it was still loading after 1 s"):
+        collect(st.Dataset(Slow([2] * 5, seconds=600)), batch_size=2, workers=1, load_timeout=1)
 
 
 def test_loaders_use_one_blas_thread():
@@ -112,9 +101,8 @@ def test_loaders_use_one_blas_thread():
             np.ones((300, 300)) @ np.ones((300, 300))
             return {"threads": [psutil.Process().num_threads()]}
 
-    assert collect(st.Dataset(Threads([1])), workers=1)[0][2] == {
-        "threads": [[2]]
-    }  # with the one that watches the parent
+    # The main thread, and the one that watches the parent.
+    assert collect(st.Dataset(Threads([1])), workers=1)[0][2] == {"threads": [[2]]}
 
 
 CONSUMER = """
@@ -132,7 +120,7 @@ time.sleep(600)
 
 
 def two_loaders_and_the_stuck_program(parent):
-    """The processes below CONSUMER once they are just these three, and otherwise None."""
+    """The descendants of CONSUMER once they are exactly these three, and None until then."""
     below = psutil.Process(parent.pid).children(recursive=True)
     with contextlib.suppress(psutil.Error):
         if len(below) == 3 and ["sleep", "600"] in [process.cmdline() for process in below]:

@@ -9,7 +9,7 @@ from tests.episodes import Counting, collect
 
 
 def windows(lengths, **options):
-    """For each row: its steps, and those of them that carry a loss."""
+    """For each row of the stream: its steps, and those of them that carry a loss."""
     dataset = st.Dataset(Counting(lengths))
     with st.EpisodeStream(dataset, batch_size=3, workers=0, shuffle=False, **options) as stream:
         return [
@@ -43,7 +43,7 @@ def test_burn_in_is_real_context_with_no_loss():
     ]
 
 
-def test_overlapping_windows_do_not_depend_on_the_loaders():
+def test_overlapping_windows_do_not_depend_on_the_number_of_loaders():
     dataset = st.Dataset(Counting([9, 1, 30]))
     options = {"window": 5, "stride": 2, "burn_in": 3, "epochs": 2}
     assert collect(dataset, workers=0, **options) == collect(dataset, workers=2, **options)
@@ -63,7 +63,7 @@ def test_window_options_that_make_no_sense_are_rejected(options, message):
 
 
 @pytest.mark.parametrize("pad", [True, False])
-def test_the_sampler_knows_how_many_steps_it_gives(pad):
+def test_steps_by_episode_matches_the_sampled_segments(pad):
     sampler = Sampler("abc", 4, window=5, stride=2, pad=pad, lead=1, lengths=[1, 12, 31])
     given = Counter()
     for index in range(sampler.batches_per_epoch):
@@ -73,7 +73,7 @@ def test_the_sampler_knows_how_many_steps_it_gives(pad):
 
 
 @pytest.mark.parametrize("weights", [(1, 1, 2), (0.001, 5, 1)])
-def test_sources_come_by_weight_and_each_goes_round_evenly(weights):
+def test_datasets_are_mixed_by_weight_and_their_episodes_repeat_evenly(weights):
     keys = [
         f"{source}{number}"
         for source, count in zip("abc", (40, 3, 7), strict=True)
@@ -87,14 +87,14 @@ def test_sources_come_by_weight_and_each_goes_round_evenly(weights):
         assert np.ptp(counts) <= 1
 
 
-def test_weights_share_out_steps_however_long_the_episodes():
+def test_weights_apply_to_steps_whatever_the_episode_lengths():
     lengths = {"a": 200, "b": 200, "c": 10, "d": 10}
     sampler = Sampler("abcd", 4, lengths=list(lengths.values()), shares=[Share(2, 1), Share(2, 1)])
     steps = [lengths[segment.key] for index in range(1000) for segment in sampler.batch(index)]
     assert 200 * steps.count(200) / sum(steps) == pytest.approx(0.5, abs=0.01)
 
 
-def test_batching_by_length_pads_little_and_stays_mixed():
+def test_batching_by_length_pads_little_and_stays_shuffled():
     lengths = np.random.default_rng(0).integers(60, 181, 403)
     keys = list(map(str, range(403)))
     sampler = Sampler(keys, 16, lengths=lengths, by_length=True)
