@@ -3,9 +3,7 @@ import gc
 import pytest
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def frozen_heap():
-    """Hide older objects from `gc.collect()`, which takes seconds once TensorFlow has been imported."""
+    """Hide earlier tests' objects from `gc.collect()`, which takes seconds to search their traced graphs."""
     gc.freeze()
-    yield
-    gc.unfreeze()
