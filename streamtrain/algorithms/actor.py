@@ -11,8 +11,8 @@ from streamtrain.data.defaults import MASK
 from streamtrain.envs.action_source import ACTION
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.binding import call_model, keyed, raw_inputs, traced
+from streamtrain.models.compat import all_layers
 from streamtrain.models.heads.densities import Density
-from streamtrain.models.interception import all_layers
 from streamtrain.models.layers.core import Denormalize, Legal
 from streamtrain.models.network import build_network
 from streamtrain.models.saving import load_model

@@ -1,17 +1,16 @@
 """A twin's step as one frozen function of named tensors, with all of its state among them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from streamtrain.models.interception import all_layers
+from streamtrain.models import compat
+from streamtrain.models.interception import layers_of
 from streamtrain.models.twin.model import Step, Twin, step_specs
 from streamtrain.runtime.signature import Signature
 
@@ -37,9 +36,10 @@ def step_graph(twin: Twin, lower: Lower | None) -> StepGraph:
         chosen[:] = [name for name, raw in step.raw.items() if raw is not step.actions[name]]
         return [*step.actions.values(), *map(step.raw.get, chosen), *step.state]
 
-    with _unrolled(twin.model):
+    # Within one step every length is known, and the converters do better without loops.
+    with compat.overriding(layers_of(twin.model, keras.layers.RNN), lambda _: {"unroll": True}):
         traced = tf.function(flat_step, autograph=False).get_concrete_function(*given.values(), *state)
-    frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False, aggressive_inlining=True)
+    frozen = compat.frozen(traced)
     produced = lower(frozen.outputs) if lower else frozen.outputs
     results, following = produced[: -len(state)], produced[-len(state) :]
     before = frozen.inputs[len(given) :]
@@ -89,21 +89,6 @@ def _step(
     with keras.StatelessScope(list(zip(own, values, strict=True))) as scope:
         step = twin._step(given, default, paired)
     return step._replace(state=[*step.state, *(scope.get_current_value(variable)[None] for variable in own)])
-
-
-@contextmanager
-def _unrolled(model: keras.Model) -> Iterator[None]:
-    """Within a step every length is known, and converters do better without loops."""
-    rolled = [
-        layer for layer in all_layers(model) if isinstance(layer, keras.layers.RNN) and not layer.unroll
-    ]
-    for layer in rolled:
-        layer.unroll = True
-    try:
-        yield
-    finally:
-        for layer in rolled:
-            layer.unroll = False
 
 
 def _live(results: Sequence[Any], before: Sequence[Any], following: Sequence[Any]) -> list[int]:

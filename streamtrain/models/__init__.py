@@ -1,6 +1,6 @@
 """Layers, the default network and the twin. Importing this lets Keras load a run's model files."""
 
-from streamtrain.models import startup  # noqa: F401  (first: it prepares TensorFlow's import)
+from streamtrain.models import startup  # noqa: F401  (first, because it prepares TensorFlow's import)
 
 # isort: split
 from streamtrain.models.blueprint import Blueprint

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from streamtrain.models.compat import all_layers, overriding
 from streamtrain.models.fused_rnn import recur
-from streamtrain.models.interception import all_layers, intercepting
+from streamtrain.models.interception import intercepting, layers_of
 from streamtrain.models.layers.core import fold, unfold
 
 _HEAVY = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
@@ -38,9 +39,8 @@ def in_pairs(model: keras.Model) -> AbstractContextManager[None]:
     """
     convolving = [
         layer
-        for layer in all_layers(model)
-        if isinstance(layer, keras.layers.TimeDistributed)
-        and any(len(weight.shape) >= 4 for weight in layer.weights)
+        for layer in layers_of(model, keras.layers.TimeDistributed)
+        if any(len(weight.shape) >= 4 for weight in layer.weights)
     ]
     return intercepting(convolving, _paired)
 
@@ -98,12 +98,8 @@ def _computing_in(precision: str, layers: list[keras.Layer]) -> Iterator[None]:
 
 def _with_exact_bias_gradient(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """TensorFlow would sum that gradient in bfloat16, which stalls after 256 terms."""
-    own = {name: vars(layer)[name] for name in ("use_bias", "bias", "activation")}
-    vars(layer).update(use_bias=False, bias=None, activation=None)
-    try:
+    with overriding([layer], lambda _: {"use_bias": False, "bias": None, "activation": None}):
         products = call(*args, **kwargs)
-    finally:
-        vars(layer).update(own)
     axis = 1 if getattr(layer, "data_format", None) == "channels_first" else len(products.shape) - 1
     others = [other for other in range(len(products.shape)) if other != axis]
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from streamtrain.data.fields import SAMPLING_HEADS
 from streamtrain.data.task import Label, Task
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
+from streamtrain.models.compat import first_layer
 from streamtrain.models.heads.base import densities
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
@@ -23,7 +24,7 @@ MOVING_OPERATIONS = {
 def declared_inputs(model: keras.Model) -> dict[str, Any]:
     """The model's symbolic inputs by name, in its own order. Empty for a subclassed model."""
     if isinstance(model, keras.Sequential):
-        return {model.inputs[0].name: model.inputs[0]} if model._functional else {"input": None}
+        return {model.inputs[0].name: model.inputs[0]} if hasattr(model, "inputs") else {"input": None}
     if not isinstance(model, keras.Function):
         return {}
     if isinstance(model.input, Mapping):
@@ -75,8 +76,7 @@ def build_for(model: keras.Model, inputs: Sequence[InputPort]) -> None:
     if model.built:
         return
     if isinstance(model, keras.Sequential):  # a first call would fix its B and T
-        first = model._layers[0]
-        model.build(getattr(first, "batch_shape", (None, None, *inputs[0].shape)))
+        model.build(getattr(first_layer(model), "batch_shape", (None, None, *inputs[0].shape)))
     else:
         call_model(
             model, inputs, {port.name: tf.zeros((1, 2, *port.shape), port.dtype) for port in inputs}, False

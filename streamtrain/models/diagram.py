@@ -7,6 +7,7 @@ import keras
 import pydot
 
 from streamtrain.errors import warn
+from streamtrain.models.compat import producer
 from streamtrain.storage.atomic import atomic_file
 
 
@@ -30,22 +31,22 @@ def draw_model(model: keras.Model, path: Path) -> None:
 def _graph(model: keras.Model) -> pydot.Dot:
     graph = pydot.Dot(graph_type="digraph", ranksep="0.3")
     graph.set_node_defaults(shape="box", style="rounded,filled", fontname="Helvetica", fontsize="11")
-    inner = getattr(model, "_functional", None) or model  # where a Sequential keeps its graph
-    if not isinstance(inner, keras.Function):  # subclassed: only its layers are known
+    has_graph = isinstance(model, keras.Function | keras.Sequential) and hasattr(model, "outputs")
+    if not has_graph:  # of a subclassed model, only the layers are known
         for layer in model.layers or [model]:
             graph.add_node(_node(layer, ""))
         return graph
-    pending, seen = list(inner.outputs), set()
+    pending, seen = list(model.outputs), set()
     while pending:
         tensor = pending.pop()
-        operation, call, _ = tensor._keras_history
+        operation, call, sources = producer(tensor)
         if (id(operation), call) not in seen:
             seen.add((id(operation), call))
             graph.add_node(
                 _node(operation, ", ".join(["B", *(str(side or "T") for side in tensor.shape[1:])]))
             )
-            for source in operation._inbound_nodes[call].input_tensors:
-                graph.add_edge(pydot.Edge(str(id(source._keras_history[0])), str(id(operation))))
+            for source in sources:
+                graph.add_edge(pydot.Edge(str(id(producer(source)[0])), str(id(operation))))
                 pending.append(source)
     return graph
 

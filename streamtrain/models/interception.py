@@ -1,32 +1,25 @@
-"""Standing in for the `call` of chosen layers, wherever in a model they lie.
+"""Finds layers anywhere in a model, and temporarily replaces their `call`.
 
-This works alike for functional, nested, shared and subclassed layers, where rebuilding a graph does not.
+Unlike rebuilding the model's graph, this works for functional, nested, shared and subclassed layers alike.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import keras
 
-
-def all_layers(model: keras.Layer) -> list[keras.Layer]:
-    """The model and every layer in it, each once."""
-    return model._flatten_layers()
+from streamtrain.models.compat import all_layers, overriding
 
 
-@contextmanager
-def intercepting(layers: Iterable[keras.Operation], handler: Callable[..., Any]) -> Iterator[None]:
-    """Within the block, `layer.call(...)` is `handler(layer, its former call, ...)`."""
-    former = [(layer, vars(layer).get("call")) for layer in layers]
-    for layer, _ in former:
-        vars(layer)["call"] = partial(handler, layer, layer.call)
-    try:
-        yield
-    finally:
-        for layer, call in reversed(former):
-            if call is None:
-                del vars(layer)["call"]
-            else:
-                vars(layer)["call"] = call
+def layers_of(model: keras.Layer, kind: Any) -> list[Any]:
+    """The layers at any depth, the model included, that are instances of `kind`."""
+    return [layer for layer in all_layers(model) if isinstance(layer, kind)]
+
+
+def intercepting(
+    layers: Iterable[keras.Operation], handler: Callable[..., Any]
+) -> AbstractContextManager[None]:
+    """Within the block, `layer.call(...)` runs `handler(layer, original_call, ...)`."""
+    return overriding(layers, lambda layer: {"call": partial(handler, layer, layer.call)})

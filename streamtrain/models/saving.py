@@ -11,7 +11,8 @@ from typing import Any
 import keras
 
 from streamtrain.errors import StreamtrainError, listing
-from streamtrain.models.interception import all_layers
+from streamtrain.models.compat import all_layers, overriding
+from streamtrain.models.interception import layers_of
 from streamtrain.models.layers.core import replace_time_distributed
 
 _MISSING = re.compile(r"Could not locate (class|function) '(.+?)'")
@@ -19,14 +20,12 @@ _MISSING = re.compile(r"Could not locate (class|function) '(.+?)'")
 
 def save_model(model: keras.Model, path: Path) -> None:
     """Without the optimiser that callbacks find on a model in training: checkpoints hold that."""
-    optimizer = vars(model).pop("optimizer", None) if not model.compiled else None
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)  # Keras's own
-            model.save(path)
-    finally:
-        if optimizer is not None:
-            vars(model)["optimizer"] = optimizer
+    with (
+        overriding([] if model.compiled else [model], lambda _: {"optimizer": None}),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)  # from Keras itself
+        model.save(path)
 
 
 def load_model(
@@ -43,7 +42,6 @@ def load_model(
 
 def copy_model(model: keras.Model, trial: Callable[[keras.Model], object] = lambda copy: None) -> keras.Model:
     """An independent copy, made through a file so that a model that cannot be saved fails here and now."""
-    layers = all_layers(model)
     own = _custom_objects(model)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.keras")
@@ -53,7 +51,7 @@ def copy_model(model: keras.Model, trial: Callable[[keras.Model], object] = lamb
             trial(copy)
             return copy
         except Exception as error:
-            if lambdas := [layer.name for layer in layers if isinstance(layer, keras.layers.Lambda)]:
+            if lambdas := [layer.name for layer in layers_of(model, keras.layers.Lambda)]:
                 raise StreamtrainError(
                     "Keras cannot load the model again once it is saved, "
                     f"since a Lambda layer ({listing(lambdas)}) "

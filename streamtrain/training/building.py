@@ -16,9 +16,10 @@ from streamtrain.formats.embeddings import ENCODER, cameras_in
 from streamtrain.models.attach_encoder import attached
 from streamtrain.models.binding import bind, declared_inputs, declared_outputs, matching, traced
 from streamtrain.models.blueprint import Blueprint
+from streamtrain.models.compat import all_layers
 from streamtrain.models.heads.base import densities
 from streamtrain.models.heads.densities import Flow
-from streamtrain.models.interception import all_layers
+from streamtrain.models.interception import layers_of
 from streamtrain.models.layers.augmentation import Augment
 from streamtrain.models.layers.core import Denormalize, FrameHistory, Ids, Normalize, replace_time_distributed
 from streamtrain.models.layers.pretrained import Pretrained
@@ -71,11 +72,9 @@ class BuiltModel:
         count = sum(int(keras.ops.size(weight)) for weight in self.model.trainable_weights)
         memories = [
             f"{type(layer).__name__}({getattr(layer, 'units', '')})"
-            for layer in all_layers(self.model)
-            if isinstance(layer, keras.layers.RNN)
+            for layer in layers_of(self.model, keras.layers.RNN)
         ]
-        stacks = any(isinstance(layer, FrameHistory) for layer in all_layers(self.model))
-        history = f", history of {settings.history} steps" if stacks else ""
+        history = f", history of {settings.history} steps" if layers_of(self.model, FrameHistory) else ""
         twin = "your own twin" if self.own_twin else "twin" if self.has_twin else None
         return f"{count:,} parameters, {' + '.join(memories) or 'no recurrent layer'}{history}; " + (
             f"{twin} checked" if twin else "no twin"
@@ -178,7 +177,7 @@ def checked_signature(
     if not model.trainable_weights:
         raise StreamtrainError("the model has no trainable weights")
     for name, kind in _NEEDED_LAYERS.items():
-        if getattr(settings, name) and not any(isinstance(layer, kind) for layer in all_layers(model)):
+        if getattr(settings, name) and not layers_of(model, kind):
             raise StreamtrainError(
                 f"--{name} works through a Blueprint's vectors and images, which this model does not use"
             )
@@ -244,5 +243,5 @@ def _warn_about(model: keras.Model) -> None:
             "the model's compile() settings are not used: set the heads with outputs, "
             "and the optimizer by name"
         )
-    if any(isinstance(layer, keras.layers.Lambda) for layer in all_layers(model)):
+    if layers_of(model, keras.layers.Lambda):
         warn("a Lambda layer puts Python code in the model files, so loading them will need safe_mode=False")

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from streamtrain.errors import StreamtrainError
+from streamtrain.models.compat import set_monitor_op
 
 ArrayLists = dict[str, list[np.ndarray]]
 
@@ -65,7 +66,7 @@ def settle_direction(callback: keras.callbacks.Callback) -> None:
     if getattr(callback, "monitor_op", False) is None:
         if callback.mode == "auto":
             callback.mode = "max" if callback.monitor.endswith("accuracy") else "min"
-        callback._set_monitor_op()
+        set_monitor_op(callback)
 
 
 class CallbackStates:

@@ -13,9 +13,10 @@ import tensorflow as tf
 from streamtrain.data.fields import Spec
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.acceleration import accelerated
+from streamtrain.models.compat import skip_gradient_reduction
 from streamtrain.models.layers.padding import ignoring_padding, real_steps
 from streamtrain.stream.batch import Batch
-from streamtrain.training.distributed.devices import drawing_apart, pool_statistics
+from streamtrain.training.distributed.devices import per_device_seeds, pool_statistics
 from streamtrain.training.ema import MovingAverage
 from streamtrain.training.objective import REAL, TARGET, Objective
 
@@ -90,7 +91,7 @@ class TrainStep:
         self._strategy = tf.distribute.get_strategy()
         self._is_spread = self._strategy.num_replicas_in_sync > 1
         # Clipping needs the gradients summed already. Keras would send them round a second time.
-        vars(optimizer)["_all_reduce_sum_gradients"] = list
+        skip_gradient_reduction(optimizer)
         self.compiled = _compiled(self._update, spec, tf.TensorSpec((), tf.float32))
 
     def __call__(self, batch: Batch, rate_factor: float = 1.0) -> Update:
@@ -108,7 +109,7 @@ class TrainStep:
         with (
             self._accelerated(),
             ignoring_padding(model),
-            drawing_apart(model) if self._is_spread else nullcontext(),
+            per_device_seeds(model) if self._is_spread else nullcontext(),
         ):
             results = strategy.run(self._replica_update, (_dealt(strategy, batch),))
         rate.assign(base)

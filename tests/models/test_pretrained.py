@@ -7,7 +7,7 @@ import pytest
 
 import streamtrain as st
 from streamtrain.cli.main import main
-from streamtrain.models.interception import all_layers
+from streamtrain.models.compat import all_layers
 from streamtrain.models.layers.pretrained import Pretrained, load_encoder
 from tests.episodes import play, run_script, write_npz
 

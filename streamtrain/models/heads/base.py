@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from streamtrain.models.compat import all_layers
 from streamtrain.models.heads.densities import Density
-from streamtrain.models.interception import all_layers
 from streamtrain.models.layers.core import output_scalings
 from streamtrain.runtime.signature import OutputPort, Signature
 

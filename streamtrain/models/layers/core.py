@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from streamtrain.models.interception import all_layers
+from streamtrain.models.compat import all_layers, change_class
+from streamtrain.models.interception import layers_of
 from streamtrain.models.layers.padding import mask_for, real_steps
 
 serializable = keras.saving.register_keras_serializable(package="streamtrain")
@@ -48,7 +49,7 @@ def replace_time_distributed(model: keras.Model) -> None:
     """Turn each `TimeDistributed` of a model into a `PerStep`, in place, keeping its weights."""
     for layer in all_layers(model):
         if type(layer) is keras.layers.TimeDistributed:
-            object.__setattr__(layer, "__class__", PerStep)
+            change_class(layer, PerStep)
 
 
 @serializable
@@ -175,7 +176,7 @@ class Denormalize(_Scaling):
 
 
 def output_scalings(model: keras.Model) -> dict[str, Denormalize]:
-    return {layer.output_name: layer for layer in all_layers(model) if isinstance(layer, Denormalize)}
+    return {layer.output_name: layer for layer in layers_of(model, Denormalize)}
 
 
 @serializable

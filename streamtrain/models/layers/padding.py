@@ -12,7 +12,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from streamtrain.models.interception import all_layers, intercepting
+from streamtrain.models.compat import all_layers, overriding
+from streamtrain.models.interception import intercepting
 
 _mask: ContextVar[Any] = ContextVar("real_steps", default=None)
 
@@ -48,17 +49,14 @@ def ignoring_padding(model: keras.Layer) -> Iterator[None]:
         if isinstance(layer, keras.layers.BatchNormalization | keras.layers.Bidirectional)
         or (isinstance(layer, keras.layers.RNN) and layer.go_backwards)
     ]
-    penalties = [
-        (layer, layer.activity_regularizer) for layer in all_layers(model) if layer.activity_regularizer
-    ]
-    for layer, penalty in penalties:
-        vars(layer)["activity_regularizer"] = partial(_penalize_real_steps, penalty)
-    try:
-        with intercepting(layers, _call_with_mask):
-            yield
-    finally:
-        for layer, penalty in penalties:
-            vars(layer)["activity_regularizer"] = penalty
+    with (
+        overriding(
+            [layer for layer in all_layers(model) if layer.activity_regularizer],
+            lambda layer: {"activity_regularizer": partial(_penalize_real_steps, layer.activity_regularizer)},
+        ),
+        intercepting(layers, _call_with_mask),
+    ):
+        yield
 
 
 def _penalize_real_steps(penalty: Callable[[Any], Any], outputs: Any) -> Any:

@@ -11,7 +11,7 @@ from streamtrain.data.fields import DISCRETE_HEADS
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.acceleration import in_pairs
 from streamtrain.models.binding import build_for, own_signature, predict
-from streamtrain.models.interception import all_layers
+from streamtrain.models.compat import all_layers
 from streamtrain.models.layers.core import replace_time_distributed, serializable
 from streamtrain.models.saving import copy_model
 from streamtrain.models.twin import parity

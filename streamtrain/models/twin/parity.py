@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.binding import declared_inputs, declared_outputs, matching, predict
-from streamtrain.models.interception import all_layers, intercepting
+from streamtrain.models.compat import all_layers, overriding
+from streamtrain.models.interception import intercepting
 from streamtrain.models.layers.core import output_scalings
 from streamtrain.models.twin.reference import expected_actions
 from streamtrain.models.twin.stepping import CannotStepError, Stepper
@@ -135,15 +136,9 @@ def raw_outputs(model: keras.Model, signature: Signature, sequence: Arrays) -> A
 @contextmanager
 def _on_the_cpu(model: keras.Model) -> Iterator[None]:
     """A GPU may multiply in less than float32, and Keras calls cuDNN whatever the device is set to."""
-    asked = [(layer, layer.use_cudnn) for layer in all_layers(model) if hasattr(layer, "use_cudnn")]
-    for layer, _ in asked:
-        layer.use_cudnn = False
-    try:
-        with tf.device("CPU"):
-            yield
-    finally:
-        for layer, value in asked:
-            layer.use_cudnn = value
+    recurrent = [layer for layer in all_layers(model) if hasattr(layer, "use_cudnn")]
+    with overriding(recurrent, lambda _: {"use_cudnn": False}), tf.device("CPU"):
+        yield
 
 
 def differences(

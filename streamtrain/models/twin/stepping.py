@@ -8,7 +8,8 @@ import keras
 import tensorflow as tf
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.models.interception import all_layers, intercepting
+from streamtrain.models.compat import all_layers
+from streamtrain.models.interception import intercepting
 from streamtrain.models.layers.core import FrameHistory
 
 _REMEMBERING = (keras.layers.RNN, keras.layers.Bidirectional, FrameHistory)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from streamtrain.errors import LostWorkerError, StreamtrainError
+from streamtrain.models.compat import slurm_tasks, tensorflow_has_started
 from streamtrain.training.distributed.devices import gpu_count
 from streamtrain.training.distributed.group import WorkerGroup
 from streamtrain.training.distributed.rendezvous import await_others, limited_handshake
@@ -34,17 +34,10 @@ _BROKEN = (
 def slurm_config() -> dict[str, Any]:
     """What TF_CONFIG would say of this task of a Slurm job step."""
     # Not through SlurmClusterResolver, which sorts the hosts as text, and so puts node10 before node9.
-    from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver as slurm
-
     try:
         first = _SLURM_PORTS[int(os.environ["SLURM_JOB_ID"]) % len(_SLURM_PORTS)]
-        hosts = slurm.expand_hostlist(os.environ["SLURM_STEP_NODELIST"])
-        counts = slurm.expand_tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])
-        addresses = [
-            f"{host}:{first + task}"
-            for host, count in zip(hosts, counts, strict=True)
-            for task in range(count)
-        ]
+        hosts = slurm_tasks(os.environ["SLURM_STEP_NODELIST"], os.environ["SLURM_STEP_TASKS_PER_NODE"])
+        addresses = [f"{host}:{first + task}" for host, count in hosts for task in range(count)]
         index = int(os.environ["SLURM_PROCID"])
     except (KeyError, ValueError) as error:
         cause = f"{error} is not set" if isinstance(error, KeyError) else error
@@ -59,7 +52,7 @@ def join(config: dict[str, Any]) -> tf.distribute.Strategy:
 @cache  # a process can join only once
 def _joined(config: str) -> tf.distribute.Strategy:
     jobs, task = json.loads(config).values()
-    if context.context()._context_handle is not None:
+    if tensorflow_has_started():
         raise StreamtrainError(
             "cannot join the cluster, since TensorFlow is in use already. Give Trainer a function "
             "that builds "

@@ -1,7 +1,7 @@
 """The devices that an update runs on, and a copy of the model on each."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -9,7 +9,8 @@ import keras
 import tensorflow as tf
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.models.interception import all_layers
+from streamtrain.models.compat import overriding, recreate_variables, seed_generators
+from streamtrain.models.interception import layers_of
 from streamtrain.settings.definitions import Settings
 from streamtrain.training.distributed.group import WorkerGroup
 
@@ -71,36 +72,20 @@ def mirrored(model: keras.Model, strategy: tf.distribute.Strategy) -> Iterator[N
         yield
         return
     with strategy.scope():
-        _renew_variables(model)
+        recreate_variables(model)
     try:
         yield
     finally:
-        _renew_variables(model)
+        recreate_variables(model)
 
 
-def _renew_variables(model: keras.Model) -> None:
-    for variable in model.variables:
-        variable._initialize(variable.numpy())
-    for part in all_layers(model):
-        if isinstance(part, keras.Model):  # what it has traced would go on reading the old ones
-            part.predict_function = part.test_function = part.train_function = None
+def per_device_seeds(model: keras.Layer) -> AbstractContextManager[None]:
+    """Within the block, each device derives its own dropout and noise from the seeds that all share."""
+    return overriding(seed_generators(model), lambda seeds: {"next": partial(_offset_seed, seeds.next)})
 
 
-@contextmanager
-def drawing_apart(model: keras.Layer) -> Iterator[None]:
-    """Each device gets its own dropout and noise, although all have the same seeds, as checkpoints do."""
-    generators = [generator for layer in all_layers(model) for generator in layer._seed_generators]
-    for generator in generators:
-        generator.next = partial(_offset_seed, type(generator).next, generator)
-    try:
-        yield
-    finally:
-        for generator in generators:
-            vars(generator).pop("next", None)
-
-
-def _offset_seed(draw: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
-    seed = draw(generator, *args, **kwargs)
+def _offset_seed(draw: Any, *args: Any, **kwargs: Any) -> Any:
+    seed = draw(*args, **kwargs)
     replica = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, seed.dtype)
     return seed + replica * tf.constant([0, 1 << 40], seed.dtype)
 
@@ -109,8 +94,8 @@ def pool_statistics(model: keras.Layer, share: Any) -> None:
     """Give every device the mean of all devices' moving statistics, by their `share` of the batch."""
     statistics = [
         variable
-        for layer in all_layers(model)
-        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        for layer in layers_of(model, keras.layers.BatchNormalization)
+        if layer.trainable
         for variable in (layer.moving_mean, layer.moving_variance)
     ]
     if statistics:

@@ -1,0 +1,135 @@
+"""Every private name of Keras and TensorFlow that streamtrain uses. No other module may use one.
+
+A release may rename any of them, and an override of a renamed method would silently do nothing. So the
+names are checked at import, and tests/models/test_compat.py shows that each still does what we need.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pkgutil import resolve_name
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from streamtrain.errors import StreamtrainError
+
+_TESTED_VERSIONS = "Keras 3.15 and 3.16 on TensorFlow 2.22"
+_CONSTANTS = "tensorflow.python.framework.convert_to_constants"
+_CONTEXT = "tensorflow.python.eager.context"
+_SLURM = "tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver"
+
+# By owner: a module or class, or one of the sample objects that `check_names` makes.
+PRIVATE_NAMES = {
+    "layer": ("_flatten_layers", "_layers", "_seed_generators", "_inbound_nodes"),
+    "tensor": ("_keras_history",),
+    "context": ("_context_handle",),
+    "keras:Variable": ("_initialize",),
+    "keras:Optimizer": ("_all_reduce_sum_gradients",),
+    "keras:callbacks.EarlyStopping": ("_set_monitor_op",),
+    _CONSTANTS: ("convert_variables_to_constants_v2",),
+    _SLURM: ("expand_hostlist", "expand_tasks_per_node"),
+}
+
+
+def check_names() -> None:
+    """Raise if a private name is missing. This creates no tensor, so TensorFlow does not start."""
+    layer = keras.layers.Identity(name="sample", dtype="float32")
+    samples = {
+        "layer": lambda: layer,
+        "tensor": lambda: layer(keras.KerasTensor((1,), name="sample")),
+        "context": lambda: resolve_name(_CONTEXT).context(),
+    }
+    for owner, names in PRIVATE_NAMES.items():
+        try:
+            found = samples[owner]() if owner in samples else resolve_name(owner)
+            for name in names:
+                getattr(found, name)
+        except (ImportError, AttributeError) as error:
+            raise StreamtrainError(
+                f"streamtrain cannot run with Keras {keras.__version__} on TensorFlow {tf.__version__}: "
+                f"{error}. Install tested versions ({_TESTED_VERSIONS}), or upgrade streamtrain."
+            ) from error
+
+
+@contextmanager
+def overriding(targets: Iterable[Any], values: Callable[[Any], dict[str, Any]]) -> Iterator[None]:
+    """Within the block, each target has the attributes `values(target)`.
+
+    They go straight into the instance's dict, because Keras's `__setattr__` would track them as state.
+    """
+    changes = [(vars(target), values(target)) for target in targets]
+    originals = [{name: own[name] for name in new if name in own} for own, new in changes]
+    for own, new in changes:
+        own.update(new)
+    try:
+        yield
+    finally:
+        for (own, new), original in zip(changes, originals, strict=True):
+            own.update(original)
+            for name in new.keys() - original.keys():
+                del own[name]
+
+
+def change_class(layer: keras.Layer, subclass: type[keras.Layer]) -> None:
+    """Turn a layer into an instance of a subclass, in place."""
+    object.__setattr__(layer, "__class__", subclass)
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The model and every layer nested in it, each once."""
+    return model._flatten_layers()
+
+
+def first_layer(model: keras.Sequential) -> keras.Layer:
+    """The first layer, even if it is the `InputLayer` that `model.layers` leaves out."""
+    return model._layers[0]
+
+
+def seed_generators(model: keras.Layer) -> list[keras.random.SeedGenerator]:
+    return [generator for layer in all_layers(model) for generator in layer._seed_generators]
+
+
+def producer(tensor: keras.KerasTensor) -> tuple[keras.Operation, int, list[keras.KerasTensor]]:
+    """The operation that made a symbolic tensor, which of its calls that was, and that call's inputs."""
+    operation, call, _ = tensor._keras_history
+    return operation, call, operation._inbound_nodes[call].input_tensors
+
+
+def recreate_variables(model: keras.Model) -> None:
+    """Give each variable a new `tf.Variable` of the same value, under the current distribution strategy."""
+    for variable in model.variables:
+        variable._initialize(variable.numpy())
+    for part in all_layers(model):
+        if isinstance(part, keras.Model):  # its traced functions would keep reading the old variables
+            part.predict_function = part.test_function = part.train_function = None
+
+
+def skip_gradient_reduction(optimizer: keras.Optimizer) -> None:
+    """Stop the optimiser from summing gradients across devices, for a caller that has summed them."""
+    vars(optimizer)["_all_reduce_sum_gradients"] = list
+
+
+def set_monitor_op(callback: keras.callbacks.Callback) -> None:
+    """Make a callback derive its comparison from its `mode` now, instead of after the first epoch."""
+    callback._set_monitor_op()
+
+
+def frozen(function: Any) -> Any:
+    """A concrete function with constants in place of its variables. The result has a `prune` method."""
+    convert = resolve_name(_CONSTANTS).convert_variables_to_constants_v2
+    return convert(function, lower_control_flow=False, aggressive_inlining=True)
+
+
+def tensorflow_has_started() -> bool:
+    """Whether TensorFlow has set up its devices, after which it cannot join a cluster."""
+    return resolve_name(_CONTEXT).context()._context_handle is not None
+
+
+def slurm_tasks(nodes: str, tasks_per_node: str) -> list[tuple[str, int]]:
+    """Each host and its number of tasks, from Slurm's short forms such as `node[9-10]` and `2(x2)`."""
+    slurm = resolve_name(_SLURM)
+    return list(zip(slurm.expand_hostlist(nodes), slurm.expand_tasks_per_node(tasks_per_node), strict=True))
+
+
+check_names()
