@@ -8,11 +8,12 @@ import numpy as np
 
 from streamtrain.algorithms.env_description import EnvDescription
 from streamtrain.data.defaults import MASK
+from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.envs.action_source import ACTION
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.binding import call_model, keyed, raw_inputs, traced
-from streamtrain.models.compat import all_layers
-from streamtrain.models.heads.densities import Density
+from streamtrain.models.heads.sampling import Density
+from streamtrain.models.interception import layers_of
 from streamtrain.models.layers.core import Denormalize, Legal
 from streamtrain.models.network import build_network
 from streamtrain.models.saving import load_model
@@ -72,9 +73,8 @@ def _cloned(settings: Settings) -> tuple[keras.Model, Signature]:
     run, which = starting_point(str(settings.init_from))
     model = stored_model(run, Checkpoints(run).load(which), **code_of(settings.model))
     signature = Signature.from_json(run.record["signature"])
-    for layer in all_layers(model):
-        if isinstance(layer, Denormalize | Density):
-            layer.output_name = ACTION
+    for layer in layers_of(model, Denormalize | Density):
+        layer.output_name = ACTION
     return model, replace(signature, outputs=(replace(signature.outputs[0], name=ACTION),))
 
 
@@ -82,11 +82,8 @@ def _confined(
     model: keras.Model, signature: Signature, description: EnvDescription
 ) -> tuple[keras.Model, Signature]:
     (port,), space = signature.outputs, description.actions
-    if (
-        port.shape != space.shape
-        or (port.head == "categorical") != description.is_discrete
-        or port.head == "binary"
-    ):
+    labels = "classes" if description.is_discrete else "continuous"
+    if port.shape != space.shape or HEAD_KINDS[port.head].labels != labels:
         raise StreamtrainError(f"the network gives {port.head}{list(port.shape)}, but the action is {space}")
     if not description.is_discrete:
         return model, replace(signature, outputs=(replace(port, bounds=_bounds(space)),))

@@ -14,6 +14,7 @@ from streamtrain.algorithms.critic import Critic
 from streamtrain.algorithms.online_job import Networks, OnlineJob
 from streamtrain.algorithms.options import PpoOptions
 from streamtrain.data.fields import FieldSpec
+from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.data.reader import Reader
 from streamtrain.envs.action_source import ACTION, ActionSource
 from streamtrain.envs.simulator import Outcome
@@ -58,7 +59,7 @@ class ClippedObjective(Objective):
         self.trained = Networks(built.model, critic.model)
         self.own_variables = list(critic.model.variables)
         self._log_spread = None
-        if self._port.head != "categorical":
+        if not HEAD_KINDS[self._port.head].discrete:
             scaling = output_scalings(built.model).get(ACTION)
             self._unit = np.float32(scaling.unit.numpy() if scaling else 1)
             self._log_spread = self.trained.learning(np.full(self._port.shape, math.log(options.spread)))

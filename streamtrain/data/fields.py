@@ -7,12 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from streamtrain.data.head_kinds import HEAD_KINDS, HeadKind
 from streamtrain.data.selection import Selection
 from streamtrain.errors import StreamtrainError, unknown
-
-DISCRETE_HEADS = ("categorical", "binary")
-SAMPLING_HEADS = ("mixture", "flow")
-HEADS = ("mse", "l1", *DISCRETE_HEADS, *SAMPLING_HEADS)
 
 _SMALLEST_IMAGE = 16  # pixels a side; anything smaller is a grid of numbers
 _MOST_CHANNELS = 15
@@ -110,9 +107,13 @@ class Output:
         check_numeric([field], spec)
         if part and not (spec[field].shape and range(spec[field].shape[-1])[slice(*part)]):
             raise StreamtrainError(f"output {text!r} selects nothing of {field}, which is {spec[field]}")
-        if head is not None and head not in HEADS:
-            raise StreamtrainError(f"output {text!r}: {unknown('head', head, HEADS)}")
+        if head is not None and head not in HEAD_KINDS:
+            raise StreamtrainError(f"output {text!r}: {unknown('head', head, HEAD_KINDS)}")
         return cls(name or source, field, part, int(shift or 0), head or _default_head(spec[field]))
+
+    @property
+    def kind(self) -> HeadKind:
+        return HEAD_KINDS[self.head]
 
     def __str__(self) -> str:
         source = str(Selection(self.field, self.part))

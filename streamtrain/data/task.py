@@ -61,9 +61,9 @@ def check_label(output: Output, moments: Moments) -> int:
         f"{output.field} holds {'whole' if moments.whole else 'fractional'} values from {low:g} to {high:g}"
     )
     remedy = f"Use :mse instead of :{output.head}, or convert the field in a loader's format()."
-    if output.head == "binary" and (low < 0 or high > 1):
+    if output.kind.labels == "flags" and (low < 0 or high > 1):
         raise StreamtrainError(f"output {output} needs labels from 0 to 1, but {found}. {remedy}")
-    if output.head != "categorical":
+    if output.kind.labels != "classes":
         return 0
     if not moments.whole or low < 0 or high >= _MOST_CLASSES:
         raise StreamtrainError(f"output {output} needs class indices 0, 1, 2..., but {found}. {remedy}")

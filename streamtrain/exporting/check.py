@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from streamtrain.data.fields import DISCRETE_HEADS
+from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.errors import StreamtrainError
 from streamtrain.exporting.converters import SEQUENCE_MODEL
 from streamtrain.exporting.episodes import LEAST_STEPS, LONGEST
@@ -95,7 +95,7 @@ class Check:
             gaps = (_largest_gap(raw[port.name], episode.raw[port.name]) for raw, episode in logits)
             errors[port.name] = (
                 {"differing": float(np.mean(error > 0)), "largest_raw": max(gaps)}
-                if port.head in DISCRETE_HEADS
+                if HEAD_KINDS[port.head].discrete
                 else {"largest": float(error.max()), "mean": float(error.mean())}
             )
         return {"steps": len(found), "episodes": len(played), "real": self._is_real, "errors": errors}

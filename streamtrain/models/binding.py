@@ -1,6 +1,5 @@
 """Connects the inputs and outputs of any Keras model to field names."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from streamtrain.data.fields import SAMPLING_HEADS
+from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.data.task import Label, Task
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.models.compat import first_layer
-from streamtrain.models.heads.base import densities
+from streamtrain.models.heads.base import head_class
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
 MOVING_OPERATIONS = {
@@ -94,7 +93,8 @@ def predict(
     outputs = {}
     for port in signature.outputs:
         raw = result[port.key]
-        step = (*port.shape, raw.shape[-1]) if port.head == "categorical" else port.label_shape
+        has_classes = HEAD_KINDS[port.head].labels == "classes"
+        step = (*port.shape, raw.shape[-1]) if has_classes else port.label_shape
         if not port.noise and tuple(raw.shape[2:]) != step:
             raw = tf.reshape(raw, tf.concat([tf.shape(raw)[:2], tf.constant(step, tf.int32)], axis=0))
         outputs[port.name] = raw
@@ -118,12 +118,7 @@ def bind(model: keras.Model, task: Task, spellings: Mapping[str, str] | None = N
         found = next(iter(names)) if len(names) == len(task.labels) == 1 else matching(name, names)
         if found is None:
             raise StreamtrainError(f"the model has no output named {name!r}. Its outputs: {listing(names)}")
-        if label.output.head in SAMPLING_HEADS and name not in densities(model):
-            raise StreamtrainError(
-                f"output {label.output} needs a head that learns a distribution. Build the model in a "
-                "function of a Blueprint, and end it in blueprint.heads() or blueprint.model()."
-            )
-        ports.append(_output_port(label, names[found], result[names[found]]))
+        ports.append(_output_port(model, label, names[found], result[names[found]]))
     if unused := [name for name, key in names.items() if key not in {port.key for port in ports}]:
         warn(f"these outputs of the model have no label, and are not trained: {listing(unused)}")
     return Signature(inputs, tuple(ports))
@@ -221,30 +216,28 @@ def traced(model: keras.Model, inputs: Sequence[InputPort]) -> Any:
     return function.get_concrete_function(list(specs.values())).graph
 
 
-def _output_port(label: Label, key: str | int, raw: Any) -> OutputPort:
-    name, head = label.output.name, label.output.head
-    _check_time_axis(name, raw)
-    step = tuple(raw.shape[2:])
-    if head == "categorical":
-        fits = bool(step) and math.prod(step[:-1]) == label.field.size and step[-1] >= label.classes
-    else:
-        fits = head in SAMPLING_HEADS or math.prod(step) == label.field.size
-    if not fits:
-        raise StreamtrainError(
-            f"the model's output {name!r} gives steps of shape {step}, "
-            f"but {label.output} needs {label.raw_shape}"
-        )
-    squashing = {"categorical": "Softmax", "binary": "Sigmoid"}.get(head)
-    return OutputPort(
-        name,
+def _output_port(model: keras.Model, label: Label, key: str | int, raw: Any) -> OutputPort:
+    output, kind, head = label.output, label.output.kind, head_class(label.output.head)
+    port = OutputPort(
+        output.name,
         label.action_shape,
         label.field.dtype.name,
-        head,
+        output.head,
         key,
-        _last_operations(raw) == {squashing},
-        label.output.chunk,
-        relative=str(label.output.relative) if label.output.relative else None,
+        _last_operations(raw) == {head.activation},
+        output.chunk,
+        relative=str(output.relative) if output.relative else None,
+        noise_distribution=kind.noise,
+        noise_shape=(kind.noise_shape or label.field.shape) if kind.noise else (),
     )
+    head(port, model)  # raises if the model lacks a layer that the head needs
+    _check_time_axis(output.name, raw)
+    if not head.fits(label, step := tuple(raw.shape[2:])):
+        raise StreamtrainError(
+            f"the model's output {output.name!r} gives steps of shape {step}, "
+            f"but {output} needs {label.raw_shape}"
+        )
+    return port
 
 
 def _last_operations(tensor: Any) -> set[str]:

@@ -1,6 +1,5 @@
 """The two ends of a network, made from the data, for any middle to be put between them."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,19 +7,12 @@ from typing import Any
 import keras
 
 from streamtrain.data.examples import GOAL_PREFIX
-from streamtrain.data.fields import (
-    DISCRETE_HEADS,
-    SAMPLING_HEADS,
-    FieldSpec,
-    image_layout,
-    is_colour,
-    shrunk,
-)
+from streamtrain.data.fields import FieldSpec, image_layout, is_colour, shrunk
 from streamtrain.data.statistics import Moments
-from streamtrain.data.task import Label, Task, warn_of_still_columns
+from streamtrain.data.task import Task, warn_of_still_columns
 from streamtrain.errors import StreamtrainError
 from streamtrain.models import scaling
-from streamtrain.models.heads.densities import Flow, Mixture
+from streamtrain.models.heads.base import HeadBuilder, head_class
 from streamtrain.models.layers.augmentation import Augment
 from streamtrain.models.layers.core import Ids, Normalize, PerStep, Picture, StepShape
 from streamtrain.models.layers.pretrained import load_encoder
@@ -71,7 +63,12 @@ class Blueprint:
 
     def heads(self, features: Any) -> dict[str, Any]:
         """Every output, from `features`. Most are a linear map to logits, or to the data's own units."""
-        return {name: self._head(name, label, features) for name, label in self._task.labels.items()}
+        return {
+            name: head_class(label.output.head).build(
+                HeadBuilder(label, self.settings, self.layer_name), features
+            )
+            for name, label in self._task.labels.items()
+        }
 
     def model(self, features: Any, name: str = "policy") -> keras.Model:
         """The whole network, from the raw inputs through `features` to the heads."""
@@ -86,8 +83,8 @@ class Blueprint:
         self._names.add(name)
         return name
 
-    def _method(self, *names: str) -> str:
-        return scaling.method_for(self.settings.normalize, *names, names[0].removeprefix(GOAL_PREFIX))
+    def _method(self, name: str) -> str:
+        return scaling.method_for(self.settings.normalize, name)
 
     def _input(self, name: str, field: FieldSpec, precision: str) -> Any:
         dtype = precision if field.dtype.kind == "f" else field.dtype.name
@@ -154,26 +151,6 @@ class Blueprint:
         if self._method(name) == "none":
             return frames
         return Normalize((), name=layer_name).holding(mean=127.5, gain=1 / 127.5, limit=1.0)(frames)
-
-    def _head(self, name: str, label: Label, features: Any) -> Any:
-        shape, head, settings = label.raw_shape, label.output.head, self.settings
-        if head in DISCRETE_HEADS:
-            return self._linear(name, shape, features)
-        method = self._method(name, label.output.field)
-        units = scaling.denormalizer(name, label, method, self.layer_name(f"{name}_units"))
-        if head not in SAMPLING_HEADS:
-            return units(self._linear(name, shape, features))
-        if len(features.shape) != 3:
-            raise StreamtrainError(f"a {head} head needs features of shape [B, T, F], not {features.shape}")
-        shared = {"output": name, "shape": shape, "scaling": units, "name": self.layer_name(f"{name}_{head}")}
-        if head == "mixture":
-            return Mixture(settings.components, **shared)(features)
-        flow = Flow(settings.flow_units, settings.flow_blocks, settings.flow_steps, **shared)
-        return flow.within(label.moments.low, label.moments.high)(features)
-
-    def _linear(self, name: str, shape: tuple[int, ...], features: Any) -> Any:
-        values = keras.layers.Dense(math.prod(shape), name=self.layer_name(f"{name}_head"))(features)
-        return values if len(shape) == 1 else StepShape(shape, name=self.layer_name(f"{name}_shape"))(values)
 
 
 def cameras(pictures: Mapping[str, Any]) -> list[list[str]]:

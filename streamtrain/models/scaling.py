@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from streamtrain.data.examples import label_key
+from streamtrain.data.examples import GOAL_PREFIX, label_key
 from streamtrain.data.fields import image_layout
 from streamtrain.data.statistics import Moments
 from streamtrain.data.task import Label
@@ -16,7 +16,8 @@ _FLOAT32_REACH = 1e3  # beyond this many deviations from zero, float32 would blu
 
 
 def method_for(choices: Mapping[str, str], *names: str) -> str:
-    """A name that is written out goes before a pattern."""
+    """The `--normalize` method of a field with these names. An exact name wins over a pattern."""
+    names += (names[0].removeprefix(GOAL_PREFIX),)
     exact = (choices[name] for name in names if name in choices)
     matching = (how for pattern, how in choices.items() if any(fnmatchcase(name, pattern) for name in names))
     return next(exact, None) or next(matching, "standard")
@@ -31,9 +32,9 @@ def normalizer(moments: Moments, method: str, name: str, precision: str | None =
     return layer.holding(mean=centre, gain=gain, limit=limit)
 
 
-def denormalizer(output: str, label: Label, method: str, name: str) -> Denormalize:
-    moments = label.moments
-    centre, spread = _centre_and_spread(moments, method)
+def denormalizer(label: Label, choices: Mapping[str, str], name: str) -> Denormalize:
+    output, moments = label.output.name, label.moments
+    centre, spread = _centre_and_spread(moments, method_for(choices, output, label.output.field))
     unit = np.where(spread > 0, spread, np.maximum(1.0, moments.magnitude))
     channels_first = image_layout(label_key(output), label.field) == "CHW"
     shape = (*np.shape(centre), 1, 1) if channels_first else np.shape(centre)

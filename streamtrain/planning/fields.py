@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from streamtrain.data.dataset import Dataset, unreadable_fields
 from streamtrain.data.defaults import role
 from streamtrain.data.examples import GOAL_PREFIX, ExampleReader
-from streamtrain.data.fields import DISCRETE_HEADS, Output, Spec, check_numeric, image_layout, is_colour
+from streamtrain.data.fields import Output, Spec, check_numeric, image_layout, is_colour
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.data.selection import Selection
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
@@ -113,7 +113,7 @@ def _outputs(
     texts: Sequence[str], inputs: Sequence[str], settings: Settings, spec: Spec
 ) -> tuple[Output, ...]:
     outputs = [Output.parse(text, spec) for text in texts]
-    continuous = [output.name for output in outputs if output.head not in DISCRETE_HEADS]
+    continuous = [output.name for output in outputs if not output.kind.discrete]
     if settings.chunk and not continuous:
         raise StreamtrainError("--chunk is for continuous outputs, and there is none")
     origins = {}

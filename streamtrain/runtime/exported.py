@@ -13,7 +13,7 @@ import numpy as np
 
 from streamtrain.errors import StreamtrainError, check_whole
 from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State
-from streamtrain.runtime.signature import InputPort, OutputPort, Signature
+from streamtrain.runtime.signature import NOISE_SUFFIX, InputPort, OutputPort, Signature
 
 DESCRIPTION = "policy.json"
 FORMAT_VERSION = 1
@@ -133,6 +133,10 @@ def _signature(description: dict[str, Any]) -> Signature:
     inputs = (
         InputPort(it["name"], tuple(it["shape"]), it["dtype"], it["optional"]) for it in description["inputs"]
     )
+    noise = {
+        it["name"]: {"noise_distribution": it["distribution"], "noise_shape": tuple(it["shape"])}
+        for it in description["noise"]
+    }
     outputs = (
         OutputPort(
             it["name"],
@@ -141,6 +145,7 @@ def _signature(description: dict[str, Any]) -> Signature:
             it["head"],
             key=it["name"],
             **{name: it[name] for name in ("chunk", "execute", "ensemble", "relative")},
+            **noise.get(it["name"] + NOISE_SUFFIX, {}),
         )
         for it in description["outputs"]
     )

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
+NOISE_SUFFIX = " (noise)"  # after an output's name, for its random input
+
 
 @dataclass(frozen=True)
 class InputPort:
@@ -26,6 +28,8 @@ class OutputPort:
     ensemble: float | None = None  # overlapping chunks are averaged, the i-th oldest weighing exp(-this * i)
     relative: str | None = None  # the input, or part of one, that the model's values are counted from
     bounds: tuple[tuple[float, ...], ...] = ()  # the lowest and the highest action, flattened
+    noise_distribution: str | None = None  # for a sampling head; see `NoisePort`
+    noise_shape: tuple[int, ...] = ()
 
     @property
     def label_shape(self) -> tuple[int, ...]:
@@ -33,9 +37,13 @@ class OutputPort:
 
     @property
     def noise(self) -> "NoisePort | None":
+        name = self.name + NOISE_SUFFIX
+        if self.noise_distribution:
+            return NoisePort(name, self.noise_shape, self.noise_distribution)
+        # Files from the first release store only the head's name. Do not add heads here.
         if self.head == "flow":
-            return NoisePort(f"{self.name} (noise)", self.label_shape, "normal")
-        return NoisePort(f"{self.name} (noise)", (1,), "uniform") if self.head == "mixture" else None
+            return NoisePort(name, self.label_shape, "normal")
+        return NoisePort(name, (1,), "uniform") if self.head == "mixture" else None
 
 
 @dataclass(frozen=True)
@@ -78,4 +86,5 @@ class Signature:
         )
         for port in outputs:
             port["bounds"] = tuple(map(tuple, port.get("bounds", ())))
+            port["noise_shape"] = tuple(port.get("noise_shape", ()))
         return cls(tuple(InputPort(**port) for port in inputs), tuple(OutputPort(**port) for port in outputs))

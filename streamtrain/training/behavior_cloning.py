@@ -65,7 +65,7 @@ class BehaviorCloningLoss(Objective):
             for number, source in enumerate(self._sources):
                 own = tf.gather_nd(batch[SOURCE_FIELD], places) == number
                 terms[f"{name}_loss/{source}"] = Term(losses[own], rows[own])
-            if training and head.port.head == "flow":  # a sample costs several times as much as the update
+            if training and not head.metric_in_training:
                 terms[f"{name}_{head.metric_name}"] = Term(losses[:0], rows[:0])
                 continue
             chosen = _chosen(head, outputs[name], places)

@@ -17,8 +17,7 @@ from streamtrain.models.attach_encoder import attached
 from streamtrain.models.binding import bind, declared_inputs, declared_outputs, matching, traced
 from streamtrain.models.blueprint import Blueprint
 from streamtrain.models.compat import all_layers
-from streamtrain.models.heads.base import densities
-from streamtrain.models.heads.densities import Flow
+from streamtrain.models.heads.base import heads_of
 from streamtrain.models.interception import layers_of
 from streamtrain.models.layers.augmentation import Augment
 from streamtrain.models.layers.core import Denormalize, FrameHistory, Ids, Normalize, replace_time_distributed
@@ -131,9 +130,8 @@ def build(
         check_same_network(model, resumed)
     if initial:
         load_weights(model, initial.arrays, f"--init-from {plan.settings.init_from}")
-        for name, density in densities(model).items():
-            if isinstance(density, Flow):  # it must reach the new labels, not only those that it knew
-                density.within(plan.task.labels[name].moments.low, plan.task.labels[name].moments.high)
+        for name, head in heads_of(model, signature).items():
+            head.adapt(plan.task.labels[name])
     own_twin = None if isinstance(twin, bool) else make_model(twin, plan.task, plan.settings)[0]
     if resumed and twin is True and Checkpoints(resumed).own_twin.exists():
         own_twin = load_model(Checkpoints(resumed).own_twin)

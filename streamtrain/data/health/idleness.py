@@ -24,7 +24,7 @@ def idle_steps(reader: ExampleReader, columns: Columns) -> int:
     idle = _leading_still(command)
     switches = (np.diff(np.sort(command, axis=0), axis=0) != 0).sum(axis=0) <= 1  # a gripper's open and shut
     at_rest = np.abs(command[0]) <= _NOISE_SHARE * np.ptp(command, axis=0).max()
-    if output.head in ("categorical", "binary") or not at_rest.any() or not (at_rest | switches).all():
+    if output.kind.discrete or not at_rest.any() or not (at_rest | switches).all():
         vectors = [name for name in reader.inputs if not image_layout(name, reader.spec[name])]
         idle = (
             min([idle, *(_leading_still(_rows(columns, name, steps)) for name in vectors)]) if vectors else 0

@@ -1,132 +1,104 @@
-"""Each kind of output: its loss, its metric, and how its raw value becomes an action."""
+"""The base class of heads. A head defines an output's layers, loss and metric, and chooses its action."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from streamtrain.models.compat import all_layers
-from streamtrain.models.heads.densities import Density
-from streamtrain.models.layers.core import output_scalings
+from streamtrain.data.head_kinds import HEAD_KINDS
+from streamtrain.data.task import Label
+from streamtrain.models import scaling
+from streamtrain.models.layers.core import Denormalize, StepShape
 from streamtrain.runtime.signature import OutputPort, Signature
+from streamtrain.settings.definitions import Settings
 
 _SMALLEST_PROBABILITY = 1e-7
 
 
-def step_means(values: Any, present: Any) -> Any:
-    """`[N, ...]` to `[N]`, over the elements that are `present`. None stands for all."""
-    values = values if values.dtype.is_floating else tf.cast(values, tf.float32)
-    axes = list(range(1, values.shape.rank))
-    if present is None:
-        return tf.reduce_mean(values, axes)
-    return tf.reduce_sum(tf.where(present, values, 0), axes) / tf.reduce_sum(
-        tf.cast(present, values.dtype), axes
-    )
+@dataclass(frozen=True)
+class HeadBuilder:
+    """What `Head.build` needs to make the layers of one output."""
+
+    label: Label
+    settings: Settings
+    unique_name: Callable[[str], str]
+
+    def layer_name(self, suffix: str) -> str:
+        return self.unique_name(f"{self.label.output.name}_{suffix}")
+
+    def linear(self, features: Any) -> Any:
+        """A dense layer from the features to `[B, T, *label.raw_shape]`."""
+        shape = self.label.raw_shape
+        values = keras.layers.Dense(math.prod(shape), name=self.layer_name("head"))(features)
+        return values if len(shape) == 1 else StepShape(shape, name=self.layer_name("shape"))(values)
+
+    def denormalizer(self) -> Denormalize:
+        """A new layer that converts normalised values to the label's units."""
+        return scaling.denormalizer(self.label, self.settings.normalize, self.layer_name("units"))
 
 
 class Head(ABC):
-    """Works on `[N, ...]` rows, one for each step."""
+    """One output of a model. Its methods take `[N, ...]` tensors, with one row per step.
 
-    metric_name: str
+    `raw` is what the model gives for the output. The defaults suit a continuous label.
+    """
+
+    metric_name = "mae"
+    metric_in_training = True  # False if `choose` is too slow to run in every update
+    tolerance = 0.0  # for its actions in the twin and export checks, if that check's own is too tight
+    activation: str | None = None  # the TensorFlow op that a user's model ends in if it gives probabilities
 
     def __init__(self, port: OutputPort, model: keras.Model) -> None:
         self.port = port
 
+    @classmethod
+    def build(cls, builder: HeadBuilder, features: Any) -> Any:
+        """Add the head's layers after the `[B, T, ...]` features, and return the raw output."""
+        return builder.denormalizer()(builder.linear(features))
+
+    @classmethod
+    def fits(cls, label: Label, step: tuple[int, ...]) -> bool:
+        """Whether a raw output with this shape per step can predict the label."""
+        return math.prod(step) == label.field.size
+
     @abstractmethod
     def loss(self, raw: Any, label: Any, present: Any, training: bool) -> Any:
-        """`[N]`. `present` is as for `step_means`."""
-
-    @abstractmethod
-    def choose(self, raw: Any, noise: Any = None) -> Any:
-        """A value in the shape and units of the label."""
-
-    @abstractmethod
-    def metric(self, chosen: Any, label: Any) -> Any:
-        """For each element."""
-
-
-class _Continuous(Head):
-    """If the output ends in `Denormalize`, its error enters the loss in that layer's units."""
-
-    metric_name = "mae"  # in the data's own units
-
-    def __init__(self, port: OutputPort, model: keras.Model) -> None:
-        super().__init__(port, model)
-        scaling = output_scalings(model).get(port.name)
-        self._unit = 1.0 if scaling is None else scaling.unit
-
-    def loss(self, raw: Any, label: Any, present: Any, training: bool) -> Any:
-        error = tf.cast((raw - tf.cast(label, raw.dtype)) / tf.cast(self._unit, raw.dtype), tf.float32)
-        return step_means(tf.square(error) if self.port.head == "mse" else tf.abs(error), present)
+        """The `[N]` losses. `present` masks the label's elements, as in `step_means`."""
 
     def choose(self, raw: Any, noise: Any = None) -> Any:
+        """The prediction, in the label's shape and units. Any randomness must come from `noise`."""
         return raw
 
     def metric(self, chosen: Any, label: Any) -> Any:
+        """The metric of each element of the prediction."""
         return tf.abs(chosen - tf.cast(label, chosen.dtype))
 
-
-class _Sampling(_Continuous):
-    def __init__(self, port: OutputPort, model: keras.Model) -> None:
-        super().__init__(port, model)
-        self._density = densities(model)[port.name]
-
-    def loss(self, raw: Any, label: Any, present: Any, training: bool) -> Any:
-        return self._density.loss(raw, label, tf.ones_like(label) if present is None else present, training)
-
-    def choose(self, raw: Any, noise: Any = None) -> Any:
-        return self._density.sample(raw, noise)
+    def adapt(self, label: Label) -> None:  # noqa: B027
+        """Adjust to this run's labels, after `--init-from` has loaded another run's weights."""
 
 
-class _Categorical(Head):
-    metric_name = "accuracy"
-
-    def loss(self, raw: Any, label: Any, present: Any, training: bool) -> Any:
-        logits = _log(raw) if self.port.probabilities else raw
-        return step_means(
-            tf.nn.sparse_softmax_cross_entropy_with_logits(tf.cast(label, tf.int32), logits), present
-        )
-
-    def choose(self, raw: Any, noise: Any = None) -> Any:
-        return tf.argmax(raw, axis=-1)
-
-    def metric(self, chosen: Any, label: Any) -> Any:
-        return chosen == tf.cast(label, tf.int64)
-
-
-class _Binary(Head):
-    metric_name = "accuracy"
-
-    def loss(self, raw: Any, label: Any, present: Any, training: bool) -> Any:
-        logits = _log(raw) - _log(1 - raw) if self.port.probabilities else raw
-        return step_means(tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(label, raw.dtype), logits), present)
-
-    def choose(self, raw: Any, noise: Any = None) -> Any:
-        chosen = raw > (0.5 if self.port.probabilities else 0.0)
-        return tf.cast(chosen, tf.float32 if "float" in self.port.dtype else tf.int64)
-
-    def metric(self, chosen: Any, label: Any) -> Any:
-        return (chosen > 0) == (tf.cast(label, tf.float32) > 0.5)
-
-
-def _log(probabilities: Any) -> Any:
-    return tf.math.log(tf.maximum(probabilities, _SMALLEST_PROBABILITY))
-
-
-_HEADS: dict[str, type[Head]] = {
-    "mse": _Continuous,
-    "l1": _Continuous,
-    "categorical": _Categorical,
-    "binary": _Binary,
-    "mixture": _Sampling,
-    "flow": _Sampling,
-}
-
-
-def densities(model: keras.Model) -> dict[str, Density]:
-    return {layer.output_name: layer for layer in all_layers(model) if isinstance(layer, Density)}
+def head_class(name: str) -> type[Head]:
+    return resolve_name(HEAD_KINDS[name].head_class)
 
 
 def heads_of(model: keras.Model, signature: Signature) -> dict[str, Head]:
-    return {port.name: _HEADS[port.head](port, model) for port in signature.outputs}
+    return {port.name: head_class(port.head)(port, model) for port in signature.outputs}
+
+
+def step_means(values: Any, present: Any) -> Any:
+    """Average `[N, ...]` values to `[N]`, over the elements where `present` is true (all, if it is None)."""
+    values = values if values.dtype.is_floating else tf.cast(values, tf.float32)
+    axes = list(range(1, values.shape.rank))
+    if present is None:
+        return tf.reduce_mean(values, axes)
+    total = tf.reduce_sum(tf.where(present, values, 0), axes)
+    return total / tf.reduce_sum(tf.cast(present, values.dtype), axes)
+
+
+def safe_log(probabilities: Any) -> Any:
+    return tf.math.log(tf.maximum(probabilities, _SMALLEST_PROBABILITY))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import keras
 import tensorflow as tf
 
-from streamtrain.data.fields import DISCRETE_HEADS
+from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.acceleration import in_pairs
 from streamtrain.models.binding import build_for, own_signature, predict
@@ -112,7 +112,7 @@ class Twin(keras.Model):
             )
         step = self._advance(inputs)
         return {
-            port.name: (step.raw if port.head in DISCRETE_HEADS else step.actions)[port.name][:, None]
+            port.name: (step.raw if HEAD_KINDS[port.head].discrete else step.actions)[port.name][:, None]
             for port in self.signature.outputs
         }
 

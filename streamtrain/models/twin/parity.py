@@ -13,6 +13,7 @@ import tensorflow as tf
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.binding import declared_inputs, declared_outputs, matching, predict
 from streamtrain.models.compat import all_layers, overriding
+from streamtrain.models.heads.base import head_class
 from streamtrain.models.interception import intercepting
 from streamtrain.models.layers.core import output_scalings
 from streamtrain.models.twin.reference import expected_actions
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from streamtrain.models.twin.model import Twin
 
 TOLERANCE = 1e-5  # for values up to 1; in proportion for larger ones, as float32 itself is
-_FLOW_TOLERANCE = 1e-3  # a flow feeds its own rounding back in at each Euler step, most of all between modes
 _PROBE_STEPS, _PROBE_BYTES = 48, 16 << 20
 
 
@@ -156,7 +156,7 @@ def differences(
     wanted = expected_actions(model, signature, played.raw, played.given)
     for port in signature.outputs:
         size = action_gap(model, port, wanted[port.name], played.actions[port.name])
-        yield Difference("action", port.name, size, _FLOW_TOLERANCE if port.head == "flow" else tolerance)
+        yield Difference("action", port.name, size, max(tolerance, head_class(port.head).tolerance))
 
 
 @contextmanager
