@@ -17,6 +17,8 @@ from streamtrain.exporting.runner import RUNNER
 from streamtrain.models.saving import load_model
 from streamtrain.models.startup import quietly
 from streamtrain.models.twin import parity
+from streamtrain.models.twin.memory import steps_to_check
+from streamtrain.models.twin.model import player_of
 from streamtrain.models.twin.parity import Played
 from streamtrain.models.twin.reference import expected_actions
 from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, draw_noise, noise_generator
@@ -33,15 +35,17 @@ class Check:
         self._model = model
         self._signature = signature
         self._is_real = bool(real)
-        self._sequences = real or [
-            parity.random_sequence(signature, length, rng) for length in (LONGEST, LEAST_STEPS - LONGEST)
-        ]
+        lengths = (LONGEST, LEAST_STEPS - LONGEST)
+        self._sequences = list(real) or [parity.random_sequence(signature, it, rng) for it in lengths]
+        longest, needed = max(self._sequences, key=parity.steps_in), steps_to_check(model)
+        if parity.steps_in(longest) < needed:
+            self._sequences.append(parity.resampled(longest, needed, rng))
 
     @cached_property
     def _expected(self) -> list[Arrays]:
         distinct = {id(sequence): sequence for sequence in self._sequences}
-        found = {key: parity.raw_outputs(self._model, self._signature, it) for key, it in distinct.items()}
-        return [found[id(sequence)] for sequence in self._sequences]
+        found = parity.raw_outputs(self._model, self._signature, list(distinct.values()))
+        return [found[list(distinct).index(id(sequence))] for sequence in self._sequences]
 
     def of_runner(self, folder: Path, exact: bool = True) -> dict[str, Any]:
         """Through the folder's own runner.py. Unless `exact`, the error is only measured."""
@@ -54,9 +58,9 @@ class Check:
         return self._judged(played, exact)
 
     def of_h5(self, folder: Path, twin_file: str, code: Mapping[str, Any]) -> dict[str, Any]:
-        played = list(map(parity.player_of(load_model(folder / twin_file, **code)), self._sequences))
+        played = list(map(player_of(load_model(folder / twin_file, **code)), self._sequences))
         stored = load_model(folder / SEQUENCE_MODEL, **code)
-        self._insist([parity.raw_outputs(stored, self._signature, self._sequences[0])], played[:1])
+        self._insist(parity.raw_outputs(stored, self._signature, self._sequences[:1]), played[:1])
         return self._judged(played, exact=True)
 
     def _played(self, policy: Any, sequence: Arrays, seed: int) -> Played:

@@ -161,5 +161,5 @@ def test_the_check_never_asks_for_cudnn_whose_products_may_have_fewer_digits():
     model = keras.Model(inputs, memory(inputs))
     signature = st.stateful_twin(model).signature
     memory.use_cudnn = True  # which raises where there is no cuDNN
-    parity.raw_outputs(model, signature, {"observation": np.ones((4, 3), np.float32)})
+    parity.raw_outputs(model, signature, [{"observation": np.ones((4, 3), np.float32)}])
     assert memory.use_cudnn is True

@@ -1,10 +1,11 @@
 """The stateful twin: a copy of the trained model that takes one step at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from streamtrain.data.head_kinds import HEAD_KINDS
@@ -17,7 +18,7 @@ from streamtrain.models.saving import copy_model
 from streamtrain.models.twin import parity
 from streamtrain.models.twin.actions import act, plan_parts
 from streamtrain.models.twin.stepping import Stepper
-from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State
+from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State, draw_noise
 from streamtrain.runtime.signature import Signature
 
 
@@ -191,6 +192,24 @@ class TwinPolicy(Policy):
         return {name: rows.numpy() for name, rows in zip(self._names, actions, strict=True)}, state
 
 
+def player_of(twin: Twin) -> Callable[[Arrays], parity.Played]:
+    """A function that resets the twin and runs it through a sequence, one step at a time."""
+    advance = tf.function(lambda inputs: twin._advance(inputs)[:2], autograph=False)
+
+    def play(sequence: Arrays) -> parity.Played:
+        length = parity.steps_in(sequence)
+        given = sequence | draw_noise(twin.signature, np.random.default_rng(0), length)
+        twin.reset_state()
+        steps = [advance(parity.batch_of_one(given, slice(t, t + 1))) for t in range(length)]
+        raw, actions = (
+            {name: np.concatenate([step[name] for step in side]) for name in side[0]}
+            for side in zip(*steps, strict=True)
+        )
+        return parity.Played(given, raw, actions)
+
+    return play
+
+
 def stateful_twin(model: keras.Model) -> Twin:
     """Derive the twin of a Keras model whose inputs are `[B, T, ...]`, and check it against the model.
 
@@ -218,7 +237,7 @@ def derive_twin(
     """
     # On the CPU, since a GPU may multiply in less than float32.
     with tf.device("CPU"), parity.disturbed(model) if untrained else nullcontext():
-        probes = parity.probes(signature, episode, thorough=untrained or episode is None)
+        probes = parity.probes(model, signature, episode, thorough=untrained or episode is None)
         if own is not None:
             parity.copy_weights(model, own)
             wrapper = Twin(own, parity.rebind(signature, model, own), keeps_state=True)
@@ -226,6 +245,6 @@ def derive_twin(
             with parity.naming_the_layer(model, signature, probes[0]):
                 wrapper = Twin(model, signature)
         twin = copy_model(wrapper)  # so what is checked is what a saved twin loads as
-        parity.check(model, signature, twin, probes)
+        parity.check(model, signature, probes, player_of(twin), twin.model if own is None else None)
         twin.reset_state()
     return twin

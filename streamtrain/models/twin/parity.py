@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import keras
 import numpy as np
@@ -14,31 +14,36 @@ from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.binding import declared_inputs, declared_outputs, matching, predict
 from streamtrain.models.compat import all_layers, overriding
 from streamtrain.models.heads.base import head_class
-from streamtrain.models.interception import intercepting
+from streamtrain.models.interception import intercepting, layers_of
 from streamtrain.models.layers.core import output_scalings
+from streamtrain.models.twin.memory import Memory, steps_to_check
 from streamtrain.models.twin.reference import expected_actions
 from streamtrain.models.twin.stepping import CannotStepError, Stepper
-from streamtrain.runtime.policy import Arrays, draw_noise
+from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import OutputPort, Signature
-
-if TYPE_CHECKING:
-    from streamtrain.models.twin.model import Twin
 
 TOLERANCE = 1e-5  # for values up to 1; in proportion for larger ones, as float32 itself is
 _PROBE_STEPS, _PROBE_BYTES = 48, 16 << 20
 
 
-def probes(signature: Signature, episode: Arrays | None, thorough: bool) -> list[Arrays]:
-    """Sequences to check on. There are at least two, so that the reset between them is checked too."""
+_MOST_EAGER_STEPS = 40  # tracing a recurrent model takes about as long as running this many steps eagerly
+
+
+def probes(model: keras.Model, signature: Signature, episode: Arrays | None, thorough: bool) -> list[Arrays]:
+    """Two input sequences to check a twin on, so that the reset between them is checked too."""
     rng = np.random.default_rng(0)
     step_bytes = sum(math.prod(port.shape) * np.dtype(port.dtype).itemsize for port in signature.inputs)
     length = min(_PROBE_STEPS, max(12, _PROBE_BYTES // step_bytes))
     noise = random_sequence(signature, length, rng)
     episode = episode or noise
-    steps = len(next(iter(episode.values())))
-    picks = rng.integers(steps, size=length if thorough else 4)
-    mixed = {name: rows[picks] for name, rows in episode.items()}
+    mixed = resampled(episode, max(length if thorough else 4, steps_to_check(model)), rng)
     return [mixed, noise] if thorough else [episode, mixed]
+
+
+def resampled(sequence: Arrays, length: int, rng: np.random.Generator) -> Arrays:
+    """A sequence of steps that are drawn at random from another."""
+    picks = rng.integers(steps_in(sequence), size=length)
+    return {name: rows[picks] for name, rows in sequence.items()}
 
 
 def random_sequence(signature: Signature, length: int, rng: np.random.Generator) -> Arrays:
@@ -95,47 +100,48 @@ class Difference(NamedTuple):
         )
 
 
-def check(model: keras.Model, signature: Signature, twin: "Twin", sequences: Sequence[Arrays]) -> None:
-    """Raise unless the twin's steps match the model's sequences."""
-    play = player_of(twin)
-    for sequence in sequences:
-        expected = raw_outputs(model, signature, sequence)
+def check(
+    model: keras.Model,
+    signature: Signature,
+    sequences: Sequence[Arrays],
+    play: Callable[[Arrays], Played],
+    stepped: keras.Model | None,
+) -> None:
+    """Raise unless a twin matches the sequence model on each sequence.
+
+    Args:
+        play: runs the twin on a sequence.
+        stepped: the twin's copy of the model, in which to find the faulty layer; None for a user's own twin.
+    """
+    for sequence, expected in zip(sequences, raw_outputs(model, signature, sequences), strict=True):
         for found in differences(model, signature, expected, play(sequence), TOLERANCE):
             if not found.is_excessive:
                 continue
             if found.what == "action":
                 raise StreamtrainError(f"the twin does not act as the model does: {found}")
-            if twin._keeps_state:
+            if stepped is None:
                 raise StreamtrainError(f"your twin does not match the model: {found}")
-            raise CannotStepError(_first_to_differ(twin.model, signature, sequence), str(found))
+            raise CannotStepError(_first_to_differ(stepped, signature, sequence), str(found))
 
 
-def player_of(twin: "Twin") -> Callable[[Arrays], Played]:
-    advance = tf.function(lambda inputs: twin._advance(inputs)[:2], autograph=False)
+def raw_outputs(model: keras.Model, signature: Signature, sequences: Sequence[Arrays]) -> list[Arrays]:
+    """The sequence model's `[T, ...]` outputs for each sequence."""
+    ports = signature.inputs
 
-    def play(sequence: Arrays) -> Played:
-        given = sequence | draw_noise(twin.signature, np.random.default_rng(0), _length(sequence))
-        twin.reset_state()
-        steps = [advance(_tensors(given, slice(t, t + 1))) for t in range(_length(sequence))]
-        raw, actions = (
-            {name: np.concatenate([step[name] for step in side]) for name in side[0]}
-            for side in zip(*steps, strict=True)
-        )
-        return Played(given, raw, actions)
+    def run(*tensors: Any) -> dict[str, Any]:
+        return predict(model, signature, {it.name: x for it, x in zip(ports, tensors, strict=True)}, False)
 
-    return play
-
-
-def raw_outputs(model: keras.Model, signature: Signature, sequence: Arrays) -> Arrays:
-    fields = _tensors({port.name: sequence[port.name] for port in signature.inputs}, slice(None))
+    if layers_of(model, keras.layers.RNN) and sum(map(steps_in, sequences)) > _MOST_EAGER_STEPS:
+        specs = [tf.TensorSpec((1, None, *port.shape), port.dtype) for port in ports]
+        run = tf.function(run, input_signature=specs, autograph=False)
     with _on_the_cpu(model):
-        outputs = predict(model, signature, fields, training=False)
-    return {name: rows[0].numpy() for name, rows in outputs.items()}
+        found = [run(*(tf.constant(sequence[port.name][None]) for port in ports)) for sequence in sequences]
+    return [{name: rows[0].numpy() for name, rows in outputs.items()} for outputs in found]
 
 
 @contextmanager
 def _on_the_cpu(model: keras.Model) -> Iterator[None]:
-    """A GPU may multiply in less than float32, and Keras calls cuDNN whatever the device is set to."""
+    """A GPU may multiply in less than float32, and Keras calls cuDNN whichever device is selected."""
     recurrent = [layer for layer in all_layers(model) if hasattr(layer, "use_cudnn")]
     with overriding(recurrent, lambda _: {"use_cudnn": False}), tf.device("CPU"):
         yield
@@ -208,11 +214,12 @@ def rebind(signature: Signature, model: keras.Model, own: keras.Model) -> Signat
     return Signature(tuple(ports[name] for name in names if name), tuple(outputs))
 
 
-def _length(sequence: Arrays) -> int:
+def steps_in(sequence: Arrays) -> int:
     return len(next(iter(sequence.values())))
 
 
-def _tensors(sequence: Arrays, steps: slice) -> dict[str, Any]:
+def batch_of_one(sequence: Arrays, steps: slice) -> dict[str, Any]:
+    """Some steps of a sequence, as `[1, T, ...]` tensors."""
     return {name: tf.constant(rows[None, steps]) for name, rows in sequence.items()}
 
 
@@ -248,12 +255,9 @@ class _Recorder:
     def __init__(self, model: keras.Model) -> None:
         layers = all_layers(model)
         found = [*layers, *(step for layer in layers for step in getattr(layer, "operations", ()))]
-        inside = {
-            id(cell)
-            for layer in layers
-            if isinstance(layer, keras.layers.RNN)
-            for cell in all_layers(layer.cell)
-        }
+        # The parts of a recurrent cell or a memory layer are called differently in a step and in a sequence.
+        inside = {id(it) for layer in layers_of(model, keras.layers.RNN) for it in all_layers(layer.cell)}
+        inside |= {id(it) for layer in layers_of(model, Memory) for it in all_layers(layer)[1:]}
         self.operations = list({id(step): step for step in found if id(step) not in inside}.values())
         self.calls: list[tuple[keras.Operation, np.ndarray]] = []
         self.failed: keras.Operation | None = None
@@ -273,13 +277,13 @@ class _Recorder:
 def _first_to_differ(model: keras.Model, signature: Signature, sequence: Arrays) -> keras.Operation:
     whole = _Recorder(model)
     with _on_the_cpu(model), intercepting(whole.operations, whole):
-        predict(model, signature, _tensors(sequence, slice(None)), training=False)
+        predict(model, signature, batch_of_one(sequence, slice(None)), training=False)
     state, steps = None, []
-    for t in range(_length(sequence)):
+    for t in range(steps_in(sequence)):
         stepper, recorder = Stepper(state, 1), _Recorder(model)
         try:
             with stepper.over(model), intercepting(recorder.operations, recorder):
-                predict(model, signature, _tensors(sequence, slice(t, t + 1)), training=False)
+                predict(model, signature, batch_of_one(sequence, slice(t, t + 1)), training=False)
         except Exception:
             return recorder.failed or model
         state = stepper.state
