@@ -78,7 +78,7 @@ def export(
     }
     model, signature = deployed(folder, stored_model(folder, chosen, **code))
     check = Check(model, signature, real_sequences(folder, signature, dataset, given))
-    twin = stored_twin(folder, chosen, **code)
+    twin = stored_twin(folder, chosen, **code, loaded=(model, signature))
     Display(quiet, stderr=True).say(f"converting to {format}, and checking the result")
     origin = _origin(folder, checkpoint, chosen.update if chosen else None)
     with atomic_folder(target.path, last=DESCRIPTION) as temporary:

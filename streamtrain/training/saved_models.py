@@ -26,15 +26,19 @@ def stored_model(
 
 
 def stored_twin(
-    run: RunFolder, checkpoint: Checkpoint | None, custom_objects: Mapping[str, Any] | None, safe_mode: bool
+    run: RunFolder,
+    checkpoint: Checkpoint | None,
+    custom_objects: Mapping[str, Any] | None,
+    safe_mode: bool,
+    loaded: tuple[keras.Model, Signature] | None = None,
 ) -> Twin:
-    """The twin of a checkpoint is derived and checked now."""
+    """Load the final twin, or derive and check a checkpoint's. `loaded` is its `deployed` model, if known."""
     if checkpoint is None:
         return load_model(run / "twin.keras", custom_objects, safe_mode)
-    model = stored_model(run, checkpoint, custom_objects, safe_mode)
+    loaded = loaded or deployed(run, stored_model(run, checkpoint, custom_objects, safe_mode))
     own_file = Checkpoints(run).own_twin
     own = load_model(own_file, custom_objects, safe_mode) if own_file.exists() else None
-    return derive_twin(*deployed(run, model), own=own)
+    return derive_twin(*loaded, own=own)
 
 
 def deployed(run: RunFolder, model: keras.Model) -> tuple[keras.Model, Signature]:
