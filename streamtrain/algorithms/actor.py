@@ -1,4 +1,4 @@
-"""The network that acts: new, cloned or resumed, and confined to what the environment accepts."""
+"""Builds the policy network of online training, and restricts its actions to the environment's space."""
 
 from dataclasses import replace
 from typing import Any
@@ -32,25 +32,24 @@ from streamtrain.training.building import (
 from streamtrain.training.loading import code_of
 from streamtrain.training.saved_models import stored_model
 
-_FIRST_GAIN = 0.01  # of a new head, so that the policy starts with no preference
+_FIRST_GAIN = 0.01  # scales a new head's weights, so that the policy starts with no preferred action
 
 
 def build_actor(
-    description: EnvDescription, settings: Settings, source: ModelSource | None, resumed: RunFolder | None
+    env: EnvDescription, settings: Settings, source: ModelSource | None, resumed: RunFolder | None
 ) -> BuiltModel:
-    """`source` is a model that was given in Python or by `--model`."""
+    """Build a new network, or load the resumed or `--init-from` run's. `source` is the user's own model."""
     keras.utils.set_random_seed(settings.seed)
     if resumed and source is None:
         model = load_model(Checkpoints(resumed).network, **code_of(settings.model))
         signature = Signature.from_json(resumed.record["signature"])
     else:
-        model, signature = _confined(
-            *(_cloned(settings) if settings.init_from else _new(description, settings, source)), description
-        )
+        model, signature = _cloned(settings) if settings.init_from else _new(env, settings, source)
+        model, signature = _restricted(model, signature, env)
         if resumed:
             check_same_network(model, resumed)
     sample = {
-        port.name: description.sample[port.name].reshape(-1, *port.shape).astype(port.dtype)
+        port.name: env.sample[port.name].reshape(-1, *port.shape).astype(port.dtype)
         for port in signature.inputs
     }
     built = BuiltModel(model, signature, source is None, True, None, (model, signature), sample)
@@ -60,13 +59,13 @@ def build_actor(
 
 
 def _new(
-    description: EnvDescription, settings: Settings, source: ModelSource | None
+    env: EnvDescription, settings: Settings, source: ModelSource | None
 ) -> tuple[keras.Model, Signature]:
-    model, spellings = make_model(source or build_network, description.task(), settings)
+    model, input_fields = make_model(source or build_network, env.task(), settings)
     if source is None:
         kernel = model.get_layer(f"{ACTION}_head").kernel
         kernel.assign(kernel * _FIRST_GAIN)
-    return model, checked_signature(model, description.task(), spellings, settings)
+    return model, checked_signature(model, env.task(), input_fields, settings)
 
 
 def _cloned(settings: Settings) -> tuple[keras.Model, Signature]:
@@ -78,41 +77,39 @@ def _cloned(settings: Settings) -> tuple[keras.Model, Signature]:
     return model, replace(signature, outputs=(replace(signature.outputs[0], name=ACTION),))
 
 
-def _confined(
-    model: keras.Model, signature: Signature, description: EnvDescription
+def _restricted(
+    model: keras.Model, signature: Signature, env: EnvDescription
 ) -> tuple[keras.Model, Signature]:
-    (port,), space = signature.outputs, description.actions
-    labels = "classes" if description.is_discrete else "continuous"
+    (port,), space = signature.outputs, env.actions
+    labels = "classes" if env.is_discrete else "continuous"
     if port.shape != space.shape or HEAD_KINDS[port.head].labels != labels:
         raise StreamtrainError(f"the network gives {port.head}{list(port.shape)}, but the action is {space}")
-    if not description.is_discrete:
+    if not env.is_discrete:
         return model, replace(signature, outputs=(replace(port, bounds=_bounds(space)),))
     if port.probabilities:
-        raise StreamtrainError("the network ends in a softmax. To learn by acting it must give logits.")
-    classes, allowed = (
-        keyed(traced(model, signature.inputs).structured_outputs)[port.key].shape[-1],
-        description.allowed,
-    )
+        raise StreamtrainError("the network ends in a softmax. Online training needs it to give logits.")
+    classes = keyed(traced(model, signature.inputs).structured_outputs)[port.key].shape[-1]
+    allowed = env.allowed
     if classes != allowed.shape[-1]:
         raise StreamtrainError(
-            f"the network has {classes} classes, but the action is {space}. A clone has classes up to the "
-            "highest action in its demonstrations."
+            f"the network has {classes} classes, but the action is {space}. A network trained by `fit` has "
+            "classes only up to the highest action in its demonstrations."
         )
     has_mask = any(it.name == MASK for it in signature.inputs)
-    if has_mask and not description.masked:
+    if has_mask and not env.masked:
         raise StreamtrainError(f"the network takes {MASK}, which this environment does not give")
-    if has_mask or (allowed.all() and not description.masked):
+    if has_mask or (allowed.all() and not env.masked):
         return model, signature
-    ports = (*signature.inputs, *[InputPort(MASK, allowed.shape, "bool", optional=True)] * description.masked)
+    ports = (*signature.inputs, *[InputPort(MASK, allowed.shape, "bool", optional=True)] * env.masked)
     inputs = raw_inputs(ports)
     logits = keyed(call_model(model, signature.inputs, inputs, None))[port.key]
-    legal = Legal(allowed, name="legal")([logits, *([inputs[MASK]] if description.masked else [])])
+    legal = Legal(allowed, name="legal")([logits, *([inputs[MASK]] if env.masked else [])])
     whole = keras.Model(list(inputs.values()), {ACTION: legal}, name="with_legal_actions")
     return whole, Signature(ports, (replace(port, key=ACTION),))
 
 
 def _bounds(space: Any) -> tuple[tuple[float, ...], ...]:
-    """As float32 values that lie within the space's own."""
+    """The low and high bounds of a Box, rounded inwards to float32."""
     largest, ends = np.finfo(np.float32).max, []
     for exact, inward in ((space.low, 1), (space.high, -1)):
         rounded = exact.astype(np.float64).clip(-largest, largest).astype(np.float32)

@@ -1,4 +1,4 @@
-"""A network that estimates the return to come, in whatever units the rewards have."""
+"""PPO's value network, which estimates the future return at any scale of reward."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,19 +17,19 @@ from streamtrain.settings.definitions import Settings
 from streamtrain.training.building import checked_signature, make_model
 
 _VALUE = "value"
-_NEW_SHARE = 0.5  # of a round's returns, in the units
+_NEW_SHARE = 0.5  # how far each round moves the output's mean and spread towards those of its returns
 
 
 class Critic:
-    """The default network, on the policy's inputs."""
+    """A value network with the default architecture and the policy's inputs."""
 
-    def __init__(self, description: EnvDescription, settings: Settings) -> None:
+    def __init__(self, env: EnvDescription, settings: Settings) -> None:
         unit = Moments.of(np.array([-1.0, 1.0]))
-        task = description.task(
+        task = env.task(
             Label(Output(_VALUE, _VALUE, None, 0, "mse"), FieldSpec((), np.dtype("float32")), unit, 0)
         )
-        self.model, spellings = make_model(build_network, task, settings)
-        self._signature = checked_signature(self.model, task, spellings, settings)
+        self.model, input_fields = make_model(build_network, task, settings)
+        self._signature = checked_signature(self.model, task, input_fields, settings)
         self._head = heads_of(self.model, self._signature)[_VALUE]
 
     def __call__(self, batch: Mapping[str, Any]) -> Any:
@@ -39,11 +39,11 @@ class Critic:
         return self._head.loss(values, targets, None, True)
 
     def rescale(self, targets: np.ndarray) -> None:
-        """Move its units towards the targets', and keep its estimates (PopArt; van Hasselt et al., 2016)."""
+        """Adapt the output scale to the targets, keeping the estimates (PopArt; van Hasselt et al., 2016)."""
         units, dense = output_scalings(self.model)[_VALUE], self.model.get_layer(f"{_VALUE}_head")
         mean, spread = float(units.mean), float(units.spread)
         new_mean = mean + _NEW_SHARE * (float(targets.mean()) - mean)
         new_spread = max(spread + _NEW_SHARE * (float(targets.std()) - spread), 0.01 * abs(new_mean), 1e-6)
         dense.kernel.assign(dense.kernel * (spread / new_spread))
         dense.bias.assign((dense.bias * spread + (mean - new_mean)) / new_spread)
-        units.holding(mean=new_mean, spread=new_spread, unit=new_spread)
+        units.set_statistics(mean=new_mean, spread=new_spread, unit=new_spread)

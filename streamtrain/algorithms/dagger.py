@@ -16,15 +16,12 @@ class Dagger(OnlineJob):
     columns = ("agreement", "expert_share")
 
     def prepare(self, built: BuiltModel) -> ExampleReader:
-        description, output = (
-            self.setup.description,
-            Output(ACTION, ACTION, None, 0, built.signature.outputs[0].head),
-        )
+        env, output = self.setup.description, Output(ACTION, ACTION, None, 0, built.signature.outputs[0].head)
         self.objective = BehaviorCloningLoss(built.model, built.signature, {})
-        return ExampleReader(self.replay.loader, description.fields, list(description.seen), [output])
+        return ExampleReader(self.replay.loader, env.fields, list(env.seen), [output])
 
     def action_source(self, number: int) -> ActionSource:
-        """A clone has had its round under the expert."""
+        """The expert's share decays each round. `--init-from` skips the expert-only first round."""
         options = self.setup.options
         share = options.expert_decay ** (self.progress.epochs + bool(self.settings.init_from))
         return ActionSource(labels=True, expert_share=share, noise=options.noise)
@@ -38,8 +35,6 @@ class Dagger(OnlineJob):
         return self.setup.options.round_updates
 
     def segments(self) -> Callable[[int], list[Segment]]:
-        traces, count = (
-            self.replay.traces(self.settings.window or 0, self.settings.lead, final=False),
-            self.settings.batch_size or 1,
-        )
+        traces = self.replay.traces(self.settings.window or 0, self.settings.lead, final=False)
+        count = self.settings.batch_size or 1
         return lambda index: traces.draw(count, self.rng(self.progress.epochs, index))

@@ -1,6 +1,6 @@
 """Double Q-learning (van Hasselt et al., 2016) on traces with burn-in (Kapturowski et al., 2019).
 
-The model's logits are the values of the actions, so its twin acts greedily.
+The model's logits are the Q-values, so its twin acts greedily.
 """
 
 import math
@@ -19,8 +19,8 @@ from streamtrain.stream.sampler import Segment
 from streamtrain.training.building import BuiltModel
 from streamtrain.training.objective import REAL, TARGET, Objective, Term
 
-_RECENT = 20  # unaided episodes, by which the guide's chance is set
-_NEWEST_SHARE = 4  # one trace in so many is from the latest round
+_RECENT = 20  # the guide's probability depends on the success of this many unaided episodes
+_NEWEST_SHARE = 4  # one in this many traces of a batch is from the latest round
 
 
 class DoubleQ(Objective):
@@ -38,15 +38,15 @@ class DoubleQ(Objective):
             copy.assign(weight)
 
     def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
-        """A step counts if it terminates, or if the row after it is there, as it is at a truncation."""
+        """The Huber loss on each step that terminates or has a next observation, as a truncated step does."""
         values = predict(self._model, self._signature, batch, training)[ACTION]
-        lagging = predict(self.target, self._signature, batch, False)[ACTION]
+        target_values = predict(self.target, self._signature, batch, False)[ACTION]
         places = tf.where(batch[TARGET] & (batch["terminated"] | _next(batch[REAL])))
 
         def at(tensor: Any) -> Any:
             return tf.gather_nd(tensor, places)
 
-        ahead = tf.gather(at(_next(lagging)), tf.argmax(at(_next(values)), -1), batch_dims=1)
+        ahead = tf.gather(at(_next(target_values)), tf.argmax(at(_next(values)), -1), batch_dims=1)
         target = tf.cast(at(batch["reward"]), tf.float32) + self._discount * tf.where(
             at(batch["terminated"]), 0.0, ahead
         )
@@ -74,16 +74,16 @@ class Dqn(OnlineJob):
     )
 
     def prepare(self, built: BuiltModel) -> Reader:
-        description, options, kept = self.setup.description, self.setup.options, self.kept
+        env, options, kept = self.setup.description, self.setup.options, self.kept
         self.objective = DoubleQ(built, options.discount)
-        if kept.get("asked_period") != options.target_period:  # else a callback's value stands
+        if kept.get("asked_period") != options.target_period:  # otherwise keep a value that a callback set
             kept["asked_period"] = kept["target_period"] = options.target_period
         self.progress.kept = {"recent": [], "streak": 0, "copied_at": 0, "owed": 0} | kept
-        fields = {name: description.fields[name] for name in (EXECUTED, "reward", "terminated")}
-        return Reader(self.replay.loader, description.seen | fields)
+        fields = {name: env.fields[name] for name in (EXECUTED, "reward", "terminated")}
+        return Reader(self.replay.loader, env.seen | fields)
 
     def action_source(self, number: int) -> ActionSource:
-        """The chance holds for an episode and then for each of its steps, so some episodes are unaided."""
+        """The guide's probability applies per episode and then per step, so some episodes are unaided."""
         chance = self._guide_chance()
         aided = self.rng(number).random() < chance
         return ActionSource(expert_share=chance if aided else 0.0, noise=self._epsilon(self.progress.steps))

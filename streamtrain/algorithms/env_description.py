@@ -1,4 +1,4 @@
-"""What a network must know of an environment, from its spaces and from a few short episodes."""
+"""Describes an environment for building a network, from its spaces and a few short episodes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,8 +20,8 @@ from streamtrain.runtime.signature import InputPort
 from streamtrain.settings.definitions import Settings
 
 _EPISODES, _HORIZON, _FIRST_SEED = 8, 50, 400_000
-_SPREADS_IN_A_RANGE = 8  # at most: the first episodes see little of what a trained policy will
-_REACH = 1000  # spreads, at which an input is cut off
+_SPREADS_IN_A_RANGE = 8  # at most, since the first episodes cover little of what a trained policy will see
+_REACH = 1000  # an input is taken to range over this many spreads, so it is hardly ever clipped
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class EnvDescription:
     inputs: Spec
     ids: tuple[str, ...]
     statistics: Statistics
-    actions: Any  # the space
+    actions: Any  # the action space
     sample: Arrays
-    length: float | None  # of those episodes; None if all were cut short
+    length: float | None  # the mean length of the sample episodes; None if all reached the horizon
     measures_success: bool
 
     @property
@@ -45,19 +45,19 @@ class EnvDescription:
 
     @property
     def seen(self) -> Spec:
-        """The inputs, and the mask if there is one."""
+        """The fields that the policy sees: the inputs, and the action mask if there is one."""
         return self.inputs | ({MASK: self.fields[MASK]} if self.masked else {})
 
     @property
     def allowed(self) -> np.ndarray:
-        """Bool `[*action, classes]`."""
+        """Which classes are in the action space, as bool `[*action shape, classes]`."""
         first = np.asarray(self.actions.start)[..., None]
         stop = first + np.asarray(getattr(self.actions, "nvec", getattr(self.actions, "n", 0)))[..., None]
         classes = np.arange(stop.max())
         return (classes >= first) & (classes < stop)
 
     def task(self, label: Label | None = None) -> Task:
-        """For the action, unless another label is given."""
+        """The task of predicting the action, or another `label`, from the inputs."""
         label = label or self._action()
         return Task(self.inputs, {label.output.name: label}, self.statistics)
 
@@ -80,15 +80,16 @@ def explore(
     action_source: ActionSource,
     own_model: bool,
 ) -> EnvDescription:
+    """Run a few short episodes, and describe the environment. `known` are an existing network's inputs."""
     policy = NoPolicy(known)
-    rollouts = [
+    configs = [
         EpisodeConfig(_FIRST_SEED + number, horizon=_HORIZON, action_source=action_source)
         for number in range(_EPISODES)
     ]
-    outcomes = runner.collect(policy, rollouts)
+    outcomes = runner.collect(policy, configs)
     if not (episodes := [outcome.episode for outcome in outcomes if outcome.episode]):
         cause = outcomes[0].error or outcomes[0].crash
-        raise StreamtrainError(f"{runner.name} broke off each of its first {_EPISODES} episodes: {cause}")
+        raise StreamtrainError(f"{runner.name} failed in each of its first {_EPISODES} episodes: {cause}")
     observations, actions = runner.spaces()
     _check_actions(actions, runner.name)
     rows = {name: np.concatenate([episode[name] for episode in episodes]) for name in episodes[0]}
@@ -131,7 +132,7 @@ def explore(
     if MASK in fields and not description.masked:
         raise StreamtrainError(
             f"info[{MASK!r}] has shape {fields[MASK].shape}, which does not fit {actions}. A mask has a flag "
-            "for each class from 0 on, and for MultiDiscrete a row of those for each choice."
+            "for each class from 0 up; for MultiDiscrete, it has one such row per dimension."
         )
     return description
 
@@ -162,7 +163,7 @@ def _discrete(space: Any, name: str) -> list[str]:
 
 
 def _bounds(space: Any, mapper: ObservationMapper) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Of each field, by treating the two corners of the space as observations."""
+    """Each field's bounds, found by mapping the space's lowest and highest corners like observations."""
     corners = {}
     for name, leaf in _leaves(space, ""):
         if hasattr(leaf, "low"):
@@ -184,7 +185,7 @@ def _bounds(space: Any, mapper: ObservationMapper) -> dict[str, tuple[np.ndarray
 def _moments(
     rows: np.ndarray, bounds: tuple[np.ndarray, np.ndarray] | None, are_ids: bool, is_image: bool
 ) -> Moments:
-    """No column is ignored or cut off: one that never moved so far may be the key that is picked up later."""
+    """An input's statistics. No column is ignored or clipped, since one that is constant may vary later."""
     seen = Moments.of(rows.reshape(-1) if is_image else rows)
     usable = bounds is not None and bounds[0].shape == np.shape(seen.mean)
     low, high = bounds if bounds and usable else (seen.low, seen.high)

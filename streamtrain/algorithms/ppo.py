@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017), with generalised advantage estimation.
 
-The critic is a network of its own, so the policy is the same model as a clone, and is deployed alone.
+The critic is a separate network, so the policy is the same kind of model as `fit` trains, and deploys alone.
 """
 
 import math
@@ -33,12 +33,12 @@ ADVANTAGE, VALUE_TARGET, LOG_PROBABILITY = "advantage", "value_target", "logprob
 def advantages(
     rewards: np.ndarray, values: np.ndarray, terminated: bool, discount: float, decay: float
 ) -> np.ndarray:
-    """`[T]`, from T rewards and T + 1 values. The last value counts only at a truncation."""
+    """The `[T]` advantages, from T rewards and T + 1 values. The last value counts only after truncation."""
     following = np.append(values[1:-1], 0.0 if terminated else values[-1])
-    surprises = (rewards + discount * following - values[:-1]).tolist()
-    for step in range(len(surprises) - 2, -1, -1):
-        surprises[step] += discount * decay * surprises[step + 1]
-    return np.array(surprises)
+    deltas = (rewards + discount * following - values[:-1]).tolist()
+    for step in range(len(deltas) - 2, -1, -1):
+        deltas[step] += discount * decay * deltas[step + 1]
+    return np.array(deltas)
 
 
 class ClippedObjective(Objective):
@@ -71,7 +71,7 @@ class ClippedObjective(Objective):
 
     def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
         places = tf.where(batch[TARGET])
-        log_probability, entropy, value = (tf.gather_nd(it, places) for it in self.success_tracker(batch))
+        log_probability, entropy, value = (tf.gather_nd(it, places) for it in self.evaluate(batch))
         old, advantage, target = (
             tf.gather_nd(batch[it], places) for it in (LOG_PROBABILITY, ADVANTAGE, VALUE_TARGET)
         )
@@ -86,10 +86,10 @@ class ClippedObjective(Objective):
         }
         return {name: Term(values, places[:, 0]) for name, values in terms.items()}, {}
 
-    def success_tracker(self, batch: Mapping[str, Any]) -> list[Any]:
-        """`[B, T]` each: the log-probability of the action, the policy's entropy, and the critic's value.
+    def evaluate(self, batch: Mapping[str, Any]) -> list[Any]:
+        """The action's log-probability, the policy's entropy and the critic's value, each `[B, T]`.
 
-        The policy runs as it acted, with no dropout: else the ratio would be off before any update.
+        The policy runs without dropout, as when it acted. Otherwise the ratio would not start at 1.
         """
         raw = tf.cast(predict(self._built.model, self._built.signature, batch, False)[ACTION], tf.float32)
         value = self._critic(batch)
@@ -111,11 +111,11 @@ class Ppo(OnlineJob):
     needs_raw = True
 
     def prepare(self, built: BuiltModel) -> Reader:
-        description = self.setup.description
-        self._critic = Critic(description, self.settings)
+        env = self.setup.description
+        self._critic = Critic(env, self.settings)
         self.objective = ClippedObjective(built, self._critic, self.setup.options)
-        spec = description.seen | {ACTION: description.fields[ACTION]}
-        self._success_tracker = EpisodePass(self.objective.trained, self.objective.success_tracker, spec)
+        spec = env.seen | {ACTION: env.fields[ACTION]}
+        self._evaluate = EpisodePass(self.objective.trained, self.objective.evaluate, spec)
         number = FieldSpec((), np.dtype("float32"))
         return Reader(
             self.replay.loader, spec | dict.fromkeys((ADVANTAGE, VALUE_TARGET, LOG_PROBABILITY), number)
@@ -126,9 +126,7 @@ class Ppo(OnlineJob):
 
     def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
         options, episodes = self.setup.options, [outcome.episode or {} for outcome in outcomes.values()]
-        for episode, (log_probability, _, values) in zip(
-            episodes, self._success_tracker(episodes), strict=True
-        ):
+        for episode, (log_probability, _, values) in zip(episodes, self._evaluate(episodes), strict=True):
             found = advantages(
                 episode["reward"], values, episode["terminated"][-1], options.discount, options.gae_lambda
             )

@@ -27,7 +27,7 @@ def valid_key(output: str) -> str:
 
 
 def reach_key(output: str) -> str:
-    """How many steps of each chunk have a label, counted from its first."""
+    """The key of the column that says how many of each chunk's leading steps have a label."""
     return f"{output} (reach)"
 
 
@@ -37,13 +37,13 @@ class ExampleReader(Reader):
     Labels and goals are taken from the whole episode, before any window is cut from it.
 
     Args:
-        no_loss: a field that is set on the rows that carry no loss.
+        no_loss: a field that is nonzero on the steps that carry no loss.
         goals: fields whose value at a later step is an input too, called `goal/<field>`.
-        random_goals: that step is drawn, rather than the last.
-        extra: fields that the loss needs besides.
+        random_goals: draw that step at random, instead of taking the episode's last.
+        extra: other fields that the loss needs.
 
     Attributes:
-        idle: steps to leave out at the start of an episode, by key.
+        idle: the number of steps to drop from the start of each episode, by episode key.
     """
 
     def __init__(
@@ -68,9 +68,8 @@ class ExampleReader(Reader):
         self._goals = goals
         self._random_goals = bool(goals) and random_goals
         self._validity = {label_key(output.name): valid_key(output.name) for output in outputs}
-        self.spec = spec_of(
-            self._derive({name: _one_step(field) for name, field in self.spec.items()}, "", None)
-        )
+        blank = {name: _one_step(field) for name, field in self.spec.items()}
+        self.spec = spec_of(self._derive(blank, "", None))
 
     @property
     def is_random(self) -> bool:
@@ -98,7 +97,7 @@ class ExampleReader(Reader):
             valid, reach = usable, np.zeros(length, np.uint8)
             if output.shift or output.chunk:
                 labelled = usable if self.no_loss and role(output.field) in ("action", "reward") else None
-                reach[:] = _runs(length, labelled, output.shift).clip(max=output.chunk or 1)
+                reach[:] = _consecutive_labels(length, labelled, output.shift).clip(max=output.chunk or 1)
                 valid = usable & (reach > 0)
             derived[label_key(output.name)] = _label(output, columns, reach)
             derived[valid_key(output.name)] = ArrayColumn(valid)
@@ -107,8 +106,8 @@ class ExampleReader(Reader):
         return derived
 
 
-def _runs(length: int, labelled: np.ndarray | None, shift: int) -> np.ndarray:
-    """For each step, how many labels follow one another from `shift` steps later on."""
+def _consecutive_labels(length: int, labelled: np.ndarray | None, shift: int) -> np.ndarray:
+    """For each step, the number of consecutive steps that have a label, starting `shift` steps later."""
     rows = np.arange(shift, shift + length)
     ends: np.ndarray | int = length
     if labelled is not None:
@@ -144,7 +143,7 @@ def _relative(output: Output, labels: np.ndarray, inputs: np.ndarray) -> np.ndar
 
 
 def _draw_goals(rows: np.ndarray, rng: np.random.Generator) -> None:
-    """Each goal is one of the later steps, and stands until it is reached, as it would in deployment."""
+    """Fill `rows` with random later steps as goals. Each is kept until it is reached, as in deployment."""
     step = 0
     while step < len(rows) - 1:
         goal = int(rng.integers(step + 1, len(rows)))

@@ -1,4 +1,4 @@
-"""What a field holds, and how users name an output."""
+"""The shape and dtype of a field, the recognition of images, and the syntax of `--outputs`."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from streamtrain.data.head_kinds import HEAD_KINDS, HeadKind
 from streamtrain.data.selection import Selection
 from streamtrain.errors import StreamtrainError, unknown
 
-_SMALLEST_IMAGE = 16  # pixels a side; anything smaller is a grid of numbers
+_SMALLEST_IMAGE = 16  # pixels per side; anything smaller is a grid of numbers
 _MOST_CHANNELS = 15
 _IMAGE_WORDS = re.compile(r"depth|mask|image|img|rgb|pixel|cam|frame", re.IGNORECASE)
 _OUTPUT = re.compile(
@@ -64,7 +64,7 @@ def image_layout(name: str, field: FieldSpec) -> str | None:
 
 
 def shrunk(field: FieldSpec, layout: str, longest: int) -> tuple[int, int]:
-    """Height and width, with the longer one at most `longest` and the proportions kept."""
+    """An image's height and width after shrinking its longer side to at most `longest`, in proportion."""
     height, width = field.shape[1:] if layout == "CHW" else field.shape[:2]
     factor = min(1.0, longest / max(height, width))
     return max(1, round(height * factor)), max(1, round(width * factor))
@@ -73,9 +73,7 @@ def shrunk(field: FieldSpec, layout: str, longest: int) -> tuple[int, int]:
 def is_colour(name: str, field: FieldSpec) -> bool:
     """Whether the field holds RGB images from 0 to 255."""
     layout = image_layout(name, field)
-    return (
-        layout in ("HWC", "CHW") and field.dtype == np.uint8 and field.shape[0 if layout == "CHW" else 2] == 3
-    )
+    return layout in ("HWC", "CHW") and field.dtype == np.uint8 and field.shape[layout.index("C")] == 3
 
 
 @dataclass(frozen=True)
@@ -84,16 +82,16 @@ class Output:
 
     name: str
     field: str
-    part: tuple[int | None, int | None] | None  # of the last axis
+    part: tuple[int | None, int | None] | None  # a slice of the last axis
     shift: int
     head: str
     chunk: int = 0  # steps predicted at once, on an axis of their own; 0 for one step and no such axis
-    relative: Selection | None = None  # of an input, whose present value is taken off the label
+    relative: Selection | None = None  # the input whose current value is subtracted from the label
 
     @classmethod
     def parse(cls, text: str, spec: Spec) -> "Output":
         match = _OUTPUT.fullmatch(text)
-        if text in spec:  # a stored name may hold any of the marks
+        if text in spec:  # a field's own name may contain =, @, : or brackets
             name, source, shift, head = None, text, None, None
         elif match:
             name, source, shift, head = match.group("name", "source", "shift", "head")
@@ -122,7 +120,7 @@ class Output:
 
 
 def check_numeric(names: Collection[str], spec: Spec) -> None:
-    """Refuse names that are not fields, or that a network cannot take."""
+    """Reject names that are not fields, and fields that hold no numbers."""
     for name in names:
         if name not in spec:
             raise StreamtrainError(unknown("field", name, spec))

@@ -1,4 +1,4 @@
-"""What a model has to learn: its inputs, its labels, and what is known of their values."""
+"""What a model has to learn: its inputs, its labels, and their statistics."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Label:
 
     @property
     def raw_shape(self) -> tuple[int, ...]:
-        """What the model gives for one step: a value for each element, or a logit for each class."""
+        """The shape of the model's output for one step: a value per element, or a logit per class."""
         return (*self.field.shape, self.classes) if self.classes else self.field.shape
 
     @property
@@ -35,13 +35,13 @@ class Task:
     inputs: Spec
     labels: dict[str, Label]
     statistics: Statistics  # of the training split; uint8 images have none
-    embedded: frozenset[str] = frozenset()  # the inputs that hold an encoder's features of an image
+    embedded: frozenset[str] = frozenset()  # the inputs that hold an encoder's features instead of an image
 
 
 def define_task(
     reader: ExampleReader, training: Statistics, validation: Statistics, embedded: Collection[str] = ()
 ) -> Task:
-    """Refuse labels that their heads cannot take. `validation` serves only that, and to count classes."""
+    """Make the task. `validation` is used only to count classes and to check that labels suit their heads."""
     labels = {}
     for output in reader.outputs:
         key = label_key(output.name)
@@ -55,7 +55,7 @@ def define_task(
 
 
 def check_label(output: Output, moments: Moments) -> int:
-    """The number of classes that a categorical label needs; 0 for other heads."""
+    """Check that a label's values suit its head. Return its number of classes, or 0 if it has none."""
     low, high = moments.low.min(), moments.high.max()
     found = (
         f"{output.field} holds {'whole' if moments.whole else 'fractional'} values from {low:g} to {high:g}"
@@ -70,19 +70,19 @@ def check_label(output: Output, moments: Moments) -> int:
     return max(2, int(high) + 1)
 
 
-def warn_of_still_columns(scaled: Statistics) -> None:
+def warn_of_constant_columns(scaled: Statistics) -> None:
     ignored: list[str] = []
-    faint: list[str] = []
+    amplified: list[str] = []
     for name, moments in scaled.items():
         for index in np.argwhere(np.atleast_1d(moments.std <= STILL_SPREAD)).tolist():
             column = f"{name}{index}" if np.ndim(moments.std) else name
-            (ignored if np.atleast_1d(moments.still)[tuple(index)] else faint).append(column)
+            (ignored if np.atleast_1d(moments.still)[tuple(index)] else amplified).append(column)
     if ignored:
         warn(
             f"constant or nearly so in the training data, and so ignored when normalising: {listing(ignored)}"
         )
-    if faint:
+    if amplified:
         warn(
             f"nearly constant (spread below {STILL_SPREAD:g}), "
-            f"and scaled up, noise included: {listing(faint)}"
+            f"and scaled up, noise included: {listing(amplified)}"
         )

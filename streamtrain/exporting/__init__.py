@@ -1,1 +1,1 @@
-"""From a run to a checked folder that runs on the robot."""
+"""Converts a run's policy to a folder that runs on a robot, and checks the result."""

@@ -1,4 +1,4 @@
-"""Runs what was written, as a robot would, and compares it with the sequence model."""
+"""Runs an export as a robot would, and compares it with the sequence model."""
 
 import runpy
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ TOLERANCE = 1e-4  # ten times the twin's, since another runtime sums in another 
 
 
 class Check:
-    """`real` episodes may be empty; random inputs then stand in."""
+    """Compares exports with the model on the `real` episodes, or on random inputs if there are none."""
 
     def __init__(self, model: keras.Model, signature: Signature, real: Sequence[Arrays]) -> None:
         rng = np.random.default_rng(0)
@@ -48,20 +48,20 @@ class Check:
         return [found[list(distinct).index(id(sequence))] for sequence in self._sequences]
 
     def of_runner(self, folder: Path, exact: bool = True) -> dict[str, Any]:
-        """Through the folder's own runner.py. Unless `exact`, the error is only measured."""
+        """Check an export through its own runner.py. Unless `exact`, only measure the error."""
         try:
             with quietly():
                 policy = runpy.run_path(str(folder / RUNNER))["load_policy"](folder, raw=True)
             played = [self._played(policy, sequence, seed) for seed, sequence in enumerate(self._sequences)]
-        except Exception as error:  # a runtime's own, of any kind
+        except Exception as error:  # each runtime raises its own kinds
             raise StreamtrainError(f"the export fails in its runtime: {str(error).strip()[:600]}") from error
-        return self._judged(played, exact)
+        return self._report(played, exact)
 
     def of_h5(self, folder: Path, twin_file: str, code: Mapping[str, Any]) -> dict[str, Any]:
         played = list(map(player_of(load_model(folder / twin_file, **code)), self._sequences))
         stored = load_model(folder / SEQUENCE_MODEL, **code)
-        self._insist(parity.raw_outputs(stored, self._signature, self._sequences[:1]), played[:1])
-        return self._judged(played, exact=True)
+        self._require_match(parity.raw_outputs(stored, self._signature, self._sequences[:1]), played[:1])
+        return self._report(played, exact=True)
 
     def _played(self, policy: Any, sequence: Arrays, seed: int) -> Played:
         policy.reset(seed)
@@ -75,15 +75,15 @@ class Check:
         actions = {port.name: found[port.name] for port in self._signature.outputs}
         return Played(given, {name: found.get(name + RAW_SUFFIX, found[name]) for name in actions}, actions)
 
-    def _insist(self, expected: Sequence[Arrays], played: Sequence[Played]) -> None:
+    def _require_match(self, expected: Sequence[Arrays], played: Sequence[Played]) -> None:
         for raw, episode in zip(expected, played, strict=True):
             for found in parity.differences(self._model, self._signature, raw, episode, TOLERANCE):
                 if found.is_excessive:
                     raise StreamtrainError(f"the export does not match the model, so it is not kept: {found}")
 
-    def _judged(self, played: Sequence[Played], exact: bool) -> dict[str, Any]:
+    def _report(self, played: Sequence[Played], exact: bool) -> dict[str, Any]:
         if exact:
-            self._insist(self._expected, played)
+            self._require_match(self._expected, played)
         model, signature = self._model, self._signature
         wanted = [
             expected_actions(model, signature, raw, it.given)
@@ -106,6 +106,6 @@ class Check:
 
 
 def _largest_gap(expected: np.ndarray, found: np.ndarray) -> float:
-    """Among the classes that are not ruled out."""
+    """The largest difference in logits, among the classes that are not masked out."""
     legal = np.isfinite(expected)
     return float(np.abs(expected[legal] - found[legal]).max(initial=0))

@@ -48,9 +48,11 @@ def write_onnx(twin: Twin, folder: Path) -> dict[str, Any]:
 
         graph = step_graph(twin, partial(lowered, rules=FOR_ONNX, every_dtype=True))
         model, _ = tf2onnx.convert.from_function(graph.function, graph.function.input_signature, _ONNX_OPSET)
-    # tf2onnx passes on what it does not know, and only logs that.
-    if foreign := {node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type, node.domain)}:
-        raise _lacking("ONNX", foreign)
+    # tf2onnx copies operations that it does not know into the result, and only logs that.
+    if unsupported := {
+        node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type, node.domain)
+    }:
+        raise _unsupported_error("ONNX", unsupported)
     (folder / "policy.onnx").write_bytes(model.SerializeToString())
     return {"model": "policy.onnx", **graph.description}
 
@@ -89,16 +91,16 @@ def _converting(target: str) -> Iterator[None]:
             yield
     except (OSError, StreamtrainError):
         raise
-    except Exception as error:  # each converter fails in many ways, and at great length
-        if foreign := re.findall(r"'tf\.(\w+)' op is neither", str(error)):
-            raise _lacking(target, set(foreign)) from error
+    except Exception as error:  # the converters raise many kinds of error, with very long messages
+        if unsupported := re.findall(r"'tf\.(\w+)' op is neither", str(error)):
+            raise _unsupported_error(target, set(unsupported)) from error
         raise StreamtrainError(
             f"the model cannot be converted to {target}: {type(error).__name__}: {str(error).strip()[:600]}"
         ) from error
 
 
-def _lacking(target: str, operations: set[str]) -> StreamtrainError:
+def _unsupported_error(target: str, operations: set[str]) -> StreamtrainError:
     return StreamtrainError(
         f"{target} has no built-in operator for TensorFlow's {listing(sorted(operations))}, "
-        "as the model uses it. Replace the layer that does so, or choose another --format."
+        "in the form that the model needs. Replace the layer that uses it, or choose another --format."
     )

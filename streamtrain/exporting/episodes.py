@@ -18,13 +18,13 @@ from streamtrain.runtime.signature import Signature
 from streamtrain.storage.tables import read_csv
 
 LEAST_STEPS = 200
-LONGEST = 120  # steps of one episode, so there is always a reset among them
+LONGEST = 120  # steps taken from one episode. It is below LEAST_STEPS, so the check includes a reset.
 
 
 def real_sequences(
     run: RunFolder, signature: Signature, data: object, given: Mapping[str, Any]
 ) -> list[Arrays]:
-    """From the `data` or the settings given, or else from the run's own episodes. Empty if those are gone."""
+    """Read episodes from `data` or the `given` settings, or else the run's own. Empty if those are gone."""
     chosen, steps = [], 0
     try:
         dataset, _ = reopened(run, given, data)
@@ -38,7 +38,7 @@ def real_sequences(
         why = "it was trained on embeddings" if run.record.get("cameras") else str(error).split(". ")[0]
         loader = f" with --loader FILE.py:{name}" if (name := run.record["own_loader"]) else ""
         warn(
-            f"the export is checked on random inputs, since the run's episodes are not at hand ({why}). "
+            f"the export is checked on random inputs, since the run's episodes are not available ({why}). "
             f"For real ones, give --episodes-dir{loader}; or in Python, a `dataset`."
         )
         return []

@@ -1,4 +1,4 @@
-"""`export`: convert, check, and only then publish. TensorFlow comes late, so bad input is refused at once."""
+"""`export`: converts a run and checks the result. TensorFlow loads late, so bad input fails at once."""
 
 import hashlib
 import json
@@ -40,16 +40,16 @@ def export(
     quiet: bool = True,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Write a run's policy as a folder that stands alone, if it proves to match the model in its runtime.
+    """Write a run's policy as a self-contained folder, which is kept only if it matches the model when run.
 
-    Returns what the folder's policy.json holds. The measured errors are under `check`.
+    Returns the contents of the folder's policy.json. The measured errors are under `check`.
 
     Args:
         format: `litert`, `onnx`, `savedmodel` or `h5`.
         out: a new or empty folder.
         checkpoint, custom_objects, safe_mode: as for `load_policy`.
         quantize: `float16` or `int8` weights, for `litert`.
-        dataset: episodes to check on, as for `Trainer`. Default: the run's own, if they are at hand.
+        dataset: episodes to check on, as for `Trainer`. Default: the run's own, if they are available.
         settings: any other flag of `streamtrain export`, spelled with underscores.
     """
     _check_choices(format, quantize)
@@ -94,7 +94,7 @@ def export(
         else:
             description = described(converters.WRITERS[format](twin, temporary))
             found = check.of_runner(temporary)
-        if quantize:  # the exact form has proved the conversion, so what remains is the rounding
+        if quantize:  # the float32 model has passed the check, so any further error is from quantization
             description = described(converters.write_litert(twin, temporary, quantize), quantize)
             found = check.of_runner(temporary, exact=False)
         return _store(temporary, description | {"check": found})

@@ -1,7 +1,7 @@
-"""float16 weights for a LiteRT model.
+"""Stores the weights of a LiteRT model as float16.
 
-The converter's own option halves every constant, and three digits ruin the mean and spread of a field.
-Here only the kernels of dense and convolutional layers are halved.
+The converter's own option converts every constant, and three digits are too few for a field's mean and
+spread. Here only the kernels of dense and convolutional layers are converted.
 """
 
 import copy
@@ -13,7 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 _KINDS = schema.BuiltinOperator
 _WITH_KERNELS = {_KINDS.FULLY_CONNECTED, _KINDS.CONV_2D, _KINDS.DEPTHWISE_CONV_2D}
-_FROM_FLOAT16 = 3  # the version of DEQUANTIZE that takes it
+_FROM_FLOAT16 = 3  # the version of DEQUANTIZE that takes float16
 
 
 def with_float16_weights(content: bytes) -> bytes:
@@ -28,7 +28,7 @@ def with_float16_weights(content: bytes) -> bytes:
             for operator in graph.operators
             if model.operatorCodes[operator.opcodeIndex].builtinCode in _WITH_KERNELS
         }
-        graph.operators[:0] = filter(None, [_halve(model, graph, index) for index in sorted(kernels)])
+        graph.operators[:0] = filter(None, [_to_float16(model, graph, index) for index in sorted(kernels)])
     used = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
     for index in set(range(len(model.buffers))) - used - {entry.buffer for entry in model.metadata or ()}:
         model.buffers[index] = schema.BufferT()
@@ -37,8 +37,8 @@ def with_float16_weights(content: bytes) -> bytes:
     return bytes(builder.Output())
 
 
-def _halve(model: Any, graph: Any, index: int) -> Any:
-    """The operator that now fills the kernel's tensor, or None if the kernel stays as it is."""
+def _to_float16(model: Any, graph: Any, index: int) -> Any:
+    """Store a kernel as float16 and return the operator that restores it, or None if it is left unchanged."""
     kernel = graph.tensors[index]
     data = model.buffers[kernel.buffer].data
     if data is None or kernel.type != schema.TensorType.FLOAT32:
@@ -52,7 +52,7 @@ def _halve(model: Any, graph: Any, index: int) -> Any:
     half.type, half.buffer = schema.TensorType.FLOAT16, len(model.buffers)
     widen.opcodeIndex = len(model.operatorCodes) - 1
     widen.inputs, widen.outputs = [len(graph.tensors)], [index]
-    kernel.buffer = 0  # which means none
+    kernel.buffer = 0  # no data
     model.buffers.append(buffer)
     graph.tensors.append(half)
     return widen

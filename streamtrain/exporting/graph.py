@@ -1,4 +1,4 @@
-"""A twin's step as one frozen function of named tensors, with all of its state among them."""
+"""Freezes a twin's step into one function of named tensors, which takes and returns all of its state."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ class StepGraph:
 
 
 def step_graph(twin: Twin, lower: Lower | None) -> StepGraph:
-    """With no `lower`, it is for TensorFlow itself to run."""
+    """Freeze the twin's step. `lower` rewrites it for another runtime; None leaves it for TensorFlow."""
     signature, given = twin.signature, step_specs(twin.signature, 1)
     own = _own_state(twin, given)
     state = [tf.TensorSpec(part.shape, part.dtype) for part in twin._memory]
@@ -52,8 +52,8 @@ def step_graph(twin: Twin, lower: Lower | None) -> StepGraph:
     return StepGraph(_named(pruned, description), description)
 
 
-class _Watching(keras.StatelessScope):
-    """A recurrent layer does not list its state among its variables, so they are found by their changes."""
+class _AssignmentRecorder(keras.StatelessScope):
+    """Records which variables are assigned. A stateful RNN does not list its state among its variables."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,30 +69,31 @@ def _own_state(twin: Twin, given: dict[str, Any]) -> list[keras.Variable]:
     if not twin._keeps_state:
         return []
     twin.reset_state()
-    with _Watching() as scope:
+    with _AssignmentRecorder() as scope:
         twin._step({name: tf.zeros(spec.shape, spec.dtype) for name, spec in given.items()}, None)
     return list(scope.changed.values())
 
 
 def _step(
-    twin: Twin, given: dict[str, Any], state: Sequence[Any], own: list[keras.Variable], paired: bool
+    twin: Twin, given: dict[str, Any], state: Sequence[Any], own: list[keras.Variable], pad_images: bool
 ) -> Step:
-    default, kept = state[: len(twin._memory)], state[len(twin._memory) :]
+    """One step, with the `own` variables of a user's twin passed in and out after the rest of the state."""
+    memory, kept = state[: len(twin._memory)], state[len(twin._memory) :]
     if not own:
-        return twin._step(given, default, paired)
+        return twin._step(given, memory, pad_images)
     with tf.init_scope():
         firsts = [variable.numpy() for variable in own]
     values = [
-        tf.where(default[0][0, 0] > 0, part[0], first) if np.any(first) else part[0]
+        tf.where(memory[0][0, 0] > 0, part[0], first) if np.any(first) else part[0]
         for part, first in zip(kept, firsts, strict=True)
     ]
     with keras.StatelessScope(list(zip(own, values, strict=True))) as scope:
-        step = twin._step(given, default, paired)
+        step = twin._step(given, memory, pad_images)
     return step._replace(state=[*step.state, *(scope.get_current_value(variable)[None] for variable in own)])
 
 
 def _live(results: Sequence[Any], before: Sequence[Any], following: Sequence[Any]) -> list[int]:
-    """The parts of the state that any output will ever depend on."""
+    """The indices of the state tensors that an output depends on, at this step or a later one."""
     places = {tensor.op.name: index for index, tensor in enumerate(before)}
     seen, waiting = set(), [tensor.op for tensor in results]
     while waiting:

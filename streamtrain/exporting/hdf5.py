@@ -1,4 +1,4 @@
-"""Keras's HDF5 layout, which `keras.saving.load_model` reads.
+"""Writes Keras's HDF5 layout, which `keras.saving.load_model` reads.
 
 Keras's own writer fails on a model with weights of its own, such as a twin, and leaves out what its reader
 needs to find a registered model or an operation.
@@ -15,7 +15,7 @@ from streamtrain.runtime.signature import Signature
 
 
 def declaring_inputs(model: keras.Model, signature: Signature) -> keras.Model:
-    """The layout does not say how to build a subclassed model, so such a one becomes a layer of another."""
+    """Wrap a subclassed model in a functional one, since the HDF5 layout cannot say how to build it."""
     if declared_inputs(model):
         return model
     inputs = raw_inputs(signature.inputs)
@@ -23,7 +23,7 @@ def declaring_inputs(model: keras.Model, signature: Signature) -> keras.Model:
 
 
 def save_h5(model: keras.Model, path: Path) -> None:
-    """A twin's state is left out, so it loads at the start of an episode."""
+    """Save a model as HDF5. A twin's state is left out, so it loads ready for a new episode."""
     config = keras.saving.serialize_keras_object(model)["config"]
     kind = keras.saving.get_registered_name(type(model))
     with h5py.File(path, "w") as file:
@@ -35,8 +35,7 @@ def save_h5(model: keras.Model, path: Path) -> None:
         for layer in model.layers:
             weights = [*layer.trainable_weights, *layer.non_trainable_weights]
             group = layers.create_group(layer.name)
-            group.attrs["weight_names"] = names = [
-                f"{weight.name}_{index}" for index, weight in enumerate(weights)
-            ]
+            names = [f"{weight.name}_{index}" for index, weight in enumerate(weights)]
+            group.attrs["weight_names"] = names
             for name, weight in zip(names, weights, strict=True):
                 group[name] = weight.value.numpy()

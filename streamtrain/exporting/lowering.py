@@ -1,4 +1,4 @@
-"""Restates the operations of a frozen graph that a runtime lacks, or computes in another way."""
+"""Rewrites the operations of a frozen graph that a runtime lacks, or computes differently."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,15 +9,18 @@ from streamtrain.exporting import float64
 from streamtrain.exporting.float64 import Pair
 from streamtrain.models.binding import MOVING_OPERATIONS
 
-# From an operation and its new inputs to its new outputs; None to keep it as it is.
+# Maps an operation and its new inputs to its new outputs, or to None to keep the operation.
 Rule = Callable[[Any, list[Any]], Sequence[Any] | None]
 
 _ARITHMETIC = {"AddV2": float64.add, "Sub": float64.subtract, "Mul": float64.multiply}
-_SIGNED = {tf.uint16: tf.int32, tf.uint64: tf.int64}  # for those that LiteRT can only convert
+_SIGNED = {tf.uint16: tf.int32, tf.uint64: tf.int64}  # substitutes for dtypes that LiteRT can only cast
 
 
 def lowered(outputs: Sequence[Any], rules: Mapping[str, Rule], every_dtype: bool) -> list[Any]:
-    """The same outputs, from operations that are added to their graph."""
+    """Add rewritten operations to the graph, and return the outputs that they compute.
+
+    `every_dtype` says that the runtime supports float64 and unsigned integers, so those are left alone.
+    """
     graph, new = outputs[0].graph, dict[str, Any]()
     with graph.as_default():
         for operation in graph.get_operations():
@@ -25,25 +28,25 @@ def lowered(outputs: Sequence[Any], rules: Mapping[str, Rule], every_dtype: bool
             results: Sequence[Any] | None = None
             dtypes = set() if every_dtype else {it.dtype for it in (*operation.inputs, *operation.outputs)}
             if tf.float64 in dtypes:
-                results = _in_pairs(operation, inputs)
+                results = _as_float32_pairs(operation, inputs)
             elif dtypes & _SIGNED.keys():
                 results = _as_signed(operation, inputs)
             elif operation.type in rules:
                 results = rules[operation.type](operation, inputs)
             if results is None and any(tensor.name in new for tensor in operation.inputs):
-                results = _again(operation, inputs)
+                results = _recreated(operation, inputs)
             new.update(zip((tensor.name for tensor in operation.outputs), results or (), strict=False))
         found = [new.get(tensor.name, tensor) for tensor in outputs]
         return [float64.joined(result) if isinstance(result, Pair) else result for result in found]
 
 
-def _again(operation: Any, inputs: Sequence[Any], **types: Any) -> list[Any]:
+def _recreated(operation: Any, inputs: Sequence[Any], **types: Any) -> list[Any]:
     attributes = {name: value for name, value in operation.node_def.attr.items() if not name.startswith("_")}
     attributes |= {name: tf.compat.v1.AttrValue(type=kind.as_datatype_enum) for name, kind in types.items()}
     return operation.graph.create_op(operation.type, inputs, attrs=attributes).outputs
 
 
-def _in_pairs(operation: Any, inputs: list[Any]) -> Sequence[Any]:
+def _as_float32_pairs(operation: Any, inputs: list[Any]) -> Sequence[Any]:
     kind, first = operation.type, operation.outputs[0]
     if kind == "Placeholder":
         return [float64.split(first)]
@@ -57,9 +60,11 @@ def _in_pairs(operation: Any, inputs: list[Any]) -> Sequence[Any]:
     types = _substituted(operation, {tf.float64: tf.float32})
 
     def on(half: int) -> list[Any]:
-        return _again(operation, [it[half] if isinstance(it, Pair) else it for it in inputs], **types)
+        return _recreated(operation, [it[half] if isinstance(it, Pair) else it for it in inputs], **types)
 
-    highs = on(0)  # what else our layers do in float64 follows the subtraction, so float32 is enough for it
+    highs = on(
+        0
+    )  # our layers' other float64 arithmetic comes after the mean is subtracted, so float32 will do
     lows = on(1) if kind in MOVING_OPERATIONS else map(tf.zeros_like, highs)
     return [
         Pair(high, low) if tensor.dtype == tf.float64 else high
@@ -69,7 +74,7 @@ def _in_pairs(operation: Any, inputs: list[Any]) -> Sequence[Any]:
 
 def _as_signed(operation: Any, inputs: list[Any]) -> Sequence[Any]:
     if inputs:
-        return _again(operation, inputs, **_substituted(operation, _SIGNED))
+        return _recreated(operation, inputs, **_substituted(operation, _SIGNED))
     (source,) = operation.outputs
     return [(tf.bitcast if source.dtype == tf.uint64 else tf.cast)(source, _SIGNED[source.dtype])]
 
@@ -86,8 +91,8 @@ def _substituted(operation: Any, dtypes: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _resize_as_float(operation: Any, inputs: list[Any]) -> Sequence[Any]:
-    """Given uint8, the other runtimes would round the result to uint8 too."""
-    (resized,) = _again(operation, [tf.cast(inputs[0], tf.float32), inputs[1]], T=tf.float32)
+    """Resize in float32. Given uint8, LiteRT and ONNX Runtime would round the result to uint8."""
+    (resized,) = _recreated(operation, [tf.cast(inputs[0], tf.float32), inputs[1]], T=tf.float32)
     return [tf.cast(resized, operation.outputs[0].dtype)]
 
 

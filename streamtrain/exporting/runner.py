@@ -1,4 +1,4 @@
-"""Joins the modules of `runtime` into the single file that an export carries."""
+"""Joins the modules of `runtime` into an export's runner.py."""
 
 import ast
 import inspect
@@ -50,7 +50,7 @@ def _imports(source: str) -> Iterator[ast.Import | ast.ImportFrom]:
 
 
 def _merged(imports: list[ast.Import | ast.ImportFrom], body: str) -> str:
-    """Those that the body uses, each once, and none of streamtrain."""
+    """The import statements that the body needs, without duplicates and without streamtrain."""
     used = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
     whole, parts = set(), defaultdict(set)
     for node in imports:

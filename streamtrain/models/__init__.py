@@ -1,4 +1,4 @@
-"""Layers, the default network and the twin. Importing this lets Keras load a run's model files."""
+"""Layers, heads, the default network and the twin. Importing this lets Keras load a run's model files."""
 
 from streamtrain.models import startup  # noqa: F401  (first, because it prepares TensorFlow's import)
 

@@ -1,4 +1,4 @@
-"""Faster ways to run a model's own layers. The model and its weights stay stock."""
+"""Faster implementations of built-in Keras layers, used while tracing. The model itself does not change."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -19,40 +19,42 @@ _KINDS = {keras.layers.LSTM: "lstm", keras.layers.GRU: "gru"}
 
 @contextmanager
 def accelerated(model: keras.Model, precision: str, chunk: int) -> Iterator[None]:
-    """For tracing an update. `chunk` is that of `recur`. On a GPU, recurrence is left to cuDNN."""
+    """Use the faster layers within the block. `chunk` is passed to `recur`. On a GPU, RNNs keep cuDNN."""
     layers = all_layers(model)
     with ExitStack() as stack:
         if precision != "float32":
             stack.enter_context(_computing_in(precision, layers))
         if not tf.config.get_visible_devices("GPU"):
-            stack.enter_context(intercepting(filter(_is_ordinary, layers), partial(_recurrent, chunk)))
-            stack.enter_context(
-                intercepting([layer for layer in layers if type(layer) is keras.layers.Dense], _dense)
-            )
+            dense = [layer for layer in layers if type(layer) is keras.layers.Dense]
+            stack.enter_context(intercepting(filter(_can_fuse, layers), partial(_recurrent, chunk)))
+            stack.enter_context(intercepting(dense, _dense))
         yield
 
 
-def in_pairs(model: keras.Model) -> AbstractContextManager[None]:
-    """For tracing a single step, in which a lone image is convolved beside a copy of itself.
+def padding_single_images(model: keras.Model) -> AbstractContextManager[None]:
+    """Within the block, a batch of one image is padded to two before it is convolved.
 
-    With AVX2, oneDNN has only its reference code for a batch of one, which is some fifty times slower.
+    With AVX2, oneDNN has only its reference code for a batch of one, which is about fifty times slower.
     """
     convolving = [
         layer
         for layer in layers_of(model, keras.layers.TimeDistributed)
         if any(len(weight.shape) >= 4 for weight in layer.weights)
     ]
-    return intercepting(convolving, _paired)
+    return intercepting(convolving, _padded_to_two)
 
 
-def _paired(layer: keras.Layer, call: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _padded_to_two(
+    layer: keras.Layer, call: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
     rows = tf.shape(inputs)[0]
     padded = tf.concat([inputs, inputs[: tf.maximum(2 - rows, 0)]], axis=0)
     outputs = call(padded, *args, **kwargs)[:rows]
     return tf.ensure_shape(outputs, [*inputs.shape[:2], *outputs.shape[2:]])
 
 
-def _is_ordinary(layer: keras.Layer) -> bool:
+def _can_fuse(layer: keras.Layer) -> bool:
+    """Whether `recur` can replace the layer: an LSTM or GRU with default options that returns sequences."""
     if type(layer) not in _KINDS:
         return False
     cell, activations = layer.cell, keras.activations
@@ -74,7 +76,7 @@ def _recurrent(
 
 
 def _dense(layer: keras.Layer, call: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """One large product, where Keras would make one per episode and sum their gradients."""
+    """Run a dense layer as one large product. Keras would make one per episode and sum their gradients."""
     if len(inputs.shape) != 3 or not str(layer.activation.__module__).startswith("keras."):
         return call(inputs, *args, **kwargs)
     return unfold(call(fold(inputs), *args, **kwargs), inputs)
@@ -82,7 +84,7 @@ def _dense(layer: keras.Layer, call: Callable[..., Any], inputs: Any, *args: Any
 
 @contextmanager
 def _computing_in(precision: str, layers: list[keras.Layer]) -> Iterator[None]:
-    """Only convolutions and dense layers, which is where the time goes. All else keeps its digits."""
+    """Lower the precision of convolutions and dense layers, which take most of the time, and no others."""
     lowered = [
         layer for layer in layers if isinstance(layer, _HEAVY) and layer.dtype_policy.name == "float32"
     ]
@@ -97,7 +99,7 @@ def _computing_in(precision: str, layers: list[keras.Layer]) -> Iterator[None]:
 
 
 def _with_exact_bias_gradient(layer: keras.Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """TensorFlow would sum that gradient in bfloat16, which stalls after 256 terms."""
+    """Sum the bias's gradient in float32. TensorFlow would use bfloat16, which stalls after 256 terms."""
     with overriding([layer], lambda _: {"use_bias": False, "bias": None, "activation": None}):
         products = call(*args, **kwargs)
     axis = 1 if getattr(layer, "data_format", None) == "channels_first" else len(products.shape) - 1

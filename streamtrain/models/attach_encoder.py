@@ -17,7 +17,7 @@ from streamtrain.models.saving import load_model, save_model
 from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import InputPort, Signature
 
-_ANY_SIZE = (64, 64)  # a file holds a whole model, though only the layer is taken from it
+_ANY_SIZE = (64, 64)  # Keras saves only whole models, so the encoder is wrapped in one with this input
 
 
 def save_encoder(encoder: Pretrained, path: Path) -> None:
@@ -29,12 +29,12 @@ def _stored_encoder(path: Path) -> PerStep:
 
 
 def _features(frames: Any, camera: Camera, encoder: PerStep) -> Any:
-    """The one way from `[B, T, ...]` images to features, both for `embed` and in deployment."""
+    """Encode `[B, T, ...]` images. `embed` and the deployed policy share this, so they cannot disagree."""
     return encoder(Picture(camera.layout, camera.size)(frames))
 
 
 def encoding_function(cameras: Mapping[str, Camera], encoder_file: Path) -> Callable[[Arrays], Arrays]:
-    """For `[T, ...]` images by field."""
+    """A function from `[T, ...]` images to their features, both keyed by field."""
     encoder = _stored_encoder(encoder_file)
     frames = [keras.Input((None, *camera.shape), dtype="uint8") for camera in cameras.values()]
     model = keras.Model(
@@ -55,15 +55,16 @@ def encoding_function(cameras: Mapping[str, Camera], encoder_file: Path) -> Call
 def attached(
     model: keras.Model, signature: Signature, cameras: Mapping[str, Camera], encoder_file: Path
 ) -> tuple[keras.Model, Signature]:
+    """The model and its signature, with each camera's input changed from features to images."""
     encoder = _stored_encoder(encoder_file)
-    behind = {port.name: cameras.get(port.name.removeprefix(GOAL_PREFIX)) for port in signature.inputs}
+    camera_of = {port.name: cameras.get(port.name.removeprefix(GOAL_PREFIX)) for port in signature.inputs}
     ports = tuple(
-        InputPort(port.name, camera.shape, "uint8") if (camera := behind[port.name]) else port
+        InputPort(port.name, camera.shape, "uint8") if (camera := camera_of[port.name]) else port
         for port in signature.inputs
     )
     inputs = raw_inputs(ports)
     fields = inputs | {
-        name: _features(inputs[name], camera, encoder) for name, camera in behind.items() if camera
+        name: _features(inputs[name], camera, encoder) for name, camera in camera_of.items() if camera
     }
     outputs = call_model(model, signature.inputs, fields, False)
     return keras.Model(list(inputs.values()), outputs, name="with_encoder"), replace(signature, inputs=ports)

@@ -14,6 +14,7 @@ from streamtrain.models.compat import first_layer
 from streamtrain.models.heads.base import head_class
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
+# TensorFlow operations that select, rearrange or cast values without computing new ones.
 MOVING_OPERATIONS = {
     *("Identity", "Reshape", "EnsureShape", "Squeeze", "ExpandDims", "Cast", "Transpose"),
     *("StridedSlice", "Slice", "Split", "SplitV", "Unpack", "GatherV2", "ConcatV2", "Pack"),
@@ -38,11 +39,11 @@ def declared_outputs(model: keras.Model) -> list[str]:
 
 
 def matching(name: str, candidates: Iterable[str]) -> str | None:
-    """The candidate that `name` spells. Keras allows no `/` in a name, so `obs_pos` means `obs/pos`."""
+    """The candidate that `name` refers to. Keras allows no `/` in a name, so `obs_pos` means `obs/pos`."""
     candidates = list(candidates)
     if name in candidates:
         return name
-    alike = [other for other in candidates if _spelling(other) == _spelling(name)]
+    alike = [other for other in candidates if _canonical(other) == _canonical(name)]
     return alike[0] if len(alike) == 1 else None
 
 
@@ -71,23 +72,22 @@ def raw_inputs(ports: Sequence[InputPort]) -> dict[str, Any]:
 
 
 def build_for(model: keras.Model, inputs: Sequence[InputPort]) -> None:
-    """Make the weights of a model that has none yet, for any B and T. A graph cannot make them."""
+    """Build the model for any B and T, if it is not built yet. A traced function cannot create weights."""
     if model.built:
         return
     if isinstance(model, keras.Sequential):  # a first call would fix its B and T
         model.build(getattr(first_layer(model), "batch_shape", (None, None, *inputs[0].shape)))
     else:
-        call_model(
-            model, inputs, {port.name: tf.zeros((1, 2, *port.shape), port.dtype) for port in inputs}, False
-        )
+        zeros = {port.name: tf.zeros((1, 2, *port.shape), port.dtype) for port in inputs}
+        call_model(model, inputs, zeros, False)
 
 
 def predict(
     model: keras.Model, signature: Signature, fields: Mapping[str, Any], training: bool
 ) -> dict[str, Any]:
-    """Raw outputs by name: `[B, T, *label shape]`, with a last axis of classes where categorical.
+    """The model's raw outputs by name, as `[B, T, *label shape]`, plus an axis of classes if categorical.
 
-    Those of a sampling head are what its `Density` layer gives.
+    The raw output of a sampling head keeps the shape that its layers give it.
     """
     result = keyed(call_model(model, signature.inputs, fields, training))
     outputs = {}
@@ -101,13 +101,13 @@ def predict(
     return outputs
 
 
-def bind(model: keras.Model, task: Task, spellings: Mapping[str, str] | None = None) -> Signature:
-    """Match the model to the task, or say why it does not fit.
+def bind(model: keras.Model, task: Task, input_fields: Mapping[str, str] | None = None) -> Signature:
+    """Match the model's inputs and outputs to the task's fields, or raise an error that says what differs.
 
     Args:
-        spellings: the field behind each input name, where that is known.
+        input_fields: the field for each of the model's input names, where that is known.
     """
-    inputs = _bind_inputs(model, task, spellings or {})
+    inputs = _bind_inputs(model, task, input_fields or {})
     graph = traced(model, inputs)
     result = keyed(graph.structured_outputs)
     names: dict[str, str | int] = dict(zip(declared_outputs(model) or map(str, result), result, strict=False))
@@ -125,14 +125,14 @@ def bind(model: keras.Model, task: Task, spellings: Mapping[str, str] | None = N
 
 
 def own_signature(model: keras.Model) -> Signature:
-    """The signature of a model that has no dataset: its own names, and every output as it is."""
+    """The signature of a model that has no dataset: it uses the model's names, and outputs are unchanged."""
     declared = declared_inputs(model)
     if not declared or any(symbol is None for symbol in declared.values()):
         raise StreamtrainError(
             "the model declares no inputs. Build it on keras.Input, or train it with Trainer."
         )
     for name, symbol in declared.items():
-        _check_open_axes(name, symbol)
+        _check_batch_and_time(name, symbol)
     inputs = tuple(
         InputPort(name, tuple(symbol.shape[2:]), symbol.dtype) for name, symbol in declared.items()
     )
@@ -147,15 +147,16 @@ def own_signature(model: keras.Model) -> Signature:
     return Signature(inputs, tuple(outputs))
 
 
-def _spelling(name: str) -> str:
+def _canonical(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name).strip("_")
 
 
 def keyed(result: Any) -> dict[Any, Any]:
+    """A model's outputs by their own keys, or by position if they have none."""
     return dict(result) if isinstance(result, Mapping) else dict(enumerate(keras.tree.flatten(result)))
 
 
-def _check_open_axes(name: str, symbol: Any) -> None:
+def _check_batch_and_time(name: str, symbol: Any) -> None:
     if len(symbol.shape) < 2 or tuple(symbol.shape[:2]) != (None, None):
         step = symbol.shape[1 if len(symbol.shape) == 2 else 2 :]
         raise StreamtrainError(
@@ -172,19 +173,19 @@ def _check_time_axis(name: str, raw: Any) -> None:
         )
 
 
-def _bind_inputs(model: keras.Model, task: Task, spellings: Mapping[str, str]) -> tuple[InputPort, ...]:
+def _bind_inputs(model: keras.Model, task: Task, input_fields: Mapping[str, str]) -> tuple[InputPort, ...]:
     ports = []
     declared = declared_inputs(model) or dict.fromkeys(task.inputs)
     for name, symbol in declared.items():
-        alone = next(iter(task.inputs)) if len(declared) == len(task.inputs) == 1 else None
-        found = spellings.get(name) or matching(name, task.inputs) or alone
+        only = next(iter(task.inputs)) if len(declared) == len(task.inputs) == 1 else None
+        found = input_fields.get(name) or matching(name, task.inputs) or only
         if found is None:
             raise StreamtrainError(
                 f"the model's inputs must be named for fields: {unknown('input', name, task.inputs)}"
             )
         field = task.inputs[found]
         if symbol is not None:
-            _check_open_axes(name, symbol)
+            _check_batch_and_time(name, symbol)
             step = tuple(symbol.shape[2:])
             fits = len(step) == len(field.shape) and all(
                 a in (None, b) for a, b in zip(step, field.shape, strict=True)
@@ -207,6 +208,7 @@ def _bind_inputs(model: keras.Model, task: Task, spellings: Mapping[str, str]) -
 
 
 def traced(model: keras.Model, inputs: Sequence[InputPort]) -> Any:
+    """The model's TensorFlow graph, for any B and T."""
     build_for(model, inputs)
     specs = {port.name: tf.TensorSpec((None, None, *port.shape), port.dtype) for port in inputs}
     function = tf.function(

@@ -1,4 +1,4 @@
-"""The two ends of a network, made from the data, for any middle to be put between them."""
+"""The input layers and heads that a dataset needs, for a network to be built between them."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import keras
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.fields import FieldSpec, image_layout, is_colour, shrunk
 from streamtrain.data.statistics import Moments
-from streamtrain.data.task import Task, warn_of_still_columns
+from streamtrain.data.task import Task, warn_of_constant_columns
 from streamtrain.errors import StreamtrainError
 from streamtrain.models import scaling
 from streamtrain.models.heads.base import HeadBuilder, head_class
@@ -25,15 +25,15 @@ _VIEW_WORDS = ("rgb", "image", "depth", "mask", "goal")
 
 
 class Blueprint:
-    """What a model-building function is given. Every tensor is `[B, T, ...]`.
+    """The argument of a function that builds a model. Every tensor is `[B, T, ...]`.
 
     Attributes:
         inputs: a `keras.Input` of raw values for each input field.
-        vectors: each field that is not an image, normalised or embedded, and flattened; and the features
-            of each image that a pretrained encoder has taken.
-        images: each other image field, resized, channels last, augmented and normalised.
+        vectors: each field that is not an image, normalised or embedded, and flattened; also the features
+            of each image that goes through a pretrained encoder.
+        pictures: every other image field, resized, channels last, augmented and normalised.
         output_shapes: for each output, the shape of the values or logits of one step.
-        settings: those of the run.
+        settings: the run's settings.
     """
 
     def __init__(self, task: Task, settings: Settings) -> None:
@@ -59,10 +59,10 @@ class Blueprint:
         self._augment()
         self._encode()
         self.pictures = {name: self._normalized(name, frames) for name, frames in self.pictures.items()}
-        warn_of_still_columns({name: found for name, found in scaled.items() if self._method(name) != "none"})
+        warn_of_constant_columns({name: it for name, it in scaled.items() if self._method(name) != "none"})
 
     def heads(self, features: Any) -> dict[str, Any]:
-        """Every output, from `features`. Most are a linear map to logits, or to the data's own units."""
+        """Add each output's head after `features`. Most map linearly to logits or to the data's units."""
         return {
             name: head_class(label.output.head).build(
                 HeadBuilder(label, self.settings, self.layer_name), features
@@ -76,7 +76,7 @@ class Blueprint:
         return keras.Model(inputs, self.heads(features), name=name)
 
     def layer_name(self, wanted: str) -> str:
-        """A name not yet taken, in the characters that Keras and TensorFlow allow."""
+        """A unique layer name like `wanted`, in the characters that Keras and TensorFlow allow."""
         name = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_") or "field"
         while name in self._names:
             name += "_"
@@ -134,7 +134,7 @@ class Blueprint:
                 self.vectors[name] = self._projected(name, encoder(self.pictures.pop(name)))
 
     def _projected(self, name: str, features: Any) -> Any:
-        """Thousands of features would drown a few joint angles."""
+        """Reduce an encoder's features, since thousands of them would outweigh a few joint angles."""
         for kind, layer in (
             ("scale", keras.layers.LayerNormalization(center=False, scale=False)),
             ("project", keras.layers.Dense(CAMERA_FEATURES)),
@@ -150,13 +150,13 @@ class Blueprint:
             return scaling.normalizer(moments, self._method(name), layer_name, "float32")(frames)
         if self._method(name) == "none":
             return frames
-        return Normalize((), name=layer_name).holding(mean=127.5, gain=1 / 127.5, limit=1.0)(frames)
+        return Normalize((), name=layer_name).set_statistics(mean=127.5, gain=1 / 127.5, limit=1.0)(frames)
 
 
-def cameras(pictures: Mapping[str, Any]) -> list[list[str]]:
-    """Names grouped by camera: `front_depth` joins `front_rgb` or `goal/front_image` of the same size."""
+def cameras(images: Mapping[str, Any]) -> list[list[str]]:
+    """Group image names by camera: `front_depth`, `front_rgb` and `goal/front_image`, if equal in size."""
     groups: dict[tuple[str, Any], list[str]] = {}
-    for name, frames in pictures.items():
+    for name, frames in images.items():
         stem = "_".join(word for word in re.split(r"[\W_]+", name) if word not in _VIEW_WORDS)
         groups.setdefault((stem, frames.shape[2:4]), []).append(name)
     return list(groups.values())

@@ -68,7 +68,7 @@ def overriding(targets: Iterable[Any], values: Callable[[Any], dict[str, Any]]) 
         for (own, new), original in zip(changes, originals, strict=True):
             own.update(original)
             for name in new.keys() - original.keys():
-                del own[name]
+                own.pop(name, None)  # a target may be listed twice
 
 
 def change_class(layer: keras.Layer, subclass: type[keras.Layer]) -> None:

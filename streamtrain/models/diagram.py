@@ -1,4 +1,4 @@
-"""model.png, drawn with pydot."""
+"""Draws the diagram of a run's network, model.png, with pydot."""
 
 import shutil
 from pathlib import Path
@@ -12,7 +12,7 @@ from streamtrain.storage.atomic import atomic_file
 
 
 def draw_model(model: keras.Model, path: Path) -> None:
-    """An image is never worth a run, so a failure to draw is one warning."""
+    """Write the diagram. A failure only warns, because it is no reason to stop training."""
     if not shutil.which("dot"):
         warn(
             "Graphviz is not installed, so model.png is not drawn (apt install graphviz, "
@@ -42,9 +42,8 @@ def _graph(model: keras.Model) -> pydot.Dot:
         operation, call, sources = producer(tensor)
         if (id(operation), call) not in seen:
             seen.add((id(operation), call))
-            graph.add_node(
-                _node(operation, ", ".join(["B", *(str(side or "T") for side in tensor.shape[1:])]))
-            )
+            shape = ", ".join(["B", *(str(side or "T") for side in tensor.shape[1:])])
+            graph.add_node(_node(operation, shape))
             for source in sources:
                 graph.add_edge(pydot.Edge(str(id(producer(source)[0])), str(id(operation))))
                 pending.append(source)

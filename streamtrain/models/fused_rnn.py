@@ -1,4 +1,4 @@
-"""LSTM and GRU over whole sequences with hand-derived gradients, on the weights of the stock layers.
+"""LSTM and GRU over whole sequences with hand-derived gradients, on the built-in layers' weights.
 
 Only the product with the hidden state stays inside the time loop. The input projection and the weight
 gradients are single large products. Sequences here are `[T, B, ...]`.
@@ -11,17 +11,17 @@ from typing import Any
 import tensorflow as tf
 
 Tensors = Sequence[Any]
-Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]  # carry and inputs to carry and outputs
-Cell = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]  # the same, after the weights
+Body = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]  # (carry, inputs) -> (carry, outputs)
+Cell = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]  # a Body that takes weights first
 
 
 def recur(kind: str, sequences: Any, weights: Tensors, chunk: int) -> Any:
     """The outputs `[B, T, units]` of an `lstm` or `gru` that starts from zero.
 
     Args:
-        weights: the stock cell's kernel, recurrent kernel and bias.
-        chunk: have XLA compile the loop for this many steps at a time, or with 0 not at all. A fixed
-            number means that no new sequence length compiles it again.
+        weights: the Keras cell's kernel, recurrent kernel and bias.
+        chunk: the number of steps that XLA compiles as one loop, or 0 for no XLA. It is fixed, so that a new
+            sequence length causes no new compilation.
     """
     kernel, recurrent, bias = weights
     batch, steps = tf.shape(sequences)[0], tf.shape(sequences)[1]
@@ -83,11 +83,8 @@ def _gru(chunk: int, projected: Any, kernel: Any, bias: Any) -> tuple[Any, Calla
             _gru_step_back, [tf.transpose(kernel)], [zeros], [upstream, *kept], 2, chunk, True
         )
         d_inner = _flat(d_inner)
-        return (
-            d_outer,
-            tf.matmul(_flat(_delayed(hidden)), d_inner, transpose_a=True),
-            tf.reduce_sum(d_inner, 0),
-        )
+        d_kernel = tf.matmul(_flat(_delayed(hidden)), d_inner, transpose_a=True)
+        return d_outer, d_kernel, tf.reduce_sum(d_inner, 0)
 
     return hidden, gradient
 
@@ -137,6 +134,8 @@ def _scan(
     chunk: int,
     backwards: bool = False,
 ) -> Tensors:
+    """Run `cell` over time and stack its `outputs` results, in compiled chunks unless `chunk` is 0."""
+
     def run(weights: Tensors, carry: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
         return _loop(partial(cell, weights), carry, inputs, outputs, backwards)
 
@@ -152,17 +151,14 @@ def _scan(
 def _loop(
     body: Body, carry: Tensors, inputs: Tensors, outputs: int, backwards: bool
 ) -> tuple[Tensors, Tensors]:
-    """Run `body` along the first axis of the inputs, and stack what it gives."""
+    """Run `body` along the first axis of the inputs, and stack its outputs."""
     count = inputs[0].shape[0] or tf.shape(inputs[0])[0]
 
     def advance(done: Any, carry: Tensors, stacks: Tensors) -> tuple[Any, Tensors, Tensors]:
         index = count - 1 - done if backwards else done
         carry, results = body(carry, [part[index] for part in inputs])
-        return (
-            done + 1,
-            carry,
-            [stack.write(index, part) for stack, part in zip(stacks, results, strict=True)],
-        )
+        stacks = [stack.write(index, part) for stack, part in zip(stacks, results, strict=True)]
+        return done + 1, carry, stacks
 
     stacks = [tf.TensorArray(inputs[0].dtype, count) for _ in range(outputs)]
     _, carry, stacks = tf.while_loop(lambda done, *_: done < count, advance, (0, carry, stacks))

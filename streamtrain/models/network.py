@@ -9,7 +9,7 @@ from streamtrain.models.blueprint import CAMERA_FEATURES, Blueprint, cameras
 from streamtrain.models.layers.core import FrameHistory, PerStep
 
 _MEMORIES = {"lstm": layers.LSTM, "gru": layers.GRU}
-_LAST_MAP_SIDE = 6  # a camera's feature map is halved until it is this small
+_LAST_MAP_SIDE = 6  # a camera's feature map is halved until its longer side is at most this
 
 
 def build_network(blueprint: Blueprint) -> keras.Model:
@@ -35,17 +35,16 @@ def build_network(blueprint: Blueprint) -> keras.Model:
 
 
 def _joined(blueprint: Blueprint, name: str, parts: list[Any]) -> Any:
-    return (
-        parts[0] if len(parts) == 1 else layers.Concatenate(name=blueprint.layer_name(f"{name}_join"))(parts)
-    )
+    if len(parts) == 1:
+        return parts[0]
+    return layers.Concatenate(name=blueprint.layer_name(f"{name}_join"))(parts)
 
 
 def _with_history(blueprint: Blueprint, name: str, parts: list[Any]) -> Any:
-    joined = _joined(blueprint, name, parts)
-    frames = blueprint.settings.history or 1
-    return (
-        joined if frames == 1 else FrameHistory(frames, name=blueprint.layer_name(f"{name}_history"))(joined)
-    )
+    joined, frames = _joined(blueprint, name, parts), blueprint.settings.history or 1
+    if frames == 1:
+        return joined
+    return FrameHistory(frames, name=blueprint.layer_name(f"{name}_history"))(joined)
 
 
 def _camera(blueprint: Blueprint, names: list[str]) -> Any:

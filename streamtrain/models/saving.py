@@ -19,7 +19,7 @@ _MISSING = re.compile(r"Could not locate (class|function) '(.+?)'")
 
 
 def save_model(model: keras.Model, path: Path) -> None:
-    """Without the optimiser that callbacks find on a model in training: checkpoints hold that."""
+    """Save a model, leaving out the optimiser that training attaches for callbacks. Checkpoints hold it."""
     with (
         overriding([] if model.compiled else [model], lambda _: {"optimizer": None}),
         warnings.catch_warnings(),
@@ -34,37 +34,35 @@ def load_model(
     try:
         model = keras.saving.load_model(path, dict(custom_objects or {}), compile=False, safe_mode=safe_mode)
     except Exception as error:
-        reason = None if _MISSING.search(str(error)) else error  # whose tracebacks would add nothing
+        reason = None if _MISSING.search(str(error)) else error  # its traceback would add nothing
         raise StreamtrainError(f"cannot load {path}: {_cause(error)}") from reason
     replace_time_distributed(model)
     return model
 
 
-def copy_model(model: keras.Model, trial: Callable[[keras.Model], object] = lambda copy: None) -> keras.Model:
-    """An independent copy, made through a file so that a model that cannot be saved fails here and now."""
+def copy_model(model: keras.Model, check: Callable[[keras.Model], object] = lambda copy: None) -> keras.Model:
+    """Copy a model by saving and loading it, so that one that cannot be saved fails before training."""
     own = _custom_objects(model)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.keras")
         try:
             save_model(model, path)
             copy = load_model(path, own, safe_mode=False)
-            trial(copy)
+            check(copy)
             return copy
         except Exception as error:
             if lambdas := [layer.name for layer in layers_of(model, keras.layers.Lambda)]:
                 raise StreamtrainError(
-                    "Keras cannot load the model again once it is saved, "
-                    f"since a Lambda layer ({listing(lambdas)}) "
-                    "loses the names that it uses. Apply keras.ops to the tensors directly, or write a Layer."
+                    f"Keras cannot load the saved model, because a Lambda layer ({listing(lambdas)}) loses "
+                    "the names that it uses. Apply keras.ops to the tensors directly, or write a Layer."
                 ) from error
             raise StreamtrainError(
-                "Keras cannot save the model and load it again, "
-                f"so its training would be lost: {_cause(error)}"
+                f"Keras cannot save and reload the model, so its training would be lost: {_cause(error)}"
             ) from error
 
 
 def own_layers(model: keras.Model) -> list[str]:
-    """The names of the user's classes, which a program must have before it can load the model."""
+    """The names of the user's own layer classes, which a program needs in order to load the model."""
     return [
         name
         for name, part in _custom_objects(model).items()
@@ -83,7 +81,7 @@ def _custom_objects(model: keras.Model) -> dict[str, Any]:
 
 
 def _cause(error: BaseException) -> str:
-    """Keras nests the cause in messages that repeat the model's whole configuration."""
+    """The cause of a loading error. Keras wraps it in messages that repeat the model's whole config."""
     text = str(error)
     if missing := _MISSING.search(text):
         return (

@@ -1,4 +1,4 @@
-"""The layers that normalise an input and restore an output's units, filled from the data's statistics."""
+"""Creates the layers that normalise an input and restore an output's units, from the data's statistics."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -11,8 +11,8 @@ from streamtrain.data.statistics import Moments
 from streamtrain.data.task import Label
 from streamtrain.models.layers.core import Denormalize, Normalize
 
-_LEAST_LIMIT = 10.0  # spreads that a normalised input may always reach
-_FLOAT32_REACH = 1e3  # beyond this many deviations from zero, float32 would blur a column
+_LEAST_LIMIT = 10.0  # a normalised input is never clipped closer to zero than this
+_FLOAT32_REACH = 1e3  # float32 is too coarse for a mean more than this many standard deviations from zero
 
 
 def method_for(choices: Mapping[str, str], *names: str) -> str:
@@ -29,7 +29,7 @@ def normalizer(moments: Moments, method: str, name: str, precision: str | None =
     seen = np.maximum(moments.high - centre, centre - moments.low) * gain
     limit = float(np.finfo(np.float32).max) if method == "none" else np.maximum(_LEAST_LIMIT, 2 * seen)
     layer = Normalize(np.shape(gain), precision or _precision(moments), name=name)
-    return layer.holding(mean=centre, gain=gain, limit=limit)
+    return layer.set_statistics(mean=centre, gain=gain, limit=limit)
 
 
 def denormalizer(label: Label, choices: Mapping[str, str], name: str) -> Denormalize:
@@ -39,23 +39,22 @@ def denormalizer(label: Label, choices: Mapping[str, str], name: str) -> Denorma
     channels_first = image_layout(label_key(output), label.field) == "CHW"
     shape = (*np.shape(centre), 1, 1) if channels_first else np.shape(centre)
     layer = Denormalize(output, shape=shape, precision=_precision(moments), name=name)
-    return layer.holding(
+    return layer.set_statistics(
         mean=np.reshape(centre, shape), spread=np.reshape(spread, shape), unit=np.reshape(unit, shape)
     )
 
 
 def _centre_and_spread(moments: Moments, method: str) -> tuple[np.ndarray, np.ndarray]:
-    """The spread is 0 for a column that hardly varies."""
+    """The offset and scale of a normalisation method. The scale is 0 for a nearly constant column."""
     if method == "none":
         return np.zeros_like(moments.mean), np.ones_like(moments.mean)
     if method == "minmax":
-        return moments.low / 2 + moments.high / 2, np.where(
-            moments.still, 0.0, moments.high / 2 - moments.low / 2
-        )
+        low, high = moments.low / 2, moments.high / 2
+        return low + high, np.where(moments.still, 0.0, high - low)
     return moments.mean, np.where(moments.still, 0.0, moments.std)
 
 
 def _precision(moments: Moments) -> str:
-    """float64 only for a field that float32 cannot hold well, such as a time since 1970."""
-    blurred = (np.abs(moments.mean) > _FLOAT32_REACH * moments.std) | (moments.std < 1e-30)
-    return "float64" if (blurred & ~moments.still).any() or moments.magnitude.max() > 1e30 else "float32"
+    """float32, or float64 for a field that needs more digits, such as a Unix timestamp."""
+    too_fine = (np.abs(moments.mean) > _FLOAT32_REACH * moments.std) | (moments.std < 1e-30)
+    return "float64" if (too_fine & ~moments.still).any() or moments.magnitude.max() > 1e30 else "float32"

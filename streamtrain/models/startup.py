@@ -1,4 +1,4 @@
-"""Imports TensorFlow quietly and with its fast CPU kernels, unless the user has done so already."""
+"""Imports TensorFlow quietly and with its fast CPU kernels, unless it is imported already."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from streamtrain.errors import StreamtrainError
 
 @contextmanager
 def quietly(show_on_failure: bool = False) -> Iterator[None]:
-    """TensorFlow's C++ writes to standard error past any log level, so that is caught at the descriptor."""
+    """Capture standard error at the file descriptor, since TensorFlow's C++ ignores the log level."""
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") != "3":
         yield
         return

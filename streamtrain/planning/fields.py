@@ -1,4 +1,4 @@
-"""Which fields a run uses. Quick, and free of TensorFlow."""
+"""Chooses and checks the input and output fields of a run."""
 
 import re
 from collections import Counter
@@ -29,33 +29,20 @@ class Fields:
 
     @classmethod
     def of_run(cls, settings: Settings, spec: Spec, no_loss: str | None) -> "Fields":
-        """From settings in which every choice is written out."""
+        """The fields of a run whose inputs and outputs are already resolved in its settings."""
         outputs = _outputs(settings.outputs, settings.inputs, settings, spec)
-        return cls(
-            settings.inputs,
-            outputs,
-            settings.history or 1,
-            (),
-            no_loss,
-            settings.goal,
-            settings.goal_frame == "later",
-        )
+        random_goals = settings.goal_frame == "later"
+        return cls(settings.inputs, outputs, settings.history or 1, (), no_loss, settings.goal, random_goals)
 
     def reader(self, loader: EpisodeLoader, spec: Spec) -> ExampleReader:
         extra = [SOURCE_FIELD] if source_labels(loader) else []
+        spec = spec | dict.fromkeys(extra, SOURCE_SPEC)
         return ExampleReader(
-            loader,
-            spec | dict.fromkeys(extra, SOURCE_SPEC),
-            self.inputs,
-            self.outputs,
-            self.no_loss,
-            self.goals,
-            self.random_goals,
-            extra,
+            loader, spec, self.inputs, self.outputs, self.no_loss, self.goals, self.random_goals, extra
         )
 
     def plain(self) -> "Fields":
-        """With each label as the data holds it."""
+        """A copy without chunks, relative labels or goals, so that each label is read as it is stored."""
         outputs = tuple(replace(output, chunk=0, relative=None) for output in self.outputs)
         return replace(self, outputs=outputs, goals=())
 
@@ -80,7 +67,8 @@ def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
     spec = dataset.spec
     defaults = dataset.loader.default_fields(spec)
     notes = "".join(f" {note}" for note in defaults.notes)
-    outputs = tuple(Output.parse(text, spec) for text in settings.outputs or defaults.outputs)
+    texts = tuple(settings.outputs or defaults.outputs)
+    outputs = tuple(Output.parse(text, spec) for text in texts)
     if not outputs:
         raise StreamtrainError(
             "no field looks like an action. Say what to predict with --outputs, as FIELD or for the next "
@@ -88,7 +76,9 @@ def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
         )
     for name, count in Counter(output.name for output in outputs).items():
         if count > 1:
-            raise StreamtrainError(f"two outputs are called {name!r}. Name them apart, as NAME=FIELD.")
+            raise StreamtrainError(
+                f"two outputs are called {name!r}. Give them different names, as NAME=FIELD."
+            )
     for name in settings.loss_weights.keys() - {output.name for output in outputs}:
         raise StreamtrainError(
             f"--loss-weights: {unknown('output', name, (output.name for output in outputs))}"
@@ -102,9 +92,8 @@ def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
             f"no field looks like an observation. Choose --inputs from: {listing(spec, 30)}.{notes}"
         )
     check_numeric(inputs, spec)
-    texts = tuple(settings.outputs or defaults.outputs)
-    settled = replace(settings, inputs=inputs, outputs=texts, history=settings.history or defaults.history)
-    fields = replace(Fields.of_run(settled, spec, defaults.no_loss), notes=defaults.notes)
+    resolved = replace(settings, inputs=inputs, outputs=texts, history=settings.history or defaults.history)
+    fields = replace(Fields.of_run(resolved, spec, defaults.no_loss), notes=defaults.notes)
     _check_uses(fields, settings, spec)
     return fields
 
@@ -132,7 +121,7 @@ def _outputs(
 
 
 def _check_uses(fields: Fields, settings: Settings, spec: Spec) -> None:
-    """Refuse a setting that names nothing, or that would change nothing."""
+    """Reject a setting that names a field the run does not use, or that would have no effect."""
     seen = [*fields.inputs, *fields.goals]
     for name in set(settings.ids) - set(seen):
         raise StreamtrainError(f"--ids: {unknown('input', name, seen)}")

@@ -19,7 +19,7 @@ DESCRIPTION = "policy.json"
 FORMAT_VERSION = 1
 
 _ENTRIES = ("format", "model", "origin", "sha256", "inputs", "outputs")
-_STEP_ENTRIES = ("noise", "state")  # of every format but h5
+_STEP_ENTRIES = ("noise", "state")  # required by every format but h5
 
 Invoke = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
@@ -27,17 +27,17 @@ Invoke = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 def load_policy(
     folder: str | os.PathLike[str], *, seed: int | None = None, threads: int = 1, raw: bool = False
 ) -> Policy:
-    """The policy in a folder that `streamtrain export` wrote, reset and warm, with a state of its own.
+    """Load the policy that `streamtrain export` wrote to a folder. It is warmed up and has its own state.
 
     Args:
-        seed: for what sampling heads draw. Default: different each time.
-        threads: for LiteRT and ONNX Runtime. More than one pays only with cameras.
-        raw: also give what the network computed before each choice, such as logits, as `NAME (raw)`.
+        seed: the seed of sampling heads. Default: different each time.
+        threads: the threads of LiteRT or ONNX Runtime. More than one helps only with cameras.
+        raw: also return the network's raw outputs, such as logits, as `NAME (raw)`.
     """
     check_whole("`threads`", threads, 1)
     folder = Path(folder).expanduser()
     description = read_description(folder)
-    if description["format"] == "h5":  # the files name streamtrain's own layers
+    if description["format"] == "h5":  # its files need streamtrain's layers
         if raw:
             raise StreamtrainError("an h5 export has no raw=True: its twin.h5 gives logits itself")
         return _module("streamtrain", None).load_policy(folder, seed=seed)
@@ -48,9 +48,11 @@ def load_policy(
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    """What policy.json holds. The files of an h5 export are checked here, since Keras opens them."""
+    """Read and check policy.json. For an h5 export, also check the files, since Keras opens them itself."""
     if (folder / "run.json").exists():
-        raise StreamtrainError(f"{folder} is a run folder. Give what `streamtrain export` makes of it.")
+        raise StreamtrainError(
+            f"{folder} is a run folder. Export it with `streamtrain export`, and give the result."
+        )
     with _reading(folder):
         description = json.loads((folder / DESCRIPTION).read_bytes())
         if description["format_version"] > FORMAT_VERSION:
@@ -73,7 +75,7 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 
 def _check_files(folder: Path, description: dict[str, Any]) -> None:
-    """A copy to a robot may have been cut short."""
+    """Verify the checksums, since a copy to a robot may be incomplete."""
     with _reading(folder):
         for name, digest in description["sha256"].items():
             if hashlib.sha256((folder / name).read_bytes()).hexdigest() != digest:
@@ -88,7 +90,7 @@ def _reading(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StreamtrainError(
-            f"{folder} is not a whole export: cannot read {error.filename} ({error.strerror})"
+            f"{folder} is not a complete export: cannot read {error.filename} ({error.strerror})"
         ) from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise StreamtrainError(f"{folder / DESCRIPTION} is damaged: {error!r}") from None
@@ -166,7 +168,7 @@ def _litert(file: Path, inputs: list[str], outputs: list[str], threads: int) -> 
     named = interpreter.get_signature_runner()
     taken, given = named.get_input_details(), named.get_output_details()
     sources, results = [taken[name]["index"] for name in inputs], [given[name]["index"] for name in outputs]
-    del named  # calling it would allocate at every step, and while it lives the interpreter refuses to run
+    del named  # it would allocate at every step, and the interpreter cannot run while it exists
     interpreter.allocate_tensors()
     put, invoke, get = interpreter.set_tensor, interpreter.invoke, interpreter.get_tensor
 

@@ -1,4 +1,4 @@
-"""A policy: one observation in, one action out, with its memory kept in between."""
+"""The base class of policies, which map one observation to one action and keep state between steps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from streamtrain.runtime.signature import InputPort, Signature
 Arrays = dict[str, np.ndarray]
 State = list[Any]
 
-RAW_SUFFIX = " (raw)"  # of an output, for what the network computed before the choice
+RAW_SUFFIX = " (raw)"  # after an output's name, for the network's raw output, such as logits
 
 
 class Policy(ABC):
@@ -28,7 +28,7 @@ class Policy(ABC):
 
     @property
     def _most_episodes(self) -> int | None:
-        """That `_step` can take at once. None for any number."""
+        """The most episodes that `_step` can take at once, or None for any number."""
         return None
 
     @abstractmethod
@@ -40,17 +40,17 @@ class Policy(ABC):
         """Advance several episodes at once. Every array has one row per episode, and noise is among them."""
 
     def reset(self, seed: int | None = None) -> None:
-        """Forget the episode so far. With a seed, what sampling heads draw from here on can be repeated."""
+        """Start a new episode. A seed makes the following draws of sampling heads repeatable."""
         if seed is not None:
             self._rng = noise_generator(seed)
         self._state = self._initial_state(1)
 
     def __call__(self, observation: Mapping[str, Any]) -> Arrays:
-        """Raw values for one step, with no batch or time axis, to outputs in the data's own units.
+        """Take one step of raw values, with no batch or time axis, and return outputs in the data's units.
 
-        A categorical output is its class index, and a binary one is 0 or 1. One with no axis is a NumPy
-        scalar. Fields that the policy does not use are ignored. A refused observation leaves the state
-        as it was.
+        A categorical output is its class index, and a binary one is 0 or 1. An output with no axis is a
+        NumPy scalar. Fields that the policy does not use are ignored. A rejected observation leaves the
+        state unchanged.
         """
         arrays = checked(self.signature, observation)
         if self.signature.noise:
@@ -59,7 +59,7 @@ class Policy(ABC):
         return {name: rows[0] for name, rows in outputs.items()}
 
     def _warm_up(self) -> None:
-        """Take a step and forget it, so that the first real one is as fast as any."""
+        """Take one step and reset, so that the first real step is not slower than the rest."""
         self({port.name: np.zeros(port.shape, port.dtype) for port in self.signature.inputs})
         self.reset()
 
@@ -70,7 +70,7 @@ class Policy(ABC):
 
 
 def noise_generator(seed: int) -> np.random.Generator:
-    """Not `default_rng(seed)`, which is what an environment with the same seed draws its secrets from."""
+    """The generator of a policy's noise. It differs from `default_rng(seed)`, which environments use."""
     check_whole("`seed`", seed, 0)
     return np.random.default_rng([seed, 1])
 
@@ -85,7 +85,7 @@ def draw_noise(signature: Signature, rng: np.random.Generator, count: int = 1) -
 
 
 def checked(signature: Signature, observation: Mapping[str, Any]) -> Arrays:
-    """One observation as a batch of one, in the dtypes that the policy was trained on."""
+    """Check an observation, and return it as a batch of one in the dtypes that the policy was trained on."""
     if not isinstance(observation, Mapping):
         entries = listing(f"{port.name!r}: ..." for port in signature.inputs)
         raise StreamtrainError(f"a policy takes a dict, {{{entries}}}, not {type(observation).__name__}")
@@ -106,13 +106,12 @@ def checked(signature: Signature, observation: Mapping[str, Any]) -> Arrays:
 
 
 def _unnested(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value, and each part of a dict or tuple under the name that a recording gives it."""
+    """Each value, and each item of a nested dict or tuple under its field name, such as `obs/pos`."""
     for key, value in values.items():
         yield f"{prefix}{key}", value
         if isinstance(value, Mapping | tuple):
-            yield from _unnested(
-                value if isinstance(value, Mapping) else dict(enumerate(value)), f"{prefix}{key}/"
-            )
+            items = value if isinstance(value, Mapping) else dict(enumerate(value))
+            yield from _unnested(items, f"{prefix}{key}/")
 
 
 def _checked_value(port: InputPort, given: Any) -> np.ndarray:

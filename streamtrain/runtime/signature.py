@@ -1,4 +1,4 @@
-"""What a policy takes and gives, in the user's own field names."""
+"""A policy's inputs and outputs, by field name. The fields of the ports are keys in stored files."""
 
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ class InputPort:
     name: str
     shape: tuple[int, ...]  # of one step
     dtype: str  # as the data holds it
-    optional: bool = False  # all ones unless it is given, as a mask of legal actions
+    optional: bool = False  # all ones if it is left out, such as a mask of legal actions
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class OutputPort:
     shape: tuple[int, ...]  # of one step's action
     dtype: str  # of the label
     head: str
-    key: str | int  # among the Keras model's outputs
+    key: str | int  # its key or position among the Keras model's outputs
     probabilities: bool = False  # the model ends in a softmax or sigmoid, rather than in logits
     chunk: int = 0  # steps that the model predicts at once; 0 for one step and no such axis
     execute: int = 1  # steps between two chunks
-    ensemble: float | None = None  # overlapping chunks are averaged, the i-th oldest weighing exp(-this * i)
-    relative: str | None = None  # the input, or part of one, that the model's values are counted from
+    ensemble: float | None = None  # average overlapping chunks, the i-th oldest with weight exp(-this * i)
+    relative: str | None = None  # the input, or slice of one, that is added to the model's values
     bounds: tuple[tuple[float, ...], ...] = ()  # the lowest and the highest action, flattened
     noise_distribution: str | None = None  # for a sampling head; see `NoisePort`
     noise_shape: tuple[int, ...] = ()
@@ -57,7 +57,7 @@ class NoisePort:
 
 @dataclass(frozen=True)
 class Signature:
-    """`inputs` are in the order of the Keras model's own."""
+    """The ports of a policy. `inputs` are in the same order as the Keras model's inputs."""
 
     inputs: tuple[InputPort, ...]
     outputs: tuple[OutputPort, ...]
@@ -67,7 +67,7 @@ class Signature:
         return tuple(port.noise for port in self.outputs if port.noise)
 
     def executing(self, execute: int | None, ensemble: float | None) -> "Signature":
-        """With another way to follow chunks, which the weights do not depend on."""
+        """A copy with other values of `--execute` and `--ensemble`, which the weights do not depend on."""
         outputs = (
             replace(port, execute=execute or (port.chunk if ensemble is None else 1), ensemble=ensemble)
             if port.chunk

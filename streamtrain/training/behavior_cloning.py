@@ -1,4 +1,4 @@
-"""The objective of behaviour cloning: each head against its label."""
+"""The behaviour cloning loss: a weighted sum of the heads' losses on their labels."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from streamtrain.training.objective import TARGET, Objective, Term
 
 
 class BehaviorCloningLoss(Objective):
-    """With several `sources`, the loss on the steps of each is reported as `loss/<label>`."""
+    """Trains each head on its label. The loss on each of several `sources` is reported as `loss/<label>`."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class BehaviorCloningLoss(Objective):
         outputs = predict(self._model, self._signature, batch, training)
         terms, predictions = {}, {}
         for name, head in self._heads.items():
-            # Steps are picked out rather than weighted by zero, since zero times NaN is NaN.
+            # Steps are selected rather than weighted by zero, since zero times NaN is NaN.
             places = tf.where(batch[TARGET] & batch[valid_key(name)])
             rows, label = places[:, 0], tf.gather_nd(batch[label_key(name)], places)
             present = (
@@ -82,7 +82,7 @@ def _present(reach: Any, label: Any) -> Any:
 
 
 def _chosen(head: Head, raw: Any, places: Any) -> Any:
-    """`[B, T, ...]`. The noise is fixed, and goes to the steps that count in turn, whatever the padding."""
+    """The `[B, T, ...]` predictions. Fixed noise is drawn only for `places`, so padding has no effect."""
     port = head.port.noise
     if port is None:
         return head.choose(raw)

@@ -1,4 +1,4 @@
-"""The model that a run trains, and the twin that it will leave."""
+"""Builds and checks the model that a run trains, and derives its twin."""
 
 import inspect
 import json
@@ -51,14 +51,14 @@ class BuiltModel:
     is_default: bool
     has_twin: bool
     own_twin: keras.Model | None
-    deployed: tuple[keras.Model, Signature]  # the same, or behind the encoder whose features it is trained on
+    deployed: tuple[keras.Model, Signature]  # with the encoder attached, if it trains on embeddings
     sample: Arrays | None  # real inputs to check a twin on
 
     def twin(self, untrained: bool = False) -> Twin:
         return derive_twin(*self.deployed, self.sample, self.own_twin, untrained)
 
     def live_twin(self) -> Twin:
-        """One that shares the weights in training, so that it is traced only once."""
+        """A twin that shares the weights being trained, so that rollouts need to trace it only once."""
         if self.own_twin is None:
             return Twin(*self.deployed)
         return Twin(self.own_twin, parity.rebind(self.signature, self.model, self.own_twin), keeps_state=True)
@@ -81,7 +81,7 @@ class BuiltModel:
 
 
 def made_early(source: ModelSource | None, seed: int) -> ModelSource | None:
-    """A function that takes no blueprint is called at once, since its model says which fields to read."""
+    """Call a model function now if it takes no blueprint, since its model decides which fields are read."""
     if source is None or isinstance(source, keras.Model):
         return source
     if not callable(source):
@@ -94,7 +94,7 @@ def made_early(source: ModelSource | None, seed: int) -> ModelSource | None:
 
 
 def with_fields_of(model: Any, spec: Spec, settings: Settings) -> Settings:
-    """Where no inputs or outputs are given, take those that the model is named for."""
+    """If the settings give no inputs or no outputs, take them from the names in the model."""
     if not isinstance(model, keras.Model):
         return settings
     inputs, outputs = (
@@ -111,21 +111,21 @@ def build(
     resumed: RunFolder | None,
     initial: Checkpoint | None,
 ) -> BuiltModel:
-    """Make the model, and refuse it now if it does not fit the data or could not be deployed.
+    """Build the model, and reject it before training if it does not fit the data or could not be deployed.
 
     Args:
-        resumed: a run to take the network from, unless `source` builds it. A later release may have
-            another default network, and changed data other statistics.
+        resumed: the run to load the network from, unless `source` builds it. Building it again could give
+            another network, since the default or the data's statistics may have changed.
         initial: weights to start from.
     """
     keras.utils.set_random_seed(plan.settings.seed)
     if resumed and source is None:
         model = load_model(Checkpoints(resumed).network)
         ports = Signature.from_json(resumed.record["signature"]).inputs
-        spellings = dict(zip(declared_inputs(model), (port.name for port in ports), strict=False))
+        input_fields = dict(zip(declared_inputs(model), (port.name for port in ports), strict=False))
     else:
-        model, spellings = make_model(source or build_network, plan.task, plan.settings)
-    signature = checked_signature(model, plan.task, spellings, plan.settings)
+        model, input_fields = make_model(source or build_network, plan.task, plan.settings)
+    signature = checked_signature(model, plan.task, input_fields, plan.settings)
     if resumed and source is not None:
         check_same_network(model, resumed)
     if initial:
@@ -138,29 +138,24 @@ def build(
     deployed = model, signature
     if embeddings := plan.embeddings:
         if own_twin is not None:
-            raise StreamtrainError("the encoder of embedded episodes can be attached to a derived twin only")
+            raise StreamtrainError(
+                "a run on embedded episodes cannot have a twin of your own. Leave out --twin."
+            )
         deployed = attached(*deployed, cameras_in(embeddings.record["cameras"]), embeddings.path / ENCODER)
-    built = BuiltModel(
-        model,
-        signature,
-        source is None,
-        twin is not False,
-        own_twin,
-        deployed,
-        None if plan.task.embedded else plan.sample,
-    )
+    sample = None if plan.task.embedded else plan.sample
+    built = BuiltModel(model, signature, source is None, twin is not False, own_twin, deployed, sample)
     with user_code.reporting("trying the model"):
         if built.has_twin:
             built.twin(untrained=True)
         else:
-            copy_model(model, trial=lambda copy: traced(copy, signature.inputs))
+            copy_model(model, check=lambda copy: traced(copy, signature.inputs))
     return built
 
 
 def checked_signature(
-    model: keras.Model, task: Task, spellings: dict[str, str], settings: Settings
+    model: keras.Model, task: Task, input_fields: dict[str, str], settings: Settings
 ) -> Signature:
-    """Refuses a model that does not fit the task or the settings, or that cannot be trained."""
+    """The model's signature. Raises if the model does not fit the task or settings, or cannot be trained."""
     if isinstance(model, Twin):
         reject_training()
     for layer in all_layers(model):
@@ -171,38 +166,31 @@ def checked_signature(
             )
     replace_time_distributed(model)
     with user_code.reporting("calling the model"):
-        signature = bind(model, task, spellings).executing(settings.execute, settings.ensemble)
+        signature = bind(model, task, input_fields).executing(settings.execute, settings.ensemble)
     if not model.trainable_weights:
         raise StreamtrainError("the model has no trainable weights")
     for name, kind in _NEEDED_LAYERS.items():
         if getattr(settings, name) and not layers_of(model, kind):
             raise StreamtrainError(
-                f"--{name} works through a Blueprint's vectors and images, which this model does not use"
+                f"--{name} works through a Blueprint's vectors and pictures, which this model does not use"
             )
     _warn_about(model)
     return signature
 
 
 def outline(model: keras.Model) -> list[dict[str, Any]]:
-    """The kind and the plain settings of each layer, by which a changed network is recognised."""
+    """The class and scalar config values of each layer, for detecting a changed network on resume."""
     found = []
     for layer in all_layers(model):
-        config = (
-            layer.get_config()
-            if type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.Model)
-            else {}
-        )
-        plain = {
-            key: value
-            for key, value in config.items()
-            if isinstance(value, str | int | float) and key != "name"
-        }
+        is_built_in = type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.Model)
+        config = layer.get_config() if is_built_in else {}
+        plain = {key: it for key, it in config.items() if isinstance(it, str | int | float) and key != "name"}
         found.append({"kind": type(layer).__name__, **plain})
     return found
 
 
 def check_same_network(model: keras.Model, run: RunFolder) -> None:
-    """Only settings that both have are compared, since a later Keras may add some."""
+    """Raise if the model differs from the run's. Config keys that a later Keras has added are ignored."""
     before, now = json.loads(Checkpoints(run).outline.read_bytes()), outline(model)
     changes = [f"it had {len(before)} layers, now {len(now)}"] if len(before) != len(now) else []
     for old, new in zip(before, now, strict=False):
@@ -227,7 +215,7 @@ def _call(function: Callable[..., Any], *arguments: Any) -> keras.Model:
 
 
 def make_model(source: ModelSource, task: Task, settings: Settings) -> tuple[keras.Model, dict[str, str]]:
-    """The model, and the field behind each input that came from a blueprint."""
+    """The model, and the field of each input that came from a blueprint."""
     if isinstance(source, keras.Model):
         return source, {}
     blueprint = Blueprint(task, settings)

@@ -7,12 +7,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-# The decay after n updates is at most (1 + n) / (this + n), so the random start is soon forgotten.
+# The decay after n updates is at most (1 + n) / (this + n), so the initial weights are soon forgotten.
 _WARM_UP = 10
 
 
 class MovingAverage:
-    """With no `decay` it holds nothing, and the weights are used as they are."""
+    """An exponential moving average of the trainable weights. Without a `decay`, it does nothing."""
 
     def __init__(self, model: keras.Model, decay: float | None) -> None:
         self._decay = decay
@@ -22,7 +22,7 @@ class MovingAverage:
         ]
 
     def update(self, updates: Any) -> None:
-        """Part of the compiled update."""
+        """Move the average towards the weights. This runs inside the compiled update."""
         if self._decay:
             count = tf.cast(updates, tf.float32)
             rate = 1 - tf.minimum(self._decay, (1 + count) / (_WARM_UP + count))

@@ -1,4 +1,4 @@
-"""Results per head, for each episode and in total."""
+"""Evaluates a model on recorded episodes: each head's loss and metric, per episode and in total."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -23,11 +23,11 @@ _PLOTTED_COLUMNS = 8
 class Evaluation:
     episodes: dict[str, dict[str, float]]  # by key: steps, loss, and each head's loss and metric
     total: dict[str, float]  # over all steps, so that a long episode counts for more
-    sums: np.ndarray  # behind that total, as `Objective.means` takes them
+    sums: np.ndarray  # the sums and counts that give `total`; see `Objective.means`
     traces: plots.Traces
 
     def write(self, folder: Path, split: str) -> None:
-        """evaluation.csv, whose last row is the total, and predictions.png."""
+        """Write evaluation.csv, whose last row is the total, and predictions.png."""
         rows = [
             {"episode": key, "split": split, **{name: f"{value:.7g}" for name, value in results.items()}}
             for key, results in [*self.episodes.items(), ("total", self.total)]
@@ -37,7 +37,7 @@ class Evaluation:
 
 
 def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluation | None:
-    """One pass over an unshuffled feed. None if every episode of it has been skipped."""
+    """Evaluate one pass over an unshuffled feed, or return None if all of its episodes were skipped."""
     totals: dict[str, Any] = defaultdict(float)
     steps: dict[str, int] = defaultdict(int)
     segments: dict[str, dict[str, list[np.ndarray]]] = {}
@@ -51,7 +51,7 @@ def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluatio
             if trace and (key in segments or len(segments) < _PLOTTED_EPISODES):
                 for name, predicted in predictions.items():
                     labels = batch[label_key(name)][row]
-                    if reach_key(name) in batch:  # of a chunk, the first step
+                    if reach_key(name) in batch:  # plot only the first step of a chunk
                         labels = labels[:, 0]
                     pair = np.stack([predicted[row].numpy(), labels]).astype(np.float64)
                     pair[1, ~batch[valid_key(name)][row]] = np.nan

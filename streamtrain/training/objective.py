@@ -1,4 +1,4 @@
-"""What an update minimises."""
+"""The base class of training losses."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,23 +6,23 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-REAL, TARGET = "(real steps)", "(target steps)"  # bool [B, T] beside the fields of a batch
+REAL, TARGET = "(real steps)", "(target steps)"  # keys of a batch's bool [B, T] masks
 
 
 class Term(NamedTuple):
-    """A loss or metric, with one value for each step that counts. Padding has none."""
+    """A loss or metric, with one value per target step and none for padding."""
 
     values: Any  # [N]
     rows: Any  # [N], the row of the batch that each value belongs to
 
 
 class Objective:
-    """What is minimised. Behaviour cloning is one; an algorithm supplies its own.
+    """The loss that training minimises, with its metrics. Behaviour cloning and each algorithm have one.
 
     Attributes:
-        weights: each term's share in the loss, by name, in order; 0 for a metric.
-        trained: a layer that holds the model and whatever else the loss runs, if anything.
-        own_variables: those beyond the model's, for checkpoints.
+        weights: each term's weight in the loss, by name, in order; 0 for a metric.
+        trained: a layer that holds the model and any other network that the loss runs; None if there is none.
+        own_variables: the variables outside the model that checkpoints must save.
     """
 
     weights: dict[str, float]
@@ -31,15 +31,15 @@ class Objective:
 
     @property
     def reported(self) -> list[str]:
-        """All that `means` may give."""
+        """The names of all values that `means` may return."""
         return ["loss", *self.weights]
 
     def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
-        """The terms, and the `[B, T, ...]` predictions that are worth showing."""
+        """Compute the terms for a batch, and any `[B, T, ...]` predictions to plot."""
         raise NotImplementedError
 
     def means(self, totals: np.ndarray) -> dict[str, float]:
-        """`loss` and each term, from `[2, terms]` sums and counts. A term with no steps is left out."""
+        """The `loss` and the mean of each term that has any steps, from `[2, terms]` sums and counts."""
         means = {
             name: float(total / count)
             for name, total, count in zip(self.weights, *totals, strict=True)

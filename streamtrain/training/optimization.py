@@ -1,4 +1,4 @@
-"""The optimiser and the course of its learning rate."""
+"""The optimiser and its learning-rate schedule."""
 
 import math
 
@@ -19,6 +19,6 @@ def make_optimizer(settings: Settings, model: keras.Model) -> keras.Optimizer:
 
 
 def rate_factor(settings: Settings, update: int, done: float) -> float:
-    """The share of the learning rate after `update` updates, which make up `done` of the run."""
-    falls = {"constant": 1.0, "cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done}
-    return falls[settings.schedule] * min(1.0, (update + 1) / max(1, settings.warmup))
+    """The factor on the learning rate after `update` updates, when the fraction `done` of the run is over."""
+    schedules = {"constant": 1.0, "cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done}
+    return schedules[settings.schedule] * min(1.0, (update + 1) / max(1, settings.warmup))

@@ -1,4 +1,4 @@
-"""The model and the twin of a stored run, as it ended or at any of its checkpoints."""
+"""Loads the model and the twin of a stored run, either the final ones or a checkpoint's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +42,7 @@ def stored_twin(
 
 
 def deployed(run: RunFolder, model: keras.Model) -> tuple[keras.Model, Signature]:
-    """The run's model as the twin has it: behind its encoder, if it was trained on that one's features."""
+    """The model and signature to deploy. A model that was trained on embeddings gets its encoder attached."""
     signature = Signature.from_json(run.record["signature"])
     if cameras := run.record.get("cameras"):
         return attached(model, signature, cameras_in(cameras), Checkpoints(run).encoder)

@@ -1,4 +1,4 @@
-"""Taking the state of models, callbacks and random generators out as plain values, and putting it back."""
+"""Captures and restores the state of models, callbacks and random generators, as plain values."""
 
 import json
 import random
@@ -17,30 +17,29 @@ _legacy_numpy: Any = np.random  # the global generator, which callbacks may draw
 
 
 def training_variables(model: keras.Model, optimizer: keras.Optimizer) -> dict[str, list[keras.Variable]]:
-    """`seeds` are those of dropout and the like, which `model.weights` leaves out."""
+    """The variables to checkpoint. `seeds` are the random states, as of dropout, not in `model.weights`."""
     weights = {id(weight) for weight in model.weights}
     seeds = [variable for variable in model.variables if id(variable) not in weights]
     return {"weights": model.weights, "seeds": seeds, "optimizer": optimizer.variables}
 
 
 def assign(variables: Sequence[keras.Variable], arrays: Sequence[np.ndarray], source: str) -> None:
-    """All or nothing."""
-    problem = (
-        f"the model has {len(variables)} variables, not {len(arrays)}"
-        if len(variables) != len(arrays)
-        else ""
-    )
-    for variable, array in zip(variables, arrays, strict=False):
-        if not problem and tuple(variable.shape) != array.shape:
-            problem = f"{variable.path} has shape {tuple(variable.shape)}, not {array.shape}"
-    if problem:
-        raise StreamtrainError(f"the weights of {source} do not fit this model: {problem}")
+    """Assign the arrays to the variables. If any does not fit, raise before changing anything."""
+    problems = [
+        f"{variable.path} has shape {tuple(variable.shape)}, not {array.shape}"
+        for variable, array in zip(variables, arrays, strict=False)
+        if tuple(variable.shape) != array.shape
+    ]
+    if len(variables) != len(arrays):
+        problems = [f"the model has {len(variables)} variables, not {len(arrays)}"]
+    if problems:
+        raise StreamtrainError(f"the weights of {source} do not fit this model: {problems[0]}")
     for variable, array in zip(variables, arrays, strict=True):
         variable.assign(array)
 
 
 def load_weights(model: keras.Model, arrays: ArrayLists, source: str) -> None:
-    """A checkpoint's weights as they are deployed: averaged, if the run kept an average."""
+    """Load a checkpoint's weights for deployment: their moving average, if the run kept one."""
     assign(model.weights, arrays["weights"], source)
     if "average" in arrays:
         assign([model.weights[index] for index in arrays["averaged"][0]], arrays["average"], source)
@@ -58,10 +57,10 @@ def restore_generators(state: dict[str, Any]) -> None:
 
 
 def settle_direction(callback: keras.callbacks.Callback) -> None:
-    """Tell a callback that watches a metric which way is better, before its state is taken.
+    """Tell a callback whether its monitored metric should rise or fall, before its state is captured.
 
-    Keras would look among compiled metrics at the first epoch's end, and flip the sign of `min_delta`
-    there: again after each resume.
+    Keras would decide at the end of the first epoch, from compiled metrics, and flip the sign of
+    `min_delta` then. It would flip it again after each resume.
     """
     if getattr(callback, "monitor_op", False) is None:
         if callback.mode == "auto":
@@ -70,9 +69,9 @@ def settle_direction(callback: keras.callbacks.Callback) -> None:
 
 
 class CallbackStates:
-    """The attributes that callbacks have changed since training began: plain values, and lists of arrays.
+    """Saves and restores the attributes that callbacks change in training: plain values and lists of arrays.
 
-    What they have not changed, such as a `patience`, is left to whoever makes them next time.
+    Unchanged attributes, such as `patience`, are not saved, so a resumed run can give new values.
     """
 
     def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
@@ -103,7 +102,7 @@ class CallbackStates:
 
 
 def _plain_attributes(callback: keras.callbacks.Callback) -> dict[str, str]:
-    """As JSON, those attributes that come back from it unchanged."""
+    """The JSON text of each attribute that survives a round trip through JSON."""
     plain = {}
     for key, value in vars(callback).items():
         try:

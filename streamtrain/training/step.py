@@ -1,4 +1,4 @@
-"""The one compiled update, and its counterpart that only measures."""
+"""The compiled training step, and the compiled passes that run a model without updating it."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,11 +16,11 @@ from streamtrain.models.acceleration import accelerated
 from streamtrain.models.compat import skip_gradient_reduction
 from streamtrain.models.layers.padding import ignoring_padding, real_steps
 from streamtrain.stream.batch import Batch
-from streamtrain.training.distributed.devices import per_device_seeds, pool_statistics
+from streamtrain.training.distributed.devices import average_batch_statistics, per_device_seeds
 from streamtrain.training.ema import MovingAverage
 from streamtrain.training.objective import REAL, TARGET, Objective
 
-_PASS_BYTES = 8 << 20  # of inputs at once; a camera's activations take forty times as much
+_PASS_BYTES = 8 << 20  # of inputs per pass. A camera's activations take forty times as much.
 
 
 class Update(NamedTuple):
@@ -30,13 +30,13 @@ class Update(NamedTuple):
 
 
 def as_tensors(batch: Batch) -> list[Any]:
-    """The batch's own memory as tensors, with no copy. They keep its slot alive."""
+    """The batch as tensors that share its memory. Its shared-memory slot is not reused while they exist."""
     shared = [tf.experimental.dlpack.from_dlpack(array.__dlpack__()) for array in batch.values()]
     return [*shared, tf.constant(batch.mask), tf.constant(batch.loss_mask)]
 
 
 def _compiled(function: Callable[..., Any], spec: Spec, *extra: tf.TensorSpec) -> Any:
-    """`function(batch, *extra)` for any B and T, so that it is traced once."""
+    """Compile `function(batch, *extra)` for any B and T, so that it is traced only once."""
     specs = {name: tf.TensorSpec((None, None, *field.shape), field.dtype) for name, field in spec.items()}
     specs |= dict.fromkeys((REAL, TARGET), tf.TensorSpec((None, None), tf.bool))
 
@@ -47,7 +47,7 @@ def _compiled(function: Callable[..., Any], spec: Spec, *extra: tf.TensorSpec) -
 
 
 def cause_of(error: tf.errors.OpError) -> str:
-    """TensorFlow buries its one useful line under the stack at which the operation was made."""
+    """The useful line of a TensorFlow error, without the stack trace of the operation's creation."""
     lines = re.split(r"\t \[\[|\nThe error could be|\nAdditional GRPC", error.message)[0].strip().splitlines()
     return re.sub(r"\{\{function_node .*?\}\} ", "", lines[-1]) if lines else type(error).__name__
 
@@ -66,9 +66,10 @@ def _naming_episodes(batch: Batch) -> Iterator[None]:
 
 
 class TrainStep:
-    """Each term is divided by its count over all devices, so neither padding nor sharing out changes it.
+    """One update of the weights, under the distribution strategy in whose scope this object is created.
 
-    It runs under the strategy in whose scope it is made. Each machine gives it its own rows of the batch.
+    Each machine passes its own rows of the batch. Each term is divided by its count over all devices, so
+    the result depends neither on padding nor on how the batch is split.
     """
 
     def __init__(
@@ -89,8 +90,8 @@ class TrainStep:
         self._clip_norm = clip_norm
         self._accelerated = partial(accelerated, model, precision, chunk)
         self._strategy = tf.distribute.get_strategy()
-        self._is_spread = self._strategy.num_replicas_in_sync > 1
-        # Clipping needs the gradients summed already. Keras would send them round a second time.
+        self._is_distributed = self._strategy.num_replicas_in_sync > 1
+        # We sum the gradients over devices before clipping them. Keras would sum them a second time.
         skip_gradient_reduction(optimizer)
         self.compiled = _compiled(self._update, spec, tf.TensorSpec((), tf.float32))
 
@@ -105,13 +106,13 @@ class TrainStep:
         rate = self._optimizer.learning_rate
         base = tf.identity(rate.value)
         rate.assign(base * rate_factor)
-        # Devices are traced in threads that take turns, so the layers are changed once, for all of them.
+        # Devices are traced in alternating threads, so the layers are patched once here, for all of them.
         with (
             self._accelerated(),
             ignoring_padding(model),
-            per_device_seeds(model) if self._is_spread else nullcontext(),
+            per_device_seeds(model) if self._is_distributed else nullcontext(),
         ):
-            results = strategy.run(self._replica_update, (_dealt(strategy, batch),))
+            results = strategy.run(self._replica_update, (_split_among_devices(strategy, batch),))
         rate.assign(base)
         if self._average is not None:
             self._average.update(self._optimizer.iterations)
@@ -136,23 +137,19 @@ class TrainStep:
             ]
             loss = tf.add_n(parts + [penalty * share for penalty in penalties])
         found = tape.gradient(loss, variables)
-        variables = [
-            variable for variable, gradient in zip(variables, found, strict=True) if gradient is not None
-        ]
-        gradients = replica.all_reduce(
-            "sum", [tf.convert_to_tensor(part) for part in found if part is not None]
-        )
+        variables = [it for it, gradient in zip(variables, found, strict=True) if gradient is not None]
+        gradients = replica.all_reduce("sum", [tf.convert_to_tensor(it) for it in found if it is not None])
         norm = tf.linalg.global_norm(gradients)
         scale = self._clip_norm / tf.maximum(norm, self._clip_norm) if self._clip_norm else 1.0
         self._optimizer.apply([gradient * scale for gradient in gradients], variables)
-        if self._is_spread:
-            pool_statistics(self._model, share)
+        if self._is_distributed:
+            average_batch_statistics(self._model, share)
         totals = replica.all_reduce("sum", tf.stack([loss, *sums]))
         return tf.concat([[totals[0], tf.cast(norm, tf.float64)], totals[1:], counts[:-1]], axis=0)
 
 
-def _dealt(strategy: tf.distribute.Strategy, batch: dict[str, Any]) -> Any:
-    """A machine's rows, shared among its devices. One that gets none works on the first, with no target."""
+def _split_among_devices(strategy: tf.distribute.Strategy, batch: dict[str, Any]) -> Any:
+    """Split a machine's rows among its devices. A device with none runs the first row, with no targets."""
     if strategy.num_replicas_in_sync == 1 or (count := len(strategy.extended.worker_devices)) == 1:
         return batch
     rows = tf.shape(batch[REAL])[0]
@@ -198,14 +195,14 @@ class MeasureStep:
 
 
 class EpisodePass:
-    """Runs a function of a batch, which gives `[B, T]` tensors, over whole episodes that are in memory."""
+    """Runs a function from a batch to `[B, T]` tensors over whole episodes that are in memory."""
 
     def __init__(self, model: keras.Layer, function: Callable[..., Any], spec: Spec) -> None:
         self._spec = spec
         self._compiled = _measuring(model, function, spec)
 
     def __call__(self, episodes: Sequence[Mapping[str, np.ndarray]]) -> Iterator[list[np.ndarray]]:
-        """For each episode, as many rows as its longest field has. Shorter fields are padded with zeros."""
+        """Yield each episode's results, as long as its longest field. Shorter fields are zero-padded."""
         lengths = [max(len(episode[name]) for name in self._spec) for episode in episodes]
         row_bytes = max(lengths) * sum(field.step_bytes for field in self._spec.values())
         size = max(1, _PASS_BYTES // row_bytes)

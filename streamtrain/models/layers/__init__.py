@@ -1,1 +1,1 @@
-"""Layers of the default network."""
+"""streamtrain's Keras layers. Saved models depend on their class names, config keys and attribute names."""

@@ -1,4 +1,4 @@
-"""Random changes to images, in training only."""
+"""Image augmentation, for training only."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,15 +14,15 @@ _LUMA = (0.299, 0.587, 0.114)
 
 @serializable
 class Augment(keras.Layer):
-    """Takes the images of one camera as a list of float `[B, T, height, width, channels]`.
+    """Randomly crops, shifts and recolours one camera's images, a list of `[B, T, height, width, channels]`.
 
-    One draw holds for a whole row of the batch, and for all of the images: so motion stays motion, and
-    depth stays on its colours. Outside training there is only the crop, which is then central.
+    All steps and all images of a batch row get the same change, so motion is preserved and depth stays
+    aligned with colour. Outside training, there is only a central crop.
 
     Args:
         size: height and width after the crop.
-        shift: the most pixels to move by. The edge fills the gap.
-        jitter: the most by which brightness, contrast and saturation are scaled.
+        shift: the largest shift in pixels. Edge pixels fill the gap.
+        jitter: the largest relative change in brightness, contrast and saturation.
         coloured: which of the images are RGB, from 0 to 255.
     """
 
@@ -68,7 +68,7 @@ class Augment(keras.Layer):
 
 
 def _recoloured(frames: Any, brightness: Any, contrast: Any, saturation: Any) -> Any:
-    """Contrast turns about mid-grey: a frame's own mean would differ across the window."""
+    """Apply colour jitter. Contrast is relative to mid-grey, since a frame's mean would vary over time."""
     grey = tf.tensordot(frames, tf.constant(_LUMA), 1)[..., None]
     gain = brightness * contrast
     changed = frames * (gain * saturation) + (grey * (gain * (1 - saturation)) + _WHITE / 2 * (1 - contrast))

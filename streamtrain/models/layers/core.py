@@ -1,4 +1,4 @@
-"""Layers for `[B, T, ...]` sequences. All that is done to an observation is done by one of these."""
+"""Layers for `[B, T, ...]` sequences. They do all preprocessing, so that it is part of the model."""
 
 import math
 from typing import Any, Self
@@ -54,9 +54,9 @@ def replace_time_distributed(model: keras.Model) -> None:
 
 @serializable
 class FrameHistory(keras.Layer):
-    """Joins each step with the ones before it on the last axis, oldest first.
+    """Concatenates the last `frames` steps on the last axis, oldest first.
 
-    Before the start of an episode, its first step stands in.
+    An episode's first step is repeated in place of the steps before it.
     """
 
     def __init__(self, frames: int, **kwargs: Any) -> None:
@@ -79,13 +79,13 @@ class FrameHistory(keras.Layer):
 
 @serializable
 class Picture(keras.Layer):
-    """Frames in any layout and dtype to float `[B, T, height, width, channels]`."""
+    """Converts and resizes images of any layout and dtype to float `[B, T, height, width, channels]`."""
 
     def __init__(self, layout: str, size: tuple[int, int], nearest: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.layout = layout
         self.size = tuple(size)
-        self.nearest = nearest  # for object handles, which must not be blended
+        self.nearest = nearest  # for segmentation masks, whose ids must not be interpolated
 
     def call(self, inputs: Any) -> Any:
         frames = fold(inputs)
@@ -108,7 +108,7 @@ class Picture(keras.Layer):
 
 
 class _Scaling(keras.Layer):
-    """Holds statistics as fixed weights, in `precision`, so that they go wherever the weights go."""
+    """Stores statistics as non-trainable weights of dtype `precision`, so they are saved with the model."""
 
     statistics: tuple[str, ...]
 
@@ -117,18 +117,11 @@ class _Scaling(keras.Layer):
         self.shape = tuple(shape)
         self.precision = precision
         for name in self.statistics:
-            weight = self.add_weight(
-                shape=self.shape,
-                initializer="ones",
-                dtype=precision,
-                trainable=False,
-                autocast=False,
-                name=name,
-            )
-            setattr(self, name, weight)
+            fixed = {"dtype": precision, "trainable": False, "autocast": False}
+            setattr(self, name, self.add_weight(shape=self.shape, initializer="ones", name=name, **fixed))
         self.built = True
 
-    def holding(self, **values: np.ndarray | float) -> Self:
+    def set_statistics(self, **values: np.ndarray | float) -> Self:
         for name, value in values.items():
             getattr(self, name).assign(np.broadcast_to(value, self.shape).astype(self.precision))
         return self
@@ -139,7 +132,7 @@ class _Scaling(keras.Layer):
 
 @serializable
 class Normalize(_Scaling):
-    """`(x - mean) * gain`, cut off at `limit` either way so that a wild reading gives a bounded action."""
+    """`(x - mean) * gain`, clipped to plus or minus `limit` so that an outlier gives a bounded action."""
 
     statistics = ("mean", "gain", "limit")
 
@@ -154,9 +147,9 @@ class Normalize(_Scaling):
 
 @serializable
 class Denormalize(_Scaling):
-    """`x * spread + mean`: the output called `output`, in the data's own units.
+    """`x * spread + mean`, which converts the output named `output` to the data's units.
 
-    Its errors are measured in `unit`s, which is the spread wherever that is not zero.
+    The loss divides errors by `unit`, which equals the spread wherever that is not zero.
     """
 
     statistics = ("mean", "spread", "unit")
@@ -181,7 +174,7 @@ def output_scalings(model: keras.Model) -> dict[str, Denormalize]:
 
 @serializable
 class Ids(keras.Layer):
-    """Embeds each integer of a step, and flattens the result. Each place on the last axis has its own table.
+    """Embeds each integer of a step, and flattens the result. Each index on the last axis has its own table.
 
     A value outside `low` to `high` gives zeros.
     """
@@ -192,7 +185,7 @@ class Ids(keras.Layer):
 
     def build(self, input_shape: Any) -> None:
         self.tables = input_shape[-1] if len(input_shape) > 2 else 1
-        # A weight, so that it goes wherever the table goes.
+        # The lowest id is a weight, so that it is saved and loaded with the table.
         self.first = self.add_weight(
             shape=(), initializer=keras.initializers.Constant(self.low), trainable=False, name="first"
         )
@@ -203,9 +196,8 @@ class Ids(keras.Layer):
         )
 
     def call(self, inputs: Any) -> Any:
-        values = tf.reshape(tf.cast(inputs, tf.int32), [-1, self.tables]) - tf.cast(
-            self.first.value, tf.int32
-        )
+        first = tf.cast(self.first.value, tf.int32)
+        values = tf.reshape(tf.cast(inputs, tf.int32), [-1, self.tables]) - first
         known = tf.minimum(tf.maximum(values, 0), self.high - self.low)
         rows = known + np.arange(self.tables, dtype=np.int32) * (self.high - self.low + 1)
         found = tf.gather(self.table.value, rows) * tf.cast(known == values, self.table.dtype)[..., None]
@@ -238,7 +230,7 @@ class StepShape(keras.Layer):
 
 @serializable
 class Legal(keras.Layer):
-    """Logits, with minus infinity for each class that is never `allowed`, or that a step's mask rules out.
+    """Sets a logit to minus infinity if its class is never `allowed`, or if the step's mask rules it out.
 
     A mask that rules out everything, as on padding or after an episode's end, is ignored.
     """

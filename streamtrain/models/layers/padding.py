@@ -1,6 +1,6 @@
-"""Keeps padding out of the layers that would otherwise look at it.
+"""Hides padding from the layers whose results would otherwise depend on it.
 
-Keras's own masks are dropped by recurrent layers, so the mask travels beside the model instead.
+Recurrent layers drop Keras's own masks, so the mask is passed in a context variable instead.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ _mask: ContextVar[Any] = ContextVar("real_steps", default=None)
 
 @contextmanager
 def real_steps(mask: Any) -> Iterator[None]:
-    """Declare which steps are real (bool `[B, T]`), or with None that all are."""
+    """Within the block, `mask` (bool `[B, T]`) marks the steps that are not padding. None marks all."""
     token = _mask.set(mask)
     try:
         yield
@@ -29,7 +29,7 @@ def real_steps(mask: Any) -> Iterator[None]:
 
 
 def mask_for(tensor: Any, folded: bool = False) -> Any:
-    """The declared mask if `tensor` is `[B, T, ...]`, or with `folded` `[B * T, ...]`. Else None."""
+    """The current mask for a `[B, T, ...]` tensor (`[B * T, ...]` if `folded`), or None for any other."""
     mask = _mask.get()
     axes = 1 if folded else 2
     if mask is None or len(tensor.shape) < axes or tensor.shape[axes - 1] is not None:
@@ -42,7 +42,7 @@ def mask_for(tensor: Any, folded: bool = False) -> Any:
 
 @contextmanager
 def ignoring_padding(model: keras.Layer) -> Iterator[None]:
-    """Give `real_steps` to batch normalisation, activity penalties, and layers that start from the end."""
+    """Pass the `real_steps` mask to batch normalisation, activity penalties and backward RNNs."""
     layers = [
         layer
         for layer in all_layers(model)
@@ -70,7 +70,7 @@ def _call_with_mask(
     normalizes = isinstance(layer, keras.layers.BatchNormalization)
     folded = normalizes and (len(inputs.shape) == 2 or inputs.shape[1] is not None)
     mask = mask_for(inputs, folded) if kwargs.get("mask") is None else None
-    if mask is not None and normalizes:  # it wants one flag for every position but the channel
+    if mask is not None and normalizes:  # its mask has every axis but the channels
         missing = len(inputs.shape) - 1 - len(mask.shape)
         mask = tf.broadcast_to(mask[(..., *[None] * missing)], tf.shape(inputs)[:-1])
     return call(inputs, *args, **(kwargs if mask is None else {**kwargs, "mask": mask}))

@@ -1,4 +1,4 @@
-"""Image backbones that others have trained: keras-hub presets, and users' Keras files."""
+"""Pretrained image backbones, from keras-hub presets or users' Keras files."""
 
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,15 @@ from streamtrain.models.layers.core import serializable
 from streamtrain.models.saving import load_model
 from streamtrain.settings.definitions import MODEL_SUFFIXES
 
-_MOST_CELLS = 4  # a side. A policy needs to know where things are, so a feature map is not pooled whole.
+_MOST_CELLS = 4  # per side of a pooled feature map. Global pooling would lose where things are.
 
 
 @serializable
 class Pretrained(keras.Layer):
-    """`[N, height, width, 3]` pixels from 0 to 255, through a backbone, to `[N, features]`.
+    """Encodes `[N, height, width, 3]` pixels from 0 to 255 as `[N, features]`, with a backbone.
 
-    The backbone always runs as it does in deployment. Its batch statistics stay those that it came with:
-    the frames of a few windows are too alike to give new ones.
+    The backbone always runs in inference mode and keeps its batch statistics, because the frames of a few
+    windows are too alike to estimate new ones.
     """
 
     def __init__(self, backbone: keras.Model, scale: Any = 1.0, offset: Any = 0.0, **kwargs: Any) -> None:
@@ -58,7 +58,7 @@ class Pretrained(keras.Layer):
 
 
 def load_encoder(name: str, trainable: bool) -> Pretrained:
-    """A preset brings its own scaling. A Keras file is given pixels from 0 to 255."""
+    """Load `--encoder`. A preset includes its pixel scaling; a Keras file gets pixels from 0 to 255."""
     backbone, scaling = _from_file(name) if name.endswith(MODEL_SUFFIXES) else _from_preset(name)
     shapes = [tuple(tensor.shape) for tensor in getattr(backbone, "inputs", None) or ()]
     if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][-1] != 3:
@@ -66,8 +66,8 @@ def load_encoder(name: str, trainable: bool) -> Pretrained:
             f"--encoder {name} must take one batch of images, (None, height, width, 3), "
             f"but it takes {' and '.join(map(str, shapes)) or 'no declared input'}"
         )
-    # As a plain functional model it is whole as soon as it is loaded, which a Sequential is not. It also
-    # loads without keras-hub, if its layers are Keras's own.
+    # Unlike a Sequential, a plain functional model is fully built as soon as it is loaded. It also loads
+    # without keras-hub, if all of its layers are built into Keras.
     plain = keras.Model(backbone.inputs[0], backbone.outputs[0], name="backbone")
     encoder = Pretrained(plain, *scaling, name="pretrained")
     encoder.trainable = trainable
@@ -85,7 +85,7 @@ def _from_preset(name: str) -> tuple[keras.Model, tuple[Any, ...]]:
     try:
         backbone = hub.models.Backbone.from_preset(name)
         converter = hub.layers.ImageConverter.from_preset(name)
-    except Exception as error:  # a hub, the network and keras-hub each fail in their own way
+    except Exception as error:  # a hub, the network and keras-hub raise many kinds of error
         raise StreamtrainError(
             f"--encoder: cannot load {name!r} as a keras-hub image preset: {str(error).strip()[:400]}"
         ) from error

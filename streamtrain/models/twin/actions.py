@@ -1,4 +1,4 @@
-"""From a model's raw outputs for one step to actions: sample, undo relative labels, and follow chunks."""
+"""Turns one step's raw outputs into actions: samples, undoes relative labels, executes chunks, and clips."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _PLAN_PARTS = 3
 
 
 def plan_parts(signature: Signature) -> int:
-    """How many tensors of state the chunks take."""
+    """The number of state tensors that chunked outputs need."""
     return _PLAN_PARTS * sum(bool(port.chunk) for port in signature.outputs)
 
 
@@ -30,7 +30,8 @@ def act(
 
     Args:
         given: the observations and the noise.
-        plans: from the step before, all zero at the start; or None, when their shapes are not yet known.
+        plans: the state of chunked outputs after the previous step. At the start it is all zero, or None if
+            its shapes are not yet known.
     """
     actions, following = {}, list[Any]()
     for name, head in heads_of(model, signature).items():
@@ -39,7 +40,7 @@ def act(
         if port.relative:
             value = _absolute(port, value, Selection.parse(port.relative, given), given)
         if port.chunk:
-            value, plan = _follow(port, value, plans and plans[len(following) :][:_PLAN_PARTS])
+            value, plan = _execute(port, value, plans and plans[len(following) :][:_PLAN_PARTS])
             following += plan
         if port.bounds:
             low, high = (tf.constant(end, value.dtype, port.shape) for end in port.bounds)
@@ -54,10 +55,11 @@ def _absolute(port: OutputPort, value: Any, origin: Selection, given: Mapping[st
     return tf.cast(value, dtype) + tf.cast(base[:, None] if port.chunk else base, dtype)
 
 
-def _follow(port: OutputPort, chunk: Any, plan: Sequence[Any] | None) -> tuple[Any, list[Any]]:
-    """A plan is the coming actions, the weight behind each, and the steps until the next chunk is taken.
+def _execute(port: OutputPort, chunk: Any, plan: Sequence[Any] | None) -> tuple[Any, list[Any]]:
+    """The action to take now from a chunked output, and the next plan.
 
-    A chunk is computed at every step, whether it is taken or not. So every step takes the same time.
+    A plan is the coming actions, the total ensemble weight of each, and the steps until the next chunk is
+    used. A chunk is computed at every step, used or not, so every step takes the same time.
     """
     flat = tf.reshape(chunk, [-1, port.chunk, math.prod(port.shape)])
     coming, weight, wait = plan or (
@@ -69,7 +71,7 @@ def _follow(port: OutputPort, chunk: Any, plan: Sequence[Any] | None) -> tuple[A
     if port.ensemble is None:
         coming = due * flat + (1 - due) * coming
     else:
-        # Weights 1, r, r^2... sum to (1 - r^n) / (1 - r), which gives the next of them.
+        # The weights 1, r, r^2... sum to s = (1 - r^n) / (1 - r), so the next one is 1 - (1 - r) s.
         added = due * tf.maximum(1 - (1 - math.exp(-port.ensemble)) * weight, 0)
         weight = weight + added
         coming = coming + added / tf.maximum(weight, 1) * (flat - coming)

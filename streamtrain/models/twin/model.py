@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.errors import StreamtrainError
-from streamtrain.models.acceleration import in_pairs
+from streamtrain.models.acceleration import padding_single_images
 from streamtrain.models.binding import build_for, own_signature, predict
 from streamtrain.models.compat import all_layers
 from streamtrain.models.layers.core import replace_time_distributed, serializable
@@ -29,17 +29,18 @@ class Step(NamedTuple):
 
 
 def step_specs(signature: Signature, count: int | None = None) -> dict[str, tf.TensorSpec]:
-    """The observations and the noise of `count` episodes."""
+    """The specs of one step's observations and noise, for `count` episodes."""
     specs = {port.name: tf.TensorSpec((count, *port.shape), port.dtype) for port in signature.inputs}
     return specs | {port.name: tf.TensorSpec((count, *port.shape)) for port in signature.noise}
 
 
 @serializable
 class Twin(keras.Model):
-    """Takes `[1, 1, ...]` inputs keyed by field, and remembers them until `reset_state()`.
+    """A stateful model that takes one step per call, as `[1, 1, ...]` inputs keyed by field.
 
-    It gives logits for a categorical or binary output, and for any other the action to take now: sampled,
-    in absolute terms, and from the chunk that is being followed. Noise that is not among the inputs is drawn.
+    It keeps its state until `reset_state()`. For a categorical or binary output it returns logits. For any
+    other it returns the action to take now: sampled, absolute rather than relative, and taken from the
+    current chunk. It draws any noise that is not among the inputs.
 
     Args:
         model: the sequence model.
@@ -55,36 +56,28 @@ class Twin(keras.Model):
         self.model = model
         self.signature = signature
         self._keeps_state = keeps_state
-        blank = {
-            name: tf.zeros((1, *spec.shape[1:]), spec.dtype) for name, spec in step_specs(signature).items()
-        }
-        self._step(blank, None)  # Keras builds a subclassed layer by calling it, which would count twice
+        blank = {name: tf.zeros(spec.shape, spec.dtype) for name, spec in step_specs(signature, 1).items()}
+        self._step(blank, None)  # Keras builds a subclassed layer by an extra call, which adds extra state
         state = self._step(blank, None).state
         self._memory = [
-            self.add_weight(
-                shape=part.shape,
-                dtype=part.dtype.name,
-                initializer="zeros",
-                trainable=False,
-                name=f"state_{index}",
-            )
-            for index, part in enumerate(state)
+            self.add_weight(it.shape, "zeros", it.dtype.name, trainable=False, name=f"state_{index}")
+            for index, it in enumerate(state)
         ]
         self.built = True
         self.reset_state()
 
-    def _step(self, given: Mapping[str, Any], state: Sequence[Any] | None, paired: bool = True) -> Step:
-        """The pure form of `call`, for any number of episodes: `[B, ...]` in and out, with no time axis.
+    def _step(self, given: Mapping[str, Any], state: Sequence[Any] | None, pad_images: bool = True) -> Step:
+        """One step of any number of episodes, with explicit state. Tensors are `[B, ...]`, without time.
 
         Args:
-            paired: see `in_pairs`, which only TensorFlow's own kernels gain by.
+            pad_images: use `padding_single_images`, which speeds up only TensorFlow's own kernels.
         """
         fields = {port.name: given[port.name][:, None] for port in self.signature.inputs}
         plans_from = len(state or ()) - plan_parts(self.signature)
         stepper = Stepper(state and state[:plans_from], tf.shape(next(iter(fields.values())))[0])
         with (
             nullcontext() if self._keeps_state else stepper.over(self.model),
-            in_pairs(self.model) if paired else nullcontext(),
+            padding_single_images(self.model) if pad_images else nullcontext(),
         ):
             outputs = predict(self.model, self.signature, fields, training=False)
         raw = {name: values[:, 0] for name, values in outputs.items()}
@@ -92,11 +85,9 @@ class Twin(keras.Model):
         return Step(raw, actions, [*stepper.state, *plans])
 
     def _advance(self, inputs: Mapping[str, Any]) -> Step:
-        """One step of the episode that the twin itself remembers."""
-        default = {
-            port.name: tf.ones(port.shape, port.dtype) for port in self.signature.inputs if port.optional
-        }
-        inputs = {**default, **inputs}
+        """Take one step, and update the twin's own state variables."""
+        optional = {it.name: tf.ones(it.shape, it.dtype) for it in self.signature.inputs if it.optional}
+        inputs = {**optional, **inputs}
         given = {port.name: tf.reshape(inputs[port.name], (1, *port.shape)) for port in self.signature.inputs}
         for port in self.signature.noise:
             shape, draw = (1, *port.shape), getattr(tf.random, port.distribution)
@@ -108,9 +99,8 @@ class Twin(keras.Model):
 
     def call(self, inputs: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
-            inputs = dict(
-                zip((port.name for port in self.signature.inputs), keras.tree.flatten(inputs), strict=True)
-            )
+            names = (port.name for port in self.signature.inputs)
+            inputs = dict(zip(names, keras.tree.flatten(inputs), strict=True))
         step = self._advance(inputs)
         return {
             port.name: (step.raw if HEAD_KINDS[port.head].discrete else step.actions)[port.name][:, None]
@@ -153,7 +143,7 @@ def reject_training() -> NoReturn:
 
 
 class TwinPolicy(Policy):
-    """Serves a twin through one traced function, which has been run once already.
+    """Runs a twin as a policy, through one traced function that is warmed up in advance.
 
     Args:
         raw: also give each raw output, as `NAME (raw)`.
@@ -213,8 +203,8 @@ def player_of(twin: Twin) -> Callable[[Arrays], parity.Played]:
 def stateful_twin(model: keras.Model) -> Twin:
     """Derive the twin of a Keras model whose inputs are `[B, T, ...]`, and check it against the model.
 
-    The twin has its own copy of the weights. A model that looks ahead, or otherwise cannot be stepped,
-    is refused with the name of the layer.
+    The twin has its own copy of the weights. If the model looks ahead or cannot be stepped for another
+    reason, the error names the layer.
     """
     replace_time_distributed(model)
     return derive_twin(model, own_signature(model))
@@ -227,24 +217,24 @@ def derive_twin(
     own: keras.Model | None = None,
     untrained: bool = False,
 ) -> Twin:
-    """A twin that has been checked step by step against the model.
+    """Make the model's twin, and check it against the model step by step.
 
     Args:
         episode: real `[T, ...]` inputs to check on. Default: random ones.
-        own: the user's one-step model, to be given the weights instead of deriving one.
-        untrained: check with disturbed weights, since zeros at the start can hide a fault. The result
-            is then of no further use.
+        own: the user's one-step model, which gets the model's weights. Default: derive one.
+        untrained: check with random values in place of all-zero weights, which can hide a fault. The
+            returned twin has those values, so discard it.
     """
     # On the CPU, since a GPU may multiply in less than float32.
-    with tf.device("CPU"), parity.disturbed(model) if untrained else nullcontext():
+    with tf.device("CPU"), parity.randomized_zeros(model) if untrained else nullcontext():
         probes = parity.probes(model, signature, episode, thorough=untrained or episode is None)
         if own is not None:
             parity.copy_weights(model, own)
             wrapper = Twin(own, parity.rebind(signature, model, own), keeps_state=True)
         else:
-            with parity.naming_the_layer(model, signature, probes[0]):
+            with parity.blaming_a_layer(model, signature, probes[0]):
                 wrapper = Twin(model, signature)
-        twin = copy_model(wrapper)  # so what is checked is what a saved twin loads as
+        twin = copy_model(wrapper)  # so the check covers saving and loading too
         parity.check(model, signature, probes, player_of(twin), twin.model if own is None else None)
         twin.reset_state()
     return twin

@@ -22,7 +22,7 @@ from streamtrain.models.twin.stepping import CannotStepError, Stepper
 from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import OutputPort, Signature
 
-TOLERANCE = 1e-5  # for values up to 1; in proportion for larger ones, as float32 itself is
+TOLERANCE = 1e-5  # absolute for values up to 1, and relative for larger ones, like float32's own rounding
 _PROBE_STEPS, _PROBE_BYTES = 48, 16 << 20
 
 
@@ -56,13 +56,13 @@ def random_sequence(signature: Signature, length: int, rng: np.random.Generator)
             if kind == "f"
             else rng.integers(256 if pixels else 2, size=shape, dtype=np.uint8)
         )
-        values[[0, 9, 10]] = 0  # which a Masking layer takes for steps to pass over
+        values[[0, 9, 10]] = 0  # steps that a Masking layer skips
         sequence[port.name] = values.astype(port.dtype)
     return sequence
 
 
 @contextmanager
-def disturbed(model: keras.Model) -> Iterator[None]:
+def randomized_zeros(model: keras.Model) -> Iterator[None]:
     """Within the block, the weights that are all zero are small and random instead."""
     rng = np.random.default_rng(0)
     zeros = [weight for weight in model.trainable_weights if not np.any(weight.numpy())]
@@ -76,7 +76,7 @@ def disturbed(model: keras.Model) -> Iterator[None]:
 
 
 class Played(NamedTuple):
-    """A sequence as a stepping policy took it. Every array is `[T, ...]`."""
+    """The inputs and results of running a policy step by step. Every array is `[T, ...]`."""
 
     given: Arrays  # observations and noise
     raw: Arrays
@@ -150,45 +150,39 @@ def _on_the_cpu(model: keras.Model) -> Iterator[None]:
 def differences(
     model: keras.Model, signature: Signature, expected: Arrays, played: Played, tolerance: float
 ) -> Iterator[Difference]:
-    """Raw outputs against the `expected` ones, and then actions against what follows from those raw outputs.
+    """Compare the raw outputs with the `expected` ones, then the actions with those that they imply.
 
-    In two stages, rounding cannot tip a close choice between classes or modes and pass for a fault.
+    With two stages, rounding that tips a close choice between classes or modes is not taken for a fault.
     """
     for port in signature.outputs:
         units = () if port.noise else _units(model, port)
-        yield Difference(
-            "output", port.name, gap(expected[port.name], played.raw[port.name], *units), tolerance
-        )
+        size = gap(expected[port.name], played.raw[port.name], *units)
+        yield Difference("output", port.name, size, tolerance)
     wanted = expected_actions(model, signature, played.raw, played.given)
     for port in signature.outputs:
-        size = action_gap(model, port, wanted[port.name], played.actions[port.name])
+        size = _action_gap(model, port, wanted[port.name], played.actions[port.name])
         yield Difference("action", port.name, size, max(tolerance, head_class(port.head).tolerance))
 
 
 @contextmanager
-def naming_the_layer(model: keras.Model, signature: Signature, sequence: Arrays) -> Iterator[None]:
-    """Put a failure to take a single step down to the layer that raised it."""
+def blaming_a_layer(model: keras.Model, signature: Signature, sequence: Arrays) -> Iterator[None]:
+    """If taking a single step fails within the block, raise an error that names the layer."""
     try:
         yield
     except Exception as error:
         layer = _first_to_differ(model, signature, sequence)
         looks_ahead = isinstance(layer, keras.layers.Bidirectional) or getattr(layer, "go_backwards", False)
-        raise CannotStepError(
-            layer, "it reads the future" if looks_ahead else "it fails on one step"
-        ) from error
+        why = "it reads the future" if looks_ahead else "it fails on one step"
+        raise CannotStepError(layer, why) from error
 
 
 def copy_weights(model: keras.Model, own: keras.Model) -> None:
-    """Fill a user's twin, which may hold state variables besides: by layer name, or else in order."""
+    """Copy weights to a user's twin, by layer name or else in order. It may also have state variables."""
     free = list(own.weights)
     for weight in model.weights:
-        alike = [
-            other for other in free if (other.shape, other.trainable) == (weight.shape, weight.trainable)
-        ]
+        alike = [it for it in free if (it.shape, it.trainable) == (weight.shape, weight.trainable)]
         tail = weight.path.split("/")[-2:]
-        ranked = sorted(
-            alike, key=lambda other: (other.path != weight.path, other.path.split("/")[-2:] != tail)
-        )
+        ranked = sorted(alike, key=lambda it: (it.path != weight.path, it.path.split("/")[-2:] != tail))
         if not ranked:
             raise StreamtrainError(f"your twin has no weight of shape {weight.shape} to take {weight.path}")
         ranked[0].assign(weight)
@@ -196,7 +190,7 @@ def copy_weights(model: keras.Model, own: keras.Model) -> None:
 
 
 def rebind(signature: Signature, model: keras.Model, own: keras.Model) -> Signature:
-    """The signature with its ports in the order of a user's twin, whose names are the model's."""
+    """The signature, reordered for a user's twin. Its inputs and outputs must be named as the model's."""
     ports = dict(
         zip(declared_inputs(model) or [port.name for port in signature.inputs], signature.inputs, strict=True)
     )
@@ -223,8 +217,8 @@ def batch_of_one(sequence: Arrays, steps: slice) -> dict[str, Any]:
     return {name: tf.constant(rows[None, steps]) for name, rows in sequence.items()}
 
 
-def action_gap(model: keras.Model, port: OutputPort, expected: np.ndarray, found: np.ndarray) -> float:
-    """As `gap`. An action may come from any step of a chunk, so the widest of their units counts."""
+def _action_gap(model: keras.Model, port: OutputPort, expected: np.ndarray, found: np.ndarray) -> float:
+    """The `gap` between actions. They may come from any step of a chunk, so its largest unit is used."""
     mean, unit = (np.broadcast_to(part, port.label_shape) for part in _units(model, port))
     return gap(expected, found, *((mean[0], unit.max(axis=0)) if port.chunk else (mean, unit)))
 
@@ -235,7 +229,7 @@ def _units(model: keras.Model, port: OutputPort) -> tuple[Any, Any]:
 
 
 def gap(expected: np.ndarray, found: np.ndarray, mean: Any = 0.0, unit: Any = 1.0) -> float:
-    """The largest difference beyond the last digits, in the network's own scale.
+    """The largest difference beyond rounding error, in normalised units.
 
     An offset or a small unit in the data must not hide a fault, so `mean` and `unit` are undone first.
     """
@@ -250,7 +244,7 @@ def gap(expected: np.ndarray, found: np.ndarray, mean: Any = 0.0, unit: Any = 1.
 
 
 class _Recorder:
-    """The first output of each operation, in the order in which the calls end."""
+    """Records the first output of each operation, in the order in which the calls end."""
 
     def __init__(self, model: keras.Model) -> None:
         layers = all_layers(model)
@@ -275,6 +269,7 @@ class _Recorder:
 
 
 def _first_to_differ(model: keras.Model, signature: Signature, sequence: Arrays) -> keras.Operation:
+    """The first operation that fails on single steps, or that gives other values than on the sequence."""
     whole = _Recorder(model)
     with _on_the_cpu(model), intercepting(whole.operations, whole):
         predict(model, signature, batch_of_one(sequence, slice(None)), training=False)
@@ -295,7 +290,7 @@ def _first_to_differ(model: keras.Model, signature: Signature, sequence: Arrays)
 
 
 def _agrees(expected: np.ndarray, steps: list[np.ndarray]) -> bool:
-    """Time is the axis on which the shapes differ. Where there is none, the value must not change."""
+    """Whether the steps match the sequence. Time is the axis where shapes differ; without one, each must."""
     if expected.ndim != steps[0].ndim:
         return False
     axes = [axis for axis, size in enumerate(expected.shape) if size != steps[0].shape[axis]]

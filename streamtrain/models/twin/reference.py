@@ -1,4 +1,4 @@
-"""The actions of a whole episode, worked out with no state, to check a stepping policy against."""
+"""Computes a whole episode's actions without any state, as the reference for checking a policy."""
 
 import keras
 import numpy as np
@@ -11,7 +11,7 @@ from streamtrain.runtime.signature import OutputPort, Signature
 
 
 def expected_actions(model: keras.Model, signature: Signature, raw: Arrays, given: Arrays) -> Arrays:
-    """From the model's `[T, ...]` raw outputs, and the observations and noise of the same steps."""
+    """The actions for `[T, ...]` raw outputs, `given` the observations and noise of the same steps."""
     actions = {}
     for name, head in heads_of(model, signature).items():
         port = head.port
@@ -22,13 +22,13 @@ def expected_actions(model: keras.Model, signature: Signature, raw: Arrays, give
             base = origin.take(given[origin.field])
             base = base if base.dtype == np.float64 else base.astype(np.float32)
             values = values + (base[:, None] if port.chunk else base)
-        actions[name] = _followed(port, values) if port.chunk else values
+        actions[name] = _executed(port, values) if port.chunk else values
         if port.bounds:
             actions[name] = actions[name].clip(*np.array(port.bounds, values.dtype).reshape(2, *port.shape))
     return actions
 
 
-def _followed(port: OutputPort, chunks: np.ndarray) -> np.ndarray:
+def _executed(port: OutputPort, chunks: np.ndarray) -> np.ndarray:
     rows = []
     for step in range(len(chunks)):
         made = [then for then in range(0, step + 1, port.execute) if step - then < port.chunk]

@@ -1,4 +1,4 @@
-"""Runs a sequence model on one step, with the memory of its layers passed in and out."""
+"""Runs a sequence model on one step, with the state of its layers passed in and out."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager

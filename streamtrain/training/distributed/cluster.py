@@ -1,4 +1,4 @@
-"""Workers on several machines: how they find each other, talk, and learn that one has gone."""
+"""Training on several machines: joining the cluster, exchanging messages, and detecting a lost worker."""
 
 import contextlib
 import json
@@ -19,11 +19,11 @@ from streamtrain.training.distributed.rendezvous import await_others, limited_ha
 from streamtrain.training.signals import SignalledError, exception_for, signal_behind
 from streamtrain.training.step import cause_of
 
-_FAREWELL_SECONDS = 20.0  # that a worker which has failed waits for the others to hear why
-_FRAME_BYTES = 2048  # of one shape, so that every message is the same collective operation
-_COLLECTIVE_KEY = 1 << 20  # far from those that strategies count out
-_SLURM_PORTS = range(20_000, 30_000, 16)  # one for each job, with room for several tasks on a node
-_BROKEN = (
+_REPORT_SECONDS = 20.0  # how long a failed worker waits for the others to receive its error
+_FRAME_BYTES = 2048  # messages are sent in frames of this size, so all use the same collective operation
+_COLLECTIVE_KEY = 1 << 20  # far above the keys that strategies assign
+_SLURM_PORTS = range(20_000, 30_000, 16)  # the first port of each job, with room for several tasks on a node
+_CONNECTION_ERRORS = (
     tf.errors.UnavailableError,
     tf.errors.AbortedError,
     tf.errors.CancelledError,
@@ -32,8 +32,8 @@ _BROKEN = (
 
 
 def slurm_config() -> dict[str, Any]:
-    """What TF_CONFIG would say of this task of a Slurm job step."""
-    # Not through SlurmClusterResolver, which sorts the hosts as text, and so puts node10 before node9.
+    """The equivalent of TF_CONFIG for this task of a Slurm job step."""
+    # SlurmClusterResolver is not used, because it sorts the hosts as text and so puts node10 before node9.
     try:
         first = _SLURM_PORTS[int(os.environ["SLURM_JOB_ID"]) % len(_SLURM_PORTS)]
         hosts = slurm_tasks(os.environ["SLURM_STEP_NODELIST"], os.environ["SLURM_STEP_TASKS_PER_NODE"])
@@ -54,10 +54,9 @@ def _joined(config: str) -> tf.distribute.Strategy:
     jobs, task = json.loads(config).values()
     if tensorflow_has_started():
         raise StreamtrainError(
-            "cannot join the cluster, since TensorFlow is in use already. Give Trainer a function "
-            "that builds "
-            "the model; or make a MultiWorkerMirroredStrategy at the start of the program, and give it as "
-            "`distribute`."
+            "cannot join the cluster, since TensorFlow is in use already. Give Trainer a function that "
+            "builds the model; or make a MultiWorkerMirroredStrategy at the start of the program, and give "
+            "it as `distribute`."
         )
     await_others(jobs[task["type"]][task["index"]], _addresses(jobs))
     # gRPC would try to reach the others through a web proxy, if one is set.
@@ -88,12 +87,15 @@ def group_for(strategy: Any) -> WorkerGroup:
 
 
 def _addresses(jobs: dict[str, list[str]]) -> list[str]:
-    """By rank."""
+    """The workers' addresses, in order of rank."""
     return [*jobs.get("chief", ()), *jobs.get("worker", ())]
 
 
 class Cluster(WorkerGroup):
-    """Messages are JSON, and travel as the gradients do. TensorFlow's heartbeats break a wait on the dead."""
+    """The workers of a run on several machines.
+
+    Messages are JSON, sent by collective operations. TensorFlow's heartbeats end a wait for a dead worker.
+    """
 
     def __init__(self, strategy: tf.distribute.MultiWorkerMirroredStrategy) -> None:
         super().__init__(strategy)
@@ -103,14 +105,14 @@ class Cluster(WorkerGroup):
         self.size = len(self._addresses)
         self.rank = (resolver.task_id or 0) + (resolver.task_type == "worker") * len(jobs.get("chief", ()))
         self._device = f"/job:{resolver.task_type}/task:{resolver.task_id}/device:CPU:0"
-        self._has_parted = False
+        self._has_stopped = False
 
     def all_gather(self, value: Any = None) -> list[Any]:
         with self.watching():
             everyone = self._exchange({"value": value})
         for rank, message in enumerate(everyone):
             if "value" not in message:
-                self._has_parted = True
+                self._has_stopped = True
                 if message["signal"]:
                     raise SignalledError(message["signal"])
                 kind = StreamtrainError if message["is_user_error"] else LostWorkerError
@@ -123,7 +125,7 @@ class Cluster(WorkerGroup):
             with self.watching():
                 yield
         except BaseException as error:
-            self._take_leave(error)
+            self._report_failure(error)
             if isinstance(error, SignalledError):
                 raise exception_for(error.number) from None
             raise
@@ -132,33 +134,31 @@ class Cluster(WorkerGroup):
     def watching(self) -> Iterator[None]:
         try:
             yield
-        except _BROKEN as error:
-            self._has_parted = True
+        except _CONNECTION_ERRORS as error:
+            self._has_stopped = True
             raise LostWorkerError(
                 f"another worker has ended or cannot be reached, so {self._name(self.rank)} stops too; that "
                 "one's output may say why. Start all again with --resume, on any number of workers. "
                 f"TensorFlow says: {cause_of(error)}"
             ) from None
 
-    def _take_leave(self, error: BaseException) -> None:
-        if self._has_parted:
+    def _report_failure(self, error: BaseException) -> None:
+        if self._has_stopped:
             return
-        self._has_parted, is_user_error = True, isinstance(error, StreamtrainError)
+        self._has_stopped, is_user_error = True, isinstance(error, StreamtrainError)
         text = str(error) if is_user_error else f"{type(error).__name__}: {error}"
         with contextlib.suppress(tf.errors.OpError):
-            self._exchange(
-                {"error": text, "is_user_error": is_user_error, "signal": signal_behind(error)},
-                _FAREWELL_SECONDS,
-            )
+            message = {"error": text, "is_user_error": is_user_error, "signal": signal_behind(error)}
+            self._exchange(message, _REPORT_SECONDS)
 
     def _name(self, rank: int) -> str:
         return f"{f'worker {rank}' if rank else 'the chief'} ({self._addresses[rank]})"
 
     def _exchange(self, message: dict[str, Any], seconds: float = 0.0) -> list[dict[str, Any]]:
-        """Frames go round until everyone's line has ended. With no `seconds`, the wait has no limit."""
+        """Gather every worker's message, as one line of JSON each. `seconds` is the timeout; 0 for none."""
         text = json.dumps([self.rank, message], separators=(",", ":")).encode() + b"\n"
-        heard = [b""] * self.size
-        while not all(b"\n" in part for part in heard):
+        received = [b""] * self.size
+        while not all(b"\n" in part for part in received):
             frame, text = text[:_FRAME_BYTES].ljust(_FRAME_BYTES), text[_FRAME_BYTES:]
             with tf.device(self._device):
                 frames = tf.raw_ops.CollectiveGatherV2(
@@ -169,6 +169,6 @@ class Cluster(WorkerGroup):
                     ordering_token=[],
                     timeout_seconds=seconds,
                 )
-            heard = [part + row.tobytes() for part, row in zip(heard, frames.numpy(), strict=True)]
-        by_rank = dict(map(json.loads, heard))
+            received = [part + row.tobytes() for part, row in zip(received, frames.numpy(), strict=True)]
+        by_rank = dict(map(json.loads, received))
         return [by_rank[rank] for rank in range(self.size)]

@@ -1,4 +1,4 @@
-"""The devices that an update runs on, and a copy of the model on each."""
+"""Chooses the devices that train, and mirrors the model on them."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -20,13 +20,13 @@ def hide_gpus() -> None:
         tf.config.set_visible_devices([], "GPU")
     except RuntimeError:
         raise StreamtrainError(
-            "`cpu_only` comes too late: TensorFlow has taken up the GPUs already. Give a function that "
+            "`cpu_only` comes too late: TensorFlow has already initialised the GPUs. Give a function that "
             "builds the model, or set CUDA_VISIBLE_DEVICES to nothing before the program starts."
         ) from None
 
 
 def strategy_of(group: WorkerGroup, settings: Settings) -> tf.distribute.Strategy:
-    """That of the crew; or else one over all GPUs, or over the CPU's parts if it has been divided."""
+    """The worker group's strategy if it has one; else one over all GPUs, or over all logical CPUs."""
     if group.strategy is not None:
         return group.strategy
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
@@ -53,7 +53,7 @@ def gpu_count() -> int:
 
 
 def describe(strategy: tf.distribute.Strategy, group: WorkerGroup) -> str:
-    """Nothing for a lone CPU."""
+    """Describe the devices for the run's summary. A single CPU gives an empty string."""
     count, has_gpus = strategy.num_replicas_in_sync, bool(gpu_count())
     if count == 1:
         return "1 GPU" * has_gpus
@@ -65,10 +65,10 @@ def describe(strategy: tf.distribute.Strategy, group: WorkerGroup) -> str:
 def mirrored(model: keras.Model, strategy: tf.distribute.Strategy) -> Iterator[None]:
     """Within the block, each variable of the model has a copy on every device, with the chief's value.
 
-    Keras would have the model built in the strategy's scope. This way any model will do, and all that is
-    derived from it is ordinary.
+    Keras expects the model to be built in the strategy's scope. This works for a model built anywhere, and
+    leaves its copies, such as the twin, undistributed.
     """
-    if strategy is tf.distribute.get_strategy():  # which is no strategy
+    if strategy is tf.distribute.get_strategy():  # the default, for one device
         yield
         return
     with strategy.scope():
@@ -90,8 +90,8 @@ def _offset_seed(draw: Any, *args: Any, **kwargs: Any) -> Any:
     return seed + replica * tf.constant([0, 1 << 40], seed.dtype)
 
 
-def pool_statistics(model: keras.Layer, share: Any) -> None:
-    """Give every device the mean of all devices' moving statistics, by their `share` of the batch."""
+def average_batch_statistics(model: keras.Layer, share: Any) -> None:
+    """Average BatchNormalization's moving statistics over devices, weighted by `share` of the batch."""
     statistics = [
         variable
         for layer in layers_of(model, keras.layers.BatchNormalization)
@@ -100,7 +100,6 @@ def pool_statistics(model: keras.Layer, share: Any) -> None:
     ]
     if statistics:
         parts = [variable.value * tf.cast(share, variable.dtype) for variable in statistics]
-        for variable, value in zip(
-            statistics, tf.distribute.get_replica_context().all_reduce("sum", parts), strict=True
-        ):
+        means = tf.distribute.get_replica_context().all_reduce("sum", parts)
+        for variable, value in zip(statistics, means, strict=True):
             variable.assign(value)
