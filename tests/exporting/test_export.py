@@ -1,3 +1,4 @@
+import functools
 import hashlib
 import json
 import runpy
@@ -8,6 +9,7 @@ import sys
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
@@ -16,6 +18,7 @@ from streamtrain.cli.main import main
 from streamtrain.errors import StreamtrainWarning
 from streamtrain.exporting import graph
 from streamtrain.models.layers.core import Normalize
+from streamtrain.training import saved_models
 from tests.episodes import play, random_episodes, run_command, run_script, write_npz
 
 # Far from zero, so that a lost or rounded mean shows.
@@ -25,40 +28,38 @@ EPISODES = [{**it, "observation": it["observation"] + 300.37} for it in random_e
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    settings = {
-        "workers": 0,
-        "units": 48,
-        "dense": 48,
-        "updates": 20,
-        "checkpoint_every": 10,
-        "keep_checkpoints": 30,
-        "window": 20,
-    }
+    settings = {"workers": 0, "units": 48, "dense": 48, "window": 20, "updates": 20, "epoch_updates": 20}
+    settings |= {"checkpoint_every": 10, "keep_checkpoints": 30}
     return st.Trainer(write_npz(folder / "data", EPISODES), run_dir=folder / "run", **settings).fit()
 
 
 @pytest.fixture(scope="module")
-def litert(run):
-    st.export(run, "litert", run.parent / "litert")
+def command(run):
+    """The result of the real command, run inside the empty folder that it exports to."""
+    (run.parent / "litert").mkdir()
+    return run_command("export", run, "--format", "litert", "--out", ".", cwd=run.parent / "litert")
+
+
+@pytest.fixture(scope="module")
+def litert(run, command):
+    assert command.returncode == 0, command.stderr
     return run.parent / "litert"
 
 
+@functools.cache
+def sequence_model(run):
+    model, spec = keras.saving.load_model(run / "model.keras"), tf.TensorSpec((None, 3))
+    return tf.function(lambda rows: model({"observation": rows[None]})["action"][0], [spec], autograph=False)
+
+
 def by_the_model(run, episode):
-    return keras.saving.load_model(run / "model.keras")({"observation": episode["observation"][None]})[
-        "action"
-    ][0].numpy()
+    return sequence_model(run)(episode["observation"]).numpy()
 
 
-def test_the_command_says_what_it_checked_and_nothing_else(run, tmp_path):
-    (tmp_path / "out").mkdir()
-    result = run_command("export", run, "--format", "litert", "--out", ".", cwd=tmp_path / "out")
-    assert (result.returncode, result.stderr) == (0, "converting to litert, and checking the result\n")
-    assert "210 real steps and 3 reset(s)" in result.stdout
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
-        "policy.json",
-        "policy.tflite",
-        "runner.py",
-    ]
+def test_the_command_says_what_it_checked_and_nothing_else(command, litert):
+    assert (command.returncode, command.stderr) == (0, "converting to litert, and checking the result\n")
+    assert "210 real steps and 3 reset(s)" in command.stdout
+    assert sorted(path.name for path in litert.iterdir()) == ["policy.json", "policy.tflite", "runner.py"]
 
 
 def test_load_policy_carries_state_and_normalises_without_tensorflow(run, litert, tmp_path):
@@ -107,8 +108,13 @@ def test_policies_share_no_state_and_a_rejected_step_changes_none(litert):
     np.testing.assert_array_equal(kept, expected)
 
 
-def test_any_checkpoint_exports(run, tmp_path):
+def test_any_checkpoint_exports_and_its_model_is_loaded_once(run, tmp_path, monkeypatch):
+    loaded, load = [], saved_models.load_model
+    monkeypatch.setattr(
+        saved_models, "load_model", lambda path, *rest: loaded.append(path) or load(path, *rest)
+    )
     assert st.export(run, "onnx", tmp_path / "out", checkpoint=10)["origin"]["update"] == 10
+    assert len(loaded) == 1
     found = play(st.load_policy(tmp_path / "out"), EPISODES[2])
     np.testing.assert_allclose(found, play(st.load_policy(run, checkpoint=10), EPISODES[2]), atol=1e-5)
     assert np.abs(found - by_the_model(run, EPISODES[2])).max() > 0.01
@@ -142,13 +148,13 @@ def test_h5_files_open_in_keras(run, tmp_path):
 
 @pytest.mark.parametrize("lost", ["state", "normalisation"])
 def test_a_faulty_conversion_is_an_error_and_leaves_no_folder(run, tmp_path, monkeypatch, lost):
-    sound = graph._step
+    correct = graph._step
 
     def faulty(twin, given, state, *rest):
         with monkeypatch.context() as patch:
             if lost == "normalisation":
                 patch.setattr(Normalize, "call", lambda layer, inputs: inputs)
-            return sound(twin, given, [part * float(lost != "state") for part in state], *rest)
+            return correct(twin, given, [part * float(lost != "state") for part in state], *rest)
 
     monkeypatch.setattr(graph, "_step", faulty)
     with pytest.raises(st.StreamtrainError, match=r"does not match the model.*'action' differs"):
@@ -164,7 +170,7 @@ def test_a_run_without_its_episodes_is_checked_on_random_inputs(run, tmp_path):
     assert (check["steps"], check["episodes"], check["real"]) == (200, 2, False)
     other = write_npz(tmp_path / "other", [{"observation": np.zeros((5, 4)), "action": np.zeros(5)}])
     with pytest.raises(st.StreamtrainError, match=r"episode_0.*has shape \(4,\)"):
-        st.export(moved, "onnx", tmp_path / "refused", dataset=other)
+        st.export(moved, "onnx", tmp_path / "rejected", dataset=other)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +234,7 @@ def test_the_runner_rejects_a_bad_seed_or_count_of_threads(litert):
     np.testing.assert_array_equal(policy(step)["action"], expected)
 
 
-def test_the_runner_is_sound_python_3_10(litert):
+def test_the_runner_is_valid_python_3_10(litert):
     command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--target-version", "py310"]
     result = subprocess.run([*command, "--select", "F", litert / "runner.py"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
@@ -241,7 +247,15 @@ def test_an_export_is_rolled_out_with_the_definitions_of_its_run(fit, tmp_path):
     ]
     swapped = {"state": "observation[2:4],observation[0:2]"}
     data = write_npz(tmp_path / "data", episodes)
-    run = fit(data, define=swapped, inputs=["state"], memory="none", updates=30, learning_rate=0.05).run_dir
+    run = fit(
+        data,
+        define=swapped,
+        inputs=["state"],
+        memory="none",
+        updates=30,
+        epoch_updates=30,
+        learning_rate=0.05,
+    ).run_dir
     st.export(run, "onnx", tmp_path / "out")
     results = [st.rollout(path, "CartPole-v1", episodes=5, workers=0) for path in (run, tmp_path / "out")]
     assert results[0] == results[1]

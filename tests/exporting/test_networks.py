@@ -7,23 +7,27 @@ from keras import layers
 
 import streamtrain as st
 from streamtrain.cli.main import main
-from tests.episodes import InMemory, play, random_episodes, write_npz
+from tests.episodes import InMemory, random_episodes, write_npz
 
 ON_ROBOTS = ("litert", "onnx")
 
 
-def assert_alike(trainer, episodes, folder, formats=ON_ROBOTS, within=1e-4, **code):
-    reference = st.load_policy(trainer.run_dir, **code)
-    described = {}
+def outputs_of(policy, episodes):
+    """Every output of the policy, at every step of the first two episodes."""
+    steps = []
+    for episode in episodes[:2]:
+        policy.reset(3)
+        steps += [policy(dict(zip(episode, row, strict=True))) for row in zip(*episode.values(), strict=True)]
+    return {port.name: np.stack([step[port.name] for step in steps]) for port in policy.signature.outputs}
+
+
+def assert_alike(trainer, episodes, folder, formats=ON_ROBOTS, **code):
+    expected, described = outputs_of(st.load_policy(trainer.run_dir, **code), episodes), {}
     for kind in formats:
         described[kind] = st.export(trainer.run_dir, kind, folder / kind, dataset=InMemory(episodes), **code)
-        policy = st.load_policy(folder / kind, **code)
-        for port in reference.signature.outputs:
-            for episode in episodes[:2]:
-                policy.reset(3), reference.reset(3)
-                found, expected = (play(it, episode, port.name, reset=False) for it in (policy, reference))
-                assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-                np.testing.assert_allclose(found, expected, rtol=0, atol=within)
+        found = outputs_of(st.load_policy(folder / kind, **code), episodes)
+        for name, values in expected.items():
+            np.testing.assert_allclose(found[name], values, rtol=0, atol=1e-4, strict=True)
     return described
 
 
@@ -36,7 +40,7 @@ def with_labels(episodes):
 
 @pytest.mark.long
 def test_every_head_with_chunks_and_history(fit, tmp_path):
-    episodes = with_labels(random_episodes([30, 25, 20]))
+    episodes = with_labels(random_episodes([105, 95]))
     heads = [f"{head}=action:{head}" for head in ("mse", "l1", "mixture", "flow")]
     trainer = fit(
         episodes,
@@ -44,31 +48,32 @@ def test_every_head_with_chunks_and_history(fit, tmp_path):
         outputs=[*heads, "mode:categorical", "grip:binary"],
         relative_to={"flow": "observation[0:2]"},
         **{"chunk": 4, "execute": 2, "ensemble": 0.1, "history": 3, "layers": 2},
-        **{"flow_units": 16, "flow_blocks": 1, "flow_steps": 3, "updates": 5, "learning_rate": 0.02},
+        **{
+            "flow_units": 16,
+            "flow_blocks": 1,
+            "flow_steps": 2,
+            "updates": 5,
+            "val_fraction": 0,
+            "learning_rate": 0.02,
+        },
     )
     described = assert_alike(trainer, episodes, tmp_path, (*ON_ROBOTS, "savedmodel", "h5"))["litert"]
     assert [(noise["shape"], noise["distribution"]) for noise in described["noise"]] == [
         ([1], "uniform"),
         ([4, 2], "normal"),
     ]
+    assert [described["outputs"][0][key] for key in ("chunk", "execute", "ensemble")] == [4, 2, 0.1]
 
 
 @pytest.mark.long
 def test_cameras_of_every_kind_and_every_dtype(fit, tmp_path):
     rng = np.random.default_rng(0)
-    kinds = (
+    kinds = [
         "bool",
-        "int8",
-        "uint8",
-        "int16",
-        "uint16",
-        "int32",
-        "uint32",
-        "int64",
-        "uint64",
         "float16",
         "float64",
-    )
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    ]
     episodes = [
         {
             "front_rgb": rng.integers(256, size=(9, 40, 30, 3), dtype=np.uint8),
@@ -88,7 +93,7 @@ def test_cameras_of_every_kind_and_every_dtype(fit, tmp_path):
 
 
 @pytest.mark.long
-def test_fields_that_float32_would_blur_keep_their_digits(fit, tmp_path):
+def test_fields_that_float32_is_too_coarse_for_keep_their_digits(fit, tmp_path):
     rng = np.random.default_rng(0)
     episodes = [
         {

@@ -41,21 +41,23 @@ def worst_difference(found, expected):
     return max(np.abs(a - b).max() / max(np.abs(b).max(), 1e-9) for a, b in zip(found, expected, strict=True))
 
 
-@pytest.mark.parametrize("chunk", [0, 8])
 @pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
-def test_own_kernels_match_stock_outputs_and_gradients(kind, chunk, monkeypatch):
+def test_fused_kernels_match_the_outputs_and_gradients_of_keras_with_and_without_xla(kind, monkeypatch):
     used, recur = [], acceleration.recur
     monkeypatch.setattr(acceleration, "recur", lambda *arguments: used.append(1) or recur(*arguments))
     model = network((3,), kind(5, return_sequences=True), kind(4, return_sequences=True))
     batches = [
         np.random.default_rng(1).normal(size=(b, t, 3)).astype("f") for b, t in ((3, 21), (3, 8), (1, 1))
     ]
-    found = gradients(model, accelerated(model, "float32", chunk), *batches)
-    assert len(used) == 2
-    assert worst_difference(found, gradients(model, nullcontext(), *batches)) < 2e-5
+    expected = gradients(model, nullcontext(), *batches)
+    for chunk in (0, 8):
+        used.clear()
+        found = gradients(model, accelerated(model, "float32", chunk), *batches)
+        assert len(used) == 2
+        assert worst_difference(found, expected) < 2e-5
 
 
-def test_unusual_layers_and_gpus_keep_the_stock_kernel(monkeypatch):
+def test_unusual_layers_and_gpus_keep_the_built_in_kernel(monkeypatch):
     monkeypatch.setattr(acceleration, "recur", None)
     batch = np.zeros((1, 3, 3), "f")
     for middle in (
@@ -75,7 +77,7 @@ def test_unusual_layers_and_gpus_keep_the_stock_kernel(monkeypatch):
 
 
 def test_bfloat16_gradients_stay_close_over_many_steps():
-    """A sum of biases' gradients in bfloat16 would stall at 256 terms."""
+    """Summing a bias's gradient in bfloat16 would stall at 256 terms."""
     encoder = keras.Sequential([layers.Conv2D(4, 3, activation="tanh"), layers.Flatten(), layers.Dense(8)])
     model = network(
         (8, 8, 3), PerStep(encoder), layers.Dense(8, "tanh"), layers.LSTM(4, return_sequences=True)

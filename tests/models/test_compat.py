@@ -4,6 +4,7 @@ import ast
 import importlib
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 import keras
@@ -16,7 +17,6 @@ import streamtrain as st
 from streamtrain.models import PerStep, compat
 from streamtrain.models.interception import intercepting
 from streamtrain.models.layers.padding import ignoring_padding, real_steps
-from tests.episodes import run_script
 
 PACKAGE = Path(st.__file__).parent
 CHECKED_PACKAGES = (
@@ -35,7 +35,7 @@ def summing():
     return keras.Sequential([keras.Input((2,)), layers.Dense(1, kernel_initializer="ones")])
 
 
-def test_two_devices_in_a_fresh_process(tmp_path):
+def test_two_devices_in_a_new_process(python):
     """TensorFlow can split the CPU only before it has started, which importing the models must not do."""
     script = """
         from streamtrain.models import compat
@@ -62,7 +62,7 @@ def test_two_devices_in_a_fresh_process(tmp_path):
             tf.function(lambda: strategy.run(lambda: optimizer.apply([-tf.ones((1, 1))], [kernel])))()
             assert kernel.numpy().item() == expected, (skips, kernel.numpy())
     """
-    result = run_script(tmp_path, script)
+    result = python.run("-c", textwrap.dedent(script))
     assert result.returncode == 0, result.stderr
 
 

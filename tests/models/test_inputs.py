@@ -20,6 +20,8 @@ def test_each_field_has_its_own_normalisation(fit):
         [episode],
         normalize={"obs_*": "minmax", "obs_c": "none", "obs_a": "standard", "action": "minmax"},
         val_fraction=0,
+        memory="none",
+        twin=False,
     ).model
     given = {name: rows[None] for name, rows in episode.items() if name != "action"}
     a, b, c = (layer_output(model, f"{name}_normalize", **given)[0] for name in given)
@@ -42,7 +44,7 @@ def test_ids_are_learned_as_categories_and_unseen_ones_are_harmless(fit):
         "dense": 32,
         "updates": 200,
         "learning_rate": 0.02,
-        "epoch_updates": 100,
+        "epoch_updates": 200,
     }
     trainer = fit(episodes, ids="observation", **settings)
     assert trainer.history[-1]["val_action_accuracy"] > 0.9
@@ -64,14 +66,14 @@ def test_a_goal_conditioned_policy_heads_for_the_goal(fit):
         "dense": 32,
         "updates": 300,
         "learning_rate": 0.01,
-        "epoch_updates": 100,
+        "epoch_updates": 300,
     }
     policy = st.load_policy(fit(episodes, goal="observation", window=4, **settings).run_dir)
     action = policy({"observation": [0, 0], "goal/observation": [0.5, -0.5]})["action"]
     np.testing.assert_allclose(action, [0.5, -0.5], atol=0.15)
 
 
-def pictures(rows=16, steps=3):
+def coordinate_images(rows=16, steps=3):
     """Every frame is the same, and its first two channels say where each pixel is."""
     frame = np.stack([*np.mgrid[:20, :20] * 5.0 + 60, np.full((20, 20), 100.0)], axis=-1)
     return np.broadcast_to(frame, (rows, steps, 20, 20, 3)).astype(np.float32)
@@ -79,7 +81,7 @@ def pictures(rows=16, steps=3):
 
 @pytest.mark.parametrize(("size", "shift", "jitter"), [(20, 3, 0), (14, 0, 0), (20, 0, 0.3)])
 def test_augmentation_differs_between_windows_but_not_within_one(size, shift, jitter):
-    frames, layer = pictures(), Augment((size, size), shift, jitter, [True, False])
+    frames, layer = coordinate_images(), Augment((size, size), shift, jitter, [True, False])
     colour, depth = (part.numpy() for part in layer([frames, frames[..., :1]], training=True))
     assert colour.shape == (16, 3, size, size, 3)
     assert (colour == colour[:, :1]).all()
@@ -107,7 +109,7 @@ def camera_episodes(count=3, length=6):
 
 def test_augmentation_is_for_training_only(fit):
     episodes = camera_episodes()
-    trainer = fit(episodes, shift=2, crop=0.8, jitter=0.2, goal="front_rgb")
+    trainer = fit(episodes, shift=2, crop=0.8, jitter=0.2, goal="front_rgb", memory="none")
     episode = episodes[0] | {"goal/front_rgb": episodes[1]["front_rgb"]}
     policy = st.load_policy(trainer.run_dir)
     np.testing.assert_array_equal(play(policy, episode), play(policy, episode))
@@ -125,10 +127,10 @@ def test_augmentation_that_a_model_would_ignore_is_rejected(fit):
         fit(camera_episodes(), model, shift=2)
 
 
-@pytest.mark.parametrize("channels_first", [False, True])
-def test_the_next_image_can_be_a_label(fit, channels_first):
-    episodes = camera_episodes()
-    for episode in episodes * channels_first:
-        episode["front_rgb"] = np.moveaxis(episode["front_rgb"], -1, 1)
-    run = fit(episodes, outputs=["action", "next=front_rgb@1"]).run_dir
-    assert play(st.load_policy(run), episodes[0], "next").shape == episodes[0]["front_rgb"].shape
+def test_the_next_image_can_be_a_label_with_channels_last_or_first(fit):
+    episodes = [it | {"planes": np.moveaxis(it["front_rgb"], -1, 1)} for it in camera_episodes()]
+    outputs = ["action", "next_front_rgb=front_rgb@1", "next_planes=planes@1"]
+    run = fit(episodes, inputs=["front_rgb", "planes"], outputs=outputs, image_size=12, memory="none").run_dir
+    policy = st.load_policy(run)
+    for name in ("front_rgb", "planes"):
+        assert play(policy, episodes[0], f"next_{name}").shape == episodes[0][name].shape

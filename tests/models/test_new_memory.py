@@ -8,7 +8,7 @@ import streamtrain as st
 from streamtrain.models import FrameHistory
 from streamtrain.models.twin import parity
 from streamtrain.models.twin.model import TwinPolicy
-from tests.episodes import InMemory, play, random_episodes
+from tests.episodes import InMemory, fit_briefly, play, random_episodes
 from tests.models.toy_memory import MovingMean
 
 EPISODES = random_episodes([12, 9, 7])  # all far shorter than the cache
@@ -29,10 +29,7 @@ def model_with(layer):
 
 @pytest.fixture(scope="module")
 def trainer(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("memory") / "run"
-    trainer = st.Trainer(InMemory(EPISODES), model_with(MovingMean()), run_dir=folder, workers=0, epochs=1)
-    trainer.fit()
-    return trainer
+    return fit_briefly(EPISODES, model_with(MovingMean()), run_dir=tmp_path_factory.mktemp("run"))
 
 
 @pytest.mark.parametrize("kind", ["litert", "onnx"])

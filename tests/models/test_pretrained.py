@@ -1,5 +1,6 @@
 import json
 import shutil
+import textwrap
 
 import keras
 import numpy as np
@@ -9,7 +10,7 @@ import streamtrain as st
 from streamtrain.cli.main import main
 from streamtrain.models.compat import all_layers
 from streamtrain.models.layers.pretrained import Pretrained, load_encoder
-from tests.episodes import play, run_script, write_npz
+from tests.episodes import play, write_npz
 
 
 @pytest.fixture
@@ -44,7 +45,9 @@ def two_cameras(count=4, length=40):
 def test_a_backbone_from_a_file_is_frozen_or_tuned_and_travels_with_the_run(fit, backbone, finetune):
     before = keras.saving.load_model(backbone).get_weights()
     episodes = two_cameras(length=5)
-    trainer = fit(episodes, encoder=backbone, finetune=finetune, updates=3, shift=1)
+    trainer = fit(
+        episodes, encoder=backbone, finetune=finetune, updates=3, shift=1, memory="none", val_fraction=0
+    )
     backbone.unlink()
     policy = st.load_policy(trainer.run_dir)
     (encoder,) = (layer for layer in all_layers(policy._twin) if isinstance(layer, Pretrained))
@@ -55,20 +58,8 @@ def test_a_backbone_from_a_file_is_frozen_or_tuned_and_travels_with_the_run(fit,
 
 
 def embed(data, backbone, out, *more):
-    return main(
-        [
-            "embed",
-            "--episodes-dir",
-            str(data),
-            "--encoder",
-            str(backbone),
-            "--out",
-            str(out),
-            "--image-size",
-            "32",
-            *more,
-        ]
-    )
+    flags = ["--episodes-dir", data, "--encoder", backbone, "--out", out, "--image-size", 32, *more]
+    return main(["embed", *map(str, flags)])
 
 
 def test_a_policy_trained_on_embeddings_takes_images(fit, backbone, tmp_path):
@@ -77,7 +68,7 @@ def test_a_policy_trained_on_embeddings_takes_images(fit, backbone, tmp_path):
     features = st.open_dataset(out)["episode_0.npz"]
     assert features["obs/front"].shape == (40, 4 * 4 * 4)
     np.testing.assert_array_equal(features["action"], episodes[0]["action"])
-    trainer = fit(out, updates=3, history=2)
+    trainer = fit(out, updates=3, history=2, memory="none")
     given = {name.replace("/", "_"): rows[None] for name, rows in features.items() if name != "action"}
     expected = trainer.model(given)["action"][0]
     shutil.rmtree(out)
@@ -88,20 +79,20 @@ def test_a_policy_trained_on_embeddings_takes_images(fit, backbone, tmp_path):
 
 
 @pytest.mark.long
-def test_embedding_goes_on_where_it_was_killed_and_redoes_what_has_changed(backbone, tmp_path, capsys):
+def test_embedding_resumes_where_it_was_killed_and_redoes_what_has_changed(
+    backbone, python, tmp_path, capsys
+):
     episodes, out = two_cameras(), tmp_path / "embedded"
     data = write_npz(tmp_path / "demos", episodes)
-    killed = run_script(
-        tmp_path,
-        f"""
+    script = f"""
         import os
         from streamtrain.cli.main import main
         from streamtrain.storage import atomic
         count = iter(range(9))
         atomic.flush = lambda path: path.suffix == ".npz" and next(count) == 2 and os.kill(os.getpid(), 9)
         main("embed --episodes-dir {data} --encoder {backbone} --out {out} --image-size 32".split())
-        """,
-    )
+    """
+    killed = python.run("-c", textwrap.dedent(script))
     assert killed.returncode == -9, killed.stderr
     with pytest.raises(st.StreamtrainError, match="not complete"):
         st.open_dataset(out)
@@ -132,7 +123,7 @@ def test_bad_encoders_are_rejected_by_name(tmp_path):
 
 
 @pytest.mark.long
-def test_a_preset_brings_its_scaling_and_its_run_needs_no_keras_hub(fit, tmp_path):
+def test_a_preset_brings_its_scaling_and_its_run_needs_no_keras_hub(fit, python, tmp_path):
     hub = pytest.importorskip("keras_hub", exc_type=ImportError)
     backbone = hub.models.ResNetBackbone(
         [64], [3], [64, 8], [1, 1], [1, 2], "basic_block", image_shape=(None, None, 3)
@@ -146,9 +137,7 @@ def test_a_preset_brings_its_scaling_and_its_run_needs_no_keras_hub(fit, tmp_pat
     frames = np.moveaxis(episodes[0]["obs/wrist"], 1, -1).astype(np.float32)
     encoder = load_encoder(str(tmp_path / "preset"), False)
     np.testing.assert_allclose(encoder(frames), np.reshape(backbone(converter(frames)), (5, -1)), atol=1e-5)
-    run = fit(episodes, encoder=tmp_path / "preset").run_dir
-    loaded = run_script(
-        tmp_path,
-        f"import sys, streamtrain as st; sys.modules['keras_hub'] = None; st.load_policy({str(run)!r})",
-    )
+    run = fit(episodes, encoder=tmp_path / "preset", inputs=["obs/wrist"], memory="none").run_dir
+    script = f"import sys, streamtrain as st; sys.modules['keras_hub'] = None; st.load_policy({str(run)!r})"
+    loaded = python.run("-c", script)
     assert loaded.returncode == 0, loaded.stderr

@@ -6,9 +6,11 @@ from keras import layers
 
 import streamtrain as st
 from streamtrain.models import FrameHistory
+from streamtrain.models.binding import own_signature
 from streamtrain.models.saving import save_model
 from streamtrain.models.twin import parity
 from streamtrain.models.twin.model import TwinPolicy
+from tests.episodes import play
 
 
 def model_of(body, shape=(3,)):
@@ -79,11 +81,8 @@ def test_the_twin_matches_the_model_and_repeats_after_a_reset(kind):
     policy = TwinPolicy(st.stateful_twin(model))
     a, b = np.random.default_rng(1).normal(size=(2, 20, *shape)).astype(np.float32)
     a[[0, 4, 5]] = 0
-    played = []
-    for episode in (a, b, a):
-        policy.reset()
-        played.append(np.stack([policy({"x": step})["y"] for step in episode]))
-        np.testing.assert_allclose(played[-1], model(episode[None])["y"][0], atol=1e-5)
+    played = [play(policy, {"x": episode}, "y") for episode in (a, b, a)]
+    np.testing.assert_allclose(played[:2], model(np.stack([a, b]))["y"], atol=1e-5)
     np.testing.assert_array_equal(played[0], played[2])
 
 
@@ -135,6 +134,11 @@ def test_frame_history_repeats_the_first_frame():
     assert stacked_steps[0].numpy().tolist() == [[1, 1, 1], [1, 1, 2], [1, 2, 3], [2, 3, 4]]
 
 
+@pytest.fixture(scope="module")
+def policy():
+    return TwinPolicy(st.stateful_twin(model_of(lambda x: layers.GRU(2, return_sequences=True)(x))))
+
+
 @pytest.mark.parametrize(
     ("observation", "message"),
     [
@@ -144,8 +148,8 @@ def test_frame_history_repeats_the_first_frame():
         (np.zeros(3), "takes a dict"),
     ],
 )
-def test_a_rejected_observation_leaves_the_state_untouched(observation, message):
-    policy = TwinPolicy(st.stateful_twin(model_of(lambda x: layers.GRU(2, return_sequences=True)(x))))
+def test_a_rejected_observation_leaves_the_state_untouched(policy, observation, message):
+    policy.reset()
     good = {"x": [1, 2, 3]}
     expected = [policy(good)["y"] for _ in range(2)]
     policy.reset()
@@ -159,7 +163,8 @@ def test_the_check_never_asks_for_cudnn_whose_products_may_have_fewer_digits():
     inputs = keras.Input((None, 3), name="observation")
     memory = keras.layers.LSTM(2, return_sequences=True)
     model = keras.Model(inputs, memory(inputs))
-    signature = st.stateful_twin(model).signature
+    signature = own_signature(model)
     memory.use_cudnn = True  # which raises where there is no cuDNN
-    parity.raw_outputs(model, signature, [{"observation": np.ones((4, 3), np.float32)}])
+    for steps in (4, 100):  # eagerly, and traced
+        parity.raw_outputs(model, signature, [{"observation": np.ones((steps, 3), np.float32)}])
     assert memory.use_cudnn is True
