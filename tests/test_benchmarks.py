@@ -49,6 +49,20 @@ def run(fork_servers, tmp_path, monkeypatch, capsys):
     return run
 
 
+def test_demos_that_are_already_in_the_folder_are_not_recorded_again(tmp_path):
+    def record(name, count):
+        folder = record_demos(tmp_path / name, gymnasium.make("CartPole-v1"), lambda *_: 0, count, noise=0.5)
+        return [episode["observation"].tolist() for episode in st.open_dataset(folder)]
+
+    record("extended", 2)
+    assert record("extended", 3) == record("extended", 3) == record("fresh", 3)
+
+
+def test_seed_is_not_accepted_as_an_abbreviation_of_seeds():
+    with pytest.raises(SystemExit):
+        study_parser(None).parse_args(["--seed", "1"])
+
+
 def assert_all_deliver_the_same(folder, loaders):
     results = json.loads((folder / "throughput.json").read_text())
     for workload in results["workloads"].values():
@@ -121,17 +135,3 @@ def test_the_latency_benchmark_times_every_runtime(run):
     results = json.loads(run("latency.py", *flags))["latency"]
     assert {"model.predict", "tf.function", "LiteRT", "ONNX Runtime"} < set(results)
     assert all(0 < row["median_ms"] <= row["p99_ms"] for row in results.values())
-
-
-def test_demos_that_are_already_in_the_folder_are_not_recorded_again(tmp_path):
-    def record(name, count):
-        folder = record_demos(tmp_path / name, gymnasium.make("CartPole-v1"), lambda *_: 0, count, noise=0.5)
-        return [episode["observation"].tolist() for episode in st.open_dataset(folder)]
-
-    record("extended", 2)
-    assert record("extended", 3) == record("extended", 3) == record("fresh", 3)
-
-
-def test_seed_is_not_accepted_as_an_abbreviation_of_seeds():
-    with pytest.raises(SystemExit):
-        study_parser(None).parse_args(["--seed", "1"])

@@ -17,6 +17,7 @@ from streamtrain.cli.flags import given_settings
 from streamtrain.cli.main import main, parser_of
 from streamtrain.settings.config_file import read_config
 from streamtrain.settings.definitions import Settings
+from streamtrain.settings.options import flag
 from tests.episodes import write_npz
 from tests.formats.writers import write_aloha, write_rlbench, write_robomimic
 
@@ -30,8 +31,9 @@ PLACEHOLDERS = {
     "hf://timm/resnet18.a1_in1k": "encoder.keras",
     "/shared/reach": "mirror",
 }
-SMALL = {"memory": "none", "units": 4, "dense": 4, "workers": 0}
-SMALL_FLAGS = " ".join(f"--{name} {value}" for name, value in SMALL.items())
+# Tracing the update takes most of the time, and a small network with SGD has the least to trace.
+SMALL = {"memory": "none", "units": 4, "dense": 0, "image_size": 8, "optimizer": "sgd", "workers": 0}
+SMALL_FLAGS = " ".join(f"{flag(name)} {value}" for name, value in SMALL.items())
 ONLINE = f"{SMALL_FLAGS} --steps 60 --rollout-episodes 1 --rollout-at 0 --horizon 20"
 # Appended to each command, so that it takes seconds.
 SHORTENING_FLAGS = {

@@ -53,6 +53,8 @@ def test_the_blueprint_example_takes_cameras(tmp_path):
     for number in range(2):
         write_aloha(tmp_path / "data" / f"episode_{number}.hdf5", seed=number)
     model = f"{EXAMPLES}/own_model.py:residual_gru"
-    run = st.Trainer(tmp_path / "data", model, run_dir=tmp_path / "run", epochs=1, workers=0).fit()
+    run = st.Trainer(
+        tmp_path / "data", model, run_dir=tmp_path / "run", epochs=1, workers=0, optimizer="sgd"
+    ).fit()
     step = {name: rows[0] for name, rows in st.open_dataset(tmp_path / "data")[0].items()}
     assert np.isfinite(st.load_policy(run)(step)["action"]).all()
