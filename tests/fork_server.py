@@ -29,6 +29,7 @@ class ForkServer(contextlib.AbstractContextManager):
             stdout=subprocess.PIPE,
             text=True,
         )
+        self._server.wait()  # it detaches, and keeps both pipes
 
     def __exit__(self, *error):
         self._server.communicate()
@@ -106,6 +107,8 @@ class Process(contextlib.AbstractContextManager):
 
 def _serve():
     """Answer requests until standard input closes. Returns only in a fork, with the request to run."""
+    if os.fork():  # as a child of pytest, the server would count towards the memory of runs trained there
+        sys.exit()
     gc.disable()
     import streamtrain.models  # noqa: F401
 

@@ -1,4 +1,4 @@
-"""What the first release stored. Every later one must open it whole.
+"""Runs, exports and episodes from the first release, which every later release must open and resume.
 
 Both fixture folders hold format version 1, as written by that release. Never rewrite them.
 """
@@ -40,7 +40,7 @@ def extra(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "checkpoint"), [("run", None), ("run", 2), ("litert", None), ("onnx", None)]
 )
-def test_a_policy_acts_as_it_did(stored, name, checkpoint):
+def test_a_policy_acts_as_when_it_was_stored(stored, name, checkpoint):
     policy = st.load_policy(stored / name, checkpoint=checkpoint, seed=0)
     actions = play(policy, st.open_dataset(stored / "episodes")[0], reset=False)
     np.testing.assert_allclose(actions, json.loads((stored / "actions.json").read_text()), atol=1e-4)
@@ -58,7 +58,7 @@ def test_a_policy_acts_as_it_did(stored, name, checkpoint):
         ("savedmodel", None),
     ],
 )
-def test_an_image_or_online_policy_acts_as_it_did(extra, name, checkpoint):
+def test_an_image_or_online_policy_acts_as_when_it_was_stored(extra, name, checkpoint):
     observations = json.loads((extra / "observations.json").read_text())
     episode = observations.get(name) or st.open_dataset(extra / "episodes")[0]
     actions = play(st.load_policy(extra / name, checkpoint=checkpoint, seed=0), episode, reset=False)
@@ -66,7 +66,7 @@ def test_an_image_or_online_policy_acts_as_it_did(extra, name, checkpoint):
 
 
 @pytest.mark.parametrize("name", ["run", "dqn"])
-def test_a_run_trains_on(stored, name):
+def test_a_run_resumes(stored, name):
     before, shared = read_csv(stored / name / "history.csv"), {"run_dir": stored / name, "resume": True}
     if name == "run":
         st.Trainer(stored / "episodes", epochs=3, **shared).fit()
@@ -77,7 +77,7 @@ def test_a_run_trains_on(stored, name):
 
 
 @pytest.mark.parametrize("name", ["images", "embedded", "ppo", "dagger"])
-def test_an_image_or_online_run_trains_on(extra, name):
+def test_an_image_or_online_run_resumes(extra, name):
     before, shared = read_csv(extra / name / "history.csv"), {"run_dir": extra / name, "resume": True}
     steps = int(before[-1]["steps"]) + 1
     if name == "ppo":

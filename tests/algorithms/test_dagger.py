@@ -5,7 +5,7 @@ import streamtrain as st
 from streamtrain.envs import cartpole
 from streamtrain.storage.tables import read_csv
 from tests.algorithms.toy_envs import QUICK, Aim, Echo, aim_expert, history, score
-from tests.processes import memory_over_time, own_pages, start_command
+from tests.processes import memory_over_time, own_pages
 
 
 @pytest.mark.long
@@ -31,7 +31,7 @@ def test_demonstrations_are_trained_on_beside_the_collected_episodes(tmp_path):
     settings = {"episodes": 1, "memory": "none", "learning_rate": 0.02, "dataset": tmp_path / "demos"}
     assert score(st.dagger(Aim, aim_expert, run_dir=tmp_path / "run", **QUICK | settings), Aim) > -0.8
     with pytest.raises(st.StreamtrainError, match="no field 'observation'"):
-        st.dagger(Echo, lambda shown: shown, run_dir=tmp_path / "refused", **QUICK | settings)
+        st.dagger(Echo, lambda shown: shown, run_dir=tmp_path / "rejected", **QUICK | settings)
 
 
 WIDE = """
@@ -49,11 +49,13 @@ def expert(observation):
 
 
 @pytest.mark.long
-def test_memory_stays_flat_while_the_episodes_pile_up_on_disk(tmp_path):
+def test_memory_stays_flat_while_the_episodes_accumulate_on_disk(python, tmp_path):
     (tmp_path / "wide.py").write_text(WIDE)
     flags = "--env wide.py:Wide --expert wide.py:expert --horizon 50 --steps 10000 --round-steps 250"
     flags += " --round-updates 5 --batch-size 4 --memory none --dense 4 --rollout-at 0 --rollout-episodes 1"
-    with start_command("dagger", *flags.split(), "--workers", 1, "--run-dir", "run", cwd=tmp_path) as process:
+    with python.start_command(
+        "dagger", *flags.split(), "--workers", 1, "--run-dir", "run", cwd=tmp_path
+    ) as process:
         samples, _, errors = memory_over_time(
             process,
             lambda part: own_pages(part) * (5 <= len(read_csv(tmp_path / "run" / "history.csv")) < 38),

@@ -17,7 +17,7 @@ from streamtrain.training.objective import REAL, TARGET
 from tests.algorithms.toy_envs import QUICK, Echo, history, score
 
 
-def test_targets_are_the_lagging_value_of_the_present_choice():
+def test_targets_are_the_target_networks_value_of_the_online_networks_choice():
     keras.utils.set_random_seed(0)
     x = keras.Input((None, 2), name="observation")
     model = keras.Model(x, {"action": keras.layers.GRU(3, return_sequences=True)(x)})
@@ -29,7 +29,7 @@ def test_targets_are_the_lagging_value_of_the_present_choice():
         rng.normal(size=(3, 5)),
         rng.integers(3, size=(3, 5)),
     )
-    # Terminated, with its final row; truncated, with its final row; and a demo that terminates with none.
+    # Three episodes: terminated, truncated, and a terminated demo that has no final observation.
     real, terminated = np.arange(5) < np.array([[4], [5], [3]]), np.zeros((3, 5), bool)
     terminated[[0, 2], 2] = True
     batch = {
@@ -40,20 +40,20 @@ def test_targets_are_the_lagging_value_of_the_present_choice():
     }
     batch |= {REAL: real, TARGET: real & (np.arange(5) >= 1)}
     terms, _ = objective({name: tf.constant(values) for name, values in batch.items()}, training=True)
-    now, lagging = (network(observations)["action"].numpy() for network in (model, objective.target))
+    online, target = (network(observations)["action"].numpy() for network in (model, objective.target))
     places = [(0, 1), (0, 2), (1, 1), (1, 2), (1, 3), (2, 1), (2, 2)]
     expected = [
-        rewards[row, t] + (0 if terminated[row, t] else 0.9 * lagging[row, t + 1, now[row, t + 1].argmax()])
+        rewards[row, t] + (0 if terminated[row, t] else 0.9 * target[row, t + 1, online[row, t + 1].argmax()])
         for row, t in places
     ]
-    assert (now.argmax(-1) != lagging.argmax(-1))[1, 2:].any()
+    assert (online.argmax(-1) != target.argmax(-1))[1, 2:].any()
     np.testing.assert_allclose(terms["q_target"].values, expected, atol=1e-6)
     np.testing.assert_allclose(
-        terms["q_value"].values, [now[row, t, actions[row, t]] for row, t in places], atol=1e-6
+        terms["q_value"].values, [online[row, t, actions[row, t]] for row, t in places], atol=1e-6
     )
 
 
-def test_traces_give_every_step_alike_with_its_burn_in_and_the_row_after():
+def test_traces_sample_every_step_equally_with_its_burn_in_and_next_observation():
     lengths = {"short": 2, "long": 20, "demonstration 0": 6}
     counts = {key: np.zeros(steps + 1) for key, steps in lengths.items()}
     for segment in Traces(lengths, window=4, lead=3, final=True).draw(37_000, np.random.default_rng(0)):
@@ -139,9 +139,9 @@ def test_the_replay_is_bounded_and_demonstrations_teach_by_themselves(tmp_path):
 def test_the_workflow_example_covers_its_graph(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["workflow_graph.py", str(run := tmp_path / "run")])
     runpy.run_path(Path(__file__).parents[2] / "examples" / "workflow_graph.py", run_name="__main__")
-    *_, stop, way = capsys.readouterr().out.splitlines()
+    *_, stop, path = capsys.readouterr().out.splitlines()
     assert "full coverage" in stop or "saturation" in stop
-    assert way.startswith("start") and way.endswith("ordered")
+    assert path.startswith("start") and path.endswith("ordered")
     first, *_, last = history(run)
     assert last["paths"] > first["paths"] and last["steps"] < 20_000
     assert st.load_policy(run, checkpoint="skilled")({"observation": 0})["action"] in range(14)

@@ -28,12 +28,12 @@ def test_gae_is_the_weighted_mean_of_all_n_step_advantages(terminated):
     np.testing.assert_allclose(advantages(rewards, values, terminated, discount, decay), expected)
 
 
-@pytest.mark.parametrize("terminates", [False, True])
-def test_the_stored_targets_look_beyond_a_truncation_only(tmp_path, terminates):
-    settings = FAST | {"gae_lambda": 1, "steps": 2400, "env_options": {"terminates": terminates}}
+@pytest.mark.parametrize(("terminates", "steps"), [(False, 1200), (True, 480)])
+def test_value_targets_bootstrap_after_a_truncation_only(tmp_path, terminates, steps):
+    settings = FAST | {"gae_lambda": 1, "steps": steps, "env_options": {"terminates": terminates}}
     run = st.ppo(Endless, run_dir=tmp_path / "run", **settings)
     episodes = list(st.open_dataset(run / "replay"))
-    assert len(episodes) == 80  # the latest round alone
+    assert len(episodes) == 80  # only the latest round is kept
     beyond = np.array([it["value_target"][-1] - it["reward"][-1] for it in episodes])
     assert (beyond == 0).all() if terminates else (beyond > 0.8).all()
 
@@ -47,7 +47,7 @@ def test_masked_actions_are_never_taken_and_the_best_legal_one_is_learned(tmp_pa
 
     first = FirstUpdates()
     run = st.ppo(masked_echo, run_dir=tmp_path / "run", steps=4000, callbacks=[first], **FAST)
-    assert max(first.divergences) < 1e-9  # what is learned from is what acted
+    assert max(first.divergences) < 1e-9  # each round trains the policy that collected it
     assert history(run)[0]["entropy"] == pytest.approx((np.log(3) + np.log(4)) / 2, abs=0.1)
     st.export(run, "litert", tmp_path / "litert")
     for policy in (st.load_policy(run), st.load_policy(tmp_path / "litert")):
@@ -64,7 +64,7 @@ def test_continuous_actions_are_learned_with_memory_and_stay_in_bounds(tmp_path)
     assert action in Aim.action_space
 
 
-def test_it_starts_from_a_clone_or_not_at_all(tmp_path, fit):
+def test_it_starts_from_a_cloned_policy_and_rejects_one_that_does_not_fit(tmp_path, fit):
     st.collect(Aim, tmp_path / "demos", expert=aim_expert, episodes=30, workers=0)
     clone = fit(
         tmp_path / "demos", outputs=["arm=action"], memory="none", updates=100, learning_rate=0.02
@@ -80,5 +80,5 @@ def test_it_starts_from_a_clone_or_not_at_all(tmp_path, fit):
         (Endless, {"init_from": clone}, "the policy takes observation/"),
     ):
         with pytest.raises(st.StreamtrainError, match=message):
-            st.ppo(env, run_dir=tmp_path / "refused", **settings | changes)
-    assert not (tmp_path / "refused").exists()
+            st.ppo(env, run_dir=tmp_path / "rejected", **settings | changes)
+    assert not (tmp_path / "rejected").exists()

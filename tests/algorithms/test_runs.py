@@ -1,4 +1,4 @@
-"""What the algorithms share with `fit`."""
+"""What online training shares with `fit`: resuming, signals, callbacks, input checks and networks."""
 
 import json
 import signal
@@ -13,7 +13,7 @@ from streamtrain.cli.main import main
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
 from tests.algorithms.toy_envs import QUICK, Aim, Echo, aim_expert, history
-from tests.processes import start_command, wait_until
+from tests.processes import wait_until
 
 SMALL = QUICK | {"memory": "none", "round_steps": 30, "steps": 300, "checkpoint_every": 7}
 CASES = {
@@ -58,20 +58,15 @@ def test_a_run_that_fails_and_is_resumed_with_other_workers_ends_the_same(tmp_pa
 
 
 @pytest.mark.long
-def test_ctrl_c_saves_model_and_replay_and_the_command_goes_on(tmp_path, capsys):
+def test_ctrl_c_saves_model_and_replay_and_the_command_resumes(python, tmp_path, capsys):
     run, config = tmp_path / "run", tmp_path / "dqn.yaml"
     config.write_text("env: CartPole-v1\nlearn-after: 0\nunits: 8\nmemory: none\nrollout_episodes: 2\n")
-    with start_command("dqn", "--config", config, "--run-dir", run, "--steps", 10**7) as process:
-        try:
-            wait_until(
-                lambda: len(list(run.glob("replay/episode_*"))) >= 30 or process.poll() is not None, 240
-            )
-            process.send_signal(signal.SIGINT)
-            said = "".join(process.communicate(timeout=240))
-        finally:
-            process.kill()
-    assert process.returncode == 130 and f"streamtrain dqn --resume --run-dir {run}" in said, said
-    assert "loss nan" not in said
+    with python.start_command("dqn", "--config", config, "--run-dir", run, "--steps", 10**7) as process:
+        wait_until(lambda: len(list(run.glob("replay/episode_*"))) >= 30 or process.poll() is not None, 240)
+        process.send_signal(signal.SIGINT)
+        output = "".join(process.communicate(timeout=240))
+    assert process.returncode == 130 and f"streamtrain dqn --resume --run-dir {run}" in output, output
+    assert "loss nan" not in output
     counters = json.loads((run / "run.json").read_text())["counters"]
     kept = {path: path.read_bytes() for path in (run / "replay").iterdir()}
     assert len(kept) == counters["episodes"] and counters["update"] > 0
@@ -86,7 +81,7 @@ def test_ctrl_c_saves_model_and_replay_and_the_command_goes_on(tmp_path, capsys)
     assert st.export(run, "onnx", tmp_path / "onnx")["check"]["real"]
 
 
-def test_callbacks_steer_the_run(tmp_path):
+def test_callbacks_control_the_run(tmp_path):
     class Steering(Callback):
         columns = ("seen",)
         begun = seen = 0
@@ -143,7 +138,7 @@ def test_bad_input_is_rejected_before_a_folder_is_made(tmp_path, monkeypatch, ar
 
 
 class Lamps(gymnasium.Env):
-    """A camera shows which of two lamps is lit, and a dial one of three numbers. Each pays if it is named."""
+    """A camera shows which of two lamps is lit, and a dial one of three numbers. Naming each earns 1."""
 
     observation_space = gymnasium.spaces.Dict(
         camera=gymnasium.spaces.Box(0, 255, (16, 16, 3), np.uint8), dial=gymnasium.spaces.Discrete(3)
@@ -172,7 +167,7 @@ def own_network(blueprint):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["ppo", "dagger"])
-def test_cameras_and_several_choices_are_learned_by_the_default_network_and_by_your_own(tmp_path, name):
+def test_cameras_and_multi_discrete_actions_are_learned_by_default_and_custom_networks(tmp_path, name):
     settings = QUICK | {"memory": "none", "round_steps": 100, "steps": 600, "window": 1, "batch_size": 50}
     settings |= {
         "ppo": {"steps": 1500, "units": 16},

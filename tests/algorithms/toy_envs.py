@@ -11,7 +11,7 @@ QUICK = {"workers": 0, "units": 16, "dense": 16, "rollout_episodes": 2, "rollout
 
 
 class Echo(gymnasium.Env):
-    """Six steps; each shows a number from 0 to 2, and pays for naming it. Action 3 pays more, where legal."""
+    """Six steps that each show a number from 0 to 2. Repeating it earns 1; action 3 earns 2 where legal."""
 
     observation_space = Discrete(3)
     action_space = Discrete(4, dtype=np.int32)
@@ -45,7 +45,7 @@ def masked_echo():
 
 
 class Aim(gymnasium.Env):
-    """Four steps, each with a target of its own. The best action for the highest ones is out of bounds."""
+    """Four steps that each show a target to match. The highest targets lie outside the action space."""
 
     observation_space = gymnasium.spaces.Dict({"target": Box(8, 13, (1,)), "idle": Box(-1, 1, (2,))})
     action_space = Box(8, 12, (1,))
@@ -70,7 +70,7 @@ def aim_expert(observation):
 
 
 class Endless(gymnasium.Env):
-    """One state that pays 1 a step. After three steps it is cut off, or else it ends."""
+    """Earns 1 plus the action at each step. After three steps it is truncated, or terminated if so set."""
 
     observation_space = Box(0, 1, (1,))
     action_space = Discrete(2)
@@ -100,5 +100,5 @@ def history(run):
     ]
 
 
-def score(run, env, figure="mean_return"):
-    return st.rollout(run, env, episodes=40, workers=0)[figure]
+def score(run, env, metric="mean_return"):
+    return st.rollout(run, env, episodes=40, workers=0)[metric]

@@ -11,7 +11,6 @@ import pytest
 import streamtrain as st
 from streamtrain.storage.tables import read_csv
 from tests.episodes import play, random_episodes, run_command, run_without_tensorflow, write_npz
-from tests.formats.writers import write_rlbench, write_robomimic
 
 SMALL = ["--memory", "gru", "--units", 4, "--dense", 4, "--epochs", 2]
 
@@ -41,16 +40,8 @@ def test_a_run_repeats_from_its_saved_settings_and_shows_a_bar_on_a_terminal(tra
     folder, _ = trained
     assert json.loads((folder / "run" / "run.json").read_text())["settings"]["seed"] == 3
     ours, theirs = pty.openpty()
-    command = [
-        sys.executable,
-        "-m",
-        "streamtrain",
-        "fit",
-        "--config",
-        folder / "run" / "config.yaml",
-        "--workers",
-        "0",
-    ]
+    command = [sys.executable, "-m", "streamtrain", "fit", "--config", folder / "run" / "config.yaml"]
+    command += ["--workers", "0"]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
     with subprocess.Popen(command, cwd=tmp_path, stdout=theirs, stderr=theirs, env=environment) as process:
         os.close(theirs)
@@ -61,13 +52,13 @@ def test_a_run_repeats_from_its_saved_settings_and_shows_a_bar_on_a_terminal(tra
     assert process.returncode == 0
     assert "━".encode() in screen and b"data wait" in screen
     assert b"\n          " in screen.partition(b"training  ")[2].partition(b"RAM")[0], (
-        "wrapped clear of its label"
+        "a wrapped line is indented past its label"
     )
     (again,) = (tmp_path / "runs").iterdir()
     assert (again / "history.csv").read_text() == (folder / "run" / "history.csv").read_text()
 
 
-def test_evaluate_on_the_validation_split_and_on_another_folder(trained, tmp_path):
+def test_evaluate_on_the_validation_split_and_on_another_folder(python, trained, tmp_path):
     folder, _ = trained
     validation = json.loads(
         run_command("evaluate", folder / "run", "--episodes-dir", folder / "data", "--json").stdout
@@ -78,7 +69,7 @@ def test_evaluate_on_the_validation_split_and_on_another_folder(trained, tmp_pat
     )
 
     others = random_episodes(range(3, 15), seed=5)  # the same file names, with other contents
-    result = run_command(
+    result = python.run_command(
         "evaluate", folder / "run", "--episodes-dir", write_npz(tmp_path / "new", others), "--out", tmp_path
     )
     assert result.returncode == 0, result.stderr
@@ -142,42 +133,12 @@ def test_help_does_not_import_tensorflow(tmp_path, command):
     assert result.stdout.startswith("usage: streamtrain")
 
 
-def test_rlbench_defaults(fit, tmp_path):
-    write_rlbench(tmp_path / "data")
-    trainer = fit(tmp_path / "data", format_options={"camera": "wrist"})
-    policy = st.load_policy(trainer.run_dir)
-    assert {port.name for port in policy.signature.inputs} == {
-        "joint_positions",
-        "gripper_open",
-        "wrist_rgb",
-        "wrist_depth",
-    }
-    assert trainer.model.get_layer("wrist_rgb_history").output.shape[-1] == 4 * 4
-    outputs = policy({name: rows[0] for name, rows in st.open_dataset(tmp_path / "data")[0].items()})
-    shapes = {"joint_positions": (7,), "gripper_open": (), "target_position": (3,), "gripper_position": (3,)}
-    assert {name: value.shape for name, value in outputs.items()} == shapes
-
-
-def test_named_splits_are_used_and_must_not_overlap(fit, tmp_path):
-    lengths = {0: 4, 1: 5, 2: 6, 3: 7}
-    write_robomimic(tmp_path / "a.hdf5", lengths, {"train": ["demo_0", "demo_3"], "valid": ["demo_1"]})
-    rows = read_csv(fit(tmp_path / "a.hdf5", memory="none").run_dir / "episodes.csv")
-    assert {row["episode"]: row["split"] for row in rows} == {
-        "demo_0": "train",
-        "demo_3": "train",
-        "demo_1": "val",
-    }
-    write_robomimic(tmp_path / "b.hdf5", lengths, {"train": ["demo_0", "demo_1"], "valid": ["demo_1"]})
-    with pytest.raises(st.StreamtrainError, match=r"both trained on and held out.*demo_1"):
-        fit(tmp_path / "b.hdf5")
-
-
 @pytest.mark.parametrize(
     "name", ["robomimic_lift_lowdim", "robomimic_lift_image", "rlbench_layout_current", "aloha_act_sim_raw"]
 )
 @pytest.mark.long
-def test_samples_train_with_no_other_flag(samples, tmp_path, name):
-    result = run_command("fit", "--episodes-dir", samples / name, cwd=tmp_path)
+def test_samples_train_with_no_other_flag(python, samples, tmp_path, name):
+    result = python.run_command("fit", "--episodes-dir", samples / name, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     (run,) = (tmp_path / "runs").iterdir()
     history = read_csv(run / "history.csv")

@@ -43,19 +43,19 @@ def test_every_bad_episode_is_listed(four_bad):
     assert "4 of 10 episodes are unusable" in text
 
 
-def test_fit_stops_at_them_or_skips_and_records_them(four_bad, fit):
+def test_fit_stops_at_bad_episodes_or_skips_and_records_them(four_bad, fit):
     with pytest.raises(st.StreamtrainError, match=r"episode_[0157]\.npz"):
         fit(four_bad)
     with pytest.warns(UserWarning, match="skipping"):
         with pytest.raises(st.StreamtrainError, match="--max-skipped allows 3"):
             fit(four_bad, on_error="skip", max_skipped=0.3)
-        rows = read_csv(fit(four_bad, on_error="skip", memory="none").run_dir / "episodes.csv")
+        rows = read_csv(fit(four_bad, on_error="skip", memory="none", twin=False).run_dir / "episodes.csv")
     reasons = {row["episode"][8]: row["skipped"] for row in rows if row["skipped"]}
     assert sorted(reasons) == list("0157")
     assert "empty" in reasons["0"] and "truncated" in reasons["1"] and "NaN" in reasons["5"]
 
 
-def test_facts_and_remarks_about_usable_data(tmp_path):
+def test_usable_data_gets_a_summary_and_remarks(tmp_path):
     episodes = random_episodes([100] * 4)
     for episode in episodes:
         episode["action"][:30] = 0
@@ -92,7 +92,7 @@ def test_the_contact_sheet_shows_true_colours(tmp_path):
     assert red > blue + 20
 
 
-def test_a_subclass_is_debugged_with_its_traceback(tmp_path):
+def test_an_error_in_a_custom_loader_is_shown_with_its_traceback(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import streamtrain as st\n"
         "class Mine(st.EpisodeLoader):\n"
@@ -107,7 +107,7 @@ def test_a_subclass_is_debugged_with_its_traceback(tmp_path):
     )
 
 
-def test_an_action_that_no_episode_can_give_makes_them_all_unusable(tmp_path):
+def test_a_ragged_action_in_every_episode_makes_them_all_unusable(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import streamtrain as st\n"
         "class Mine(st.EpisodeLoader):\n"

@@ -1,4 +1,4 @@
-"""Every sample through the commands. They run in this process, which imports TensorFlow only once."""
+"""`inspect` and `fit` on every sample dataset. They run in this process, to import TensorFlow only once."""
 
 import json
 
@@ -26,8 +26,9 @@ def test_inspect_does_not_end_on_good_news_if_fit_would_stop(samples, capsys):
 @pytest.mark.long
 def test_fit_trains_or_names_the_flag_that_it_needs(samples, entry, tmp_path, capsys):
     command = ["fit", "--episodes-dir", str(samples / entry["name"]), "--updates", "1", "--workers", "1"]
+    command += ["--memory", "none", "--units", "8", "--dense", "8", "--image-size", "16"]
     if entry["name"] in WITHOUT_ACTION:
-        assert main([*command, "--run-dir", str(tmp_path / "refused")]) == 2
+        assert main([*command, "--run-dir", str(tmp_path / "rejected")]) == 2
         command += ["--outputs", *capsys.readouterr().err.rpartition("pass --outputs")[2].split()]
     assert main([*command, "--run-dir", str(tmp_path / "run")]) == 0, capsys.readouterr().err
     assert list((tmp_path / "run").glob("*.keras"))

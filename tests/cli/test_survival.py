@@ -1,4 +1,4 @@
-"""The command under real signals, memory limits and full disks."""
+"""`streamtrain fit` under real signals, memory limits and full disks."""
 
 import json
 import signal
@@ -14,7 +14,7 @@ import pytest
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.storage.tables import read_csv
-from tests.episodes import random_episodes, run_command, write_npz
+from tests.episodes import random_episodes, write_npz
 from tests.processes import is_gone, memory_over_time, own_pages, start_command, wait_until, with_small_disk
 
 pytestmark = pytest.mark.long
@@ -24,7 +24,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="measures PSS")
 LOADERS = """
 import os, pathlib, time, numpy as np, streamtrain as st
 
-class Made(st.EpisodeLoader):
+class Synthetic(st.EpisodeLoader):
     def __init__(self, count="40", longest="200"):
         self.count, self.longest = int(count), int(longest)
     def list_episodes(self):
@@ -34,14 +34,14 @@ class Made(st.EpisodeLoader):
         rows = rng.random((rng.integers(2, self.longest), 40), np.float32)
         return {"observation": rows, "action": rows[:, :4]}
 
-class Stalling(Made):
+class Stalling(Synthetic):
     def augment(self, episode, rng):
         if pathlib.Path("stall").exists():
             pathlib.Path("stalled").touch()
             time.sleep(600)
         return episode
 
-class Leaking(Made):
+class Leaking(Synthetic):
     kept = []
     def augment(self, episode, rng):
         if pathlib.Path("leak").exists() and len(self.kept) < 150:
@@ -64,35 +64,32 @@ def updates(run):
 @pytest.mark.parametrize(
     ("number", "stalled"), [(signal.SIGINT, False), (signal.SIGTERM, True), (signal.SIGHUP, False)]
 )
-def test_a_signal_leaves_a_checkpoint_and_no_process(folder, number, stalled):
+def test_a_signal_leaves_a_checkpoint_and_no_process(python, folder, number, stalled):
     flags = ["--loader", "loaders.py:Stalling", "--memory", "none", "--val-fraction", 0, "--updates", 10**6]
-    with start_command("fit", *flags, "--run-dir", "run", "--workers", 2, cwd=folder) as process:
-        try:
-            wait_until(lambda: read_csv(folder / "run" / "history.csv"))
-            second = run_command("fit", "--resume", "--run-dir", "run", cwd=folder)
-            assert second.returncode == 2 and "another process is using" in second.stderr
-            if stalled:
-                (folder / "stall").touch()
-                wait_until((folder / "stalled").exists)
-            loaders = psutil.Process(process.pid).children()
-            for member in [*loaders, process]:  # as a scheduler does
-                member.send_signal(number)
-            output, errors = process.communicate(timeout=60)
-        finally:
-            process.kill()
+    flags += ["--twin", "none"]
+    with python.start_command("fit", *flags, "--run-dir", "run", "--workers", 2, cwd=folder) as process:
+        wait_until(lambda: read_csv(folder / "run" / "history.csv"))
+        second = python.run_command("fit", "--resume", "--run-dir", "run", cwd=folder)
+        assert second.returncode == 2 and "another process is using" in second.stderr
+        if stalled:
+            (folder / "stall").touch()
+            wait_until((folder / "stalled").exists)
+        loaders = psutil.Process(process.pid).children()
+        for member in [*loaders, process]:  # as a job scheduler does
+            member.send_signal(number)
+        output, errors = process.communicate(timeout=60)
     assert process.returncode == 128 + number and "Traceback" not in errors
     assert len(loaders) == 2 and all(map(is_gone, loaders))
     (update,) = updates(folder / "run")
     assert update > 0 and f"checkpoint is at update {update}" in output
     (folder / "stall").unlink(missing_ok=True)
-    assert (
-        run_command("fit", "--resume", "--run-dir", folder / "run", "--updates", update + 5).returncode == 0
-    )
-    result = run_command("evaluate", folder / "run", "--checkpoint", update, "--json")
+    resumed = python.run_command("fit", "--resume", "--run-dir", folder / "run", "--updates", update + 5)
+    assert resumed.returncode == 0
+    result = python.run_command("evaluate", folder / "run", "--checkpoint", update, "--json")
     assert json.loads(result.stdout)["total"]["loss"] > 0
 
 
-def test_a_short_chaos_run_ends_like_a_calm_one():
+def test_a_short_chaos_run_ends_like_an_undisturbed_one():
     script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
     result = subprocess.run([sys.executable, script, "--kills", "6"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -112,28 +109,14 @@ main(sys.argv[1:])
 """
 
 
-def test_17_updates_a_kill_during_a_save_and_23_more(folder):
-    flags = [
-        "fit",
-        "--loader",
-        "loaders.py:Made",
-        "--units",
-        "8",
-        "--dropout",
-        "0.1",
-        "--batch-size",
-        "5",
-        "--updates",
-        "40",
-        "--checkpoint-every",
-        "1",
-    ]
-    assert run_command(*flags, "--run-dir", "whole", cwd=folder).returncode == 0
-    killed = subprocess.run(
-        [sys.executable, "-c", KILLED_WHILE_SAVING, *flags, "--run-dir", "cut"], cwd=folder
-    )
+def test_a_run_that_is_killed_during_a_save_resumes_to_the_same_weights(python, folder):
+    flags = ["fit", "--loader", "loaders.py:Synthetic", "--units", 8, "--dropout", 0.1, "--batch-size", 5]
+    flags += ["--updates", 40, "--checkpoint-every", 1, "--twin", "none"]
+    assert python.run_command(*flags, "--run-dir", "whole", cwd=folder).returncode == 0
+    killed = python.run("-c", KILLED_WHILE_SAVING, *flags, "--run-dir", "cut", cwd=folder)
     assert (killed.returncode, updates(folder / "cut")[-1]) == (-9, 17)
-    assert run_command("fit", "--resume", "--run-dir", "cut", "--workers", 3, cwd=folder).returncode == 0
+    resumed = python.run_command("fit", "--resume", "--run-dir", "cut", "--workers", 3, cwd=folder)
+    assert resumed.returncode == 0
     whole, cut = (
         Checkpoints(RunFolder(folder / name)).load(40).arrays["weights"] for name in ("whole", "cut")
     )
@@ -147,7 +130,7 @@ def test_a_full_disk_is_one_clear_error(tmp_path):
     disk.mkdir()
     fit = (
         f"{sys.executable} -m streamtrain fit --episodes-dir {data} --run-dir {disk}/run "
-        "--checkpoint-every 1 --keep-checkpoints 99"
+        "--checkpoint-every 1 --keep-checkpoints 99 --twin none"
     )
     command = with_small_disk(
         disk, "6m", ["sh", "-c", f"{fit}; status=$?; cp -r {disk}/run {tmp_path}; exit $status"]
@@ -172,7 +155,7 @@ def write_sparse_episode(path, steps):
 
 
 @linux_only
-def test_a_dataset_ten_times_the_budget_trains_within_it(tmp_path):
+def test_a_dataset_ten_times_the_budget_trains_within_it(python, tmp_path):
     limit = 1200 * MIB
     lengths = [1400, *[200] * 62]  # the first alone is larger than the budget
     (tmp_path / "data").mkdir()
@@ -182,20 +165,9 @@ def test_a_dataset_ten_times_the_budget_trains_within_it(tmp_path):
     for path in paths[2:]:  # one file under many names keeps the page cache, and so the test, small
         path.hardlink_to(paths[1])
     assert sum(lengths) * 480 * 640 * 3 > 10 * limit
-    flags = [
-        "fit",
-        "--episodes-dir",
-        "data",
-        "--memory-limit",
-        limit,
-        "--image-size",
-        16,
-        "--memory",
-        "none",
-        "--epochs",
-        1,
-    ]
-    rejected = run_command(*flags, "--window", 0, "--run-dir", "run", cwd=tmp_path)
+    flags = ["fit", "--episodes-dir", "data", "--memory-limit", limit, "--image-size", 16]
+    flags += ["--memory", "none", "--epochs", 1]
+    rejected = python.run_command(*flags, "--window", 0, "--run-dir", "run", cwd=tmp_path)
     assert rejected.returncode == 2 and not (tmp_path / "run").exists()
     assert all(word in rejected.stderr for word in ("--window", "--batch-size", "episode_0.hdf5"))
     with start_command(*flags, "--window", 16, "--run-dir", "run", cwd=tmp_path) as process:
@@ -205,21 +177,11 @@ def test_a_dataset_ten_times_the_budget_trains_within_it(tmp_path):
 
 
 @linux_only
-def test_a_run_that_outgrows_its_budget_sheds_saves_and_stops(folder):
+def test_a_run_that_outgrows_its_budget_frees_memory_then_saves_and_stops(python, folder):
     (folder / "leak").touch()
-    flags = [
-        "--loader",
-        "loaders.py:Leaking",
-        "--memory",
-        "none",
-        "--batch-size",
-        2,
-        "--workers",
-        1,
-        "--epochs",
-        100,
-    ]
-    result = run_command("fit", *flags, "--memory-limit", "1200MiB", "--run-dir", "run", cwd=folder)
+    flags = ["--loader", "loaders.py:Leaking", "--memory", "none", "--batch-size", 2, "--workers", 1]
+    flags += ["--epochs", 100, "--memory-limit", "1200MiB"]
+    result = python.run_command("fit", *flags, "--run-dir", "run", cwd=folder)
     assert result.returncode == 2 and result.stderr.count("memory is short") == 1
     assert "out of memory" in result.stderr and "--memory-limit" in result.stderr
     assert (
@@ -230,14 +192,14 @@ def test_a_run_that_outgrows_its_budget_sheds_saves_and_stops(folder):
 
 
 @linux_only
-def test_memory_grows_neither_with_the_dataset_nor_with_the_run(folder):
-    def course(count, length, *more):
-        """From the first held-out loss, by when all has been compiled, until just before the end."""
+def test_memory_grows_neither_with_the_dataset_nor_with_the_run(python, folder):
+    def memory_samples(count, length, *more):
+        """From the first validation, by when everything is compiled, until just before the end."""
         run = folder / f"{count}-{length}"
-        flags = ["--loader", "loaders.py:Made", "--format-options", f"count={count}", "longest=60"]
+        flags = ["--loader", "loaders.py:Synthetic", "--format-options", f"count={count}", "longest=60"]
         flags += ["--updates", length, "--epoch-updates", 100, "--val-fraction", 0.002, "--batch-size", 2]
         flags += ["--units", 8, "--dense", 8, "--memory", "gru", "--run-dir", run, *more]
-        with start_command("fit", *flags, cwd=folder) as process:
+        with python.start_command("fit", *flags, "--twin", "none", cwd=folder) as process:
             samples, _, errors = memory_over_time(
                 process,
                 lambda part: own_pages(part) * (2 <= len(read_csv(run / "history.csv")) < length / 100 - 1),
@@ -245,8 +207,8 @@ def test_memory_grows_neither_with_the_dataset_nor_with_the_run(folder):
         assert process.returncode == 0, errors
         return [sample for sample in samples if sample]
 
-    # In windows this short, neither run loads XLA, as otherwise only the larger would.
-    small, large = (course(count, 1000, "--window", 7) for count in (100, 10_000))
+    # With longer windows the larger run would load XLA, and the smaller one would not.
+    small, large = (memory_samples(count, 1000, "--window", 7) for count in (100, 10_000))
     assert max(large) < max(small) + 40 * MIB
-    long = course(2000, 5000)
+    long = memory_samples(2000, 5000)
     assert max(long) < long[len(long) // 5] + 10 * MIB

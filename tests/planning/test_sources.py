@@ -8,7 +8,7 @@ from streamtrain.formats.blend import blended
 from streamtrain.planning.sources import open_source
 from streamtrain.settings.definitions import Settings
 from streamtrain.storage.tables import read_csv
-from tests.episodes import InMemory, collect, random_episodes, run_command, write_npz
+from tests.episodes import InMemory, collect, random_episodes, write_npz
 
 
 def other_robot(lengths, bias=0.0):
@@ -58,25 +58,14 @@ def test_a_source_augments_its_own_fields_before_they_are_defined():
 
 
 @pytest.mark.long
-def test_sources_are_mixed_by_weight_with_a_loss_for_each(tmp_path):
+def test_sources_are_mixed_by_weight_with_a_loss_for_each(python, tmp_path):
     sim = write_npz(tmp_path / "sim", random_episodes([20] * 30))
     real = write_npz(tmp_path / "other", other_robot([20] * 5, bias=10))
     define = [f"{name}={text}" for name, text in DEFINE.items()]
-    flags = [
-        "--define",
-        *define,
-        "--mix",
-        "sim=9",
-        "real=1",
-        "--epochs",
-        20,
-        "--memory",
-        "none",
-        "--learning-rate",
-        0.01,
-    ]
+    flags = ["--define", *define, "--mix", "sim=9", "real=1", "--epochs", 20, "--memory", "none"]
+    flags += ["--learning-rate", 0.01]
     run = tmp_path / "run"
-    done = run_command(
+    done = python.run_command(
         "fit", "--episodes-dir", sim, "--episodes-dir", f"real={real}", "--run-dir", run, *flags
     )
     assert done.returncode == 0, done.stderr
@@ -91,14 +80,14 @@ def test_sources_are_mixed_by_weight_with_a_loss_for_each(tmp_path):
     last = {name: float(value) for name, value in read_csv(run / "history.csv")[-1].items()}
     assert last["val_loss/real"] > 5 * last["val_loss/sim"]  # its labels contradict the majority's
     assert last["val_loss"] == pytest.approx((3 * last["val_loss/sim"] + last["val_loss/real"]) / 4, rel=1e-4)
-    both = json.loads(run_command("evaluate", run, "--json").stdout)
+    both = json.loads(python.run_command("evaluate", run, "--json").stdout)
     assert both["total"]["loss/real"] == pytest.approx(last["val_loss/real"], rel=1e-4)
-    alone = json.loads(run_command("evaluate", "--episodes-dir", f"real={real}", run, "--json").stdout)
+    alone = json.loads(python.run_command("evaluate", "--episodes-dir", f"real={real}", run, "--json").stdout)
     assert (alone["split"], alone["total"]["steps"]) == ("val", 20)
     assert alone["total"]["loss/real"] == pytest.approx(last["val_loss/real"], rel=1e-4)
 
 
-def test_by_size_every_episode_comes_once_and_the_source_can_be_an_input(fit):
+def test_without_weights_every_episode_comes_once_an_epoch_and_the_source_can_be_an_input(fit):
     sources = {"sim": InMemory(random_episodes([10] * 8)), "real": InMemory(other_robot([10] * 4, bias=10))}
     inputs = ["observation", "source_index"]
     trainer = fit(
@@ -147,7 +136,7 @@ def test_idle_starts_are_trimmed_from_training_and_from_the_statistics(fit):
             name: np.concatenate([np.zeros((30, rows.shape[1]), np.float32), rows])
             for name, rows in episode.items()
         }
-    trainer = fit(episodes, trim_idle=True, window=8, val_fraction=0)
+    trainer = fit(episodes, trim_idle=True, window=8, val_fraction=0, memory="none", twin=False)
     assert {(row["steps"], row["steps_trained"]) for row in read_csv(trainer.run_dir / "episodes.csv")} == {
         ("20", "20")
     }
@@ -158,7 +147,8 @@ def test_idle_starts_are_trimmed_from_training_and_from_the_statistics(fit):
 
 
 def test_an_epoch_can_be_a_number_of_updates(fit, capsys):
-    trainer = fit(random_episodes([12] * 10), epoch_updates=4, epochs=5, batch_size=3, window=4, stride=2)
+    settings = {"batch_size": 3, "window": 4, "stride": 2, "memory": "none", "twin": False}
+    trainer = fit(random_episodes([12] * 10), epoch_updates=4, epochs=5, **settings)
     assert [row["update"] for row in trainer.history] == [4, 8, 12, 16, 20]
     assert all("val_loss" in row for row in trainer.history)
     assert "1 full pass(es) and part of another, as asked" in capsys.readouterr().out
@@ -171,17 +161,17 @@ def test_quick_mode_reads_only_a_few_episodes(fit):
             return super().load(key)
 
     loaded = set()
-    trainer = fit(Watched(random_episodes([10] * 200)), quick=True, updates=100_000)
+    trainer = fit(Watched(random_episodes([10] * 200)), quick=True, updates=100_000, memory="none")
     assert trainer.history[-1]["update"] == 10
     assert len(loaded) <= 7
     assert trainer.twin is not None
 
 
 @pytest.mark.long
-def test_a_mixed_run_goes_on_with_more_sources_or_with_one(fit, tmp_path):
+def test_a_mixed_run_continues_with_more_sources_or_with_one(fit, tmp_path):
     sim, more = (write_npz(tmp_path / name, random_episodes([5] * 4)) for name in ("sim.v1", "sim.v2"))
     real = write_npz(tmp_path / "real", other_robot([5] * 4))
-    run = fit((sim, real), define=DEFINE, updates=3, batch_size=3, window=2).run_dir
+    run = fit((sim, real), define=DEFINE, updates=3, batch_size=3, window=2, memory="none").run_dir
     assert fit(more, init_from=run).twin is not None
     with pytest.warns(UserWarning, match="going on with changes"):
         again = st.Trainer([sim, real, more], run_dir=run, resume=True, allow_changes=True, updates=12)
@@ -199,7 +189,7 @@ class Mine(Counting):
 """
 
 
-def test_options_reach_an_own_loader_as_the_values_that_it_takes(tmp_path):
+def test_options_reach_a_custom_loader_as_the_values_that_it_takes(tmp_path):
     (tmp_path / "mine.py").write_text(KEYWORDS)
     options = ["lengths=[2,3]", "gain=2.5", "flip=false", "camera=0", "serial=1.10", "end_flags=none"]
     settings = Settings.from_values(

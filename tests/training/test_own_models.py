@@ -4,12 +4,13 @@ import pytest
 from keras import layers
 
 import streamtrain as st
-from tests.episodes import play, random_episodes, run_command
+from tests.episodes import fit_briefly, play, random_episodes
 
 EPISODES = random_episodes([6, 9, 7])
 
 
 def around(layer, name="action"):
+    """A model of `layer` followed by a dense output layer."""
     inputs = keras.Input((None, 3), name="observation")
     return keras.Model(inputs, layers.Dense(2, name=name, kernel_initializer="zeros")(layer(inputs)))
 
@@ -96,7 +97,7 @@ class LastThree(keras.Layer):
         self.frames.assign(keras.ops.zeros(self.frames.shape))
 
 
-def test_an_own_twin_gets_the_weights_and_the_same_check(fit):
+def test_a_custom_twin_gets_the_weights_and_the_same_check(fit):
     def twin(activation):
         inputs = keras.Input((1, 3), batch_size=1, name="observation")
         features = layers.Conv1D(2, 3, activation=activation)(LastThree()(inputs))
@@ -144,18 +145,24 @@ def test_a_sequential_model_leaves_a_twin_that_loads(fit, declared):
     np.testing.assert_allclose(play(policy, EPISODES[0]), expected, atol=1e-5)
 
 
-def test_a_part_of_a_sigmoid_is_still_a_probability(fit):
+@pytest.fixture(scope="module")
+def sliced_sigmoid(tmp_path_factory):
+    """The run of a model whose two outputs are slices of one sigmoid layer. Its loader is a Python object."""
     episodes = [episode | {"grip": np.zeros(len(episode["action"]), bool)} for episode in EPISODES]
     inputs = keras.Input((None, 3), name="observation")
     both = layers.Dense(
         3, "sigmoid", kernel_initializer="zeros", bias_initializer=keras.initializers.Constant(-1)
     )(inputs)
-    trainer = fit(episodes, keras.Model(inputs, {"grip": both[..., 2], "action": both[..., :2]}))
-    assert not play(st.load_policy(trainer.run_dir), episodes[0], "grip").any()
+    model = keras.Model(inputs, {"grip": both[..., 2], "action": both[..., :2]})
+    return fit_briefly(episodes, model, run_dir=tmp_path_factory.mktemp("run")).run_dir
+
+
+def test_a_part_of_a_sigmoid_is_still_a_probability(sliced_sigmoid):
+    assert not play(st.load_policy(sliced_sigmoid), EPISODES[0], "grip").any()
 
 
 @pytest.mark.parametrize(("offset", "spread"), [(1e5, 0.1), (0, 1e-6)])
-def test_the_units_of_a_label_hide_no_look_ahead(fit, offset, spread):
+def test_a_layer_that_looks_ahead_is_found_at_any_scale_of_the_labels(fit, offset, spread):
     def model(blueprint):
         return blueprint.model(
             layers.Conv1D(4, 3, padding="same", name="culprit")(blueprint.vectors["observation"])
@@ -184,6 +191,6 @@ def test_models_that_would_fail_later_get_a_clear_error(fit, parts, message):
         fit(EPISODES, keras.Sequential([*parts(), layers.Dense(2)]), twin=False)
 
 
-def test_evaluate_asks_for_a_loader_that_was_given_in_python(fit, tmp_path):
-    result = run_command("evaluate", fit(EPISODES, memory="none").run_dir, "--episodes-dir", tmp_path)
+def test_evaluate_asks_for_a_loader_that_was_given_in_python(python, sliced_sigmoid, tmp_path):
+    result = python.run_command("evaluate", sliced_sigmoid, "--episodes-dir", tmp_path)
     assert result.returncode == 2 and "--loader FILE.py:InMemory" in result.stderr

@@ -34,13 +34,13 @@ def test_rollouts_come_first_last_and_at_chosen_points(fit):
 
 
 def test_loss_and_success_peak_at_different_times_and_all_three_checkpoints_are_kept(fit):
-    """The demos flee the goal, and the model starts as a good policy: a lower loss is less success."""
+    """The demos move away from the goal and the model starts as a good policy, so lower loss is worse."""
     model = keras.Sequential(
         [keras.Input((None, 1)), keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(-1))]
     )
     fleeing = [{**episode, "action": episode["observation"]} for episode in demos()]
 
-    class Spoil(keras.callbacks.Callback):
+    class RuinWeights(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
             if epoch == 29:
                 self.model.weights[0].assign([[9.0]])
@@ -52,7 +52,7 @@ def test_loss_and_success_peak_at_different_times_and_all_three_checkpoints_are_
         "rollout_episodes": 10,
         "rollout_seed": 0,
     }
-    run = fit(fleeing, model, env=Line, callbacks=[Spoil()], **settings).run_dir
+    run = fit(fleeing, model, env=Line, callbacks=[RuinWeights()], **settings).run_dir
     best = record(run)["best"]
     assert best["success"] == {"update": 0, "value": 0.8}
     assert 0 < best["loss"]["update"] < 60
@@ -77,12 +77,12 @@ def test_training_stops_early_when_success_no_longer_rises(fit):
 
 
 def test_training_stops_early_when_the_validation_loss_no_longer_falls(fit):
-    trainer = fit(demos(), epochs=500, patience=3, learning_rate=0.3)
+    trainer = fit(demos(), epochs=500, patience=3, learning_rate=0.3, memory="none", twin=False)
     losses = [row["val_loss"] for row in trainer.history]
     assert len(losses) == losses.index(min(losses)) + 4 < 500
 
 
-def test_a_signal_during_rollouts_loses_and_doubles_nothing(fit, tmp_path):
+def test_a_signal_during_rollouts_neither_loses_nor_repeats_results(fit, tmp_path):
     class Interrupted(Line):
         def reset(self, **options):
             resets.append(1)

@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import resource
 import shutil
@@ -11,10 +13,11 @@ import streamtrain as st
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.storage.tables import read_csv
-from tests.episodes import InMemory, play, random_episodes, write_npz
+from tests.episodes import InMemory, fit_briefly, play, random_episodes, write_npz
 
 EPISODES = random_episodes(range(4, 16))
-OPTIONS = {"memory": "gru", "dropout": 0.2, "batch_size": 3, "val_fraction": 0.2}
+PLAIN = {"memory": "none", "twin": False}  # the quickest to train, for tests that do not act
+OPTIONS = PLAIN | {"dropout": 0.2, "batch_size": 3, "val_fraction": 0.2}
 
 
 class Noisy(InMemory):
@@ -23,7 +26,7 @@ class Noisy(InMemory):
 
 
 class At(keras.callbacks.Callback):
-    """Calls a function after one update."""
+    """A callback that calls `action` after the given update."""
 
     def __init__(self, update, action):
         super().__init__()
@@ -50,9 +53,30 @@ def resume(run, data=None, **settings):
     return json.loads((run / "run.json").read_text())
 
 
-def test_training_on_equals_one_longer_run(fit, capsys):
-    expected = outcome(fit(Noisy(EPISODES), updates=40, **OPTIONS).run_dir)
-    run = fit(Noisy(EPISODES), updates=17, resume=True, **OPTIONS).run_dir  # with no run yet, it starts
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    """The Trainer of a three-epoch run, which the tests only read."""
+    run = tmp_path_factory.mktemp("uninterrupted")
+    return fit_briefly(EPISODES, run_dir=run, epochs=3, **OPTIONS)
+
+
+@pytest.fixture(scope="module")
+def upgraded(tmp_path_factory):
+    """A run of selected episodes, resumed as if Keras had been upgraded. With the output of both parts."""
+    run = tmp_path_factory.mktemp("upgraded")
+    with contextlib.redirect_stdout(io.StringIO()) as first:
+        fit_briefly(EPISODES, run_dir=run, memory="none", select=[7, 3, 5, 1, 2])
+    folder = RunFolder.open(run)
+    folder.update(versions=folder.record["versions"] | {"keras": "3.0.0"})
+    with contextlib.redirect_stdout(io.StringIO()) as second:
+        resume(run, InMemory(EPISODES), epochs=2)
+    return run, first.getvalue(), second.getvalue()
+
+
+def test_extending_a_run_equals_one_longer_run(fit, capsys):
+    options = OPTIONS | {"memory": "gru"}
+    expected = outcome(fit(Noisy(EPISODES), updates=40, **options).run_dir)
+    run = fit(Noisy(EPISODES), updates=17, resume=True, **options).run_dir  # with no run yet, it starts
     assert resume(run, Noisy(EPISODES), updates=20, workers=2)["counters"]["update"] == 20
     resume(run, Noisy(EPISODES), epochs=10)
     assert outcome(run) == expected
@@ -62,7 +86,7 @@ def test_training_on_equals_one_longer_run(fit, capsys):
     assert stamps == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
 
 
-def test_callbacks_go_on_where_they_stopped(fit, tmp_path):
+def test_callbacks_continue_where_they_stopped(fit, tmp_path):
     def callbacks():
         return [
             keras.callbacks.ReduceLROnPlateau(min_delta=100, patience=2, factor=0.5),
@@ -76,7 +100,7 @@ def test_callbacks_go_on_where_they_stopped(fit, tmp_path):
     run = tmp_path / "interrupted"
     interrupt = At(16, lambda: signal.raise_signal(signal.SIGINT))  # just before an epoch is validated
     with pytest.raises(KeyboardInterrupt):
-        fit(EPISODES, epochs=50, callbacks=[*callbacks(), interrupt], run_dir=run, **OPTIONS)
+        fit(EPISODES, epochs=50, callbacks=[*callbacks(), interrupt], run_dir=run, **OPTIONS | {"twin": True})
     assert checkpoints(run).updates()[-1] == 16
     with pytest.warns(UserWarning, match="checkpoint at update 16"):
         assert np.isfinite(play(st.load_policy(run), EPISODES[0])).all()
@@ -87,8 +111,8 @@ def test_callbacks_go_on_where_they_stopped(fit, tmp_path):
 def test_changes_are_reported_and_need_a_flag(fit, tmp_path):
     data = write_npz(tmp_path / "data", EPISODES)
     run = fit(data, **OPTIONS).run_dir
-    sides = {row["episode"]: row["split"] for row in read_csv(run / "episodes.csv")}
-    data = shutil.move(data, tmp_path / "moved")  # which is no change
+    splits = {row["episode"]: row["split"] for row in read_csv(run / "episodes.csv")}
+    data = shutil.move(data, tmp_path / "moved")  # moving the data does not count as a change
     resume(run, data, epochs=2)
     with pytest.raises(
         st.StreamtrainError, match=r"(?s)--learning-rate was 0\.001, now 0\.01.*--allow-changes"
@@ -113,15 +137,13 @@ def test_changes_are_reported_and_need_a_flag(fit, tmp_path):
         [1e-3] * 2 + [1e-2] * 2
     )
     assert all(
-        sides.get(row["episode"], row["split"]) == row["split"] for row in read_csv(run / "episodes.csv")
+        splits.get(row["episode"], row["split"]) == row["split"] for row in read_csv(run / "episodes.csv")
     )
 
 
 def test_retention_fallback_and_loading_any_checkpoint(fit):
-    episodes = [
-        *EPISODES[:4],
-        EPISODES[4] | {"action": -10 * EPISODES[4]["action"]},
-    ]  # so the first epoch is the best
+    # The validation labels contradict the others, so the first epoch is the best.
+    episodes = [*EPISODES[:4], EPISODES[4] | {"action": -10 * EPISODES[4]["action"]}]
     data = st.Dataset(InMemory(episodes))
     train, validation = data.select(range(4)), data.select([4])
     options = {"validation": validation, "memory": "none", "learning_rate": 0.01, "batch_size": 2}
@@ -150,8 +172,8 @@ def test_retention_fallback_and_loading_any_checkpoint(fit):
     assert outcome(run) == expected
 
 
-def test_a_new_run_starts_from_anothers_weights(fit, tmp_path):
-    first = fit(EPISODES, units=5, **OPTIONS)
+def test_a_new_run_starts_from_the_weights_of_another(fit, tmp_path, uninterrupted):
+    first = uninterrupted  # its last epoch is its best
     second = st.Trainer(
         InMemory(random_episodes([9] * 4, 1)),
         run_dir=tmp_path / "b",
@@ -168,8 +190,8 @@ def test_a_new_run_starts_from_anothers_weights(fit, tmp_path):
     assert not (tmp_path / "c").exists()
 
 
-def test_the_mirror_is_a_run_that_replaces_a_lost_one(fit, tmp_path):
-    expected = outcome(fit(EPISODES, epochs=3, **OPTIONS).run_dir)
+def test_the_mirror_is_a_run_that_replaces_a_lost_one(fit, tmp_path, uninterrupted):
+    expected = outcome(uninterrupted.run_dir)
     run, mirror = tmp_path / "local", tmp_path / "mirror"
     options = {"epochs": 3, "checkpoint_every": 1, "mirror": mirror, "resume": True, **OPTIONS}
     with pytest.raises(ZeroDivisionError):
@@ -182,8 +204,8 @@ def test_the_mirror_is_a_run_that_replaces_a_lost_one(fit, tmp_path):
         fit(EPISODES, mirror=mirror)
 
 
-def test_a_failed_write_is_clear_and_harms_nothing(fit, tmp_path):
-    expected = outcome(fit(EPISODES, epochs=3, **OPTIONS).run_dir)
+def test_a_failed_write_is_clear_and_harms_nothing(fit, tmp_path, uninterrupted):
+    expected = outcome(uninterrupted.run_dir)
     run, limits = tmp_path / "full", resource.getrlimit(resource.RLIMIT_FSIZE)
     fill = At(6, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1])))
     try:
@@ -204,20 +226,22 @@ def test_a_late_bad_episode_saves_the_run_and_can_then_be_skipped(fit, tmp_path)
 
     run = tmp_path / "run"
     with pytest.raises(st.StreamtrainError, match="a frame is damaged"):
-        fit(Late(EPISODES), memory="none", epochs=2, batch_size=1, val_fraction=0, run_dir=run)
+        fit(Late(EPISODES), epochs=2, batch_size=1, val_fraction=0, run_dir=run, **PLAIN)
     assert checkpoints(run).updates()
     with pytest.warns(UserWarning, match="skipping episode 'e5'"):
         assert resume(run, Late(EPISODES), on_error="skip")["counters"]["update"] == 22
     assert [row["episode"] for row in read_csv(run / "episodes.csv") if "damaged" in row["skipped"]] == ["e5"]
 
 
-def test_bounds_by_steps_and_by_time(fit, tmp_path):
+def test_a_run_is_limited_by_steps_and_by_time(tmp_path, capsys):
     run = tmp_path / "run"
     trainer = st.Trainer(
-        InMemory(EPISODES), run_dir=run, memory="none", steps=200, max_time=1e-3, window=4, batch_size=2
+        InMemory(EPISODES), run_dir=run, steps=200, max_time=1e-3, window=4, batch_size=2, **PLAIN
     )
     trainer.fit()
     assert json.loads((run / "run.json").read_text())["status"] == "out of time"
+    # The dataset is a Python object, so no command could resume the run.
+    assert f"run your program again with\n  run_dir={str(run)!r}, resume=True" in capsys.readouterr().out
     record = resume(run, InMemory(EPISODES), max_time="1h", checkpoint_interval=1e-9, keep_checkpoints=5)
     assert record["status"] == "finished" and 200 <= record["counters"]["steps"] < 208
     last = record["counters"]["update"]
@@ -225,7 +249,7 @@ def test_bounds_by_steps_and_by_time(fit, tmp_path):
 
 
 def test_a_folder_that_is_behind_its_mirror_or_half_restored_catches_up(fit, tmp_path):
-    options = {"mirror": tmp_path / "mirror", "resume": True, "memory": "none"}
+    options = {"mirror": tmp_path / "mirror", "resume": True, **PLAIN}
     fit(EPISODES, run_dir=tmp_path / "a", epochs=1, **options)
     (tmp_path / "b").mkdir()
     for name in (".restoring", "config.yaml"):
@@ -235,19 +259,23 @@ def test_a_folder_that_is_behind_its_mirror_or_half_restored_catches_up(fit, tmp
     assert outcome(tmp_path / "a") == outcome(tmp_path / "b")
 
 
-def test_a_run_without_its_checkpoints_is_not_started_again(fit):
-    run = fit(EPISODES, memory="none", select=[7, 3, 5, 1, 2]).run_dir
-    assert resume(run, InMemory(EPISODES), epochs=2)["counters"]["epoch"] == 2  # in the order selected
+def test_a_run_of_selected_episodes_resumes_in_the_order_selected(upgraded):
+    run, _, _ = upgraded
+    assert json.loads((run / "run.json").read_text())["counters"]["epoch"] == 2
+
+
+def test_a_run_without_its_checkpoints_is_not_started_again(upgraded, tmp_path):
+    run = shutil.copytree(upgraded[0], tmp_path / "run")
     shutil.rmtree(run / "checkpoints")
     with pytest.raises(st.StreamtrainError, match="finished, at update 2, but its checkpoints are gone"):
         resume(run, InMemory(EPISODES))
 
 
-def test_an_own_model_resumes_only_as_the_same_network(fit):
+def test_a_custom_model_resumes_only_as_the_same_network(fit):
     def model(activation):
         return keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(2, activation)])
 
-    run = fit(EPISODES, model("relu")).run_dir
+    run = fit(EPISODES, model("relu"), twin=False).run_dir
     with pytest.raises(st.StreamtrainError, match="activation was relu, now tanh"):
         resume(run, InMemory(EPISODES), model=model("tanh"), epochs=2)
     assert resume(run, InMemory(EPISODES), model=model("relu"), epochs=2)["counters"]["update"] == 2
@@ -255,10 +283,10 @@ def test_an_own_model_resumes_only_as_the_same_network(fit):
 
 def test_an_episode_that_was_skipped_in_mid_run_does_not_block_the_resume(fit, tmp_path):
     data = write_npz(tmp_path / "data", EPISODES)
-    spoil = At(4, lambda: (data / "episode_2.npz").write_bytes(b""))
+    corrupt = At(4, lambda: (data / "episode_2.npz").write_bytes(b""))
     with pytest.warns(UserWarning, match="skipping episode 'episode_2"):
         run = fit(
-            data, epochs=2, memory="none", batch_size=3, val_fraction=0, on_error="skip", callbacks=[spoil]
+            data, epochs=2, batch_size=3, val_fraction=0, on_error="skip", callbacks=[corrupt], **PLAIN
         ).run_dir
     assert "1 skipped" in resume(run, epochs=3)["account"]
 
@@ -269,17 +297,14 @@ def test_an_episode_that_a_loader_cannot_hold_is_rejected_by_name(fit):
         fit(episodes, inputs=["observation"], window=2, memory_limit="8GiB")
 
 
-@pytest.mark.parametrize("given", ["dataset", "validation"])
-def test_a_run_of_python_objects_is_not_told_to_resume_by_command(given, fit, tmp_path, capsys):
-    data = EPISODES if given == "dataset" else write_npz(tmp_path / "data", EPISODES)
-    validation = write_npz(tmp_path / "held-out", random_episodes([5], 9)) if given == "validation" else None
-    run = fit(data, validation=validation, memory="none", epochs=10**6, max_time=1e-3).run_dir
+def test_a_run_with_validation_data_given_in_python_is_not_told_to_resume_by_command(fit, tmp_path, capsys):
+    data = write_npz(tmp_path / "data", EPISODES)
+    validation = write_npz(tmp_path / "validation", random_episodes([5], 9))
+    run = fit(data, validation=validation, epochs=10**6, max_time=1e-3, **PLAIN).run_dir
     assert f"run your program again with\n  run_dir={str(run)!r}, resume=True" in capsys.readouterr().out
 
 
-def test_a_resume_under_other_libraries_names_them(fit, capsys):
-    run = RunFolder.open(fit(EPISODES, memory="none").run_dir)
-    run.update(versions=run.record["versions"] | {"keras": "3.0.0"})
-    assert "custom_objects" not in capsys.readouterr().out
-    resume(run.path, InMemory(EPISODES), epochs=2)
-    assert f"it had keras 3.0.0, now {keras.__version__}\n" in capsys.readouterr().out
+def test_a_resume_with_other_library_versions_names_them(upgraded):
+    _, first_output, resumed_output = upgraded
+    assert "custom_objects" not in first_output
+    assert f"it had keras 3.0.0, now {keras.__version__}\n" in resumed_output

@@ -22,8 +22,8 @@ from streamtrain.training.step import MeasureStep, TrainStep, as_tensors
 from tests.episodes import Counting, InMemory, random_episodes
 
 
-class Bench:
-    """A model, its objective and its step, on batches that are padded as far as a test likes."""
+class StepHarness:
+    """A model with its loss and update step, and batches that are padded to any given length."""
 
     def __init__(self, episodes, model, outputs):
         dataset = st.Dataset(InMemory(episodes))
@@ -56,11 +56,11 @@ def test_every_head_and_metric_has_its_known_value_however_long_the_padding():
             name: layers.Dense(width, kernel_initializer="zeros")(inputs) for name, width in widths.items()
         }
         model = keras.Model(inputs, heads)
-        bench = Bench(episodes, model, [f"{head}=one:{head}" for head in widths])
-        (batch,) = bench.batches(2, padded_to=padded_to)
+        harness = StepHarness(episodes, model, [f"{head}=one:{head}" for head in widths])
+        (batch,) = harness.batches(2, padded_to=padded_to)
         assert batch.mask.shape == (2, padded_to)
-        update = bench.step(batch)
-        assert bench.objective.means(update.totals) == pytest.approx(
+        update = harness.step(batch)
+        assert harness.objective.means(update.totals) == pytest.approx(
             {"loss": 2 + 2 * np.log(2), "mse_loss": 1, "mse_mae": 1, "l1_loss": 1, "l1_mae": 1}
             | {
                 "categorical_loss": np.log(2),
@@ -115,8 +115,8 @@ def test_padding_reaches_no_weight_or_moving_statistic(middle):
         keras.utils.set_random_seed(0)
         inputs = keras.Input((None, 3), name="observation")
         model = keras.Model(inputs, layers.Dense(2)(middle()(inputs + 5)))
-        bench = Bench(random_episodes([3, 10]), model, ["action"])
-        bench.step(bench.batches(2, padded_to=padded_to)[0])
+        harness = StepHarness(random_episodes([3, 10]), model, ["action"])
+        harness.step(harness.batches(2, padded_to=padded_to)[0])
         weights.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
     np.testing.assert_allclose(*weights, atol=1e-5)
 
@@ -126,15 +126,15 @@ def test_windows_make_every_step_a_target_with_one_trace():
     model = keras.Model(
         inputs, {name: layers.LSTM(3, return_sequences=True)(inputs) for name in ("now", "next")}
     )
-    bench = Bench(random_episodes([1, 7, 50, 400]), model, ["now=observation", "next=observation@1"])
-    counts = sum(bench.step(batch).totals[1] for batch in bench.batches(4, window=16))
+    harness = StepHarness(random_episodes([1, 7, 50, 400]), model, ["now=observation", "next=observation@1"])
+    counts = sum(harness.step(batch).totals[1] for batch in harness.batches(4, window=16))
     assert counts.tolist() == [458, 458, 454, 454]  # only an episode's last step has no next one
-    for batch in bench.batches(3):
-        bench.step(batch)
-    assert bench.step.compiled.experimental_get_tracing_count() == 1
+    for batch in harness.batches(3):
+        harness.step(batch)
+    assert harness.step.compiled.experimental_get_tracing_count() == 1
 
 
-def test_tensors_share_the_batchs_memory_and_keep_it_alive():
+def test_tensors_share_the_memory_of_the_batch_and_keep_it_alive():
     dataset = st.Dataset(Counting([4] * 40))
     with st.EpisodeStream(dataset, 1, workers=2, shuffle=False) as stream:
         batch = next(stream)

@@ -8,7 +8,37 @@ from keras import layers
 
 import streamtrain as st
 from streamtrain.storage.tables import read_csv
-from tests.episodes import InMemory, play, random_episodes
+from tests.episodes import InMemory, fit_briefly, play, random_episodes
+
+
+@pytest.fixture(scope="module")
+def stopped_early(tmp_path_factory):
+    """A Trainer with Keras callbacks, and its episodes. The validation data lies far from the rest."""
+    episodes = random_episodes([4, 30, 9])
+    episodes[2]["observation"] = episodes[2]["observation"] + 1000
+    dataset = st.Dataset(InMemory(episodes))
+    callbacks = [
+        keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2),
+        keras.callbacks.EarlyStopping("val_action_mae", min_delta=100, patience=2),
+    ]
+    settings = {"validation": dataset.select([2]), "memory": "none", "epochs": 50, "callbacks": callbacks}
+    return fit_briefly(dataset.select([0, 1]), run_dir=tmp_path_factory.mktemp("run"), **settings), episodes
+
+
+@pytest.fixture(scope="module")
+def warned(tmp_path_factory):
+    """A run with three causes for a warning: two joints that never move, one-step windows, and no Graphviz.
+
+    Returns its Trainer, its episodes and the texts of its warnings.
+    """
+    episodes = random_episodes([20] * 4)
+    for episode in episodes:
+        still = np.stack([np.full(20, 0.5), 1e-9 * episode["observation"][:, 0]], axis=1)
+        episode["observation"] = np.concatenate([episode["observation"], still], axis=1)
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning) as caught:
+        patch.setenv("PATH", str(tmp_path_factory.mktemp("empty")))
+        trainer = fit_briefly(episodes, run_dir=tmp_path_factory.mktemp("run"), epochs=3, window=1)
+    return trainer, episodes, [str(it.message) for it in caught if issubclass(it.category, UserWarning)]
 
 
 def test_a_cue_at_step_0_decides_the_answer_at_step_30(fit):
@@ -24,6 +54,7 @@ def test_a_cue_at_step_0_decides_the_answer_at_step_30(fit):
         units=32,
         dense=16,
         updates=500,
+        epoch_updates=100,
         batch_size=16,
         learning_rate=0.01,
         val_fraction=0,
@@ -35,7 +66,7 @@ def test_a_cue_at_step_0_decides_the_answer_at_step_30(fit):
     assert carried_over != [episode(cue)["action"].tolist() for cue in (1, 0, 0, 1)]
 
 
-def test_the_run_folder_is_whole_and_survives_a_move(fit, tmp_path):
+def test_the_run_folder_is_complete_and_survives_a_move(fit, tmp_path):
     episodes = random_episodes([5, 9, 7, 8, 6])
     trainer = fit(episodes, epochs=3, batch_size=3, workers=1)
     expected = trainer.model({"observation": episodes[0]["observation"][None]})["action"][0]
@@ -66,36 +97,32 @@ def test_the_run_folder_is_whole_and_survives_a_move(fit, tmp_path):
         fit(episodes, run_dir=moved)
 
 
-def test_statistics_come_from_the_training_split_alone(fit):
-    episodes = random_episodes([4, 30, 9])
-    episodes[2]["observation"] = episodes[2]["observation"] + 1000
-    dataset = st.Dataset(InMemory(episodes))
-    trainer = fit(dataset.select([0, 1]), validation=dataset.select([2]))
+def test_statistics_come_from_the_training_split_alone(stopped_early):
+    trainer, episodes = stopped_early
     rows = np.concatenate([episode["observation"] for episode in episodes[:2]]).astype(np.float64)
     mean, gain, _ = trainer.model.get_layer("observation_normalize").get_weights()
     np.testing.assert_allclose([mean, 1 / gain], [rows.mean(axis=0), rows.std(axis=0)], rtol=1e-6)
 
 
-@pytest.mark.parametrize(("offset", "spread"), [(1.7e9, 1e-2), (0, 1e100), (0, 1e-9)])
-def test_any_magnitude_is_learned(fit, offset, spread):
-    episodes = [
-        {name: offset + spread * rows.astype(np.float64) for name, rows in episode.items()}
-        for episode in random_episodes([40] * 8)
-    ]
-    trainer = fit(
-        episodes, memory="none", dense=32, units=32, updates=150, learning_rate=0.01, val_fraction=0
-    )
-    error = play(st.load_policy(trainer.run_dir), episodes[0]) - episodes[0]["action"]
-    assert np.abs(error).mean() < 0.15 * spread
+def test_any_magnitude_is_learned(fit):
+    """Each magnitude has an input and an output of its own, with values unrelated to the others."""
+    magnitudes = {"offset": (1.7e9, 1e-2), "huge": (0, 1e100), "tiny": (0, 1e-9)}
+    episodes = [{} for _ in range(8)]
+    for seed, (kind, (offset, spread)) in enumerate(magnitudes.items()):
+        for episode, part in zip(episodes, random_episodes([40] * 8, seed), strict=True):
+            episode |= {f"{kind}_{name}": offset + spread * rows.astype(float) for name, rows in part.items()}
+    inputs, outputs = ([f"{kind}_{name}" for kind in magnitudes] for name in ("observation", "action"))
+    settings = {"memory": "none", "dense": 64, "units": 64, "learning_rate": 0.01, "val_fraction": 0}
+    trainer = fit(episodes, inputs=inputs, outputs=outputs, updates=150, **settings)
+    policy = st.load_policy(trainer.run_dir)
+    for kind, (_, spread) in magnitudes.items():
+        error = play(policy, episodes[0], f"{kind}_action") - episodes[0][f"{kind}_action"]
+        assert np.abs(error).mean() < 0.15 * spread, kind
 
 
-def test_joints_that_never_move_are_named_and_harmless(fit):
-    episodes = random_episodes([20] * 4)
-    for episode in episodes:
-        still = np.stack([np.full(20, 0.5), 1e-9 * episode["observation"][:, 0]], axis=1)
-        episode["observation"] = np.concatenate([episode["observation"], still], axis=1)
-    with pytest.warns(UserWarning, match=r"observation\[3\], observation\[4\]"):
-        trainer = fit(episodes, epochs=3)
+def test_joints_that_never_move_are_named_and_harmless(warned):
+    trainer, episodes, warnings = warned
+    assert any("observation[3], observation[4]" in text for text in warnings)
     assert np.isfinite(trainer.history[-1]["loss"])
     policy = st.load_policy(trainer.run_dir)
     nudged = {"observation": episodes[0]["observation"] + [0, 0, 0, 1e-3, 1e-3]}
@@ -103,7 +130,7 @@ def test_joints_that_never_move_are_named_and_harmless(fit):
     assert np.abs(play(policy, {"observation": np.full((3, 5), 1e30)})).max() < 100
 
 
-def test_every_head_gives_actions_in_the_datas_own_terms(fit):
+def test_every_head_gives_actions_in_the_units_of_the_data(fit):
     episodes = random_episodes([30] * 8)
     for episode in episodes:
         x = episode["observation"]
@@ -120,6 +147,7 @@ def test_every_head_gives_actions_in_the_datas_own_terms(fit):
         "updates": 200,
         "learning_rate": 0.01,
         "schedule": "cosine",
+        "val_fraction": 0,
     }
     trainer = fit(episodes, outputs=outputs, loss_weights={"far": 2}, warmup=10, **options)
     policy, episode = st.load_policy(trainer.run_dir), episodes[0]
@@ -132,8 +160,10 @@ def test_every_head_gives_actions_in_the_datas_own_terms(fit):
     assert first["learning_rate"] == pytest.approx(0.001) and last["learning_rate"] < 1e-5
 
 
-@pytest.mark.parametrize("shape", [(24, 40, 3), (3, 24, 40), (24, 40)])
-def test_cameras_with_depth_resizing_and_history(fit, shape):
+@pytest.mark.parametrize(
+    ("shape", "memory"), [((24, 40, 3), "lstm"), ((3, 24, 40), "none"), ((24, 40), "none")]
+)
+def test_cameras_with_depth_resizing_and_history(fit, shape, memory):
     rng = np.random.default_rng(0)
     episodes = [
         {
@@ -143,7 +173,7 @@ def test_cameras_with_depth_resizing_and_history(fit, shape):
         }
         for n in (9, 5)
     ]
-    trainer = fit(episodes, history=3, image_size=20, window=4)
+    trainer = fit(episodes, history=3, image_size=20, window=4, memory=memory)
     channels = 3 * (4 if len(shape) == 3 else 2)
     assert trainer.model.get_layer("wrist_rgb_history").output.shape == (None, None, 12, 20, channels)
     assert trainer.model.input["wrist_rgb"].dtype == "uint8"
@@ -157,7 +187,7 @@ def test_cameras_with_depth_resizing_and_history(fit, shape):
 
 
 def test_a_window_sees_the_real_history_of_its_first_step(fit):
-    options = {"memory": "none", "history": 3, "learning_rate": 1e-30}
+    options = {"memory": "none", "history": 3, "learning_rate": 1e-30, "twin": False}
     whole, windowed = (
         fit(random_episodes([11, 7]), window=window, **options).history[0] for window in (0, 2)
     )
@@ -172,8 +202,9 @@ def test_a_non_finite_loss_names_the_episodes(fit, tmp_path):
             episode["action"][len(episode["action"]) == 7] = np.nan
             return episode
 
+    loader = Poisoned(random_episodes([5, 6, 7, 8]))
     with pytest.raises(st.StreamtrainError, match=r"not finite.*episodes: e2\."):
-        fit(Poisoned(random_episodes([5, 6, 7, 8])), batch_size=1, val_fraction=0, run_dir=tmp_path / "run")
+        fit(loader, memory="none", batch_size=1, val_fraction=0, run_dir=tmp_path / "run")
     assert json.loads((tmp_path / "run" / "run.json").read_text())["status"] == "failed"
     assert not (tmp_path / "run" / "twin.keras").exists()
 
@@ -186,7 +217,7 @@ def test_a_non_finite_loss_names_the_episodes(fit, tmp_path):
         ({"inputs": ["reward"]}, "only after the action"),
     ],
 )
-def test_leaks_that_are_asked_for_are_warned_of(tmp_path, settings, message):
+def test_inputs_that_leak_the_label_get_a_warning(tmp_path, settings, message):
     episodes = [
         episode | {"next_obs/x": np.ones(4), "reward": np.ones(4)} for episode in random_episodes([4, 4])
     ]
@@ -194,37 +225,33 @@ def test_leaks_that_are_asked_for_are_warned_of(tmp_path, settings, message):
         st.Trainer(InMemory(episodes), run_dir=tmp_path, **settings)
 
 
-def test_a_memory_on_windows_of_one_step_is_warned_of(fit):
-    with pytest.warns(UserWarning, match="memory would never be trained"):
-        fit(random_episodes([4, 4]), window=1)
+def test_a_memory_on_windows_of_one_step_gets_a_warning(warned):
+    _, _, warnings = warned
+    assert any("memory would never be trained" in text for text in warnings)
 
 
-def test_missing_graphviz_is_one_warning(fit, monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.warns(UserWarning) as caught:
-        trainer = fit(random_episodes([4, 4]), memory="none")
-    assert len([warning for warning in caught if "Graphviz" in str(warning.message)]) == 1
+def test_missing_graphviz_is_one_warning(warned):
+    trainer, _, warnings = warned
+    assert len([text for text in warnings if "Graphviz" in text]) == 1
     assert (trainer.run_dir / "report.html").exists()
 
 
-def test_keras_callbacks_steer_the_run(fit):
-    callbacks = [
-        keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2),
-        keras.callbacks.EarlyStopping("val_action_mae", min_delta=100, patience=2),
-    ]
-    trainer = fit(random_episodes([4] * 4), memory="none", epochs=50, callbacks=callbacks)
+def test_keras_callbacks_control_the_run(stopped_early):
+    trainer, _ = stopped_early
     assert [row["learning_rate"] for row in trainer.history] == pytest.approx([5e-4, 2.5e-4, 1.25e-4])
 
 
 def test_the_gradient_is_clipped_and_its_norm_logged(fit):
     model = keras.Sequential([keras.Input((None, 3)), layers.Dense(2, kernel_initializer="zeros")])
-    trainer = fit(random_episodes([9, 9]), model, optimizer="sgd", learning_rate=1, clip_norm=0.01)
+    trainer = fit(
+        random_episodes([9, 9]), model, optimizer="sgd", learning_rate=1, clip_norm=0.01, twin=False
+    )
     assert trainer.history[0]["gradient_norm"] > 1
     assert np.sqrt(sum((weight**2).sum() for weight in model.get_weights())) == pytest.approx(0.01, rel=1e-4)
 
 
-def test_fit_rejects_settings_and_a_second_call_before_it_does_anything(fit, capsys):
-    trainer = fit(random_episodes([4, 5]), memory="none")
+def test_fit_rejects_settings_and_a_second_call_before_it_does_anything(stopped_early, capsys):
+    trainer, _ = stopped_early
     model, _ = trainer.model, capsys.readouterr()
     with pytest.raises(st.StreamtrainError, match=r"Give epochs to Trainer\("):
         trainer.fit(epochs=3)

@@ -18,7 +18,7 @@ def stored(folder):
     return {path.name: dict(np.load(path)) for path in sorted(folder.glob("episode_*.npz"))}
 
 
-def test_labels_stay_apart_from_what_was_executed_and_the_episode_replays_from_its_seed(tmp_path):
+def test_labels_and_executed_actions_are_both_stored_and_an_episode_replays_from_its_seed(tmp_path):
     result = st.collect(
         "CartPole-v1", tmp_path, expert=cartpole.expert, episodes=6, noise=0.8, horizon=30, seed=5
     )
@@ -86,7 +86,7 @@ def test_only_successes_are_kept_and_a_broken_episode_never_is(tmp_path):
     assert (result["played"], result["errors"]) == (12, 2)
 
 
-def test_an_expert_class_starts_afresh_in_each_episode(tmp_path):
+def test_an_expert_class_is_instantiated_for_each_episode(tmp_path):
     class Counter:
         count = 0
 

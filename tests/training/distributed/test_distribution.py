@@ -1,11 +1,12 @@
-"""Real devices and worker processes. Their port has no authentication, so they get their own network."""
+"""Training on several devices and worker processes.
+
+TensorFlow's port has no authentication, so the workers run in a network namespace of their own.
+"""
 
 import contextlib
 import json
 import os
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import psutil
@@ -17,48 +18,45 @@ from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.storage.tables import read_csv
 from streamtrain.stream.sampler import Sampler
-from tests.episodes import random_episodes, run_script, write_npz
+from tests.episodes import random_episodes, write_npz
+from tests.fork_server import ForkServer
 from tests.processes import is_gone, private_network, wait_until
 
-# Nine to train on, so an epoch ends in a batch of one row, of which only the first device gets anything.
+# Nine are for training, so the last batch of an epoch has one row, and only the first device gets data.
 EPISODES = random_episodes([2, 40, 3, 25, 4, 9, 31, 5, 17, 6, 12, 3])
 SETTINGS = {"memory": "gru", "units": 8, "dense": 8, "batch_size": 4, "val_fraction": 0.25, "ema": 0.9}
 SETTINGS |= {"outputs": ["action", "next=observation@1"], "optimizer": "sgd", "learning_rate": 0.05}
+# For the tests of how workers stop and resume, which do not depend on the network.
+FEEDFORWARD = SETTINGS | {"memory": "none", "twin": "none"}
 
-MINE = """
+LOADER = """
 import os, pathlib, streamtrain as st
 from streamtrain.formats import EpisodeFilesLoader
 
-class Noting(EpisodeFilesLoader):
+class Recording(EpisodeFilesLoader):
     def augment(self, episode, rng):
         with open(f"loaded-{os.environ['RANK']}", "a") as file:
             print(len(episode["action"]), file=file)
         if pathlib.Path(f"fail-{os.environ['RANK']}").exists():
             raise OSError("the disk has gone")
-        if pathlib.Path("spoilt").exists() and len(episode["action"]) in (25, 31, 40):
+        if pathlib.Path("corrupt").exists() and len(episode["action"]) in (25, 31, 40):
             raise OSError("the disk has a bad block")
         return episode
 """
 
 
 class Launcher:
-    def __init__(self, folder, prefix, stack):
-        self.folder, self._prefix, self._stack = folder, prefix, stack
+    """Starts worker processes in one folder and one network, and kills them when the test ends."""
 
-    def start(self, variables, *command):
-        process = subprocess.Popen(
-            [*self._prefix, sys.executable, *map(str, command)],
-            cwd=self.folder,
-            env=os.environ | variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        self._stack.enter_context(process)
-        self._stack.callback(process.kill)
-        return process
+    def __init__(self, folder, server, stack):
+        self.folder, self._server, self._stack = folder, server, stack
 
-    def fit(self, count, *flags, each=lambda rank: (), has_chief=False):
+    def start(self, variables, *command, fresh=False):
+        process = self._server.start(*command, cwd=self.folder, variables=variables, fresh=fresh)
+        return self._stack.enter_context(process)
+
+    def fit(self, count, *flags, each=lambda rank: (), has_chief=False, fresh=()):
+        """Run `streamtrain fit` on `count` workers. Those with a rank in `fresh` import all anew."""
         addresses = [f"localhost:{2222 + rank}" for rank in range(count)]
         jobs = {"chief": addresses[:1], "worker": addresses[1:]} if has_chief else {"worker": addresses}
         configs = (
@@ -68,21 +66,34 @@ class Launcher:
         )
         command = ["-m", "streamtrain", "fit", "--config", "settings.json", "--run-dir", "run", *flags]
         return [
-            self.start({"TF_CONFIG": json.dumps(config), "RANK": str(rank)}, *command, *each(rank))
+            self.start(
+                {"TF_CONFIG": json.dumps(config), "RANK": str(rank)},
+                *command,
+                *each(rank),
+                fresh=rank in fresh,
+            )
             for rank, config in enumerate(configs)
         ]
 
 
-@pytest.fixture
-def launcher(tmp_path):
-    write_npz(tmp_path / "data", EPISODES)
-    (tmp_path / "mine.py").write_text(MINE)
-    own = {"episodes_dir": "data", "loader": "mine.py:Noting", "workers": 0}
-    (tmp_path / "settings.json").write_text(json.dumps(SETTINGS | own))
-    with private_network() as prefix, contextlib.ExitStack() as stack:
+@pytest.fixture(scope="session")
+def isolated_python():
+    with private_network() as prefix:
         if prefix is None and not os.environ.get("STREAMTRAIN_OPEN_PORTS"):
             pytest.skip("network namespaces are not permitted, and STREAMTRAIN_OPEN_PORTS is not set")
-        yield Launcher(tmp_path, prefix or [], stack)
+        server = ForkServer(prefix or [])  # the network lasts as long as a process is in it
+    with server:
+        yield server
+
+
+@pytest.fixture
+def launcher(tmp_path, isolated_python):
+    write_npz(tmp_path / "data", EPISODES)
+    (tmp_path / "mine.py").write_text(LOADER)
+    own = {"episodes_dir": "data", "loader": "mine.py:Recording", "workers": 0}
+    (tmp_path / "settings.json").write_text(json.dumps(FEEDFORWARD | own))
+    with contextlib.ExitStack() as stack:
+        yield Launcher(tmp_path, isolated_python, stack)
 
 
 def ended(processes, statuses, seconds=240):
@@ -123,10 +134,10 @@ import json, sys, numpy as np, streamtrain as st, streamtrain.models, keras, ten
 
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-settings = json.loads(sys.stdin.read())
+settings = json.loads(sys.argv[1])
 st.Trainer("data", run_dir="run", epochs=3, workers=0, cpu_only=True, **settings).fit()
 
-class Noting(keras.Layer):
+class RecordMask(keras.Layer):
     def call(self, inputs, training=False):
         if training:
             tf.numpy_function(lambda values: masks.append(values[0, 0] > 0), [inputs], [])
@@ -136,7 +147,7 @@ def built():
     keras.utils.set_random_seed(0)
     inputs = keras.Input((None, 3), name="observation")
     hidden = keras.layers.Dense(4, kernel_regularizer="l2", activity_regularizer="l2")(inputs)
-    seen = Noting()(keras.layers.Dropout(0.5)(keras.layers.Dense(64, "sigmoid")(inputs)))
+    seen = RecordMask()(keras.layers.Dropout(0.5)(keras.layers.Dense(64, "sigmoid")(inputs)))
     spare = keras.layers.BatchNormalization(momentum=0.5, name="norm")(inputs)
     return keras.Model(inputs, {"action": keras.layers.Dense(2)(hidden), "seen": seen, "spare": spare})
 
@@ -157,20 +168,20 @@ assert not any(isinstance(it.value, tf.distribute.DistributedValues) for it in m
 """
 
 
-def test_two_devices_train_as_one_does(tmp_path, fit):
+def test_two_devices_train_as_one_does(tmp_path, fit, python):
     data = write_npz(tmp_path / "data", EPISODES)
-    result = run_script(tmp_path, TWO_DEVICES, input=json.dumps(SETTINGS))
+    result = python.run("-c", TWO_DEVICES, json.dumps(SETTINGS), cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "2 CPUs, which share each batch" in result.stdout
-    assert_same_training(tmp_path / "run", fit(data, epochs=3, **SETTINGS).run_dir)
+    assert_same_training(tmp_path / "run", fit(data, epochs=3, twin=False, **SETTINGS).run_dir)
 
 
 WITH_CALLBACK = """
-import json, pathlib, streamtrain as st, streamtrain.models, keras
-from mine import Noting
+import json, sys, streamtrain as st, streamtrain.models, keras
+from mine import Recording
 halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
 trainer = st.Trainer(
-    Noting("data"), callbacks=[halving], distribute="slurm", epochs=3, workers=0, **json.loads(sys.argv[1])
+    Recording("data"), callbacks=[halving], distribute="slurm", epochs=3, workers=0, **json.loads(sys.argv[1])
 )
 print(trainer.fit(), (trainer.run_dir / "report.html").exists(), trainer.twin is not None)
 """
@@ -181,17 +192,17 @@ def test_two_tasks_of_slurm_each_load_their_share_and_train_as_one_does(launcher
 
     job = {"SLURM_JOB_ID": "77", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost"}
     job |= {"SLURM_STEP_TASKS_PER_NODE": "2"}
-    script = ["-c", f"import sys\n{WITH_CALLBACK}", json.dumps(SETTINGS)]
+    script = ["-c", WITH_CALLBACK, json.dumps(SETTINGS)]
     tasks = [launcher.start(job | {"SLURM_PROCID": rank, "RANK": rank}, *script) for rank in "01"]
-    (broadcast, _), (others, _) = ended(tasks, [0, 0])
+    (chief, _), (other, _) = ended(tasks, [0, 0])
     (run,) = (launcher.folder / "runs").iterdir()
-    assert "2 CPUs on 2 workers" in broadcast and "as asked" in broadcast
-    assert broadcast.endswith(f"runs/{run.name} True True\n") and others == f"runs/{run.name} True False\n"
+    assert "2 CPUs on 2 workers" in chief and "as asked" in chief
+    assert chief.endswith(f"runs/{run.name} True True\n") and other == f"runs/{run.name} True False\n"
     loaded = [(launcher.folder / f"loaded-{rank}").read_text().split() for rank in "01"]
     assert list(map(len, loaded)) == [3 * 5, 3 * 4]
     halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
     assert_same_training(
-        run, fit(launcher.folder / "data", epochs=3, callbacks=[halving], **SETTINGS).run_dir
+        run, fit(launcher.folder / "data", epochs=3, callbacks=[halving], twin=False, **SETTINGS).run_dir
     )
 
 
@@ -200,7 +211,7 @@ def checkpoints(launcher):
 
 
 @pytest.mark.long
-def test_a_run_outlives_deaths_and_signals_on_any_number_of_workers(launcher, fit):
+def test_a_run_survives_lost_workers_and_signals_and_resumes_on_any_number_of_workers(launcher, fit):
     def start(count):
         before = max(checkpoints(launcher), default=0)
         flags = ["--resume", "--updates", 10**6, "--checkpoint-every", 2, "--learning-rate", 0.01]
@@ -222,7 +233,7 @@ def test_a_run_outlives_deaths_and_signals_on_any_number_of_workers(launcher, fi
     update = checkpoints(launcher)[-1]
     assert f"checkpoint is at update {update}" in output
     ended(launcher.fit(1, "--resume", "--updates", update + 3, "--learning-rate", 0.01), [0])
-    alone = fit(launcher.folder / "data", updates=update + 3, **SETTINGS | {"learning_rate": 0.01})
+    alone = fit(launcher.folder / "data", updates=update + 3, **FEEDFORWARD | {"learning_rate": 0.01})
     assert_same_training(launcher.folder / "run", alone.run_dir)
 
 
@@ -231,14 +242,14 @@ def test_one_workers_bad_episode_stops_all_with_its_cause_and_a_checkpoint(launc
     workers = launcher.fit(2, "--updates", 10**6)
     wait_until(lambda: checkpoints(launcher), 240)
     (launcher.folder / "fail-1").touch()
-    (_, broadcast), (_, others) = ended(workers, [2, 2])
-    assert "worker 1 (localhost:2223) has stopped: episode 'episode_" in broadcast
-    assert "the disk has gone" in broadcast and "the disk has gone" in others
+    (_, chief), (_, other) = ended(workers, [2, 2])
+    assert "worker 1 (localhost:2223) has stopped: episode 'episode_" in chief
+    assert "the disk has gone" in chief and "the disk has gone" in other
     record = RunFolder.open(launcher.folder / "run").record
     assert (record["status"], record["counters"]["update"]) == ("failed", checkpoints(launcher)[-1])
 
 
-WORLD = """
+ENVIRONMENT = """
 import gymnasium, numpy as np
 
 class Still(gymnasium.Env):
@@ -255,16 +266,16 @@ class Still(gymnasium.Env):
 
 @pytest.mark.long
 def test_a_chief_task_rolls_out_and_all_skip_the_episodes_that_any_finds_bad(launcher):
-    (launcher.folder / "world.py").write_text(WORLD)
-    (launcher.folder / "spoilt").touch()
-    flags = ["--epochs", 3, "--on-error", "skip", "--env", "world.py:Still"]
-    flags += ["--rollout-every", 3, "--rollout-episodes", 2]
-    (broadcast, _), (others, _) = ended(launcher.fit(2, *flags, has_chief=True), [0, 0])
-    assert "2 CPUs on 2 workers" in broadcast and not others
+    (launcher.folder / "still.py").write_text(ENVIRONMENT)
+    (launcher.folder / "corrupt").touch()
+    flags = ["--epochs", 3, "--on-error", "skip", "--env", "still.py:Still"]
+    flags += ["--rollout-every", 3, "--rollout-episodes", 2, "--twin", "auto"]
+    (chief, _), (other, _) = ended(launcher.fit(2, *flags, has_chief=True), [0, 0])
+    assert "2 CPUs on 2 workers" in chief and not other
     run = (launcher.folder / "run").rename(launcher.folder / "together")
     ended(launcher.fit(1, *flags), [0])
     assert_same_training(run, launcher.folder / "run")
-    assert "2 skipped" in RunFolder.open(run).record["account"]  # the third is held out, so never augmented
+    assert "2 skipped" in RunFolder.open(run).record["account"]  # the third is for validation: not augmented
     ours, alone = (read_csv(folder / "rollouts.csv") for folder in (run, launcher.folder / "run"))
     assert len(ours) > 1
     assert [float(row["mean_return"]) for row in ours] == pytest.approx(
@@ -278,7 +289,7 @@ from streamtrain.cli.main import main
 from streamtrain.training.distributed import rendezvous
 rendezvous._REMINDER_SECONDS, rendezvous._LIMIT_SECONDS = 0, int(sys.argv[1])
 rendezvous._HANDSHAKE_SECONDS = 3
-strangers = [socket.create_server(("localhost", int(port))) for port in sys.argv[2:]]
+occupied = [socket.create_server(("localhost", int(port))) for port in sys.argv[2:]]
 sys.exit(main(["fit", "--config", "settings.json", "--run-dir", "run"]))
 """
 
@@ -298,21 +309,22 @@ def first_of_three(launcher, *arguments):
         ([2222], 2, "cannot listen on the port of localhost:2222"),
     ],
 )
-def test_a_cluster_that_never_comes_together_ends_with_the_cause(launcher, taken, status, message):
+def test_a_cluster_that_never_forms_ends_with_the_cause(launcher, taken, status, message):
     ((_, errors),) = ended([first_of_three(launcher, 1, *taken)], [status], seconds=120)
     assert message in errors and not (launcher.folder / "run").exists()
 
 
 @pytest.mark.long
-def test_a_worker_says_whom_it_waits_for_and_heeds_a_signal_meanwhile(launcher):
+def test_a_worker_names_the_workers_it_waits_for_and_stops_on_a_signal(launcher):
     worker = first_of_three(launcher, 200, 2224)
-    assert "warning: still waiting for these workers to start: localhost:2223\n" in worker.stderr
+    reminder = "warning: still waiting for these workers to start: localhost:2223"
+    wait_until(lambda: reminder in worker.output()[1].splitlines())
     worker.terminate()
     ended([worker], [143], seconds=60)
 
 
 def test_workers_that_disagree_are_rejected_before_anything_is_written(launcher):
-    workers = launcher.fit(2, each=lambda rank: ["--seed", rank])
+    workers = launcher.fit(2, each=lambda rank: ["--seed", rank], fresh=[0])
     for _, errors in ended(workers, [2, 2]):
         assert "worker 1 differs from the chief in --seed: 1, not 0" in errors
     assert not (launcher.folder / "run").exists()
@@ -373,7 +385,7 @@ def test_slurms_tasks_keep_slurms_order(monkeypatch):
 
 
 @pytest.mark.long
-def test_a_worker_that_never_has_a_row_still_heeds_a_signal(launcher):
+def test_a_worker_that_never_has_a_row_still_stops_on_a_signal(launcher):
     workers = launcher.fit(2, "--updates", 10**6, "--batch-size", 1)
     wait_until(lambda: checkpoints(launcher), 240)
     workers[1].send_signal(signal.SIGINT)
