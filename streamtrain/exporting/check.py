@@ -65,9 +65,8 @@ class Check:
 
     def _played(self, policy: Any, sequence: Arrays, seed: int) -> Played:
         policy.reset(seed)
-        steps = [
-            policy(dict(zip(sequence, row, strict=True))) for row in zip(*sequence.values(), strict=True)
-        ]
+        rows = zip(*sequence.values(), strict=True)
+        steps = [policy(dict(zip(sequence, row, strict=True))) for row in rows]
         rng = noise_generator(seed)
         noise = [draw_noise(self._signature, rng) for _ in steps]
         given = sequence | {name: np.concatenate([step[name] for step in noise]) for name in noise[0]}

@@ -62,9 +62,8 @@ def _as_float32_pairs(operation: Any, inputs: list[Any]) -> Sequence[Any]:
     def on(half: int) -> list[Any]:
         return _recreated(operation, [it[half] if isinstance(it, Pair) else it for it in inputs], **types)
 
-    highs = on(
-        0
-    )  # our layers' other float64 arithmetic comes after the mean is subtracted, so float32 will do
+    # Our layers do their other float64 arithmetic after subtracting the mean, so float32 is enough for it.
+    highs = on(0)
     lows = on(1) if kind in MOVING_OPERATIONS else map(tf.zeros_like, highs)
     return [
         Pair(high, low) if tensor.dtype == tf.float64 else high

@@ -57,7 +57,8 @@ class Twin(keras.Model):
         self.signature = signature
         self._keeps_state = keeps_state
         blank = {name: tf.zeros(spec.shape, spec.dtype) for name, spec in step_specs(signature, 1).items()}
-        self._step(blank, None)  # Keras builds a subclassed layer by an extra call, which adds extra state
+        if not all(layer.built for layer in all_layers(model)):
+            self._step(blank, None)  # Keras builds a subclassed layer by calling it, which would add state
         state = self._step(blank, None).state
         self._memory = [
             self.add_weight(it.shape, "zeros", it.dtype.name, trainable=False, name=f"state_{index}")

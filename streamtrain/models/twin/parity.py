@@ -24,8 +24,6 @@ from streamtrain.runtime.signature import OutputPort, Signature
 
 TOLERANCE = 1e-5  # absolute for values up to 1, and relative for larger ones, like float32's own rounding
 _PROBE_STEPS, _PROBE_BYTES = 48, 16 << 20
-
-
 _MOST_EAGER_STEPS = 40  # tracing a recurrent model takes about as long as running this many steps eagerly
 
 
@@ -50,12 +48,8 @@ def random_sequence(signature: Signature, length: int, rng: np.random.Generator)
     sequence = {}
     for port in signature.inputs:
         shape, kind = (length, *port.shape), np.dtype(port.dtype).kind
-        pixels = port.dtype == "uint8" and len(port.shape) > 1
-        values = (
-            rng.normal(size=shape)
-            if kind == "f"
-            else rng.integers(256 if pixels else 2, size=shape, dtype=np.uint8)
-        )
+        high = 256 if port.dtype == "uint8" and len(port.shape) > 1 else 2  # 256 for images
+        values = rng.normal(size=shape) if kind == "f" else rng.integers(high, size=shape, dtype=np.uint8)
         values[[0, 9, 10]] = 0  # steps that a Masking layer skips
         sequence[port.name] = values.astype(port.dtype)
     return sequence
