@@ -5,6 +5,7 @@ Both fixture folders hold format version 1, as written by that release. Never re
 
 import json
 import shutil
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 import streamtrain as st
 from streamtrain.storage.tables import read_csv
 from tests.algorithms.toy_envs import Aim, aim_expert, masked_echo
-from tests.episodes import play, run_script
+from tests.episodes import play
 
 FIXTURES = Path(__file__).parent / "fixtures"
 REGISTERED = (
@@ -89,7 +90,7 @@ def test_an_image_or_online_run_resumes(extra, name):
     assert read_csv(extra / name / "history.csv")[:-1] == before
 
 
-def test_keras_alone_loads_every_model_file_once_the_layers_are_imported(tmp_path):
+def test_keras_alone_loads_every_model_file_once_the_layers_are_imported(python):
     files = sorted(str(path) for pattern in ("*.keras", "*.h5") for path in FIXTURES.rglob(pattern))
     script = f"""
         import streamtrain.models
@@ -101,5 +102,5 @@ def test_keras_alone_loads_every_model_file_once_the_layers_are_imported(tmp_pat
             found |= {{keras.saving.get_registered_name(type(layer)) for layer in model._flatten_layers()}}
         print(*sorted(name.partition(">")[2] for name in found if name.startswith("streamtrain>")))
     """
-    result = run_script(tmp_path, script)
+    result = python.run("-c", textwrap.dedent(script))
     assert result.stdout.strip() == REGISTERED, result.stderr
