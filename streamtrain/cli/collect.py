@@ -31,7 +31,11 @@ def add_flags(parser: Parser) -> None:
     add_checkpoint_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     add_settings(parser, kind=CollectOptions)
-    add_settings(parser, settings_of("collect"), helps=STORED_MODEL)
+    add_settings(
+        parser,
+        settings_of("collect"),
+        helps=STORED_MODEL | {"env": "the environment to act in: a Gymnasium id or FILE.py:FUNCTION"},
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from streamtrain.cli.flags import Parser, add_settings, given_settings
 from streamtrain.envs import cartpole
 from streamtrain.runs.folder import RunFolder
-from streamtrain.settings.definitions import Settings
+from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.storage.atomic import write_text
 from streamtrain.training.trainer import Trainer
 from streamtrain.workflows.collect import collect
@@ -37,7 +37,7 @@ RECIPE: dict[str, Any] = {
 def add_flags(parser: Parser) -> None:
     parser.add_argument("--run-dir", metavar="RUN", help="a new or empty folder (default: one under ./runs)")
     parser.add_argument("--memory", metavar="gru|lstm|none", help="the recurrent layer (default: gru)")
-    add_settings(parser, ["seed", "workers"])
+    add_settings(parser, settings_of("demo"))
 
 
 def run(arguments: argparse.Namespace) -> None:

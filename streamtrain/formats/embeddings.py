@@ -41,7 +41,7 @@ def cameras_in(record: Mapping[str, Any]) -> dict[str, Camera]:
 
 def read_record(folder: Path) -> dict[str, Any]:
     try:
-        record = json.loads(read_bytes(str(folder / RECORD)))
+        record = json.loads(read_bytes(folder / RECORD))
         version = int(record["format_version"])
     except (ValueError, KeyError, TypeError) as error:
         raise StreamtrainError(f"cannot read {folder / RECORD}: {error!r}") from None

@@ -40,7 +40,7 @@ class OutputPort:
         name = self.name + NOISE_SUFFIX
         if self.noise_distribution:
             return NoisePort(name, self.noise_shape, self.noise_distribution)
-        # Files from the first release store only the head's name. Do not add heads here.
+        # Format version 1 stores only the name of these two heads. Do not add heads here.
         if self.head == "flow":
             return NoisePort(name, self.label_shape, "normal")
         return NoisePort(name, (1,), "uniform") if self.head == "mixture" else None
@@ -77,7 +77,12 @@ class Signature:
         return replace(self, outputs=tuple(outputs))
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Noise that the head's name implies is left out, so that the first release can read the result."""
+        data = asdict(self)
+        for port, entry in zip(self.outputs, data["outputs"], strict=True):
+            if port.noise == replace(port, noise_distribution=None).noise:
+                del entry["noise_distribution"], entry["noise_shape"]
+        return data
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Signature":

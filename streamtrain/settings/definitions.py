@@ -101,7 +101,7 @@ class Settings(Options):
     history: int | None = option(None, _MODEL, "N", least=1, role=NETWORK, commands=TRAINING,
         help="number of recent observations to stack as the input (default: 1; 4 for RLBench)")
     dropout: float = option(0.0, _MODEL, "X", least=0, below=1, role=NETWORK,
-        help="dropout rate before each recurrent layer")
+        help="dropout rate before each of the --layers")
     normalize: dict[str, str] = option({}, _MODEL, "FIELD=HOW",
         choices=("standard", "minmax", "none"), role=NETWORK,
         help="how to scale a field: standard, minmax or none; FIELD may contain * (default: standard)")
@@ -163,7 +163,7 @@ class Settings(Options):
         help="episodes or windows in a batch (default: 16; 4 with images)")
     window: int | None = option(None, _TRAINING, "N", least=0, commands=TRAINING | {"evaluate"},
         help="cut episodes into windows of N steps; 0 for whole episodes "
-        "(default: 0; 32 if whole episodes of images are too large)")
+        "(default: 0; 32 if whole episodes of images are too large and --batch-size is not given)")
     stride: int | None = option(None, _TRAINING, "N", least=1,
         help="steps between the starts of windows (default: the window length)")
     pad: bool = option(True, _TRAINING,
@@ -206,9 +206,10 @@ class Settings(Options):
     goals: str | None = option(None, ENVIRONMENTS, "PATH", commands={"fit", "rollout"},
         help="recorded episodes whose last steps serve in turn as the goals of rollouts")
     horizon: int | None = option(None, ENVIRONMENTS, "N", least=1, commands=ACTING,
-        help="end an episode after N steps (default: the environment's limit)")
+        help="end an episode after N steps (default: the environment's limit, or 10,000)")
     success: tuple[str, ...] = option((), ENVIRONMENTS, "[NAME=]RULE", commands=ACTING,
-        help="what counts as success: an info key, or a test such as 'return>=475' (default: is_success)")
+        help="what counts as success: an info key, or a test such as 'return>=475' "
+        "(default: the info key is_success or success, or else the environment's reward threshold)")
     stop_on_success: bool = option(False, ENVIRONMENTS, commands=ACTING,
         help="end an episode as soon as the first --success rule is met")
     env_errors: tuple[str, ...] = option((), ENVIRONMENTS, "CLASS", commands=ACTING,
@@ -225,7 +226,7 @@ class Settings(Options):
     rollout_every: int | None = option(None, ROLLOUTS, "UPDATES", least=1, role=FREE, commands=TRAINING,
         help="updates between rollouts (default: a fifth of the run)")
     rollout_at: tuple[int, ...] = option((), ROLLOUTS, "UPDATE", least=0, role=FREE, commands=TRAINING,
-        help="run rollouts at these updates; they always run at the start and the end")
+        help="run rollouts at these updates instead of each fifth of the run, and at its start and end")
     rollout_seed: int = option(500_000, ROLLOUTS, "N", least=0, below=2**31, commands=TRAINING,
         help="seed of the first episode of the rollouts during training")
 
@@ -256,7 +257,7 @@ class Settings(Options):
         role=FREE, commands=TRAINING,
         help="longest time between checkpoints, in seconds or as 10m")
     keep_checkpoints: int = option(3, _CHECKPOINTS, "N", least=1, role=FREE, commands=TRAINING,
-        help="number of recent checkpoints to keep, besides the best ones")
+        help="number of recent checkpoints to keep, besides the best ones and milestones")
     mirror: str | None = option(None, _CHECKPOINTS, "DIR", role=FREE, commands=TRAINING,
         help="copy the run folder to DIR at each checkpoint")
     # fmt: on

@@ -28,7 +28,7 @@ _EXPECTED = {
 class Role(Enum):
     """What happens when a run is resumed with another value of a setting."""
 
-    NETWORK = auto()  # it is rejected, because the checkpoint would not fit
+    NETWORK = auto()  # it is rejected, because the stored network is reused
     RESULT = auto()  # it needs --allow-changes, because the result would differ
     FREE = auto()  # it is accepted
     PLACEMENT = auto()  # it is accepted, and the stored value is never reused: it says where a run computes

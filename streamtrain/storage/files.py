@@ -113,9 +113,9 @@ class _Descriptor:
             raise StreamtrainError(f"{file.path} changed while it was being read")
 
 
-def read_bytes(path: str, count: int = -1) -> bytes:
+def read_bytes(location: Location, count: int = -1) -> bytes:
     """Read a whole file, or its first `count` bytes."""
-    note_file(path)
+    note_file(path := os.fspath(location))
     if is_url(path):
         return _read_remote(path, 0, None if count < 0 else count)
     try:

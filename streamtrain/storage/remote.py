@@ -16,7 +16,8 @@ class Url(PurePosixPath):
     """A URL with the name operations of a path, such as `/` and `parent`. It does no I/O."""
 
     def __str__(self) -> str:
-        return re.sub(r"^([a-z0-9+]+):(/|$)", r"\1://", super().__str__())  # pathlib drops one slash
+        url = re.sub(r"^([a-z0-9+]+):(/|$)", r"\1://", super().__str__())  # pathlib merges the slashes
+        return re.sub(r"^file://", "file:///", url)
 
 
 def is_url(location: str | os.PathLike[str]) -> bool:

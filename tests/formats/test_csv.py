@@ -113,6 +113,7 @@ def test_options(tmp_path):
         ('x,note\n1,"open\n2,b\n3,c\n', "line 2 has a quote that is never closed"),
         ("episode,x\n0,1\n1,2\n", "holds 2 episodes"),
         (CLEAN.replace("1500", "15\x0000"), "line 4, column 'q0'.*is not a number"),
+        (CLEAN.replace("1500", "1\x005\x0000"), "line 4, column 'q0'.*is not a number"),
         (CLEAN.replace("2e-3", "\0" * 8), "line 3 holds zero bytes"),
         (HEADER, "no rows of numbers"),
         ("", "is empty"),
@@ -186,3 +187,20 @@ def test_damage_gives_values_or_a_message(tmp_path):
         with contextlib.suppress(st.StreamtrainError):
             episode = CSVLoader(tmp_path / f"{attempt}.csv").load(f"{attempt}.csv")
             assert len({len(episode[name]) for name in episode}) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("task", ["€", "угол", "一"])
+def test_utf_16_without_a_byte_order_mark_is_never_garbled(tmp_path, encoding, task):
+    (tmp_path / "a.csv").write_bytes(f"x,action,task\n1,2,{task}\n3,4,{task}\n".encode(encoding))
+    with pytest.raises(st.StreamtrainError, match=r"byte-order mark.*encoding=utf-16-le"):
+        st.open_dataset(tmp_path)[0]
+    assert st.open_dataset(tmp_path, encoding=encoding)[0]["task"].tolist() == [task] * 2
+
+
+def test_a_byte_order_mark_never_ends_up_in_a_name(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"\xef\xbb\xbfaction,x,task\n1,2,caf\xe9\n3,4,caf\xe9\n")
+    assert st.open_dataset(tmp_path)[0]["action"].tolist() == [1, 3]
+    (tmp_path / "a.csv").write_bytes("x,action\n1,2\n3,4\n".encode("utf-16")[:-1])
+    with pytest.raises(st.StreamtrainError, match="damaged"):
+        st.open_dataset(tmp_path)[0]

@@ -165,3 +165,8 @@ def test_formats_do_not_access_files_directly():
 )
 def test_direct_access_is_noticed(source):
     assert direct_accesses(source)
+
+
+def test_a_file_url_keeps_its_absolute_path(tmp_path):
+    writers.write_npz(tmp_path / "0.npz", EPISODE)
+    assert_same_dataset(st.open_dataset(tmp_path.as_uri()), st.open_dataset(tmp_path))

@@ -37,3 +37,4 @@ def test_a_signature_from_the_first_release_takes_its_noise_from_the_name_of_the
     port = {"name": "a", "shape": [2], "dtype": "float32", "head": head, "key": "a", "chunk": 4}
     signature = Signature.from_json({"inputs": [], "outputs": [port]})
     assert signature.noise == tuple(NoisePort("a (noise)", *parts) for parts in noise)
+    assert "noise_shape" not in signature.to_json()["outputs"][0]

@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 
 import streamtrain as st
 from streamtrain.settings.definitions import Settings
+from streamtrain.settings.options import Role
 from streamtrain.settings.resolve import resolve
 from tests.episodes import run_script
 
@@ -47,7 +49,15 @@ def test_a_stored_run_keeps_a_setting_unset(stored):
 def test_placement_is_never_taken_from_another_run():
     earlier = {"cpu_only": True, "distribute": "slurm", "workers": 3}
     for resolved in (resolve(Settings, {}, stored=earlier), resolve(Settings, {}, inherited=earlier)):
-        assert resolved.settings == Settings(workers=3)
+        settings = resolved.settings
+        assert (settings.cpu_only, settings.distribute, settings.workers) == (False, "auto", 3)
+
+
+def test_every_setting_that_builds_the_network_is_fixed_on_resume():
+    """A resumed run loads its stored network, so another value would be recorded but have no effect."""
+    source = " ".join(file.read_text() for file in (Path(st.__file__).parent / "models").rglob("*.py"))
+    read = set(re.findall(r"settings\.(\w+)", source)) & set(Settings.names())
+    assert "units" in read and read - set(Settings.names(Role.NETWORK)) == set()
 
 
 TOY = """

@@ -23,9 +23,8 @@ SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space":
 _SAMPLED_ROWS = 200
 _SAMPLED_CHARACTERS = 2**18
 _ZERO_RUN = "\0" * 8
-# Loggers in C may write the zero that ends each string, and UTF-16 without a byte-order mark has one beside
-# every Western character. Only a lone zero between two digits is kept, since dropping it would join numbers.
-_PADDING = re.compile(r"\0(?:(?<![0-9]\0)|(?![0-9])|(?<=\0.\0)|(?=.\0))")
+# Loggers in C may write the zero that ends each string. One between digits stays, or it would join numbers.
+_PADDING = re.compile(r"(?<![0-9])\0|\0(?![0-9])")
 _MEMORY_PER_BYTE = 12  # cells are Python strings while a file is parsed
 _DECLARED = re.compile(r"\"?sep=(.)\"?[,;\t]*\n", re.IGNORECASE)
 _COMMENT = re.compile(r"(#(?![A-Z]+[/!?]|N[AV]$)|%|//)+\s*")
@@ -101,12 +100,25 @@ def _text(path: str, encoding: str | None) -> str:
     except ValueError as error:
         raise unreadable(path, f"{encoding or 'CSV'} text", error) from None
     # A power cut leaves zeros at the end, and DOS tools a Ctrl-Z.
-    text, zero_run, _ = text.replace("\ufeff", "").rstrip("\0\x1a").partition(_ZERO_RUN)
-    text = _PADDING.sub("", text).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\ufeff", "").removeprefix("ï»¿").rstrip("\0\x1a")
+    text, zero_run, _ = text.partition(_ZERO_RUN)
+    text = _without_zeros(path, text).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     if zero_run:
         line = text.count("\n") + 1
         raise StreamtrainError(f"{path}, line {line} holds zero bytes: the file is damaged, or is not text")
     return text
+
+
+def _without_zeros(path: str, text: str) -> str:
+    """Drop zero bytes that are only padding. Many that are not would silently garble the cells."""
+    if not text[::2].strip("\0") or not text[1::2].strip("\0"):  # a zero beside every character
+        return text.replace("\0", "")
+    if text.count("\0") > len(text) // 3:
+        raise StreamtrainError(
+            f"{path} holds many zero bytes: it is damaged, or is UTF-16 without a byte-order mark. "
+            "Save it as UTF-8, or give --format-options encoding=utf-16-le (or utf-16-be)."
+        )
+    return _PADDING.sub("", text)
 
 
 def _rows(text: str, separator: str) -> Iterator[_Row]:
