@@ -23,11 +23,12 @@ from harness.isolation import ForkServers
 from harness.loaders import LOADERS
 from harness.output import run_main, save
 
+SOURCE_SETTINGS = ("episodes_dir", "format", "format_options", "loader", "define")
 USER_SETTINGS = ("model", "inputs", "outputs", "window", "batch_size", "image_size", "memory", "units")
 
 
 def parse() -> argparse.Namespace:
-    from streamtrain.cli.flags import SOURCE_SETTINGS, Parser, add_settings
+    from streamtrain.cli.flags import Parser, add_settings
 
     parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument

@@ -18,7 +18,7 @@ from streamtrain.errors import StreamtrainError, own_traceback, unknown
 _IMPORTS_TENSORFLOW = re.compile(rb"^(import\b.*\s|from\s+)(tensorflow|keras)\b", re.MULTILINE)
 
 
-def resolved(reference: str, flag: str) -> str:
+def absolute_reference(reference: str, flag: str) -> str:
     """Check `reference` without running any code, and return it with an absolute path."""
     location, _, name = reference.rpartition(":")
     if not location or not name.isidentifier():
@@ -32,7 +32,7 @@ def resolved(reference: str, flag: str) -> str:
 
 
 def module_of(reference: str, flag: str) -> ModuleType:
-    location = resolved(reference, flag).rpartition(":")[0]
+    location = absolute_reference(reference, flag).rpartition(":")[0]
     with reporting(f"{flag}: importing {location}"):
         return _run_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
 

@@ -45,7 +45,7 @@ def test_own_loader_and_own_model_from_the_command_line(tmp_path, capsys):
     assert [line for line in result.stderr.splitlines() if "Graphviz" not in line] == []
     assert "LSTM(32)" in result.stdout
     assert main(["evaluate", str(tmp_path / "run"), "--workers", "0"]) == 0
-    assert re.search(r"\b1 (held-out|validation) episode", capsys.readouterr().out)
+    assert re.search(r"\b1 validation episode", capsys.readouterr().out)
 
 
 def test_the_blueprint_example_takes_cameras(tmp_path):

@@ -35,9 +35,9 @@ def plan_for(dataset: st.Dataset, settings: Settings) -> tuple[Plan, Any]:
     """Return the plan that `fit` would make for these episodes, and the user's model, if any."""
     source = None
     if settings.model:
-        from streamtrain.training.building import made_early, with_fields_of
+        from streamtrain.training.building import call_if_no_blueprint, with_fields_of
 
-        source = made_early(user_code.load(settings.model, "--model"), settings.seed)
+        source = call_if_no_blueprint(user_code.load(settings.model, "--model"), settings.seed)
         settings = with_fields_of(source, dataset.spec, settings)
     settings = replace(settings, val_fraction=0)
     episodes, fields = choose_episodes(dataset, None, settings), choose_fields(dataset, settings)

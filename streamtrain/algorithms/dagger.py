@@ -26,7 +26,7 @@ class Dagger(OnlineJob):
         share = options.expert_decay ** (self.progress.epochs + bool(self.settings.init_from))
         return ActionSource(labels=True, expert_share=share, noise=options.noise)
 
-    def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
+    def add_episodes(self, outcomes: Mapping[int, Outcome]) -> int:
         for number, outcome in outcomes.items():
             self.replay.add(number, outcome.episode or {}, outcome.length)
         steps = sum(outcome.length for outcome in outcomes.values())

@@ -31,7 +31,7 @@ def resolve_online(
     options = resolve(kind, kind.pick(given), kind.pick(resumed.config) if resumed else None).settings
     if reference := getattr(options, helper, None):
         options = kind.from_values(
-            options.to_values() | {helper: user_code.resolved(reference, flag(helper))}
+            options.to_values() | {helper: user_code.absolute_reference(reference, flag(helper))}
         )
     stored = resumed.record["settings"] if resumed else None
     inherited = _inherited(algorithm, shared, own_model) if given.get("init_from") and not resumed else {}
@@ -44,7 +44,7 @@ def resolve_online(
     if settings.patience and settings.patience_on == "loss":
         if resolved.origin["patience_on"] == "given":
             raise StreamtrainError(
-                f"{algorithm.name} holds out no episodes. Give --patience-on success or return."
+                f"{algorithm.name} has no validation loss. Give --patience-on success or return."
             )
         settings = replace(settings, patience_on="return")
     return replace(settings, burn_in=settings.burn_in if settings.window else 0), options

@@ -16,7 +16,7 @@ from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.loader import Episode, EpisodeLoader
 from streamtrain.data.reader import Reader
 from streamtrain.envs.action_source import ACTION, EXECUTED
-from streamtrain.envs.mapping import namesake
+from streamtrain.envs.mapping import matching_name
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.runs.display import Display
 from streamtrain.stream.error_policy import ErrorPolicy
@@ -65,7 +65,7 @@ def checked_demos(dataset: Dataset, spec: Spec, pool: Pool, skip: bool, display:
 def _source(name: str, field: FieldSpec, offered: Spec) -> str | None:
     actions = action_fields(offered) if name in (ACTION, EXECUTED) else ()
     others = (*_OTHER_NAMES.get(name, ()), *actions[: len(actions) == 1])
-    found = namesake(name, offered) or next(
+    found = matching_name(name, offered) or next(
         (other for other in (*others, f"{name}s") if other in offered), None
     )
     if found is None and name != MASK:

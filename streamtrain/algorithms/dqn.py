@@ -88,7 +88,7 @@ class Dqn(OnlineJob):
         aided = self.rng(number).random() < chance
         return ActionSource(expert_share=chance if aided else 0.0, noise=self._epsilon(self.progress.steps))
 
-    def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
+    def add_episodes(self, outcomes: Mapping[int, Outcome]) -> int:
         options, kept, replay = self.setup.options, self.kept, self.replay
         self.logs.update(guide_chance=self._guide_chance(), epsilon=self._epsilon(self.progress.steps_before))
         for number, outcome in outcomes.items():

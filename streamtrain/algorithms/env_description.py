@@ -10,7 +10,7 @@ from streamtrain.data.defaults import MASK
 from streamtrain.data.fields import FieldSpec, Output, Spec, check_numeric, image_layout
 from streamtrain.data.statistics import Moments, Statistics
 from streamtrain.data.task import Label, Task
-from streamtrain.envs.action_source import ACTION, WIDEST, ActionSource, half_range
+from streamtrain.envs.action_source import ACTION, MAX_BOUND, ActionSource, half_range
 from streamtrain.envs.mapping import OBSERVATION, ObservationMapper
 from streamtrain.envs.runner import EnvRunner, NoPolicy
 from streamtrain.envs.simulator import EpisodeConfig
@@ -67,7 +67,7 @@ class EnvDescription:
             output, classes = Output(ACTION, ACTION, None, 0, "categorical"), self.allowed.shape[-1]
             return Label(output, field, Moments.of(np.zeros((1, *field.shape))), classes)
         half = half_range(space)
-        low, high = (np.where(np.abs(end) < WIDEST, end, 0.0) for end in (space.low, space.high))
+        low, high = (np.where(np.abs(end) < MAX_BOUND, end, 0.0) for end in (space.low, space.high))
         centre = np.clip(low / 2 + high / 2, space.low, space.high)
         moments = Moments(1, centre, half, centre - half, centre + half, False)
         return Label(Output(ACTION, ACTION, None, 0, "mse"), field, moments, 0)
@@ -189,11 +189,11 @@ def _moments(
     seen = Moments.of(rows.reshape(-1) if is_image else rows)
     usable = bounds is not None and bounds[0].shape == np.shape(seen.mean)
     low, high = bounds if bounds and usable else (seen.low, seen.high)
-    bounded = usable & (np.abs(low) < WIDEST) & (np.abs(high) < WIDEST)
+    bounded = usable & (np.abs(low) < MAX_BOUND) & (np.abs(high) < MAX_BOUND)
     low, high = np.where(bounded, low, seen.low), np.where(bounded, high, seen.high)
     if are_ids:
         return Moments(seen.count, seen.mean, seen.std, low, high, seen.whole)
-    spread = np.maximum(np.where(seen.still, 0, seen.std), bounded * (high - low) / _SPREADS_IN_A_RANGE)
+    spread = np.maximum(np.where(seen.constant, 0, seen.std), bounded * (high - low) / _SPREADS_IN_A_RANGE)
     spread = np.where(spread > 0, spread, 1.0)
     return Moments(
         seen.count, seen.mean, spread, seen.mean - _REACH * spread, seen.mean + _REACH * spread, seen.whole

@@ -26,7 +26,7 @@ from streamtrain.runtime.policy import Policy
 from streamtrain.stream.batch import Batch
 from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.feed import Feed, default_buffer_bytes
-from streamtrain.stream.sampler import Listed, Segment
+from streamtrain.stream.sampler import CallbackSampler, Segment
 from streamtrain.training.building import BuiltModel
 from streamtrain.training.distributed.group import WorkerGroup
 from streamtrain.training.job import TrainingJob
@@ -67,7 +67,7 @@ class OnlineJob(TrainingJob):
         own = [name for callback in self._callbacks for name in callback.columns]
         self.columns = list(dict.fromkeys(["return", "length", "success", *self.columns, *own]))
         self.spec = reader.spec
-        self._sampler = Listed(settings.batch_size or 1)
+        self._sampler = CallbackSampler(settings.batch_size or 1)
         buffer = settings.buffer or min(default_buffer_bytes(), setup.guard.watch.budget // 8)
         self._feed = setup.guard.add(
             Feed(setup.pool, reader, self._sampler, ErrorPolicy(), buffer, augment=False)
@@ -84,7 +84,7 @@ class OnlineJob(TrainingJob):
         """How the actions are chosen in the episode with this number."""
 
     @abstractmethod
-    def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
+    def add_episodes(self, outcomes: Mapping[int, Outcome]) -> int:
         """Put a round's episodes in the replay buffer, and return the number of updates to make."""
 
     @abstractmethod
@@ -201,7 +201,7 @@ class OnlineJob(TrainingJob):
                 callback.on_episode_end(
                     outcome.episode or {}, result | {"guided_steps": outcome.guided, "steps": steps}
                 )
-        progress.per_epoch = 1 + (self.take_in(whole) if whole else 0)
+        progress.per_epoch = 1 + (self.add_episodes(whole) if whole else 0)
         self.is_savable = True
 
     def _play(self) -> list[Outcome]:
@@ -230,7 +230,7 @@ class OnlineJob(TrainingJob):
             if len(played) >= _MOST_BROKEN and not any(outcome.episode for outcome in played[-_MOST_BROKEN:]):
                 cause = played[-1].error or played[-1].crash
                 raise StreamtrainError(
-                    f"{setup.runner.name} broke off {_MOST_BROKEN} episodes in a row: {cause}"
+                    f"{setup.runner.name} failed in {_MOST_BROKEN} episodes in a row: {cause}"
                 )
         return played
 

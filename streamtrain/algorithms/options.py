@@ -6,7 +6,7 @@ from typing import Any
 
 from streamtrain.algorithms.env_description import EnvDescription
 from streamtrain.envs.action_source import ACTION, EXECUTED
-from streamtrain.envs.success import NO_MEASURE
+from streamtrain.envs.success import NO_SUCCESS_RULE
 from streamtrain.errors import StreamtrainError
 from streamtrain.settings.definitions import settings_of
 from streamtrain.settings.options import Options, Role, option
@@ -124,7 +124,7 @@ def _check_for_dqn(description: EnvDescription, options: DqnOptions, has_guide: 
     if not description.is_discrete or description.actions.shape:
         raise StreamtrainError(f"dqn needs Discrete actions, not {description.actions}. Use ppo.")
     if (has_guide or options.streak) and not description.measures_success:
-        raise StreamtrainError(f"--guide and --streak go by wins, but {NO_MEASURE}")
+        raise StreamtrainError(f"--guide and --streak need a measure of success, but {NO_SUCCESS_RULE}")
 
 
 DAGGER = Algorithm(

@@ -124,7 +124,7 @@ class Ppo(OnlineJob):
     def action_source(self, number: int) -> ActionSource:
         return ActionSource(spread=self.objective.spread)
 
-    def take_in(self, outcomes: Mapping[int, Outcome]) -> int:
+    def add_episodes(self, outcomes: Mapping[int, Outcome]) -> int:
         options, episodes = self.setup.options, [outcome.episode or {} for outcome in outcomes.values()]
         for episode, (log_probability, _, values) in zip(episodes, self._evaluate(episodes), strict=True):
             found = advantages(

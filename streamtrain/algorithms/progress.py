@@ -32,7 +32,7 @@ class RoundProgress(Progress):
         return self.position
 
     @property
-    def epoch_is_through(self) -> bool:
+    def epoch_is_complete(self) -> bool:
         return self.position >= self.per_epoch
 
     def begin_round(self, episodes: int, steps: int) -> None:

@@ -108,7 +108,7 @@ class Replay:
         self._evicted = [number for number in files if number not in self.lengths]
         self.captured()
         if lost := len(listed) - len(self.lengths):
-            warn(f"{lost} episode(s) are gone from {self._folder}, so the run goes on without them")
+            warn(f"{lost} episode(s) are gone from {self._folder}, so the run continues without them")
         return not lost
 
     def _path(self, number: int) -> Path:

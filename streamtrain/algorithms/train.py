@@ -16,7 +16,7 @@ from streamtrain.algorithms.options import DAGGER, DQN, PPO, Algorithm
 from streamtrain.algorithms.progress import RoundProgress
 from streamtrain.algorithms.setup import Setup
 from streamtrain.envs.action_source import ActionSource, Expert, expert_from
-from streamtrain.envs.factory import env_makers, take_own_envs
+from streamtrain.envs.factory import env_factories, pop_env_objects
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError
 from streamtrain.planning.resume import check_changes, is_finished
@@ -83,25 +83,26 @@ def learn(
     Options.check_names([*values, *["episodes_dir"] * (dataset is not None)], algorithm.names)
     given = without_none(values)
     helper = None if isinstance(given.get(algorithm.helper, ""), str) else given.pop(algorithm.helper)
-    own_envs = take_own_envs(given)
+    own_envs = pop_env_objects(given)
     has_objects = bool(own_envs or callbacks) or any(it is not None for it in (model, dataset, helper))
     check_resume_flags(resume, allow_changes, run_dir)
     resumed = run_to_resume(run_dir if resume else None, algorithm.name, given, WorkerGroup())
     settings, options = resolve_online(algorithm, given, resumed, model is not None)
     hide_gpus_if_asked(settings)
-    makers = env_makers(own_envs, settings)
-    check_rollouts(settings, bool(makers) or not resumed, resumed.record["envs"] if resumed else ())
-    if not makers:
-        raise StreamtrainError("say where to act, with --env ID or --env FILE.py:FUNCTION")
+    factories = env_factories(own_envs, settings)
+    check_rollouts(settings, bool(factories) or not resumed, resumed.record["envs"] if resumed else ())
+    if not factories:
+        raise StreamtrainError("give an environment, with --env ID or --env FILE.py:FUNCTION")
     helper = _helper(algorithm, helper or getattr(options, algorithm.helper, None), resumed)
     if dataset is not None or settings.episodes_dir or settings.loader:
         dataset = open_source(settings, dataset)
-    run = RunFolder(run_dir) if run_dir else RunFolder.named_after(f"{algorithm.name}-{makers[0].name}")
+    run = RunFolder(run_dir) if run_dir else RunFolder.named_after(f"{algorithm.name}-{factories[0].name}")
     display = Display(quiet)
     with start_up(run, settings, bool(resumed), display) as startup, ExitStack() as stack:
         start, pool, guard = startup.checkpoint, startup.pool, startup.guard
         runners = [
-            stack.enter_context(EnvRunner(maker, settings, pool.check, expert=helper)) for maker in makers
+            stack.enter_context(EnvRunner(factory, settings, pool.check, expert=helper))
+            for factory in factories
         ]
         first = ActionSource(labels=True, expert_share=1.0) if algorithm.needs_helper else ActionSource()
         own_model = model is not None or bool(settings.model)
@@ -117,18 +118,20 @@ def learn(
             made = run.record["counters"]
             display.say(
                 f"{run.path} is already finished, after {made['steps']:,} steps in {made['episodes']:,} "
-                "episodes: nothing to do. To train on, raise the limit that ended it above that."
+                "episodes: nothing to do. To train further, raise --steps, or the limit that ended it."
             )
             return run.path
         display.say(labelled(_summary(setup)))
 
         import streamtrain.models  # noqa: F401  (before anything else imports TensorFlow)
         from streamtrain.algorithms.actor import build_actor
-        from streamtrain.training.building import made_early
+        from streamtrain.training.building import call_if_no_blueprint
 
         if settings.model and not settings.init_from:
             model = user_code.load(settings.model, "--model")
-        built = build_actor(description, settings, made_early(model, settings.seed), run if start else None)
+        built = build_actor(
+            description, settings, call_if_no_blueprint(model, settings.seed), run if start else None
+        )
         kind = getattr(import_module(f"streamtrain.algorithms.{algorithm.name}"), algorithm.name.capitalize())
         startup.train(kind(setup, built, start, callbacks), built, runners, callbacks, has_objects)
     return run.path

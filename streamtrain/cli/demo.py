@@ -35,8 +35,12 @@ RECIPE: dict[str, Any] = {
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument("--run-dir", metavar="RUN", help="a new or empty folder (default: one under ./runs)")
-    parser.add_argument("--memory", metavar="gru|lstm|none", help="the recurrent layer (default: gru)")
+    parser.add_argument(
+        "--run-dir", metavar="RUN", help="a new or empty folder for the run (default: a new one under ./runs)"
+    )
+    parser.add_argument(
+        "--memory", metavar="gru|lstm|none", help="type of the network's recurrent layer (default: gru)"
+    )
     add_settings(parser, settings_of("demo"))
 
 

@@ -11,14 +11,14 @@ from streamtrain.cli.flags import (
     add_settings,
     given_settings,
 )
-from streamtrain.planning.sources import reopened, source_name
+from streamtrain.planning.sources import open_run_episodes, source_name
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
 from streamtrain.settings.definitions import settings_of
 from streamtrain.workflows.evaluate import evaluate_run
 
 _SHOWN_EPISODES = 30
-_SPLITS = {"val": "held-out episode(s)", "train": "training episode(s)", "all": "episode(s)"}
+_SPLITS = {"val": "validation episode(s)", "train": "training episode(s)", "all": "episode(s)"}
 
 
 def add_flags(parser: Parser) -> None:
@@ -40,7 +40,7 @@ def add_flags(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     folder = RunFolder.open(arguments.run)
-    dataset, settings = reopened(folder, given_settings(arguments))
+    dataset, settings = open_run_episodes(folder, given_settings(arguments))
     result = evaluate_run(
         folder, dataset, settings, arguments.split, arguments.checkpoint, Display(stderr=True)
     )

@@ -51,12 +51,10 @@ def run(arguments: argparse.Namespace) -> None:
             quiet=False,
             **given_settings(arguments),
         )
-    print(
-        json.dumps(description, indent=2) if arguments.json else _in_words(description, Path(arguments.out))
-    )
+    print(json.dumps(description, indent=2) if arguments.json else _summary(description, Path(arguments.out)))
 
 
-def _in_words(description: dict[str, Any], out: Path) -> str:
+def _summary(description: dict[str, Any], out: Path) -> str:
     check, model = description["check"], out / description["model"]
     errors = (
         (

@@ -16,7 +16,6 @@ from streamtrain.settings.definitions import Settings
 from streamtrain.settings.options import Options, flag, takes_several
 from streamtrain.settings.resolve import overridden
 
-SOURCE_SETTINGS = ("episodes_dir", "format", "format_options", "loader", "define")
 # `helps` for the commands that open a stored run.
 STORED_MODEL = {"model": "the --model that the run was trained with, if that file has moved"}
 

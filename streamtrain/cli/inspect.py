@@ -49,7 +49,7 @@ def _text(found: dict[str, Any]) -> str:
     )
     uses = [f"{part}: {' '.join(fit[part])}" for part in ("inputs", "outputs") if part in fit]
     if "split" in fit:
-        uses.append(f"{fit['train']} to train on, {fit['held_out']} held out; {fit['split']}")
+        uses.append(f"{fit['train']} to train on, {fit['held_out']} for validation; {fit['split']}")
     uses += [*fit.get("notes", ()), *([f"would stop: {fit['error']}"] if "error" in fit else ())]
     idle = (
         f"{found['idle_share']:.0%} of all steps, at the starts. "

@@ -1,5 +1,7 @@
 """Dispatches to a command, and turns its outcome into an exit status."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -32,6 +34,7 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return the exit status: 0 for success, 2 for bad usage or input, 128 + N for signal N, else 1."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    atexit.register(gc.freeze)  # or the exit would spend seconds searching TensorFlow's objects for garbage
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():

@@ -17,7 +17,7 @@ from streamtrain.cli.flags import (
     given_settings,
     results_alone_on_stdout,
 )
-from streamtrain.envs.results import in_words
+from streamtrain.envs.results import format_result
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.report import write_report
 from streamtrain.settings.definitions import settings_of
@@ -77,7 +77,9 @@ def run(arguments: argparse.Namespace) -> None:
             **given_settings(arguments),
         )
     text = json.dumps(result, indent=2)
-    print(text if arguments.json else "\n".join(map(in_words, result["environments"].values())), flush=True)
+    print(
+        text if arguments.json else "\n".join(map(format_result, result["environments"].values())), flush=True
+    )
     if result["success_rate"] is None and not arguments.json:
         print("The environment does not say what success is. Give a rule, such as --success 'return>=100'.")
     if out:

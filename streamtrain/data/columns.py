@@ -84,7 +84,7 @@ class Mapped(Column):
         out[...] = self.function(*(source.read(start, start + len(out)) for source in self.sources))
 
 
-class Ahead(Column):
+class Chunks(Column):
     """Row t is a chunk of `count` source rows from `t + shift` on, repeating the last after `reach[t]`."""
 
     def __init__(self, source: Column, shift: int, count: int, reach: np.ndarray) -> None:
@@ -103,7 +103,7 @@ class Ahead(Column):
         self.source.read(low, high + 1).take(rows - low, axis=0, out=out, mode="clip")
 
 
-class Picked(Column):
+class GatheredRows(Column):
     """Row t holds row `rows[t]` of another column. Each distinct row is read once, so there should be few."""
 
     def __init__(self, source: Column, rows: np.ndarray) -> None:

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from streamtrain.data.episode import Columns, Description, blame, describe_episode, open_episode
+from streamtrain.data.episode import Columns, Description, as_episode_error, describe_episode, open_episode
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import EpisodeLoader, remember_attributes
 from streamtrain.errors import EpisodeError, StreamtrainError, check_whole, listing, unknown, warn
@@ -76,7 +76,7 @@ class Dataset:
         try:
             return {name: column.read() for name, column in self._readable_columns(key).items()}
         except Exception as error:
-            raise blame(self.loader, key, error) from error
+            raise as_episode_error(self.loader, key, error) from error
 
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
         return (self[index] for index in range(len(self)))
@@ -151,7 +151,7 @@ class Dataset:
             except Exception as error:
                 if describe and not isinstance(error, EpisodeError):
                     raise
-                failure = failure or blame(self.loader, key, error)
+                failure = failure or as_episode_error(self.loader, key, error)
                 continue
             complete = not errors and all(len(spec) >= len(other) for other, _ in seen)
             if complete and any(_numeric(spec) == _numeric(other) for other, _ in seen):

@@ -8,7 +8,7 @@ import numpy as np
 from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
 from streamtrain.data.defaults import role
 from streamtrain.data.fields import FieldSpec, Spec
-from streamtrain.data.limits import MOST_STEPS
+from streamtrain.data.limits import MAX_STEPS
 from streamtrain.data.loader import EpisodeLoader, is_built_in, overrides
 from streamtrain.data.seeding import generators_seeded
 from streamtrain.errors import EpisodeError, StreamtrainError, listing, own_traceback
@@ -69,7 +69,7 @@ def each_column(
                 column = _column(name, value)
                 spec_of({name: column})
             except Exception as error:
-                yield name, blame(loader, key, error)
+                yield name, as_episode_error(loader, key, error)
             else:
                 yield name, column
 
@@ -106,7 +106,7 @@ def check_against(columns: Columns, spec: Spec) -> None:
             raise StreamtrainError(f"field {name!r} is {found} here, but {expected} in the first episode")
 
 
-def blame(loader: EpisodeLoader, key: str, error: Exception) -> EpisodeError:
+def as_episode_error(loader: EpisodeLoader, key: str, error: Exception) -> EpisodeError:
     """Wrap `error` as the `EpisodeError` of `key`, with the traceback as text so that it can be pickled."""
     if isinstance(error, EpisodeError):
         return error
@@ -168,7 +168,7 @@ def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
     """Make columns of equal length. A single value, such as an instruction, is repeated on every row."""
     columns = {name: _column(name, entries[name]) for name in names}
     counts = {column.shape[:1] for column in columns.values()}
-    if len(counts) == 1 and (0,) < counts.pop() <= (MOST_STEPS,):  # fast path for the common case
+    if len(counts) == 1 and (0,) < counts.pop() <= (MAX_STEPS,):  # fast path for the common case
         return columns
     lengths = {name: column.shape[0] for name, column in columns.items() if column.shape}
     if not lengths:
@@ -179,8 +179,8 @@ def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
         raise StreamtrainError(_mismatch_message(lengths))
     if length == 0:
         raise StreamtrainError("it is empty")
-    if length > MOST_STEPS:
-        raise StreamtrainError(f"it claims {length:,} steps, above the limit of {MOST_STEPS:,}")
+    if length > MAX_STEPS:
+        raise StreamtrainError(f"it claims {length:,} steps, above the limit of {MAX_STEPS:,}")
     for name, column in columns.items():
         if isinstance(column, ArrayColumn) and not column.shape:
             columns[name] = ArrayColumn(np.broadcast_to(column.array, (length,)))

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from streamtrain.data.columns import Ahead, ArrayColumn, Column, Mapped, Picked, Rows
+from streamtrain.data.columns import ArrayColumn, Chunks, Column, GatheredRows, Mapped, Rows
 from streamtrain.data.defaults import role
 from streamtrain.data.episode import Columns, length_of, spec_of
 from streamtrain.data.fields import FieldSpec, Output, Spec
@@ -91,7 +91,7 @@ class ExampleReader(Reader):
             rows = np.full(length, length - 1)
             if self._random_goals:
                 _draw_goals(rows, rng or episode_generator(key, 0, 0))
-            derived |= {GOAL_PREFIX + name: Picked(columns[name], rows) for name in self._goals}
+            derived |= {GOAL_PREFIX + name: GatheredRows(columns[name], rows) for name in self._goals}
         usable = columns[self.no_loss].read().reshape(length) == 0 if self.no_loss else np.ones(length, bool)
         for output in self.outputs:
             valid, reach = usable, np.zeros(length, np.uint8)
@@ -121,7 +121,7 @@ def _label(output: Output, columns: Columns, reach: np.ndarray) -> Column:
     if output.part:
         label = Mapped(label, Selection(output.field, output.part).take)
     if output.chunk:
-        label = Ahead(label, output.shift, output.chunk, reach)
+        label = Chunks(label, output.shift, output.chunk, reach)
     elif output.shift:
         label = Rows(label, output.shift, output.shift + label.shape[0])
     if output.relative:

@@ -7,8 +7,8 @@ from streamtrain.units import format_bytes, parse_bytes
 
 _VARIABLE = "STREAMTRAIN_MAX_BYTES"
 _DEFAULT_LIMIT = 8 << 30
-MOST_STEPS = 100_000_000  # in one episode
-MOST_PIXELS = 2**26  # per frame, twice 8K, for decoders that allocate on their own
+MAX_STEPS = 100_000_000  # in one episode
+MAX_PIXELS = 2**26  # per frame, twice 8K, for decoders that allocate on their own
 
 
 def _limit() -> int:

@@ -54,31 +54,33 @@ class EpisodeLoader:
         return guess_defaults(spec)
 
 
-class Wrapping(EpisodeLoader):
+class WrapperLoader(EpisodeLoader):
     """A loader that wraps other loaders. The checks below look at those instead of the wrapper."""
 
     loaders: Sequence[EpisodeLoader]
 
 
-def leaves(loader: EpisodeLoader) -> Sequence[EpisodeLoader]:
-    return loader.loaders if isinstance(loader, Wrapping) else (loader,)
+def inner_loaders(loader: EpisodeLoader) -> Sequence[EpisodeLoader]:
+    return loader.loaders if isinstance(loader, WrapperLoader) else (loader,)
 
 
 def is_built_in(loader: EpisodeLoader) -> bool:
-    return all(type(leaf).__module__.startswith("streamtrain.") for leaf in leaves(loader))
+    return all(type(leaf).__module__.startswith("streamtrain.") for leaf in inner_loaders(loader))
 
 
 def has_built_in_load(loader: EpisodeLoader) -> bool:
     """Whether `load` is built in. Only then is it known to be deterministic and to record its files."""
     return all(
-        str(getattr(leaf.load, "__module__", "")).startswith("streamtrain.") for leaf in leaves(loader)
+        str(getattr(leaf.load, "__module__", "")).startswith("streamtrain.") for leaf in inner_loaders(loader)
     )
 
 
 def overrides(loader: EpisodeLoader, method: str) -> bool:
     """Whether the loader has its own version of one of `EpisodeLoader`'s methods."""
     default = getattr(EpisodeLoader, method)
-    return any(getattr(getattr(leaf, method), "__func__", None) is not default for leaf in leaves(loader))
+    return any(
+        getattr(getattr(leaf, method), "__func__", None) is not default for leaf in inner_loaders(loader)
+    )
 
 
 _INITIAL = "_initial_attributes"

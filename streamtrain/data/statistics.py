@@ -54,15 +54,15 @@ class Moments:
         return np.maximum(np.abs(self.low), np.abs(self.high))
 
     @property
-    def still(self) -> np.ndarray:
+    def constant(self) -> np.ndarray:
         """A mask of the nearly constant columns. Standardising them would turn sensor noise into a signal.
 
         The threshold is 1e-6, lowered in proportion for a field whose values are all far below 1.
         """
-        return self.std <= STILL_SPREAD * min(1.0, float(self.magnitude.max()))
+        return self.std <= CONSTANT_STD * min(1.0, float(self.magnitude.max()))
 
 
-STILL_SPREAD = 1e-6
+CONSTANT_STD = 1e-6
 
 Statistics = dict[str, Moments]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from streamtrain.data.examples import GOAL_PREFIX, ExampleReader, label_key
 from streamtrain.data.fields import FieldSpec, Output, Spec
-from streamtrain.data.statistics import STILL_SPREAD, Moments, Statistics
+from streamtrain.data.statistics import CONSTANT_STD, Moments, Statistics
 from streamtrain.errors import StreamtrainError, listing, warn
 
 _MOST_CLASSES = 100_000
@@ -74,15 +74,15 @@ def warn_of_constant_columns(scaled: Statistics) -> None:
     ignored: list[str] = []
     amplified: list[str] = []
     for name, moments in scaled.items():
-        for index in np.argwhere(np.atleast_1d(moments.std <= STILL_SPREAD)).tolist():
+        for index in np.argwhere(np.atleast_1d(moments.std <= CONSTANT_STD)).tolist():
             column = f"{name}{index}" if np.ndim(moments.std) else name
-            (ignored if np.atleast_1d(moments.still)[tuple(index)] else amplified).append(column)
+            (ignored if np.atleast_1d(moments.constant)[tuple(index)] else amplified).append(column)
     if ignored:
         warn(
             f"constant or nearly so in the training data, and so ignored when normalising: {listing(ignored)}"
         )
     if amplified:
         warn(
-            f"nearly constant (spread below {STILL_SPREAD:g}), "
+            f"nearly constant (spread below {CONSTANT_STD:g}), "
             f"and scaled up, noise included: {listing(amplified)}"
         )

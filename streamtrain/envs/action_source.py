@@ -17,7 +17,7 @@ from streamtrain.runtime.policy import RAW_SUFFIX, Arrays
 ACTION, EXECUTED, GUIDED = "action", "executed_action", "guided"
 
 _AGREEMENT_TOLERANCE = 0.1  # continuous actions agree if closer than this fraction of half their range
-WIDEST = 1e6  # larger bounds are treated as unbounded
+MAX_BOUND = 1e6  # larger bounds are treated as unbounded
 
 Expert = Callable[..., Any]
 
@@ -50,7 +50,7 @@ def expert_from(given: Expert | str | None, flag: str) -> Expert | None:
 def half_range(space: Any) -> np.ndarray:
     """Half the range of each element of a Box space, or 1 where it is unbounded."""
     half = space.high.astype(np.float64) / 2 - space.low / 2
-    return np.where((half > 0) & (half < WIDEST), half, 1.0)
+    return np.where((half > 0) & (half < MAX_BOUND), half, 1.0)
 
 
 class ActionChooser:

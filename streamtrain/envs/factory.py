@@ -60,7 +60,7 @@ def is_reference(name: str) -> bool:
     return bool(location) and (location.endswith(".py") or last.isidentifier())
 
 
-def take_own_envs(values: dict[str, Any]) -> dict[str, Any]:
+def pop_env_objects(values: dict[str, Any]) -> dict[str, Any]:
     """If the `env` setting holds Python objects, remove it from `values` and return them by name."""
     given = values.get("env")
     items = list(given) if isinstance(given, list | tuple) else [given]
@@ -78,7 +78,7 @@ def take_own_envs(values: dict[str, Any]) -> dict[str, Any]:
     return named
 
 
-def env_makers(own: Mapping[str, Any], settings: Settings) -> list[EnvFactory]:
+def env_factories(own: Mapping[str, Any], settings: Settings) -> list[EnvFactory]:
     options = {name: literal(text) for name, text in settings.env_options.items()}
     named = dict(own) or {
         name.rpartition(":")[2] if is_reference(name) else name: name for name in settings.env

@@ -1,6 +1,6 @@
 """Goals for rollouts, taken from the ends of recorded episodes."""
 
-from streamtrain.data.episode import blame, length_of
+from streamtrain.data.episode import as_episode_error, length_of
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError, listing
@@ -32,5 +32,5 @@ def read_goals(settings: Settings, signature: Signature, count: int) -> list[Arr
             last = length_of(columns) - 1
             goals.append({name: columns[field].read(last)[0] for name, field in names.items()})
         except Exception as error:
-            raise blame(dataset.loader, key, error) from error
+            raise as_episode_error(dataset.loader, key, error) from error
     return [goals[number % len(goals)] for number in range(count)]

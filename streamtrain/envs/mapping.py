@@ -110,7 +110,7 @@ class ObservationMapper:
             if target.rpartition(":")[2] == port.name and (parts := _translate_definition(text, fields)):
                 return parts
         wanted = "desired_goal" if port.name.startswith(GOAL_PREFIX) else port.name
-        if found := namesake(port.name, fields) or namesake(wanted, fields):
+        if found := matching_name(port.name, fields) or matching_name(wanted, fields):
             return [Selection(found)]
         required = [p for p in self._signature.inputs if not (p.optional or p.name.startswith(GOAL_PREFIX))]
         if required == [port] and OBSERVATION in fields:
@@ -127,7 +127,7 @@ def _bare_name(name: str) -> str:
     return re.sub(r"^(obs|observations?|actions?)[/.]", "", name).replace(".", "/")
 
 
-def namesake(name: str, names: Collection[str]) -> str | None:
+def matching_name(name: str, names: Collection[str]) -> str | None:
     """Find `name` in `names`. `obs/pos`, `observation.pos` and `pos` all match `observation/pos`."""
     matches = (other for other in names if _bare_name(other) == _bare_name(name))
     return name if name in names else next(matches, None)
@@ -195,7 +195,7 @@ def _as_text(parts: Sequence[Selection]) -> str:
 @cache
 def _default_output(outputs: tuple[str, ...], key: str) -> str:
     actions = [name for name in outputs if role(name) == "action"] or list(outputs)
-    found = actions[0] if len(actions) == 1 and not key else namesake(key or "action", outputs)
+    found = actions[0] if len(actions) == 1 and not key else matching_name(key or "action", outputs)
     if found is None:
         remedy = f"Name an output {key}." if key else f"Choose or join them with --action {','.join(actions)}"
         raise StreamtrainError(

@@ -32,7 +32,8 @@ class Recording:
                 if name not in row or name not in expected or row[name].shape != expected[name].shape
             ]:
                 raise StreamtrainError(
-                    f"{listing(changed)} came, went or changed shape at step {len(self._steps)} of an episode"
+                    f"{listing(changed)} "
+                    "appeared, vanished or changed shape at step {len(self._steps)} of an episode"
                 )
         self._observed.append(observed)
         self._steps.append(step)

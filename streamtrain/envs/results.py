@@ -84,7 +84,7 @@ def table_row(result: Mapping[str, Any]) -> dict[str, Any]:
     return row | {f"success/{name}": measure["rate"] for name, measure in others}
 
 
-def in_words(result: Mapping[str, Any]) -> str:
+def format_result(result: Mapping[str, Any]) -> str:
     parts = [
         "{} {:.0%} ({:.0%} to {:.0%})".format(name, measure["rate"], *measure["interval"])
         for name, measure in result["measures"].items()

@@ -91,7 +91,7 @@ class EnvRunner:
             self._stack.enter_context(pool.checking(check))
         self._functions: list[WorkerFunction] = []
 
-    def try_out(self, policy: Policy, seed: int) -> None:
+    def check_one_step(self, policy: Policy, seed: int) -> None:
         """Run a single step, so that a mismatch with the environment is reported early."""
         (goal,) = read_goals(self._settings, policy.signature, 1)
         self.collect(policy, [EpisodeConfig(seed, goal, horizon=1)])

@@ -23,7 +23,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 _DEFAULT_KEYS = ("is_success/task", "is_success", "success")
 WHOLE_EPISODE_KEYS = ("return", "length")
-NO_MEASURE = "the environment does not say what success is. Give a rule, such as --success 'return>0'."
+NO_SUCCESS_RULE = "the environment does not say what success is. Give a rule, such as --success 'return>0'."
 
 
 class Rule(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.dataset import Dataset
-from streamtrain.data.episode import blame, length_of
+from streamtrain.data.episode import as_episode_error, length_of
 from streamtrain.data.examples import GOAL_PREFIX, ExampleReader
 from streamtrain.data.fields import check_numeric
 from streamtrain.errors import StreamtrainError, warn
-from streamtrain.planning.sources import reopened
+from streamtrain.planning.sources import open_run_episodes
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.policy import Arrays, checked
 from streamtrain.runtime.signature import Signature
@@ -27,7 +27,7 @@ def real_sequences(
     """Read episodes from `data` or the `given` settings, or else the run's own. Empty if those are gone."""
     chosen, steps = [], 0
     try:
-        dataset, _ = reopened(run, given, data)
+        dataset, _ = open_run_episodes(run, given, data)
         for sequence in itertools.cycle(_sequences(run, signature, dataset)):
             chosen.append(sequence)
             if (steps := steps + len(next(iter(sequence.values())))) >= LEAST_STEPS:
@@ -60,5 +60,5 @@ def _sequences(run: RunFolder, signature: Signature, dataset: Dataset) -> Iterat
                 for step in zip(*rows.values(), strict=True)
             ]
         except Exception as error:
-            raise blame(dataset.loader, key, error) from error
+            raise as_episode_error(dataset.loader, key, error) from error
         yield {name: np.concatenate([step[name] for step in steps]) for name in names}

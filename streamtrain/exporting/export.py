@@ -16,13 +16,13 @@ from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder, versions
 from streamtrain.runtime.exported import DESCRIPTION, FORMAT_VERSION
-from streamtrain.settings.definitions import Settings
+from streamtrain.settings.definitions import Settings, settings_of
+from streamtrain.settings.options import without_none
 from streamtrain.storage.atomic import atomic_folder
 from streamtrain.training.loading import code_of, model_source, run_with_twin
 
 FORMATS = ("litert", "onnx", "savedmodel", "h5")
 QUANTIZATIONS = ("float16", "int8")
-SETTINGS = ("episodes_dir", "format_options", "loader", "define", "model")
 
 _NEEDED = {"litert": ["ai_edge_litert"], "onnx": ["onnxruntime", "tf2onnx"]}
 
@@ -53,14 +53,14 @@ def export(
         settings: any other flag of `streamtrain export`, spelled with underscores.
     """
     _check_choices(format, quantize)
-    Settings.check_names(settings, SETTINGS)
+    Settings.check_names(settings, settings_of("export"))
     folder = run_with_twin(run)
     chosen = Checkpoints(folder).chosen(checkpoint)
     target = RunFolder(out)
     target.check_unused("--out")
     if isinstance(dataset, str | os.PathLike | list | tuple):
         settings["episodes_dir"], dataset = dataset, None
-    given = {name: value for name, value in settings.items() if value is not None}
+    given = without_none(settings)
     source = with_absolute_paths(Settings.from_values(given)).model or model_source(folder)
     given.pop("model", None)
 

@@ -46,13 +46,13 @@ def _to_float16(model: Any, graph: Any, index: int) -> Any:
     values = np.frombuffer(data, np.float32)
     if np.abs(values).max(initial=0) > np.finfo(np.float16).max:
         return None
-    half, buffer, widen = copy.copy(kernel), schema.BufferT(), schema.OperatorT()
+    half, buffer, merge_ranges = copy.copy(kernel), schema.BufferT(), schema.OperatorT()
     buffer.data = values.astype(np.float16).view(np.uint8)
     half.name = kernel.name + b"_float16"
     half.type, half.buffer = schema.TensorType.FLOAT16, len(model.buffers)
-    widen.opcodeIndex = len(model.operatorCodes) - 1
-    widen.inputs, widen.outputs = [len(graph.tensors)], [index]
+    merge_ranges.opcodeIndex = len(model.operatorCodes) - 1
+    merge_ranges.inputs, merge_ranges.outputs = [len(graph.tensors)], [index]
     kernel.buffer = 0  # no data
     model.buffers.append(buffer)
     graph.tensors.append(half)
-    return widen
+    return merge_ranges

@@ -13,7 +13,7 @@ from streamtrain.data.dataset import Dataset
 from streamtrain.data.defaults import Defaults, guess_defaults
 from streamtrain.data.episode import augmented, columns_of, flattened, formatted
 from streamtrain.data.fields import FieldSpec, Output, Spec, image_layout
-from streamtrain.data.loader import Episode, Wrapping, overrides
+from streamtrain.data.loader import Episode, WrapperLoader, overrides
 from streamtrain.data.selection import Selection, joined, parse_joined
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.common.columns import Deferred
@@ -59,7 +59,7 @@ def source_of(key: str) -> str:
     return key.partition("/")[0]
 
 
-class Blend(Wrapping):
+class Blend(WrapperLoader):
     def __init__(
         self, sources: Mapping[str, Dataset], define: Mapping[str, str], known: Sequence[str]
     ) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from streamtrain.data.columns import LazyEpisode
 from streamtrain.data.defaults import Defaults
 from streamtrain.data.fields import Spec
-from streamtrain.data.loader import Episode, EpisodeLoader, leaves
+from streamtrain.data.loader import Episode, EpisodeLoader, inner_loaders
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.common.folders import Survey
@@ -98,7 +98,7 @@ def _folder_in(survey: Survey) -> Path | None:
 
 def embeddings_behind(loader: EpisodeLoader) -> EmbeddingsLoader | None:
     """The `EmbeddingsLoader` inside `loader`, if any. Mixed sources must share the encoder and cameras."""
-    found = [leaf for leaf in leaves(loader) if isinstance(leaf, EmbeddingsLoader)]
+    found = [leaf for leaf in inner_loaders(loader) if isinstance(leaf, EmbeddingsLoader)]
     for other in found[1:]:
         if any(other.record[part] != found[0].record[part] for part in ("encoder_digest", "cameras")):
             raise StreamtrainError(

@@ -50,11 +50,11 @@ def _centre_and_spread(moments: Moments, method: str) -> tuple[np.ndarray, np.nd
         return np.zeros_like(moments.mean), np.ones_like(moments.mean)
     if method == "minmax":
         low, high = moments.low / 2, moments.high / 2
-        return low + high, np.where(moments.still, 0.0, high - low)
-    return moments.mean, np.where(moments.still, 0.0, moments.std)
+        return low + high, np.where(moments.constant, 0.0, high - low)
+    return moments.mean, np.where(moments.constant, 0.0, moments.std)
 
 
 def _precision(moments: Moments) -> str:
     """float32, or float64 for a field that needs more digits, such as a Unix timestamp."""
     too_fine = (np.abs(moments.mean) > _FLOAT32_REACH * moments.std) | (moments.std < 1e-30)
-    return "float64" if (too_fine & ~moments.still).any() or moments.magnitude.max() > 1e30 else "float32"
+    return "float64" if (too_fine & ~moments.constant).any() or moments.magnitude.max() > 1e30 else "float32"

@@ -1,5 +1,6 @@
 """Imports TensorFlow quietly and with its fast CPU kernels, unless it is imported already."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -33,11 +34,23 @@ def quietly(show_on_failure: bool = False) -> Iterator[None]:
             os.close(original)
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """TensorFlow's import creates so many lasting objects that searching them takes a sixth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 if "tensorflow" not in sys.modules:
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3":
-        with quietly(show_on_failure=True):
+        with quietly(show_on_failure=True), _without_garbage_collection():
             import_module("tensorflow").get_logger().setLevel("ERROR")
 
 if (_backend := import_module("keras").backend.backend()) != "tensorflow":

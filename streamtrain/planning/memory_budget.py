@@ -62,10 +62,10 @@ def divide_budget(
     length, key = max(
         pair for split in splits for pair in zip(split.scan.lengths, split.scan.keys, strict=True)
     )
-    steps = max(sampler.most_rows * (sampler.longest or 0) for sampler in samplers)
+    steps = max(sampler.max_rows * (sampler.longest or 0) for sampler in samplers)
     batch = steps * reader.step_bytes
     needed = 2 * batch + (steps * working_bytes(reader, settings) if default_network else 0)
-    used = watch.look().used + _COMPILATION_BYTES
+    used = watch.measure().used + _COMPILATION_BYTES
     room = watch.budget - used
     budget = f"the memory budget of {format_bytes(watch.budget)}"
     if room <= 0:

@@ -29,7 +29,7 @@ from streamtrain.settings.definitions import DEFAULT_EPOCHS, Settings
 from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import check_windows
-from streamtrain.stream.scan import scan, visit
+from streamtrain.stream.scan import map_episodes, scan
 
 _LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # with activations; above this, images are trained on in windows
 _DEFAULT_WINDOW = 32
@@ -122,9 +122,9 @@ def make_plan(
     if not train.scan.keys:
         raise StreamtrainError("every training episode is unusable")
     if not validation.scan.keys and settings.val_fraction != 0:
-        warn("no episode is held out, so there is no held-out loss")
+        warn("there are no validation episodes, so there is no validation loss")
     if settings.patience and settings.patience_on == "loss" and not validation.scan.keys:
-        raise StreamtrainError("--patience watches the held-out loss, but no episode is held out")
+        raise StreamtrainError("--patience watches the validation loss, but there are no validation episodes")
     embeddings = embeddings_behind(train.reader.loader)
     embedded = embeddings.record["cameras"] if embeddings else ()
     if used := [
@@ -136,7 +136,7 @@ def make_plan(
             f"--define cannot use the embedded {used[0]}. Give it to `streamtrain embed` instead."
         )
     task = define_task(train.reader, train.scan.statistics, validation.scan.statistics, embedded)
-    ((_, sample),) = visit(pool, train.reader, train.scan.keys[:1], _first_steps)
+    ((_, sample),) = map_episodes(pool, train.reader, train.scan.keys[:1], _first_steps)
     return Plan(
         _with_choices(settings, fields, train),
         task,
@@ -149,7 +149,9 @@ def make_plan(
 def idle_starts(pool: Pool, reader: ExampleReader, keys: Sequence[str]) -> dict[str, int]:
     """The number of idle steps at the start of each episode. Unreadable ones are left for the scan."""
     return {
-        key: steps for key, steps in visit(pool, reader, keys, idle_start) if isinstance(steps, int) and steps
+        key: steps
+        for key, steps in map_episodes(pool, reader, keys, idle_start)
+        if isinstance(steps, int) and steps
     }
 
 
@@ -170,7 +172,7 @@ def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -
     return {
         "data": f"{source} ({format_of(dataset)}, {len(dataset)} episodes)".strip(),
         "episodes": f"{len(train.keys)} to train on ({sum(train.lengths):,} steps), "
-        f"{len(validation.keys)} held out ({sum(validation.lengths):,} steps); {episodes.how}",
+        f"{len(validation.keys)} for validation ({sum(validation.lengths):,} steps); {episodes.how}",
         "sources": _sources(plan),
         "trimmed": f"{sum(idle):,} idle steps, from {len(idle)} episodes" * plan.settings.trim_idle,
         "inputs": inputs,

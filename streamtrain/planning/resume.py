@@ -115,17 +115,18 @@ def check_changes(
     ]
     if fixed:
         raise StreamtrainError(
-            f"the network of {run.path} cannot change in mid-run: {'; '.join(fixed)}. Start a new run; "
+            f"the network of {run.path} cannot change on resume: {'; '.join(fixed)}. Start a new run; "
             "--init-from takes over the weights if they still fit."
         )
     differences = [text for name, text in changed.items() if rules[name].role is Role.RESULT] + [*in_the_data]
     report = "".join(f"\n  {text}" for text in differences)
     if differences and not allow_changes:
         raise StreamtrainError(
-            f"this is not the run that {run.path} holds:{report}\nTo go on all the same, add --allow-changes."
+            f"the settings or data differ from those of {run.path}:{report}\n"
+            "To resume anyway, add --allow-changes."
         )
     if differences:
-        warn(f"going on with changes:{report}")
+        warn(f"resuming with changes:{report}")
 
 
 def is_finished(run: RunFolder, last: Progress, settings: Settings) -> bool:

@@ -12,7 +12,7 @@ from streamtrain.settings.options import flag
 def check_rollouts(settings: Settings, has_envs: bool, earlier: Sequence[str]) -> None:
     """Reject rollout settings that would have no effect, or that run.json could not store."""
     if has_envs and settings.twin == NO_TWIN:
-        raise StreamtrainError("it is the twin that acts in --env, so --twin none rules that out")
+        raise StreamtrainError("--env needs a twin to act with, so it cannot be combined with --twin none")
     if earlier and not has_envs:
         raise StreamtrainError(
             f"the run was given its environments in Python ({listing(earlier)}). Give them again."
@@ -26,5 +26,6 @@ def check_rollouts(settings: Settings, has_envs: bool, earlier: Sequence[str]) -
     for name, value in settings.env_options.items():
         if repr(json.loads(json.dumps(value, default=repr))) != repr(value):
             raise StreamtrainError(
-                f"a run cannot record {value!r}, the {name} of `env_options`. Set it in a function for `env`."
+                f"run.json cannot store the `env_options` value {name}={value!r}. "
+                "Give `env` a function that sets it."
             )

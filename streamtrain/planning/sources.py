@@ -10,7 +10,7 @@ from typing import Any
 
 from streamtrain import user_code
 from streamtrain.data.dataset import Dataset
-from streamtrain.data.loader import EpisodeLoader, is_built_in, leaves
+from streamtrain.data.loader import EpisodeLoader, inner_loaders, is_built_in
 from streamtrain.envs.factory import is_reference
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.blend import blended, definitions_for
@@ -40,13 +40,16 @@ def with_absolute_paths(settings: Settings) -> Settings:
         ),
         encoder=_absolute(settings.encoder) if _is_local(settings.encoder) else settings.encoder,
         goals=_absolute(settings.goals),
-        env=tuple(user_code.resolved(name, "--env") if is_reference(name) else name for name in settings.env),
+        env=tuple(
+            user_code.absolute_reference(name, "--env") if is_reference(name) else name
+            for name in settings.env
+        ),
         cache_dir=_absolute(settings.cache_dir),
         mirror=_absolute(settings.mirror),
         init_from=_absolute(settings.init_from),
-        loader=settings.loader and user_code.resolved(settings.loader, "--loader"),
-        model=settings.model and user_code.resolved(settings.model, "--model"),
-        twin=user_code.resolved(settings.twin, "--twin") if own_twin else settings.twin,
+        loader=settings.loader and user_code.absolute_reference(settings.loader, "--loader"),
+        model=settings.model and user_code.absolute_reference(settings.model, "--model"),
+        twin=user_code.absolute_reference(settings.twin, "--twin") if own_twin else settings.twin,
     )
 
 
@@ -75,7 +78,7 @@ def labelled_paths(settings: Settings) -> dict[str, str]:
         label = label or re.sub(r"[^\w.-]+", "_", name) or "source"
         if label in paths:
             raise StreamtrainError(
-                f"two sources are called {label!r}. Tell them apart, as --episodes-dir LABEL={path}"
+                f"two sources are called {label!r}. Give each a label, as --episodes-dir LABEL={path}"
             )
         paths[label] = path
     return paths
@@ -96,7 +99,9 @@ def open_source(settings: Settings, given: object = None, known: Sequence[str] =
     sources = dict(given) if isinstance(given, Mapping) else {"source": given}
     for label in sources:
         if not _LABEL.fullmatch(str(label)):
-            raise StreamtrainError(f"a source's label has letters, digits, _, - and . only, not {label!r}")
+            raise StreamtrainError(
+                f"a source's label may contain only letters, digits, _, - and ., not {label!r}"
+            )
     if not sources:
         raise StreamtrainError("no source of episodes is given")
     _check_mix(settings.mix, list(sources))
@@ -105,7 +110,9 @@ def open_source(settings: Settings, given: object = None, known: Sequence[str] =
     )
 
 
-def reopened(run: RunFolder, given: Mapping[str, Any], data: object = None) -> tuple[Dataset, Settings]:
+def open_run_episodes(
+    run: RunFolder, given: Mapping[str, Any], data: object = None
+) -> tuple[Dataset, Settings]:
     """Open a stored run's episodes, or the given ones, with the settings that the run used for its own."""
     own = run.record["settings"]
     if run.command != "fit":
@@ -152,13 +159,13 @@ def _with_spec(dataset: Dataset, settings: Settings) -> Dataset:
 
 def format_of(dataset: Dataset) -> str:
     """The name of the on-disk format, or of the user's class."""
-    kinds = map(type, leaves(dataset.loader))
+    kinds = map(type, inner_loaders(dataset.loader))
     return " + ".join(dict.fromkeys(vars(kind).get("format_name", kind.__name__) for kind in kinds))
 
 
 def own_loader_name(loader: EpisodeLoader) -> str | None:
     """The name of the user's class; None for a built-in one."""
-    return next((type(leaf).__name__ for leaf in leaves(loader) if not is_built_in(leaf)), None)
+    return next((type(leaf).__name__ for leaf in inner_loaders(loader) if not is_built_in(leaf)), None)
 
 
 def check_loader_given(record: RunRecord, settings: Settings) -> None:

@@ -9,7 +9,7 @@ from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.blend import source_labels, source_of
 from streamtrain.settings.definitions import QUICK_EPISODES, Settings
 from streamtrain.stream.error_policy import ErrorPolicy
-from streamtrain.stream.sampler import Sampler, Share
+from streamtrain.stream.sampler import DatasetWeight, Sampler
 from streamtrain.stream.scan import DatasetScan
 
 _DEFAULT_VAL_FRACTION = 0.1
@@ -53,8 +53,8 @@ def choose_episodes(dataset: Dataset, validation: Dataset | None, settings: Sett
         shared := sorted(set(episodes.train.episode_keys) & set(episodes.validation.episode_keys))
     ):
         raise StreamtrainError(
-            f"{len(shared)} episode(s) are both trained on and held out ({episodes.how}): "
-            f"{listing(shared, 5)}. Mend the splits, or draw new ones with --val-fraction."
+            f"{len(shared)} episode(s) are in both the training and the validation split ({episodes.how}): "
+            f"{listing(shared, 5)}. Fix the splits, or draw new ones with --val-fraction."
         )
     return episodes
 
@@ -138,5 +138,5 @@ class Split:
             lead=settings.lead,
             rank=rank,
             ranks=ranks,
-            shares=[Share(count, settings.mix[label]) for label, count in sizes.items()],
+            shares=[DatasetWeight(count, settings.mix[label]) for label, count in sizes.items()],
         )

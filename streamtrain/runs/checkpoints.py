@@ -58,7 +58,7 @@ class Checkpoints:
             return self._newest_intact(updates)
         if reason := _BEST.get(str(which)):
             if reason not in self._run.record.get("best", {}):
-                lacks = "held-out loss" if reason == "loss" else f"{reason} from rollouts during training"
+                lacks = "validation loss" if reason == "loss" else f"{reason} from rollouts during training"
                 raise StreamtrainError(
                     f"the run {self._run.path} has no {which} checkpoint: it has no {lacks}"
                 )
@@ -104,7 +104,7 @@ class Checkpoints:
             try:
                 return self._read(update)
             except StreamtrainError as error:
-                warn(f"{error}. Falling back to the one before.")
+                warn(f"{error}. Using the previous checkpoint.")
         return self._read(updates[0])
 
     def _read(self, update: int) -> Checkpoint:

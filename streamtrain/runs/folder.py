@@ -87,7 +87,7 @@ class RunFolder:
     def check_unused(self, flag: str = "--run-dir") -> None:
         """Reject a folder that is not empty, or that cannot be written."""
         if self.has_run:
-            resume = ", or go on with --resume" * (flag == "--run-dir")
+            resume = ", or continue it with --resume" * (flag == "--run-dir")
             raise StreamtrainError(f"{self.path} already holds a run. Choose another {flag}{resume}.")
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if os.path.exists(place))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):

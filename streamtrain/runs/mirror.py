@@ -56,7 +56,7 @@ class Mirror:
             self._failing = False
         except StreamtrainError as error:
             if not self._failing:
-                warn(f"the mirror is behind: {error}")
+                warn(f"the mirror is behind, and will be tried again at the next checkpoint: {error}")
             self._failing = True
 
 

@@ -36,7 +36,7 @@ class Progress:
         return self.position % self.per_epoch
 
     @property
-    def epoch_is_through(self) -> bool:
+    def epoch_is_complete(self) -> bool:
         return self.position // self.per_epoch > self.epochs
 
     def close_epoch(self) -> None:
@@ -65,7 +65,7 @@ class Progress:
         epoch = -(-self.position // self.per_epoch)
         return {"update": self.update, "epoch": epoch, "episodes": self.episodes, "steps": self.steps}
 
-    def lay_out_anew(self, layout: str, per_epoch: int) -> None:
+    def restart_epoch(self, layout: str, per_epoch: int) -> None:
         """Start the current epoch again, because the batches have changed."""
         self.epochs = self.first_epoch = self.position // self.per_epoch
         self.layout, self.per_epoch, self.position = layout, per_epoch, self.epochs * per_epoch

@@ -68,7 +68,7 @@ class Feed:
         self._lent: set[int] = set()
         self._largest = 0  # bytes of the largest batch known so far
         if sampler.longest:
-            self._largest = batch_bytes(reader.spec, sampler.most_rows, sampler.longest)
+            self._largest = batch_bytes(reader.spec, sampler.max_rows, sampler.longest)
         augment_seed = sampler.seed if augment and reader.is_random else None
         steps = (sampler.longest or 0) if sampler.window else None
         self._filler = pool.register(BatchFiller(reader, self._slots, steps, augment_seed, cache))
@@ -98,7 +98,7 @@ class Feed:
             self._slots[number].empty()
 
     def _prefetch_depth(self) -> int:
-        largest = self._largest or batch_bytes(self._reader.spec, self.sampler.most_rows, _GUESSED_STEPS)
+        largest = self._largest or batch_bytes(self._reader.spec, self.sampler.max_rows, _GUESSED_STEPS)
         most = self._max_prefetch if largest < _LARGE_BYTES else self._pool.workers + 1
         return 1 if self.low_memory else max(1, min(most, self._buffer_bytes // largest - 1))
 

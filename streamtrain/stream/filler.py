@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamtrain.data.episode import Columns, blame, length_of
+from streamtrain.data.episode import Columns, as_episode_error, length_of
 from streamtrain.data.limits import check_size
 from streamtrain.data.reader import Reader
 from streamtrain.data.seeding import episode_generator
@@ -66,7 +66,7 @@ class BatchFiller:
                 else self._fill_windows(request, self._steps)
             )
         except Exception as error:
-            raise blame(self._reader.loader, self._current_key, error) from error
+            raise as_episode_error(self._reader.loader, self._current_key, error) from error
 
     def _fill_episodes(self, request: BatchRequest) -> BatchShape:
         episodes = [self._open(segment.key, request.epoch) for segment in request.segments]

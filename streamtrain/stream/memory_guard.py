@@ -85,7 +85,7 @@ class MemoryGuard:
 
 
 @contextmanager
-def watched_pool(
+def guarded_pool(
     workers: int | None, load_timeout: float | None, budget: int | None
 ) -> Iterator[tuple[Pool, MemoryGuard]]:
     """Open a pool with a `MemoryGuard` that runs whenever the consumer waits for a result."""

@@ -20,7 +20,7 @@ class Segment(NamedTuple):
     lead: int = 0  # steps at the start that are context and carry no loss
 
 
-class Share(NamedTuple):
+class DatasetWeight(NamedTuple):
     """One of several mixed datasets. It owns the next `episodes` keys of the sampler."""
 
     episodes: int
@@ -54,7 +54,7 @@ class Sampler:
         pad: bool = True,
         lead: int = 0,
         by_length: bool = False,
-        shares: Sequence[Share] = (),
+        shares: Sequence[DatasetWeight] = (),
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
@@ -91,7 +91,7 @@ class Sampler:
         return -(-self.segments_per_epoch // self.batch_size)
 
     @property
-    def most_rows(self) -> int:
+    def max_rows(self) -> int:
         """The largest number of rows that `batch` returns."""
         return -(-min(self.batch_size, self.segments_per_epoch or self.batch_size) // self._ranks)
 
@@ -176,7 +176,7 @@ class Sampler:
         return np.concatenate([rng.permutation(batches).ravel(), order[full:]])
 
 
-class Listed(Sampler):
+class CallbackSampler(Sampler):
     """A sampler for a changing set of episodes: batch k is `source(k)`, whose segments all have a `stop`."""
 
     def __init__(self, batch_size: int) -> None:

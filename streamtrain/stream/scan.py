@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TypeVar
 
 from streamtrain.data.dataset import Dataset, resolve_spec
-from streamtrain.data.episode import Description, blame, describe_episode, length_of
+from streamtrain.data.episode import Description, as_episode_error, describe_episode, length_of
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import EpisodeLoader, is_built_in
 from streamtrain.data.reader import Reader
@@ -47,7 +47,7 @@ def scan(
     """Check every episode and gather statistics. Episodes in `known` are not read. `advance` counts each."""
     result = DatasetScan()
     known = known or {}
-    found = visit(pool, reader, [key for key in keys if key not in known], summarize)
+    found = map_episodes(pool, reader, [key for key in keys if key not in known], summarize)
     for key in keys:
         summary = known.get(key) or next(found)[1]
         if isinstance(summary, EpisodeError):
@@ -75,7 +75,7 @@ def _describe(loader: EpisodeLoader, key: str) -> Description:
     try:
         return describe_episode(loader, key, None)
     except Exception as error:
-        raise blame(loader, key, error) from None
+        raise as_episode_error(loader, key, error) from None
 
 
 def episode_lengths(
@@ -83,7 +83,7 @@ def episode_lengths(
 ) -> dict[str, int]:
     """The length of every usable episode. Built-in readers find it without reading any field."""
     lengths = {}
-    for key, length in visit(pool, reader, keys, _length):
+    for key, length in map_episodes(pool, reader, keys, _length):
         if isinstance(length, EpisodeError):
             error_policy.report(length)
         else:
@@ -91,7 +91,7 @@ def episode_lengths(
     return lengths
 
 
-def visit(
+def map_episodes(
     pool: Pool, reader: AnyReader, keys: Sequence[str], function: Callable[[AnyReader, str], Result]
 ) -> Iterator[tuple[str, Result | EpisodeError]]:
     """Run `function` on each episode in the pool. Yields each key in order, with its result or its error."""
@@ -127,5 +127,5 @@ def _apply_to_chunk(
         try:
             results[key] = function(reader, key)
         except Exception as error:
-            results[key] = blame(reader.loader, key, error)
+            results[key] = as_episode_error(reader.loader, key, error)
     return results

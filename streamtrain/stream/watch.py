@@ -57,7 +57,7 @@ class RamWatch:
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="streamtrain-ram", daemon=True)
 
-    def look(self) -> Reading:
+    def measure(self) -> Reading:
         used = tree_bytes() + sum(arena.held_bytes for arena in self.unmapped)
         total, free = capacity(self._root)
         pressure, cause = Pressure.LOW, ""
@@ -74,7 +74,7 @@ class RamWatch:
         return self.reading
 
     def __enter__(self) -> Self:
-        self.look()
+        self.measure()
         self._thread.start()
         return self
 
@@ -87,5 +87,5 @@ class RamWatch:
         pause = least
         while not self._done.wait(pause):
             began = time.thread_time()
-            high = self.look().pressure >= Pressure.HIGH
+            high = self.measure().pressure >= Pressure.HIGH
             pause = least if high else min(most, max(least, (time.thread_time() - began) / _MAX_CPU_FRACTION))

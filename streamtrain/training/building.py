@@ -80,7 +80,7 @@ class BuiltModel:
         )
 
 
-def made_early(source: ModelSource | None, seed: int) -> ModelSource | None:
+def call_if_no_blueprint(source: ModelSource | None, seed: int) -> ModelSource | None:
     """Call a model function now if it takes no blueprint, since its model decides which fields are read."""
     if source is None or isinstance(source, keras.Model):
         return source

@@ -34,7 +34,7 @@ class Checkpointer:
         job.progress.milestones |= dict.fromkeys(job.milestones, job.progress.update)
         job.milestones.clear()
 
-    def save(self, journal: History, callbacks: state.CallbackStates) -> None:
+    def save(self, history: History, callbacks: state.CallbackStates) -> None:
         job, progress = self._job, self._job.progress
         self.note_milestones()
         values, arrays = callbacks.capture()
@@ -42,12 +42,12 @@ class Checkpointer:
         own_values, own_arrays = job.capture()
         plain = {
             "progress": asdict(progress),
-            "history_rows": journal.rows,
+            "history_rows": history.rows,
             "learning_rate": job.settings.learning_rate,
             "callbacks": values,
             "generators": state.generator_state(),
         }
-        journal.flush()
+        history.flush()
         self._checkpoints.save(Checkpoint(progress.update, arrays | own_arrays, plain | own_values))
         self._run.update(**progress.record())
         best = [entry["update"] for entry in progress.best.values()]

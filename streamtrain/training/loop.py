@@ -63,7 +63,7 @@ class Loop:
         rows = start.state["history_rows"] if start else 0
         self._history = history.History(self._run, self._job, rows)
         for callback in callbacks:
-            state.settle_direction(callback)
+            state.resolve_monitor_mode(callback)
         self._model.stop_training = False
         vars(self._model)["optimizer"] = self._optimizer  # where callbacks look for it
         self._callbacks = keras.callbacks.CallbackList(
@@ -179,7 +179,7 @@ class Loop:
 
     def _close_epoch_if_due(self) -> None:
         progress = self.progress
-        if progress.epoch_is_through:
+        if progress.epoch_is_complete:
             with self._saving_if_stopped():
                 validation = self._validate()
             self._close_epoch(validation)
@@ -199,7 +199,7 @@ class Loop:
             and self.progress.ended_at
         ):
             self._display.say(
-                f"stopped early: the last {self.progress.waited} results were no better in "
+                f"stopped early: the last {self.progress.waited} evaluations were no better in "
                 f"{self._settings.patience_on}"
             )
         self._average.swap()  # the final model keeps the averaged weights
@@ -218,7 +218,7 @@ class Loop:
             name for name in self._objective.weights if name.endswith("_loss") and f"val_{name}" in logs
         ]
         heads = [f"{name.removesuffix('_loss')} {logs[f'val_{name}']:.4g}" for name in losses]
-        result = f"  held out {logs['val_loss']:.4g}" if validation else ""
+        result = f"  validation {logs['val_loss']:.4g}" if validation else ""
         result += f" ({', '.join(heads)})" if len(heads) > 1 else ""
         if self._job.prints_epoch():
             self._display.say(self._position() + result if self._display.live else self._status(result))

@@ -12,7 +12,7 @@ import numpy as np
 from streamtrain.data.fields import fields_record
 from streamtrain.errors import EpisodeError, warn
 from streamtrain.formats.embeddings import ENCODER
-from streamtrain.models.interception import all_layers
+from streamtrain.models.compat import all_layers
 from streamtrain.planning.memory_budget import divide_budget
 from streamtrain.planning.plan import Plan
 from streamtrain.planning.sources import own_loader_name
@@ -150,12 +150,12 @@ class OfflineJob(TrainingJob):
 
     def finish(self, run: RunFolder, measure: MeasureStep) -> str:
         self._feed.release()
-        account = self._coverage.reconcile(self.progress)
+        account = self._coverage.summarize(self.progress)
         split = self._plan.validation if self.validates else self._plan.train
         earlier = self._validation or self._feed
         earlier.release()
         # The chief evaluates every row itself, in batches no larger than one worker's, to stay in budget.
-        sampler = split.sampler(replace(self.settings, batch_size=earlier.sampler.most_rows), shuffle=False)
+        sampler = split.sampler(replace(self.settings, batch_size=earlier.sampler.max_rows), shuffle=False)
         feed = self._feed_of(split, sampler, earlier.cache, training=False)
         evaluate_fully(measure, feed).write(run.path, split.name)
         self._coverage.write(run)
@@ -181,7 +181,7 @@ class OfflineJob(TrainingJob):
     def _restore(self, start: Checkpoint) -> None:
         fresh, self.progress = self.progress, Progress(**start.state["progress"])
         if self.progress.layout != fresh.layout:
-            self.progress.lay_out_anew(fresh.layout, fresh.per_epoch)
+            self.progress.restart_epoch(fresh.layout, fresh.per_epoch)
             return
         self._coverage.trained = start.arrays["ledger"][0].copy()
         for split in self._plan.splits:

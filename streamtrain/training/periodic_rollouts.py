@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from streamtrain.envs.results import in_words, table_row
+from streamtrain.envs.results import format_result, table_row
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.twin.model import TwinPolicy
@@ -36,7 +36,7 @@ class PeriodicRollouts:
         self._display = display
         self._policy = policy or TwinPolicy(built.live_twin())
         for runner in runners:
-            runner.try_out(self._policy, settings.rollout_seed)
+            runner.check_one_step(self._policy, settings.rollout_seed)
 
     def are_due(self, progress: Progress, epochs: int | None) -> bool:
         settings, update = self._settings, progress.update
@@ -53,7 +53,7 @@ class PeriodicRollouts:
         seeds = range(settings.rollout_seed, settings.rollout_seed + settings.rollout_episodes)
         for runner in self._runners:
             result = runner.measure(self._policy, seeds, self._run / "rollouts" / f"update-{progress.update}")
-            self._display.say(f"test at update {progress.update}: {in_words(result)}")
+            self._display.say(f"test at update {progress.update}: {format_result(result)}")
             rows.append({"update": progress.update, **table_row(result)})
         if rows[0]["success_rate"] is None and settings.patience and settings.patience_on == "success":
             raise StreamtrainError(

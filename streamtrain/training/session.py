@@ -79,7 +79,9 @@ class TrainingSession:
             if before.get(name, now) != now
         ]
         return (
-            f"the weights may differ from an unbroken run's: it had {'; '.join(changes)}" if changes else ""
+            f"the weights may differ from an uninterrupted run's: it had {'; '.join(changes)}"
+            if changes
+            else ""
         )
 
     def run(self, callbacks: Sequence[keras.callbacks.Callback], deadline: float) -> Twin | None:
@@ -156,8 +158,8 @@ class TrainingSession:
     def _how_to_resume(self) -> str:
         folder = str(self._run.path)
         if self._has_objects:
-            return f"To go on, run your program again with\n  run_dir={folder!r}, resume=True"
-        return f"Go on with:\n  streamtrain {self._job.command} --resume --run-dir {shlex.quote(folder)}"
+            return f"To resume, run your program again with\n  run_dir={folder!r}, resume=True"
+        return f"Resume with:\n  streamtrain {self._job.command} --resume --run-dir {shlex.quote(folder)}"
 
     def _record_stop(self, status: Status, error: BaseException) -> None:
         # The disk may be what failed. The first error already says so, and must not be replaced.

@@ -15,7 +15,7 @@ from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.mirror import Mirror
 from streamtrain.settings.definitions import Settings
-from streamtrain.stream.memory_guard import MemoryGuard, watched_pool
+from streamtrain.stream.memory_guard import MemoryGuard, guarded_pool
 from streamtrain.stream.pool import Pool
 from streamtrain.training.distributed.group import WorkerGroup
 
@@ -42,7 +42,7 @@ def run_to_resume(
         return None
     if (run := RunFolder.open(path)).command != command:
         raise StreamtrainError(
-            f"{run.path} is a run of `streamtrain {run.command}`, which alone can resume it. "
+            f"{run.path} is a run of `streamtrain {run.command}`, so only that command can resume it. "
             f"To start from its weights, give another --run-dir and --init-from {run.path}"
         )
     return run
@@ -106,7 +106,7 @@ def start_up(
         check_folders(run, settings, resume, is_chief)
         checkpoint = _last_checkpoint(run) if resume else None
         pool, guard = stack.enter_context(
-            watched_pool(settings.workers, settings.load_timeout, settings.memory_limit)
+            guarded_pool(settings.workers, settings.load_timeout, settings.memory_limit)
         )
         yield Startup(run, checkpoint, pool, guard, display, deadline)
 

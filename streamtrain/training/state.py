@@ -56,7 +56,7 @@ def restore_generators(state: dict[str, Any]) -> None:
     _legacy_numpy.set_state(tuple(state["numpy"]))
 
 
-def settle_direction(callback: keras.callbacks.Callback) -> None:
+def resolve_monitor_mode(callback: keras.callbacks.Callback) -> None:
     """Tell a callback whether its monitored metric should rise or fall, before its state is captured.
 
     Keras would decide at the end of the first epoch, from compiled metrics, and flip the sign of

@@ -9,7 +9,7 @@ from typing import Any, Never
 from streamtrain import user_code
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.loader import EpisodeLoader
-from streamtrain.envs.factory import env_makers, take_own_envs
+from streamtrain.envs.factory import env_factories, pop_env_objects
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.blend import source_labels
@@ -41,7 +41,7 @@ from streamtrain.runs.progress import Progress
 from streamtrain.settings.definitions import Settings
 from streamtrain.storage.tables import read_csv
 from streamtrain.stream.pool import Pool
-from streamtrain.training.distributed.setup import assemble
+from streamtrain.training.distributed.setup import form_group
 from streamtrain.training.signals import SignalledError
 from streamtrain.training.startup import Startup, check_folders, check_resume_flags, run_to_resume, start_up
 
@@ -93,7 +93,7 @@ class Trainer:
             dataset = [f"{label}={path}" for label, path in dataset.items()]
         if isinstance(dataset, str | os.PathLike | list | tuple):
             settings["episodes_dir"], dataset = dataset, None
-        own_envs = take_own_envs(settings)
+        own_envs = pop_env_objects(settings)
         if isinstance(model, str):
             settings["model"], model = model, None
         if isinstance(twin, str) or twin is False:
@@ -106,7 +106,7 @@ class Trainer:
         self._has_objects = bool(own_envs or self._callbacks) or any(it is not None for it in objects)
         self.model: Any = None
         self.twin: Any = None
-        self._group = group = assemble(settings)
+        self._group = group = form_group(settings)
         self._display = Display(quiet or not group.is_chief)
         with group.together():
             resumed = run_to_resume(run_dir if resume else None, "fit", settings, group)
@@ -116,7 +116,7 @@ class Trainer:
                 check_loader_given(RunFolder.open(run_dir).record, self._settings)
             self._dataset = open_source(self._settings, dataset)
             val_data = None if validation is None else self._opened_validation(validation)
-            self._envs = env_makers(own_envs, self._settings)
+            self._envs = env_factories(own_envs, self._settings)
             name = source_name(self._settings) or type(self._dataset.loader).__name__
             default_dir = group.broadcast(str(RunFolder.named_after(name).path))
             self._run = RunFolder(default_dir if run_dir is None else run_dir)
@@ -174,7 +174,7 @@ class Trainer:
                 return
             self.model = built.model
             runners = [
-                stack.enter_context(EnvRunner(maker, plan.settings, pool.check)) for maker in self._envs
+                stack.enter_context(EnvRunner(factory, plan.settings, pool.check)) for factory in self._envs
             ]
             self.twin = startup.train(job, built, runners, self._callbacks, self._has_objects)
             # Release the other workers. The run is complete, even if one of them has failed by now.
@@ -193,7 +193,9 @@ class Trainer:
             check_changes(run, [plan.settings], spec, differences, self._allow_changes)
             if is_finished(run, Progress(**start.state["progress"]), plan.settings):
                 advice = (
-                    "It is a --quick trial." if settings.quick else "Raise --epochs or --updates to train on."
+                    "It is a --quick run."
+                    if settings.quick
+                    else "Raise --epochs or --updates to train further."
                 )
                 display.say(
                     f"{run.path} is already finished, at update {start.update}: nothing to do. {advice}"
@@ -220,11 +222,11 @@ class Trainer:
             self._twin_source = twin
         if self._model_source is not None or not isinstance(self._twin_source, bool):
             import streamtrain.models  # noqa: F401
-            from streamtrain.training.building import made_early, with_fields_of
+            from streamtrain.training.building import call_if_no_blueprint, with_fields_of
 
-            self._model_source = made_early(self._model_source, settings.seed)
+            self._model_source = call_if_no_blueprint(self._model_source, settings.seed)
             if not isinstance(self._twin_source, bool):
-                self._twin_source = made_early(self._twin_source, settings.seed)
+                self._twin_source = call_if_no_blueprint(self._twin_source, settings.seed)
             settings = with_fields_of(self._model_source, self._dataset.spec, settings)
         self._fields = choose_fields(self._dataset, settings)
         warn_of_leaks(self._fields)

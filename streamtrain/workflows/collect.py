@@ -11,7 +11,7 @@ from streamtrain.algorithms.options import NOISE_HELP
 from streamtrain.envs.action_source import ActionSource, Expert, expert_from
 from streamtrain.envs.runner import EnvRunner, NoPolicy
 from streamtrain.envs.simulator import EpisodeConfig, Outcome
-from streamtrain.envs.success import NO_MEASURE
+from streamtrain.envs.success import NO_SUCCESS_RULE
 from streamtrain.envs.writer import EpisodeWriter, episode_files
 from streamtrain.errors import StreamtrainError
 from streamtrain.runs.display import Display
@@ -71,8 +71,8 @@ def collect(
     options = CollectOptions.from_values(CollectOptions.pick(settings))
     stored = None if policy is None or isinstance(policy, Policy) else policy
     shared = {name: value for name, value in settings.items() if name not in CollectOptions.names()}
-    chosen, makers = resolve_envs(stored, shared | {"env": env})
-    if not makers or (len(makers) > 1 and env is not None):
+    chosen, factories = resolve_envs(stored, shared | {"env": env})
+    if not factories or (len(factories) > 1 and env is not None):
         raise StreamtrainError("give one environment, with --env ID or --env FILE.py:FUNCTION")
     action_source = _action_source(options, expert is not None, policy is not None)
     if checkpoint is not None and not stored:
@@ -88,7 +88,10 @@ def collect(
     )
     assert isinstance(acting, Policy)
     tally = _Tally(options)
-    with EnvRunner(makers[0], chosen, expert=expert) as runner, Display(quiet, stderr=True).bar(1.0) as show:
+    with (
+        EnvRunner(factories[0], chosen, expert=expert) as runner,
+        Display(quiet, stderr=True).bar(1.0) as show,
+    ):
         seeds = itertools.count(max(options.seed, max(earlier, default=-1) + 1))
         for outcome in _outcomes(runner, acting, action_source, seeds, chosen.parallel, tally):
             if tally.keeps(outcome, runner.succeeded(outcome)):
@@ -124,7 +127,7 @@ class _Tally:
     def keeps(self, outcome: Outcome, success: bool | None) -> bool:
         complete, successes_only = outcome.episode is not None, self._options.successes_only
         if successes_only and complete and success is None and not self._measured:
-            raise StreamtrainError(f"--successes-only: {NO_MEASURE}")
+            raise StreamtrainError(f"--successes-only: {NO_SUCCESS_RULE}")
         self._played += 1
         self._total += outcome.total
         self._measured += success is not None

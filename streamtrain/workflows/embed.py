@@ -26,7 +26,7 @@ from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.feed import Feed, default_buffer_bytes
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import Sampler
-from streamtrain.stream.scan import visit
+from streamtrain.stream.scan import map_episodes
 
 _FRAMES_AT_ONCE = 32
 
@@ -40,7 +40,7 @@ def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> 
     for source in map(Path, labelled_paths(settings).values()):
         if out.resolve().is_relative_to(source.resolve()):
             raise StreamtrainError(
-                f"--out must lie outside {source}, or its files would pass for episodes there"
+                f"--out must lie outside {source}, or its files would be read as episodes there"
             )
     earlier = read_record(out) if (out / RECORD).exists() else None
     if earlier is None and not (out / ENCODER).exists():
@@ -103,7 +103,7 @@ def _list_work(
     files: dict[str, str] = {}
     due: dict[str, int] = {}
     with display.counting("reading episodes", len(keys)) as advance:
-        for key, found in visit(pool, reader, keys, _contents):
+        for key, found in map_episodes(pool, reader, keys, _contents):
             if isinstance(found, EpisodeError):
                 error_policy.report(found)
             else:

@@ -123,7 +123,7 @@ def _choose(
         validation = scanned("val", list(digests))
         if validation.scan.digests == list(digests.values()):
             return validation
-        warn("these episodes have the keys of the run's own but other values, so all of them are evaluated")
+        warn("these episodes have the same keys as the run's but other values, so all are evaluated")
     return scanned("all", keys)
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from streamtrain.data.dataset import Dataset, unreadable_fields
 from streamtrain.data.fields import FieldSpec
-from streamtrain.data.health.checks import Problem, Range, examine, widen
+from streamtrain.data.health.checks import Problem, Range, examine, merge_ranges
 from streamtrain.data.reader import Reader
-from streamtrain.data.statistics import STILL_SPREAD
+from streamtrain.data.statistics import CONSTANT_STD
 from streamtrain.errors import EpisodeError, StreamtrainError, listing
 from streamtrain.planning.fields import check_named_fields, choose_fields
 from streamtrain.planning.sources import format_of
@@ -18,7 +18,7 @@ from streamtrain.planning.splits import choose_episodes
 from streamtrain.runs.display import Display
 from streamtrain.settings.definitions import Settings
 from streamtrain.stream.pool import Pool
-from streamtrain.stream.scan import visit
+from streamtrain.stream.scan import map_episodes
 
 
 def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> d
         Pool(settings.workers, settings.load_timeout) as pool,
         display.counting("reading episodes", len(keys)) as advance,
     ):
-        for key, found in visit(pool, reader, keys, partial(examine, dataset.spec)):
+        for key, found in map_episodes(pool, reader, keys, partial(examine, dataset.spec)):
             advance()
             if isinstance(found, EpisodeError):
                 problems.append(Problem(key, "unreadable", None, found.reason, unusable=True))
@@ -44,7 +44,7 @@ def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> d
             if any(problem.unusable for problem in found.problems):
                 continue
             lengths[key] = found.length
-            widen(ranges, found.ranges)
+            merge_ranges(ranges, found.ranges)
             if (original := originals.setdefault(found.digest, key)) != key:
                 problems.append(Problem(key, "duplicate", None, f"it has the same values as {original}"))
             if found.idle_steps:
@@ -115,7 +115,7 @@ def _constants(ranges: dict[str, Range]) -> list[Problem]:
     whole, parts = [], []
     for name, ends in ranges.items():
         low, high = (np.asarray(end, np.float64) for end in ends)
-        still = high - low <= STILL_SPREAD * min(1.0, max(np.abs(low).max(), np.abs(high).max()))
+        still = high - low <= CONSTANT_STD * min(1.0, max(np.abs(low).max(), np.abs(high).max()))
         if still.all():
             whole.append(name)
         elif still.any():

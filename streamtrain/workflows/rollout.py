@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from streamtrain.envs.factory import EnvFactory, env_makers, take_own_envs
+from streamtrain.envs.factory import EnvFactory, env_factories, pop_env_objects
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, check_whole
 from streamtrain.planning.sources import with_absolute_paths
@@ -50,10 +50,10 @@ def rollout(
         settings: any other flag of `streamtrain rollout`, spelled with underscores, such as `horizon=200`.
     """
     Settings.check_names(settings, settings_of("rollout"))
-    chosen, makers = resolve_envs(None if isinstance(policy, Policy) else policy, settings | {"env": env})
+    chosen, factories = resolve_envs(None if isinstance(policy, Policy) else policy, settings | {"env": env})
     _check(chosen, episodes, seed, out, render)
-    if not makers:
-        raise StreamtrainError("say where the policy is to act, with --env ID or --env FILE.py:FUNCTION")
+    if not factories:
+        raise StreamtrainError("give an environment, with --env ID or --env FILE.py:FUNCTION")
     if save_episodes is not None:
         RunFolder(save_episodes).check_unused("--save-episodes")
     if not isinstance(policy, Policy):
@@ -64,13 +64,15 @@ def rollout(
         None if path is None else Path(path).expanduser().absolute() for path in (out, save_episodes)
     )
     results = {}
-    for maker in makers:
+    for factory in factories:
         with (
-            EnvRunner(maker, chosen, live=render) as runner,
-            Display(quiet, stderr=True).counting(f"{maker.name}: episodes", episodes) as advance,
+            EnvRunner(factory, chosen, live=render) as runner,
+            Display(quiet, stderr=True).counting(f"{factory.name}: episodes", episodes) as advance,
         ):
-            results[maker.name] = runner.measure(policy, range(seed, seed + episodes), videos, files, advance)
-    return {**results[makers[0].name], "environments": results}
+            results[factory.name] = runner.measure(
+                policy, range(seed, seed + episodes), videos, files, advance
+            )
+    return {**results[factories[0].name], "environments": results}
 
 
 def resolve_envs(
@@ -78,10 +80,10 @@ def resolve_envs(
 ) -> tuple[Settings, list[EnvFactory]]:
     """The settings and environments to act with. Given `values` win over those of the policy's run."""
     given = without_none(values)
-    own = take_own_envs(given)
+    own = pop_env_objects(given)
     inherited = {} if policy is None else _inherited(policy, given, bool(own))
     settings = with_absolute_paths(resolve(Settings, given, inherited=inherited).settings)
-    return settings, env_makers(own, settings)
+    return settings, env_factories(own, settings)
 
 
 def _inherited(path: str | os.PathLike[str], given: Mapping[str, Any], has_own: bool) -> dict[str, Any]:

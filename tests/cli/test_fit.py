@@ -33,7 +33,7 @@ def test_output_is_plain_and_quiet_without_a_terminal(trained):
     assert "\x1b" not in result.stdout and "\r" not in result.stdout
     assert "8 to train on" in result.stdout and "trained on 8 of 8 episodes" in result.stdout
     (line,) = [line for line in result.stdout.splitlines() if line.startswith("epoch 2/2")]
-    assert all(part in line for part in ("episodes 16", "loss", "held out", "left", "data wait", "RAM"))
+    assert all(part in line for part in ("episodes 16", "loss", "validation", "left", "data wait", "RAM"))
 
 
 def test_a_run_repeats_from_its_saved_settings_and_shows_a_bar_on_a_terminal(trained, tmp_path):

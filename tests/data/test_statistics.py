@@ -29,9 +29,9 @@ def test_merged_moments_match_exact_arithmetic(name):
     assert merged.mean[0] == pytest.approx(statistics.mean(values), rel=1e-15, abs=1e-12 * spread)
     assert merged.std[0] == pytest.approx(spread, rel=1e-6, abs=0)
     assert (merged.low[0], merged.high[0]) == (min(values), max(values))
-    assert not merged.still[0]
+    assert not merged.constant[0]
 
 
 def test_nearly_constant_columns_are_detected():
     rows = np.stack([np.full(50, 0.7), 1e-9 * rng.normal(size=50), 1e-3 * rng.normal(size=50)], axis=1)
-    assert Moments.of(rows).still.tolist() == [True, True, False]
+    assert Moments.of(rows).constant.tolist() == [True, True, False]

@@ -198,7 +198,8 @@ def test_the_policys_noise_is_independent_of_the_environments_randomness():
 
     policy = Coin()
     policy.signature = replace(
-        policy.signature, outputs=(replace(policy.signature.outputs[0], head="mixture"),)
+        policy.signature,
+        outputs=(replace(policy.signature.outputs[0], noise_distribution="uniform", noise_shape=(1,)),),
     )
     assert roll(policy, Guess, episodes=400)["success_rate"] == pytest.approx(0.5, abs=0.1)
 

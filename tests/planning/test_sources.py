@@ -173,7 +173,7 @@ def test_a_mixed_run_continues_with_more_sources_or_with_one(fit, tmp_path):
     real = write_npz(tmp_path / "real", other_robot([5] * 4))
     run = fit((sim, real), define=DEFINE, updates=3, batch_size=3, window=2, memory="none").run_dir
     assert fit(more, init_from=run).twin is not None
-    with pytest.warns(UserWarning, match="going on with changes"):
+    with pytest.warns(UserWarning, match="resuming with changes"):
         again = st.Trainer([sim, real, more], run_dir=run, resume=True, allow_changes=True, updates=12)
         again.fit()
     assert "loss/sim.v2" in again.history[-1]

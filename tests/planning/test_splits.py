@@ -15,5 +15,5 @@ def test_named_splits_are_used_and_must_not_overlap(fit, tmp_path):
         "demo_1": "val",
     }
     write_robomimic(tmp_path / "b.hdf5", lengths, {"train": ["demo_0", "demo_1"], "valid": ["demo_1"]})
-    with pytest.raises(st.StreamtrainError, match=r"both trained on and held out.*demo_1"):
+    with pytest.raises(st.StreamtrainError, match=r"both the training and the validation split.*demo_1"):
         fit(tmp_path / "b.hdf5")

@@ -93,8 +93,8 @@ def test_memory_pressure_empties_the_cache_in_mid_stream_and_it_fills_again(tmp_
             np.testing.assert_array_equal(batch["frames"][0], expected[batch.episode_keys[0]]["frames"])
             if index % 30 == 29:
                 held.append(cache.arena.held_bytes >= 160_000)
-                watch.budget = int(watch.look().used / 0.94) if index == 29 else 1 << 50
-                watch.look()
+                watch.budget = int(watch.measure().used / 0.94) if index == 29 else 1 << 50
+                watch.measure()
                 guard.check()
     assert held == [True, False, True]
 

@@ -77,7 +77,7 @@ def test_memory_pressure_stops_prefetching_warns_once_recovers_and_finally_raise
         def slots_in_use(gib):
             container.use(gib)
             for _ in range(12):
-                watch.look()
+                watch.measure()
                 guard.check()
                 index, batch = next(batches)
                 seen.append(index)

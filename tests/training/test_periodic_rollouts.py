@@ -118,7 +118,7 @@ def test_a_signal_during_rollouts_neither_loses_nor_repeats_results(fit, tmp_pat
         ({"env": "Nowhere-v0"}, "Nowhere"),
         ({"env": Line, "twin": False}, "--twin none"),
         ({"rollout_every": 5}, "--rollout-every needs --env"),
-        ({"patience": 2, "val_fraction": 0}, "no episode is held out"),
+        ({"patience": 2, "val_fraction": 0}, "no validation episodes"),
     ],
 )
 def test_rollouts_that_cannot_work_are_rejected_before_there_is_a_run(fit, tmp_path, settings, message):

@@ -118,7 +118,7 @@ def test_changes_are_reported_and_need_a_flag(fit, tmp_path):
         st.StreamtrainError, match=r"(?s)--learning-rate was 0\.001, now 0\.01.*--allow-changes"
     ):
         resume(run, epochs=3, learning_rate=0.01)
-    with pytest.raises(st.StreamtrainError, match="cannot change in mid-run: --units was 8, now 9"):
+    with pytest.raises(st.StreamtrainError, match="cannot change on resume: --units was 8, now 9"):
         resume(run, epochs=3, units=9, allow_changes=True)
     (data / "episode_3.npz").rename(data / "episode_50.npz")
     np.savez(data / "episode_5.npz", **EPISODES[5] | {"action": EPISODES[5]["action"] + 1})
@@ -126,7 +126,7 @@ def test_changes_are_reported_and_need_a_flag(fit, tmp_path):
         st.StreamtrainError, match=r"(?s)added: episode_50.*removed.*episode_3.*rewritten: episode_5"
     ):
         resume(run, epochs=3)
-    with pytest.warns(UserWarning, match="going on with changes"):
+    with pytest.warns(UserWarning, match="resuming with changes"):
         record = resume(run, epochs=4, learning_rate=0.01, batch_size=5, allow_changes=True)
     assert (
         record["counters"]["epoch"] == 4

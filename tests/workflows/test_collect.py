@@ -139,7 +139,9 @@ def test_the_writer_takes_steps_or_episodes_and_replaces_nothing(tmp_path):
     for step in range(3):
         reused += 1
         if step == 1:
-            with pytest.raises(st.StreamtrainError, match="observation/arm came, went or changed shape"):
+            with pytest.raises(
+                st.StreamtrainError, match="observation/arm appeared, vanished or changed shape"
+            ):
                 first.step(0, {"arm": np.zeros(3)})
             with pytest.raises(st.StreamtrainError, match="action must be a NumPy array"):
                 first.step(None, {"arm": reused})

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from streamtrain.data.columns import Column
-from streamtrain.data.episode import blame, check_against, each_column, reference_field
+from streamtrain.data.episode import as_episode_error, check_against, each_column, reference_field
 from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import FieldSpec, Spec, image_layout
 from streamtrain.data.health.idleness import idle_steps
@@ -68,7 +68,11 @@ def examine(spec: Spec, reader: Reader, key: str) -> Examination:
             try:
                 problem = _read_values(name, column, result.ranges, digest if name in reader.fields else None)
             except Exception as error:
-                report("unreadable", name, f"field {name!r}: {blame(reader.loader, key, error).reason}")
+                report(
+                    "unreadable",
+                    name,
+                    f"field {name!r}: {as_episode_error(reader.loader, key, error).reason}",
+                )
             else:
                 if problem:
                     report("not finite", name, problem)
@@ -98,11 +102,11 @@ def _read_values(
             return str(error)
         if digest is not None:
             digest.update(rows.data)
-        widen(ranges, {name: (rows.min(axis=axis), rows.max(axis=axis))})
+        merge_ranges(ranges, {name: (rows.min(axis=axis), rows.max(axis=axis))})
     return None
 
 
-def widen(ranges: dict[str, Range], more: dict[str, Range]) -> None:
+def merge_ranges(ranges: dict[str, Range], more: dict[str, Range]) -> None:
     for name, (low, high) in more.items():
         known = ranges.get(name, (low, high))
         ranges[name] = np.minimum(known[0], low), np.maximum(known[1], high)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.columns import Column
-from streamtrain.data.limits import MOST_PIXELS
+from streamtrain.data.limits import MAX_PIXELS
 from streamtrain.errors import StreamtrainError, require
 from streamtrain.storage.files import COLUMN_BYTES, File, exists, known, unreadable
 from streamtrain.storage.lru import Lru
@@ -155,12 +155,12 @@ class _Decoder:
         if not codec.width:  # MPEG-4 part 2 states the size in a header that only its decoder reads
             self.container.close()
             codec = self._open(av, _OPENING)
-        if not 0 < codec.height * codec.width <= MOST_PIXELS:
+        if not 0 < codec.height * codec.width <= MAX_PIXELS:
             raise ValueError(
-                f"its header claims {codec.width}x{codec.height} pixels; the limit is {MOST_PIXELS:,}"
+                f"its header claims {codec.width}x{codec.height} pixels; the limit is {MAX_PIXELS:,}"
             )
         codec.thread_count = 1  # the loader processes are the parallelism
-        codec.options = {"max_pixels": str(MOST_PIXELS)}
+        codec.options = {"max_pixels": str(MAX_PIXELS)}
         self.size = codec.height, codec.width
         self.converter = av.video.reformatter.VideoReformatter()
         self.forget_position()

@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 
 from streamtrain.data.columns import ArrayColumn, Column
-from streamtrain.data.limits import MOST_PIXELS, check_size
+from streamtrain.data.limits import MAX_PIXELS, check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.columns import as_text
 from streamtrain.formats.filetypes.images import (
@@ -228,6 +228,6 @@ class _Images(_Encoded):
             size, grey_bits = png_header(data)
             return size, bool(grey_bits)
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-        if height * width > MOST_PIXELS:
-            raise ValueError(f"its header claims {width}x{height} pixels; the limit is {MOST_PIXELS:,}")
+        if height * width > MAX_PIXELS:
+            raise ValueError(f"its header claims {width}x{height} pixels; the limit is {MAX_PIXELS:,}")
         return (height, width), colours == "Gray"

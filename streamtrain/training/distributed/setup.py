@@ -12,7 +12,7 @@ from streamtrain.training.distributed.group import WorkerGroup
 _JOBS = ("chief", "worker")
 
 
-def assemble(given: dict[str, Any]) -> WorkerGroup:
+def form_group(given: dict[str, Any]) -> WorkerGroup:
     """Form the worker group. If `given["distribute"]` is a strategy object, it is removed from `given`."""
     strategy = None if isinstance(given.get("distribute"), str | None) else given.pop("distribute")
     settings = Settings.from_values({name: given.get(name) for name in Settings.names(Role.PLACEMENT)})

@@ -37,7 +37,7 @@ class Coverage:
         progress.steps += sum(steps)
         progress.episodes += begun
 
-    def reconcile(self, progress: Progress) -> str:
+    def summarize(self, progress: Progress) -> str:
         """Check that each episode was trained on once in every epoch, and return the result as a sentence."""
         train, settings = self._plan.train, self._plan.settings
         sampler = train.sampler(settings, shuffle=True)

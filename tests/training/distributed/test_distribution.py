@@ -122,7 +122,7 @@ def test_the_shares_of_a_batch_make_up_the_whole(window):
     keys, lengths = list("abcdefg"), [1, 9, 2, 30, 4, 4, 7]
     whole = Sampler(keys, 5, window=window, lengths=lengths)
     shares = [Sampler(keys, 5, window=window, lengths=lengths, rank=rank, ranks=3) for rank in range(3)]
-    assert {(share.batches_per_epoch, share.most_rows) for share in shares} == {(whole.batches_per_epoch, 2)}
+    assert {(share.batches_per_epoch, share.max_rows) for share in shares} == {(whole.batches_per_epoch, 2)}
     for index in range(3 * whole.batches_per_epoch):
         assert sorted(segment for share in shares for segment in share.batch(index)) == sorted(
             whole.batch(index)

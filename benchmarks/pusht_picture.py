@@ -1,6 +1,6 @@
 """Draw the README's image: a run of `pusht.py --out DIR` on the first three test seeds, however they end.
 
-python benchmarks/pusht_figure.py DIR/flow-0 docs/pusht.png
+python benchmarks/pusht_picture.py DIR/flow-0 docs/pusht.png
 """
 
 import argparse
