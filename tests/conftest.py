@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
 from tests.episodes import fit_briefly
 from tests.fork_server import ForkServer
@@ -46,6 +47,20 @@ def fit(tmp_path):
         return fit_briefly(episodes, model, **settings)
 
     return fit
+
+
+@pytest.fixture(scope="session", autouse=True)
+def blank_plots():
+    """Rendering its plots is a fifth of a tiny run. In this process they are built, but saved blank."""
+    draw, Figure.draw = Figure.draw, lambda figure, renderer: None
+    yield draw
+    Figure.draw = draw
+
+
+@pytest.fixture
+def real_plots(blank_plots, monkeypatch):
+    """For tests of what a plot shows, or of text that could break its rendering."""
+    monkeypatch.setattr(Figure, "draw", blank_plots)
 
 
 @pytest.fixture(scope="session")

@@ -75,6 +75,7 @@ def test_a_cue_is_remembered_only_with_memory(tmp_path, memory, least, most):
     assert least <= score(run, env, "success_rate") <= most
 
 
+@pytest.mark.usefixtures("real_plots")
 def test_a_guide_is_recorded_fades_and_its_wins_are_not_the_agents(tmp_path):
     class Counting(Callback):
         wins = guided = 0

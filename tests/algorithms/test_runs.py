@@ -120,7 +120,7 @@ def test_a_plateau_ends_the_run(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["ppo"], "say where to act"),
+        (["ppo"], "give an environment"),
         (["ppo", "--env", "CartPole-v1", "--discount", "1.5"], "--discount must be at most 1"),
         (["ppo", "--env", "CartPole-v1", "--inputs", "observaton"], "Did you mean observation"),
         (["ppo", "--env", "CartPole-v1", "--chunk", "4"], "unknown flag"),

@@ -58,6 +58,7 @@ def test_a_run_repeats_from_its_saved_settings_and_shows_a_bar_on_a_terminal(tra
     assert (again / "history.csv").read_text() == (folder / "run" / "history.csv").read_text()
 
 
+@pytest.mark.usefixtures("real_plots")
 def test_evaluate_on_the_validation_split_and_on_another_folder(python, trained, tmp_path):
     folder, _ = trained
     validation = json.loads(

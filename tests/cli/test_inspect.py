@@ -83,6 +83,7 @@ def test_a_steady_velocity_is_not_idle_and_odd_shapes_are_named(tmp_path):
     assert (status, kinds(found)) == (2, {("episode_2.npz", "differing shapes")})
 
 
+@pytest.mark.usefixtures("real_plots")
 def test_the_contact_sheet_shows_true_colours(tmp_path):
     (tmp_path / "data").mkdir()
     write_aloha(tmp_path / "data" / "episode_0.hdf5", jpeg_order="bgr")

@@ -141,6 +141,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.usefixtures("real_plots")
 def test_the_report_is_self_contained_and_users_text_stays_text(fit, tmp_path):
     evil = "<script>alert(1)</script>$\\frac{$"
     loader = InMemory([{evil: episode["observation"], "action": episode["action"]} for episode in demos()])

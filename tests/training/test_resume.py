@@ -167,7 +167,7 @@ def test_retention_fallback_and_loading_any_checkpoint(fit):
     damaged = bytearray(newest.read_bytes())
     damaged[len(damaged) // 3] ^= 1
     newest.write_bytes(damaged)
-    with pytest.warns(UserWarning, match=r"00000012\.npz is damaged.*Falling back"):
+    with pytest.warns(UserWarning, match=r"00000012\.npz is damaged.*previous checkpoint"):
         resume(run, train, validation=validation)
     assert outcome(run) == expected
 

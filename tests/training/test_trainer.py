@@ -66,6 +66,7 @@ def test_a_cue_at_step_0_decides_the_answer_at_step_30(fit):
     assert carried_over != [episode(cue)["action"].tolist() for cue in (1, 0, 0, 1)]
 
 
+@pytest.mark.usefixtures("real_plots")
 def test_the_run_folder_is_complete_and_survives_a_move(fit, tmp_path):
     episodes = random_episodes([5, 9, 7, 8, 6])
     trainer = fit(episodes, epochs=3, batch_size=3, workers=1)
@@ -104,6 +105,7 @@ def test_statistics_come_from_the_training_split_alone(stopped_early):
     np.testing.assert_allclose([mean, 1 / gain], [rows.mean(axis=0), rows.std(axis=0)], rtol=1e-6)
 
 
+@pytest.mark.usefixtures("real_plots")
 def test_any_magnitude_is_learned(fit):
     """Each magnitude has an input and an output of its own, with values unrelated to the others."""
     magnitudes = {"offset": (1.7e9, 1e-2), "huge": (0, 1e100), "tiny": (0, 1e-9)}
@@ -130,6 +132,7 @@ def test_joints_that_never_move_are_named_and_harmless(warned):
     assert np.abs(play(policy, {"observation": np.full((3, 5), 1e30)})).max() < 100
 
 
+@pytest.mark.usefixtures("real_plots")
 def test_every_head_gives_actions_in_the_units_of_the_data(fit):
     episodes = random_episodes([30] * 8)
     for episode in episodes:
@@ -230,6 +233,7 @@ def test_a_memory_on_windows_of_one_step_gets_a_warning(warned):
     assert any("memory would never be trained" in text for text in warnings)
 
 
+@pytest.mark.usefixtures("real_plots")
 def test_missing_graphviz_is_one_warning(warned):
     trainer, _, warnings = warned
     assert len([text for text in warnings if "Graphviz" in text]) == 1
