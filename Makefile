@@ -13,10 +13,10 @@ dev: $(VENV)/.installed-dev
 demo: $(VENV)/.installed-envs
 	$(BIN)/streamtrain demo
 
-# Three processes keep two cores busy, since many tests wait for another process or for a timeout.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 3 --dist worksteal -m "not long and not install"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not long and not install"
 
+# Three processes keep two cores busy, since many of these tests wait for a timeout.
 test-long: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 3 --dist worksteal -m long
 

@@ -33,7 +33,7 @@ class Recording:
             ]:
                 raise StreamtrainError(
                     f"{listing(changed)} "
-                    "appeared, vanished or changed shape at step {len(self._steps)} of an episode"
+                    f"appeared, vanished or changed shape at step {len(self._steps)} of an episode"
                 )
         self._observed.append(observed)
         self._steps.append(step)

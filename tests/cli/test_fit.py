@@ -58,11 +58,10 @@ def test_a_run_repeats_from_its_saved_settings_and_shows_a_bar_on_a_terminal(tra
     assert (again / "history.csv").read_text() == (folder / "run" / "history.csv").read_text()
 
 
-@pytest.mark.usefixtures("real_plots")
 def test_evaluate_on_the_validation_split_and_on_another_folder(python, trained, tmp_path):
     folder, _ = trained
     validation = json.loads(
-        run_command("evaluate", folder / "run", "--episodes-dir", folder / "data", "--json").stdout
+        python.run_command("evaluate", folder / "run", "--episodes-dir", folder / "data", "--json").stdout
     )
     assert (validation["split"], len(validation["episodes"])) == ("val", 2)
     assert validation["total"]["loss"] == pytest.approx(

@@ -233,7 +233,6 @@ def test_a_memory_on_windows_of_one_step_gets_a_warning(warned):
     assert any("memory would never be trained" in text for text in warnings)
 
 
-@pytest.mark.usefixtures("real_plots")
 def test_missing_graphviz_is_one_warning(warned):
     trainer, _, warnings = warned
     assert len([text for text in warnings if "Graphviz" in text]) == 1

@@ -140,7 +140,7 @@ def test_the_writer_takes_steps_or_episodes_and_replaces_nothing(tmp_path):
         reused += 1
         if step == 1:
             with pytest.raises(
-                st.StreamtrainError, match="observation/arm appeared, vanished or changed shape"
+                st.StreamtrainError, match=r"observation/arm appeared, vanished or changed shape at step \d"
             ):
                 first.step(0, {"arm": np.zeros(3)})
             with pytest.raises(st.StreamtrainError, match="action must be a NumPy array"):
