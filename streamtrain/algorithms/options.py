@@ -43,7 +43,7 @@ def _round_steps(default: int) -> Any:
 
 
 def _discount() -> Any:
-    return option(0.98, _GROUP, "X", least=0, most=1, help="discount factor of future rewards (gamma)")
+    return option(0.98, _GROUP, "X", least=0, most=1, help="discount factor of future rewards, gamma")
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class FileLoader(EpisodeLoader):
 def choice(option: str, value: object, valid: Sequence[str]) -> str:
     """Parse an option that is one of the `valid` words."""
     if str(value).lower() not in valid:
-        raise StreamtrainError(unknown(option, str(value), valid))
+        raise StreamtrainError(f"the option {option}: {unknown('value', str(value), valid)}")
     return str(value).lower()
 
 

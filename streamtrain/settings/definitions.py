@@ -59,8 +59,8 @@ class Settings(Options):
         role=NETWORK, commands=TRAINING | {"inspect", "embed"},
         help="the fields that the policy observes (default: depends on the format)")
     outputs: tuple[str, ...] = option((), _DATA, "SPEC", role=NETWORK, commands={"fit", "inspect"},
-        help="the fields that the policy predicts, each as [NAME=]FIELD[@SHIFT][:HEAD] "
-        "(default: depends on the format)")
+        help="the fields that the policy predicts, each as [NAME=]FIELD[@SHIFT][:HEAD], where HEAD is a kind "
+        "of output such as mse or flow (default: depends on the format)")
     goal: tuple[str, ...] = option((), _DATA, "FIELD", role=NETWORK,
         help="fields whose value at a later step is a further input, named goal/FIELD")
     goal_frame: str = option("last", _DATA, choices=("last", "later"), inherited=True,
