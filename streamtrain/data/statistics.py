@@ -63,6 +63,7 @@ class Moments:
 
 
 CONSTANT_STD = 1e-6
+_OUTLIER_WIDTHS = 10
 
 Statistics = dict[str, Moments]
 
@@ -70,3 +71,14 @@ Statistics = dict[str, Moments]
 def merge_into(total: Statistics, part: Statistics) -> None:
     for name, moments in part.items():
         total[name] = moments.merged(total.get(name))
+
+
+def without_outliers(rows: np.ndarray) -> np.ndarray:
+    """`[N, ...]` rows, with each column's glitches replaced by its median.
+
+    A glitch lies further outside the middle 98% of its column than ten times the width of that range. A
+    column that is constant in 98% of the rows, such as a rare flag, has no such range and is left alone.
+    """
+    low, median, high = np.quantile(rows, [0.01, 0.5, 0.99], axis=0, method="nearest")
+    margin = np.where(high > low, _OUTLIER_WIDTHS * (high - low), np.inf)
+    return np.where((rows < low - margin) | (rows > high + margin), median, rows)

@@ -1,0 +1,148 @@
+"""Recognises what the columns of a vector are, from their values: angles, quaternions, grippers, targets.
+
+`sequences` are the values of one vector in several episodes, as one `[T, columns]` array each.
+"""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from streamtrain.data.statistics import without_outliers
+
+Sequences = Sequence[np.ndarray]
+
+ANGLE_PERIODS = {"radians": 2 * np.pi, "degrees": 360.0}
+
+_RARE = 0.005  # the share of steps that may break a rule, such as glitches
+_NORM_TOLERANCE = 0.01
+# An action column follows a state column if their RMS gap is at most this share of the action's deviation.
+_CLOSE, _CLOSE_IF_NAMED_ALIKE = 0.35, 0.7
+_QUATERNION_NAME = re.compile(r"quat|(^|[\W_])q_?[wxyz]$", re.IGNORECASE)
+_ROLE_WORDS = {"action", "actions", "target", "cmd", "command", "goal", "obs", "observation", "state"}
+
+
+def angle_periods(sequences: Sequences) -> np.ndarray:
+    """For each column, 2 pi or 360 if it is an angle that wraps, else 0.
+
+    Such a column stays within one turn, and its large jumps are from one end of that turn to the other.
+    """
+    rows, steps = _rows(sequences), _rows([np.diff(part, axis=0) for part in map(_floats, sequences)])
+    periods = np.zeros(rows.shape[1])
+    for period in ANGLE_PERIODS.values():
+        within = [(np.abs(rows - centre) <= 0.505 * period).mean(axis=0) for centre in (0, period / 2)]
+        wraps = (np.abs(np.abs(steps) - period) < period / 6).sum(axis=0)
+        jumps = (np.abs(wrapped(steps, period)) > period / 4).sum(axis=0)
+        smooth = jumps <= np.maximum(wraps / 4, _RARE * len(steps))
+        periods[(np.maximum(*within) >= 1 - _RARE) & (wraps > 0) & smooth] = period
+    periods[list(two_valued(sequences))] = 0
+    periods[(rows == np.rint(rows)).all(axis=0) & (periods < 360)] = 0  # a counter from 0 to 6
+    return periods
+
+
+def wrapped(differences: np.ndarray, periods: np.ndarray | float) -> np.ndarray:
+    """Differences of angles, taken the short way round. Columns whose period is 0 are unchanged."""
+    return differences - periods * np.rint(differences / np.where(periods, periods, np.inf))
+
+
+def quaternion_starts(sequences: Sequences, names: Sequence[str] = ()) -> list[int]:
+    """The first column of each quaternion: four columns of length 1, for which q and -q mean the same.
+
+    A sine and a cosine beside two zeros also have length 1, but their sign matters. So a group counts only
+    if all four columns vary, or it flips its sign from one step to the next, or its name says so.
+    """
+    rows = _rows(sequences)
+    errors = {}
+    for start in range(rows.shape[1] - 3):
+        group = rows[:, start : start + 4]
+        error = np.abs(np.linalg.norm(group, axis=1) - 1)
+        if (error > _NORM_TOLERANCE).mean() > _RARE or (group == np.rint(group)).all():
+            continue
+        parts = (_floats(part)[:, start : start + 4] for part in sequences)
+        flips = any(((part[1:] * part[:-1]).sum(axis=1) < -0.95).any() for part in parts)
+        named = bool(names) and all(_QUATERNION_NAME.search(name) for name in names[start : start + 4])
+        if named or flips or (group.std(axis=0) > 1e-4).all():
+            errors[start] = (not named, float(np.minimum(error, _NORM_TOLERANCE).mean()))
+    starts: list[int] = []
+    for start in sorted(errors, key=errors.__getitem__):
+        if all(abs(start - other) >= 4 for other in starts):
+            starts.append(start)
+    return sorted(starts)
+
+
+def two_valued(sequences: Sequences) -> dict[int, tuple[float, float]]:
+    """The columns that hold exactly two values, such as a gripper's open and closed, with those values."""
+    rows = _rows(sequences)
+    if not len(rows):
+        return {}
+    low, high = rows.min(axis=0), rows.max(axis=0)
+    found = ((rows == low) | (rows == high)).all(axis=0) & (low < high)
+    return {int(column): (float(low[column]), float(high[column])) for column in np.flatnonzero(found)}
+
+
+def followed_columns(
+    actions: Sequences, states: Sequences, action_names: Sequence[str] = (), state_names: Sequence[str] = ()
+) -> dict[int, int]:
+    """For each action column that is a target for a state column, such as a joint's position, that column.
+
+    Values decide. A state column with the same name as the action's is preferred, and may lag further. A
+    quaternion follows a quaternion as a whole, whatever their signs. Two-valued columns follow nothing.
+    """
+    action, state = _rows(actions), _rows(states)
+    periods = angle_periods(actions)
+    state_periods = angle_periods(states)
+    quaternions, state_quaternions = quaternion_starts(actions), quaternion_starts(states)
+    skipped = {*two_valued(actions), *(start + offset for start in quaternions for offset in range(4))}
+    candidates = []
+    for column in sorted(set(range(action.shape[1])) - skipped):
+        values = action[:, column, None]
+        period = np.maximum(periods[column], state_periods)
+        gaps = _rms(wrapped(values - state, period))
+        deviation = _rms(wrapped(values - _centre(values, periods[column]), periods[column]))[0]
+        for other in np.flatnonzero(gaps < _CLOSE_IF_NAMED_ALIKE * deviation).tolist():
+            alike = bool(action_names and state_names) and _alike(action_names[column], state_names[other])
+            if alike or gaps[other] < _CLOSE * deviation:
+                candidates.append((not alike, gaps[other] / deviation, column, other, 1))
+    for start in quaternions:
+        products = outer_products(action[:, start : start + 4])
+        deviation = np.linalg.norm(products.std(axis=0))
+        for other in state_quaternions:
+            gap = np.linalg.norm(_rms(products - outer_products(state[:, other : other + 4])))
+            if gap < _CLOSE * deviation:
+                candidates.append((False, gap / deviation, start, other, 4))
+    followed: dict[int, int] = {}
+    for _, _, column, other, width in sorted(candidates):
+        if column not in followed and other not in followed.values():
+            followed |= {column + offset: other + offset for offset in range(width)}
+    return dict(sorted(followed.items()))
+
+
+def outer_products(quaternions: np.ndarray) -> np.ndarray:
+    """The 10 products of two components of `[..., 4]` quaternions, which are the same for q and -q."""
+    first, second = np.triu_indices(4)
+    return quaternions[..., first] * quaternions[..., second]
+
+
+def _alike(first: str, second: str) -> bool:
+    """Whether two names are the same but for words such as `action`. A bare index is not a name."""
+    words = [set(re.findall(r"[a-z]+|\d+", name.lower())) - _ROLE_WORDS for name in (first, second)]
+    return words[0] == words[1] and any(word.isalpha() for word in words[0])
+
+
+def _centre(values: np.ndarray, period: float) -> float:
+    if period:
+        return float(np.angle(np.exp(2j * np.pi * values / period).mean()) * period / (2 * np.pi))
+    return float(without_outliers(values).mean())
+
+
+def _rms(differences: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.sqrt(np.square(without_outliers(differences)).mean(axis=0))
+
+
+def _floats(part: np.ndarray) -> np.ndarray:
+    return np.asarray(part, np.float64)
+
+
+def _rows(sequences: Sequences) -> np.ndarray:
+    return np.concatenate(sequences, dtype=np.float64)
