@@ -89,14 +89,14 @@ def followed_columns(
     quaternion follows a quaternion as a whole, whatever their signs. Two-valued columns follow nothing.
     """
     action, state = _rows(actions), _rows(states)
-    periods = angle_periods(actions)
-    state_periods = angle_periods(states)
+    periods, state_periods = angle_periods(actions), angle_periods(states)
     quaternions, state_quaternions = quaternion_starts(actions), quaternion_starts(states)
     skipped = {*two_valued(actions), *(start + offset for start in quaternions for offset in range(4))}
     candidates = []
     for column in sorted(set(range(action.shape[1])) - skipped):
         values = action[:, column, None]
-        period = np.maximum(periods[column], state_periods)
+        within_a_turn = np.ptp(without_outliers(values)) <= state_periods
+        period = np.maximum(periods[column], state_periods * within_a_turn)
         gaps = _rms(wrapped(values - state, period))
         deviation = _rms(wrapped(values - _centre(values, periods[column]), periods[column]))[0]
         for other in np.flatnonzero(gaps < _CLOSE_IF_NAMED_ALIKE * deviation).tolist():
