@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from streamtrain.algorithms.train import dagger, dqn, ppo
     from streamtrain.data.dataset import Dataset
     from streamtrain.data.loader import EpisodeLoader
+    from streamtrain.data.metadata import Metadata
     from streamtrain.envs.writer import EpisodeWriter
     from streamtrain.errors import StreamtrainError
     from streamtrain.exporting.export import export
@@ -27,6 +28,7 @@ _HOMES = {
     "EpisodeLoader": "data.loader",
     "EpisodeStream": "stream.episode_stream",
     "EpisodeWriter": "envs.writer",
+    "Metadata": "data.metadata",
     "StreamtrainError": "errors",
     "Trainer": "training.trainer",
     "build_network": "models.network",
@@ -46,6 +48,7 @@ __all__ = [
     "EpisodeLoader",
     "EpisodeStream",
     "EpisodeWriter",
+    "Metadata",
     "StreamtrainError",
     "Trainer",
     "build_network",

@@ -9,6 +9,7 @@ import numpy as np
 
 from streamtrain.data.defaults import Defaults, guess_defaults
 from streamtrain.data.fields import Spec
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError
 
 Episode = MutableMapping[str, Any]
@@ -52,6 +53,10 @@ class EpisodeLoader:
     def default_fields(self, spec: Spec) -> Defaults:
         """The inputs and outputs to use when none are given."""
         return guess_defaults(spec)
+
+    def declared_metadata(self) -> Metadata:
+        """The rate, and the names and units of the columns, of the episodes as `format` returns them."""
+        return Metadata()
 
 
 class WrapperLoader(EpisodeLoader):

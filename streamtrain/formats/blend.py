@@ -14,6 +14,7 @@ from streamtrain.data.defaults import Defaults, guess_defaults
 from streamtrain.data.episode import augmented, columns_of, flattened, formatted
 from streamtrain.data.fields import FieldSpec, Output, Spec, image_layout
 from streamtrain.data.loader import Episode, WrapperLoader, overrides
+from streamtrain.data.metadata import Metadata, agreed, metadata_of
 from streamtrain.data.selection import Selection, joined, parse_joined
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.common.columns import Deferred
@@ -131,6 +132,9 @@ class Blend(WrapperLoader):
             notes=tuple(notes),
             no_loss=_NO_LOSS if _NO_LOSS in spec else None,
         )
+
+    def declared_metadata(self) -> Metadata:
+        return Metadata(agreed([metadata_of(loader) for loader in self.loaders]).rate)
 
     def check_shared(self, name: str) -> None:
         """Raise an error that explains why a field of some source is missing from the mixed dataset."""

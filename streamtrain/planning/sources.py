@@ -1,5 +1,6 @@
 """Opens the datasets that the settings name."""
 
+import copy
 import inspect
 import os
 import re
@@ -11,8 +12,9 @@ from typing import Any
 from streamtrain import user_code
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.loader import EpisodeLoader, inner_loaders, is_built_in
+from streamtrain.data.metadata import is_same_rate, metadata_of, with_rate
 from streamtrain.envs.factory import is_reference
-from streamtrain.errors import StreamtrainError, listing, unknown
+from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.formats.blend import blended, definitions_for
 from streamtrain.formats.detection import open_loader
 from streamtrain.runs.folder import REPLAY, RunFolder
@@ -105,9 +107,8 @@ def open_source(settings: Settings, given: object = None, known: Sequence[str] =
     if not sources:
         raise StreamtrainError("no source of episodes is given")
     _check_mix(settings.mix, list(sources))
-    return blended(
-        {label: _opened(source, settings) for label, source in sources.items()}, settings.define, known
-    )
+    datasets = {label: _opened(source, settings) for label, source in sources.items()}
+    return blended(_at_rate(datasets, settings.rate) if settings.rate else datasets, settings.define, known)
 
 
 def open_run_episodes(
@@ -147,6 +148,19 @@ def _opened(source: Any, settings: Settings) -> Dataset:
     with user_code.reporting(f"--loader {settings.loader}"):
         dataset = Dataset(_own_loader(str(settings.loader), path, settings.format_options))
     return _with_spec(dataset, settings)
+
+
+def _at_rate(datasets: Mapping[str, Dataset], rate: float) -> dict[str, Dataset]:
+    """Give `rate` to the sources that have none. If each has one, it can only be meant as a correction."""
+    stated = {label: metadata_of(dataset.loader).rate for label, dataset in datasets.items()}
+    missing = [label for label in stated if stated[label] is None]
+    if not missing and (others := {f"{own:g}" for own in stated.values() if not is_same_rate(own, rate)}):
+        warn(f"--rate {rate:g} replaces the data's own {listing(sorted(others))} Hz. Nothing is resampled.")
+    result = dict(datasets)
+    for label in missing or datasets:
+        result[label] = copy.copy(datasets[label])  # the given dataset stays as it is
+        result[label].loader = with_rate(datasets[label].loader, rate)
+    return result
 
 
 def _with_spec(dataset: Dataset, settings: Settings) -> Dataset:

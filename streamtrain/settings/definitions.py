@@ -55,6 +55,8 @@ class Settings(Options):
         help="options for the format's reader or for --loader, as camera=wrist")
     loader: str | None = option(None, _DATA, "FILE.py:CLASS", role=FREE, commands=READING,
         help="your own EpisodeLoader subclass; its first argument is --episodes-dir, if given")
+    rate: float | None = option(None, _DATA, "HZ", above=0, role=FREE, commands={"fit", "inspect", "embed"},
+        help="steps per second of episodes that do not state their rate; nothing is resampled")
     inputs: tuple[str, ...] = option((), _DATA, "FIELD",
         role=NETWORK, commands=TRAINING | {"inspect", "embed"},
         help="the fields that the policy observes (default: depends on the format)")

@@ -99,19 +99,34 @@ def _frames_of_rows(
     return known.put(key, numbers, numbers.nbytes + COLUMN_BYTES)
 
 
-def _depth_levels(catalog: Catalog, name: str) -> np.ndarray | None:
-    """The metres that each 12-bit grey level stands for, or None for an ordinary camera."""
+def depth_unit(catalog: Catalog, name: str) -> str:
+    """The unit of a camera's values as they are read. A depth video gives metres, whatever was recorded."""
+    info = _camera_info(catalog, name)
+    if catalog.features[name].get("dtype") == "video":
+        return "m" if _is_quantized_depth(info) else ""
+    return str(info.get("depth_unit", "")) if info.get("is_depth_map") else ""
+
+
+def _camera_info(catalog: Catalog, name: str) -> dict[str, Any]:
     feature = catalog.features[name]
     blocks = (block for key in ("video_info", "info") if isinstance(block := feature.get(key), dict))
-    info: dict[str, Any] = {
+    return {
         key.removeprefix("video."): value
         for block in blocks
         for key, value in block.items()
         if value is not None
     }
+
+
+def _is_quantized_depth(info: dict[str, Any]) -> bool:
     # Older writers set the flag on any grey video, which holds no metres.
-    quantized = "depth_max" in info or "12" in str(info.get("pix_fmt", "12"))
-    if not (info.get("is_depth_map") and quantized):
+    return bool(info.get("is_depth_map")) and ("depth_max" in info or "12" in str(info.get("pix_fmt", "12")))
+
+
+def _depth_levels(catalog: Catalog, name: str) -> np.ndarray | None:
+    """The metres that each 12-bit grey level stands for, or None for an ordinary camera."""
+    info = _camera_info(catalog, name)
+    if not _is_quantized_depth(info):
         return None
     try:
         near, far, shift = (float(info.get(key, default)) for key, default in _DEFAULT_DEPTH.items())

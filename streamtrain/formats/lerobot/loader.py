@@ -13,6 +13,7 @@ from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
 from streamtrain.data.defaults import Defaults, guess_defaults, role
 from streamtrain.data.fields import Spec, image_layout
 from streamtrain.data.loader import Episode
+from streamtrain.data.metadata import Metadata, agreed
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.formats.base import FileLoader, choice, on_or_off
 from streamtrain.formats.common.columns import Deferred, broken, constant
@@ -20,6 +21,7 @@ from streamtrain.formats.common.folders import Survey, in_order, splits_by_folde
 from streamtrain.formats.filetypes.arrow_values import is_array, is_binary
 from streamtrain.formats.lerobot.cameras import images, video
 from streamtrain.formats.lerobot.catalog import INFO, Catalog
+from streamtrain.formats.lerobot.metadata import catalog_metadata
 from streamtrain.formats.lerobot.table import StepTable
 from streamtrain.storage.files import Location, exists, is_folder
 
@@ -136,6 +138,9 @@ class LeRobotLoader(FileLoader):
         state = next((name for name in inputs if name not in cameras), "FIELD")
         note = f"This dataset stores no action. To predict the next state, pass --outputs {state}@1"
         return Defaults(inputs, (), notes=(note,))
+
+    def declared_metadata(self) -> Metadata:
+        return agreed([catalog_metadata(catalog) for catalog in self._catalogs.values()])
 
     def _is_one_file(self) -> bool:
         """Whether `path` is a data file, in which case only its episodes are read."""
