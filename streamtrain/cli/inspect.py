@@ -8,12 +8,15 @@ from typing import Any
 
 from streamtrain.cli.flags import Parser, add_settings, given_settings
 from streamtrain.data.fields import Output
+from streamtrain.data.metadata import printable
+from streamtrain.errors import listing
 from streamtrain.planning.sources import open_source
 from streamtrain.runs.display import Display, aligned, labelled
 from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.workflows.inspect import inspect_dataset
 
 _MOST_REMARKS = 20  # shown of each kind of problem that leaves its episode usable
+_MOST_COLUMNS = 16  # named for each field
 
 
 def add_flags(parser: Parser) -> None:
@@ -58,6 +61,7 @@ def _text(found: dict[str, Any]) -> str:
     rows = {
         "format": found["format"],
         "episodes": f"{found['episodes']}{extent or ''}",
+        "rate": f"{found['rate']:g} Hz" if found["rate"] else "unknown; give it with --rate HZ",
         "splits": ", ".join(f"{name} {count}" for name, count in found["splits"].items()),
         "fields": aligned(_field(name, field) for name, field in found["fields"].items()),
         "fit": "\n".join(uses),
@@ -77,9 +81,15 @@ def _text(found: dict[str, Any]) -> str:
     return f"{labelled(rows)}\n\n{verdict}"
 
 
-def _field(name: str, field: dict[str, Any]) -> tuple[str, str, str]:
+def _field(name: str, field: dict[str, Any]) -> tuple[str, str, str, str]:
     extent = "" if field["min"] is None else f"{field['min']:.4g} to {field['max']:.4g}"
-    return name, f"{field['dtype']}{field['shape']}", extent
+    columns, units = field.get("names", []), field.get("units")
+    if isinstance(units, list):
+        pairs = zip(columns or map(str, range(len(units))), units, strict=True)
+        columns = [f"{column} ({unit})" if unit else column for column, unit in pairs]
+    elif units:
+        extent = f"{extent} {units}".lstrip()
+    return printable(name), f"{field['dtype']}{field['shape']}", extent, listing(columns, _MOST_COLUMNS)
 
 
 def _problems(problems: list[dict[str, Any]], most: int | None) -> str:

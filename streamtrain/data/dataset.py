@@ -13,6 +13,7 @@ import numpy as np
 from streamtrain.data.episode import Columns, Description, as_episode_error, describe_episode, open_episode
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import EpisodeLoader, remember_attributes
+from streamtrain.data.metadata import described, metadata_of
 from streamtrain.errors import EpisodeError, StreamtrainError, check_whole, listing, unknown, warn
 
 _Describer = Callable[[str], Description]
@@ -48,8 +49,13 @@ class Dataset:
 
     @cached_property
     def spec(self) -> Spec:
-        """Each field's shape and dtype for one step, from the first readable episodes."""
+        """Each field's shape, dtype, names and units for one step, from the first readable episodes."""
         return resolve_spec(self)
+
+    @property
+    def rate(self) -> float | None:
+        """Steps per second, or None if the data does not say."""
+        return metadata_of(self.loader).rate
 
     @cached_property
     def splits(self) -> dict[str, Self]:
@@ -171,7 +177,7 @@ class Dataset:
         for name in fields:
             if name not in spec:
                 raise errors.get(name) or StreamtrainError(unknown("field", name, self._describe(None)[0]))
-        return {name: spec[name] for name in fields}
+        return described({name: spec[name] for name in fields}, metadata_of(self.loader))
 
 
 def resolve_spec(dataset: Dataset, describe: _Describer | None = None) -> Spec:
@@ -182,7 +188,7 @@ def resolve_spec(dataset: Dataset, describe: _Describer | None = None) -> Spec:
             raise next(iter(errors.values()))
         for name, error in errors.items():
             warn(f"field {name!r} is left out, since it cannot be read: {error}")
-        dataset.spec, dataset._unreadable = spec, errors
+        dataset.spec, dataset._unreadable = described(spec, metadata_of(dataset.loader)), errors
     return dataset.spec
 
 

@@ -1,5 +1,6 @@
 """The shape and dtype of a field, the recognition of images, and the syntax of `--outputs`."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Collection
@@ -21,10 +22,17 @@ _OUTPUT = re.compile(
 
 @dataclass(frozen=True)
 class FieldSpec:
-    """The shape and dtype of one step of a field."""
+    """The shape and dtype of one step of a field. Only these two are compared and printed.
+
+    Attributes:
+        names: the name of each column of the flattened step; empty if unknown.
+        units: the unit of all columns, or a unit for each if they differ; "" if unknown.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    names: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    units: str | tuple[str, ...] = dataclasses.field(default="", compare=False)
 
     @property
     def is_numeric(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from streamtrain.data.fields import Spec
 from streamtrain.errors import warn
 
 _GIVEN_RATE = "_streamtrain_given_rate"
@@ -65,7 +66,7 @@ _AnyLoader = TypeVar("_AnyLoader", bound=_Loader)
 
 
 def metadata_of(loader: _Loader) -> Metadata:
-    """A loader's metadata, with the rate from `--rate` if that was given. It reads one episode at most."""
+    """A loader's metadata, with any rate from `--rate`. It makes no pass over the data."""
     try:
         found = loader.declared_metadata()
         if not isinstance(found, Metadata):
@@ -83,6 +84,25 @@ def with_rate(loader: _AnyLoader, rate: float) -> _AnyLoader:
     loader = copy.copy(loader)
     vars(loader)[_GIVEN_RATE] = rate
     return loader
+
+
+def described(spec: Spec, metadata: Metadata) -> Spec:
+    """`spec` with the names and units of `metadata` that fit the size of their field."""
+    result = {}
+    for name, own in spec.items():
+        units = metadata.units.get(name, "")
+        if not isinstance(units, str):
+            units = metadata.column_units(name, own.size)
+            units = units if len(set(units)) > 1 else "".join(units[:1])
+        names = metadata.column_names(name, own.size) if metadata.has_names(name, own.size) else ()
+        result[name] = replace(own, names=names, units=units)
+    return result
+
+
+def metadata_in(spec: Spec, rate: float | None = None) -> Metadata:
+    """The names and units that a spec holds."""
+    names = {name: own.names for name, own in spec.items()}
+    return Metadata(rate, names, {name: own.units for name, own in spec.items()})
 
 
 def agreed(parts: Sequence[Metadata]) -> Metadata:

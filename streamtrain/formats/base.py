@@ -2,13 +2,20 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar
 
-from streamtrain.data.loader import EpisodeLoader
+from streamtrain.data.columns import LazyEpisode
+from streamtrain.data.loader import EpisodeLoader, has_built_in_load
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.formats.common.folders import Survey, existing, splits_by_folder
+from streamtrain.formats.common.timestamps import rate_in_episode, shows_rate
 from streamtrain.storage.files import Location
 
+_CLOCK_SPREAD = 1.1  # episodes whose measured rates differ by a larger factor have no common rate
 _FLAG_WORDS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -42,6 +49,36 @@ class FileLoader(EpisodeLoader):
     def list_splits(self) -> Mapping[str, Sequence[str]]:
         """The splits given by folders or files called `train`, and `valid`, `val` or `test`."""
         return splits_by_folder(self.list_episodes())
+
+    def declared_metadata(self) -> Metadata:
+        """What the files state. If that is no rate, it comes from the timestamps of a few episodes."""
+        return self._metadata_of_files
+
+    def _stated_metadata(self) -> Metadata:
+        """A format's own way to state names, units and the rate."""
+        return Metadata()
+
+    @cached_property
+    def _metadata_of_files(self) -> Metadata:
+        # Whatever is wrong with a file is reported when its episode is read.
+        found = Metadata()
+        with suppress(Exception):
+            found = self._stated_metadata()
+        if found.rate is None and has_built_in_load(self):  # a user's `load` runs only in a loader process
+            return replace(found, rate=self._measured_rate(found))
+        return found
+
+    def _measured_rate(self, stated: Metadata) -> float | None:
+        keys, rates = list(self.list_episodes()), []
+        for key in dict.fromkeys(keys[:1] + keys[len(keys) // 2 :][:1] + keys[-1:]):
+            with suppress(Exception):
+                episode = self.load(key)
+                entries = episode.entries if isinstance(episode, LazyEpisode) else episode
+                if not any(map(shows_rate, entries)):
+                    break
+                if rate := rate_in_episode(entries, stated):
+                    rates.append(rate)
+        return sorted(rates)[len(rates) // 2] if rates and max(rates) <= _CLOCK_SPREAD * min(rates) else None
 
     @classmethod
     def _option_names(cls) -> list[str]:

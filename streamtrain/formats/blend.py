@@ -1,7 +1,8 @@
 """Several datasets as one, with fields renamed, sliced and joined so that they agree."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,8 @@ from streamtrain.data.defaults import Defaults, guess_defaults
 from streamtrain.data.episode import augmented, columns_of, flattened, formatted
 from streamtrain.data.fields import FieldSpec, Output, Spec, image_layout
 from streamtrain.data.loader import Episode, WrapperLoader, overrides
-from streamtrain.data.metadata import Metadata, agreed, metadata_of
+from streamtrain.data.metadata import Metadata, agreed, described, metadata_in, metadata_of
+from streamtrain.data.named_columns import by_position, joined_spec
 from streamtrain.data.selection import Selection, joined, parse_joined
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.common.columns import Deferred
@@ -61,6 +63,8 @@ def source_of(key: str) -> str:
 
 
 class Blend(WrapperLoader):
+    """The loader of a `blended` dataset. Its `define` has indices in place of any column names."""
+
     def __init__(
         self, sources: Mapping[str, Dataset], define: Mapping[str, str], known: Sequence[str]
     ) -> None:
@@ -72,8 +76,11 @@ class Blend(WrapperLoader):
         self._prefixes = [f"{label}/" if len(self.labels) > 1 else "" for label in sources]
         self._keys = [dataset.episode_keys for dataset in sources.values()]
         self._own_specs = [dataset.spec for dataset in sources.values()]
-        self._definitions, self._specs = _parsed(dict(zip(sources, self._own_specs, strict=True)), define)
-        self.spec = {name: field for name in self._specs[0] if (field := self._shared(name))}
+        specs = dict(zip(sources, self._own_specs, strict=True))
+        self.define = _by_position(specs, define)
+        self._definitions, self._specs = _parsed(specs, self.define)
+        shared = {name: field for name in self._specs[0] if (field := self._shared(name))}
+        self.spec = described(shared, agreed([metadata_in(own) for own in self._specs]))
         if len(self.labels) > 1:
             self.spec[SOURCE_FIELD] = SOURCE_SPEC
         self._defaults = [dataset.loader.default_fields(dataset.spec) for dataset in sources.values()]
@@ -134,7 +141,7 @@ class Blend(WrapperLoader):
         )
 
     def declared_metadata(self) -> Metadata:
-        return Metadata(agreed([metadata_of(loader) for loader in self.loaders]).rate)
+        return metadata_in(self.spec, agreed([metadata_of(loader) for loader in self.loaders]).rate)
 
     def check_shared(self, name: str) -> None:
         """Raise an error that explains why a field of some source is missing from the mixed dataset."""
@@ -188,6 +195,20 @@ def _column(parts: Sequence[Selection], entries: Mapping[str, Any]) -> Column:
     return Mapped(first, lambda *rows: joined(parts, dict(zip(columns, rows, strict=True))), *others)
 
 
+def _by_position(specs: Mapping[str, Spec], define: Mapping[str, str]) -> dict[str, str]:
+    """Replace column names by indices. Where sources order their columns differently, each gets an entry."""
+    result: dict[str, str] = {}
+    for target, text in define.items():
+        label, _, name = target.rpartition(":")
+        texts = {}
+        for each, spec in specs.items():
+            if each == label or not (label or f"{each}:{name}" in define):
+                with _naming_source(each, specs):
+                    texts[f"{each}:{name}"] = by_position(text, spec)
+        result |= texts if len(set(texts.values())) > 1 else {target: next(iter(texts.values()), text)}
+    return result
+
+
 def _parsed(specs: Mapping[str, Spec], define: Mapping[str, str]) -> tuple[list[Definitions], list[Spec]]:
     """Each source's definitions and resulting spec. A definition with a label overrides one without."""
     texts: dict[str, dict[str, str]] = {label: {} for label in specs}
@@ -199,15 +220,15 @@ def _parsed(specs: Mapping[str, Spec], define: Mapping[str, str]) -> tuple[list[
             texts[each][name] = text
     found, defined = [], []
     for label, spec in specs.items():
-        try:
+        with _naming_source(label, specs):
             found.append({name: parse_joined(text, spec) for name, text in texts[label].items()})
-            defined.append(_defined_spec(spec, found[-1]))
-        except StreamtrainError as error:
-            raise StreamtrainError(f"--define{f', in source {label}' * (len(specs) > 1)}: {error}") from None
+            defined.append(spec | {name: joined_spec(parts, spec) for name, parts in found[-1].items()})
     return found, defined
 
 
-def _defined_spec(spec: Spec, definitions: Definitions) -> Spec:
-    blank = {name: np.zeros((0, *field.shape), field.dtype) for name, field in spec.items()}
-    new = {name: joined(parts, blank) for name, parts in definitions.items()}
-    return spec | {name: FieldSpec(rows.shape[1:], rows.dtype) for name, rows in new.items()}
+@contextmanager
+def _naming_source(label: str, labels: Collection[str]) -> Iterator[None]:
+    try:
+        yield
+    except StreamtrainError as error:
+        raise StreamtrainError(f"--define{f', in source {label}' * (len(labels) > 1)}: {error}") from None

@@ -10,6 +10,7 @@ from streamtrain.data.columns import LazyEpisode
 from streamtrain.data.defaults import Defaults
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode, EpisodeLoader, inner_loaders
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.common.folders import Survey
@@ -86,6 +87,9 @@ class EmbeddingsLoader(FileLoader):
         note = f"Features of {self.record['encoder']}. The twin will take images: {cameras}."
         inputs = tuple(name for name in saved["inputs"] if name in spec)
         return Defaults(inputs, tuple(saved["outputs"]), saved["history"], (note,), saved["no_loss"])
+
+    def _stated_metadata(self) -> Metadata:
+        return Metadata(**self.record.get("metadata", {}))
 
 
 def _folder_in(survey: Survey) -> Path | None:

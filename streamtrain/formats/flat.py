@@ -13,6 +13,7 @@ from streamtrain.data.defaults import Defaults, role
 from streamtrain.data.fields import Spec
 from streamtrain.data.limits import check_size
 from streamtrain.data.loader import Episode
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.formats.base import switch, whole_number
 from streamtrain.formats.common import boundaries
@@ -28,7 +29,7 @@ from streamtrain.formats.common.columns import Deferred, broken
 from streamtrain.formats.common.default_fields import guessed
 from streamtrain.formats.common.folders import Survey, find_files, suffix
 from streamtrain.formats.common.shards import ShardsLoader
-from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored, stored_arrays
+from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored, stored_arrays, stored_metadata
 from streamtrain.formats.filetypes.npz import inflated_once
 from streamtrain.formats.filetypes.pickle_records import PICKLE_SUFFIXES, contents
 from streamtrain.storage.files import COLUMN_BYTES, File, Location, known
@@ -138,6 +139,10 @@ class FlatLoader(ShardsLoader):
 
     def default_fields(self, spec: Spec) -> Defaults:
         return guessed(spec, [*self._notes, *self._field_notes()])
+
+    def _stated_metadata(self) -> Metadata:
+        file = self._file(next(iter(self._ends)))
+        return Metadata() if suffix(file.path) in PICKLE_SUFFIXES else stored_metadata(file)
 
     def _field_notes(self) -> Iterator[str]:
         name, ends = next(iter(self._ends.items()))

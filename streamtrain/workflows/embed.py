@@ -13,6 +13,7 @@ import numpy as np
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.episode import length_of
 from streamtrain.data.fields import Spec, check_numeric, image_layout, is_colour, shrunk
+from streamtrain.data.metadata import metadata_in
 from streamtrain.data.reader import Reader
 from streamtrain.data.summary import blocks
 from streamtrain.errors import EpisodeError, StreamtrainError, listing
@@ -57,6 +58,7 @@ def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> 
         "encoder_digest": _digest(encoder.get_weights()),
         "cameras": {name: asdict(camera) for name, camera in cameras.items()},
         "defaults": {**asdict(defaults), "inputs": list(settings.inputs or defaults.inputs), "notes": []},
+        "metadata": asdict(metadata_in(dataset.spec, dataset.rate)),
     }
     if earlier and (earlier["encoder_digest"], cameras_in(earlier["cameras"])) != (
         record["encoder_digest"],

@@ -70,6 +70,7 @@ def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> d
         "lengths": {"min": min(counts), "median": float(np.median(counts)), "max": max(counts)}
         if counts
         else None,
+        "rate": dataset.rate,
         "episode_lengths": lengths,
         "splits": {name: len(part) for name, part in dataset.splits.items()},
         "fields": {name: _describe(field, ranges.get(name)) for name, field in dataset.spec.items()},
@@ -103,11 +104,14 @@ def _as_fit_would(dataset: Dataset, settings: Settings) -> tuple[Reader, dict[st
 
 def _describe(field: FieldSpec, found: Range | None) -> dict[str, Any]:
     low, high = (None, None) if found is None else (float(found[0].min()), float(found[1].max()))
+    units = field.units if isinstance(field.units, str) else list(field.units)
+    meaning = {"names": list(field.names), "units": units}
     return {
         "shape": list(field.shape),
         "dtype": field.dtype.name if field.is_numeric else "text",
         "min": low,
         "max": high,
+        **{key: value for key, value in meaning.items() if value},
     }
 
 

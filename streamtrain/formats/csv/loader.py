@@ -12,21 +12,19 @@ from streamtrain.data.columns import ArrayColumn, LazyEpisode
 from streamtrain.data.defaults import Defaults, role, words_of
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader, choice, on_or_off
 from streamtrain.formats.common.columns import broken
 from streamtrain.formats.common.folders import CSV_SUFFIXES, Survey, find_files
 from streamtrain.formats.csv.cells import is_missing
-from streamtrain.formats.csv.table import SEPARATORS, Dialect, read_table
+from streamtrain.formats.csv.header import header_metadata, numbered_columns
+from streamtrain.formats.csv.table import SEPARATORS, Dialect, read_header, read_table
 from streamtrain.storage.files import COLUMN_BYTES, File, Location
 from streamtrain.storage.lru import Lru
 
 CSV_SUFFIXES_ON_REQUEST = (".txt", ".dat", ".log")
 _DECIMAL_MARKS = {"auto": None, "point": ".", "comma": ","}
-_NUMBERED = re.compile(
-    r"(?P<stem>.*?[^\W\d_])[_. ]?(?:\[(?P<bracketed>[0-9]+)\]|(?P<number>[0-9]+))"
-    r"(?P<rest>[_.][^\W\d]+)?(?: ?[(\[].*[)\]])?"
-)
 _EPISODE_NUMBER = re.compile(
     r"(episode|ep|traj|trajectory|demo)([_ ]?(id|index|idx|number|no))?", re.IGNORECASE
 )
@@ -116,6 +114,13 @@ class CSVLoader(FileLoader):
         )
         return Defaults(tuple(inputs), (), notes=(note,))
 
+    def _stated_metadata(self) -> Metadata:
+        for name in self._names:
+            with suppress(StreamtrainError):
+                header = read_header(File.at(self._root + name), self._dialect)
+                return header_metadata(header, self._fields(name))
+        return Metadata()
+
     def _fields(self, name: str) -> Fields:
         file = File.at(self._root + name)
         key = file, self._dialect, self._vectors
@@ -147,21 +152,12 @@ class CSVLoader(FileLoader):
 
 def _with_vectors(columns: Fields) -> Fields:
     """Join columns that are numbered from 0 or 1 without a gap into vectors, in numeric order."""
-    groups: dict[str, list[tuple[int, str]]] = {}
-    for name in columns:
-        if match := _NUMBERED.fullmatch(name):
-            number = int((match["bracketed"] or match["number"])[:9])
-            groups.setdefault(match["stem"] + (match["rest"] or ""), []).append((number, name))
     vector_of: dict[str, str] = {}
     vectors: Fields = {}
-    for stem, group in groups.items():
-        numbers, names = zip(*sorted(group), strict=True)
-        is_run = numbers[0] <= 1 and numbers == tuple(range(numbers[0], numbers[0] + len(numbers)))
-        if is_run and len(names) > 1 and stem not in columns:
-            vector = _joined([columns[name] for name in names])
-            if vector is not None:
-                vectors[stem] = vector
-                vector_of |= dict.fromkeys(names, stem)
+    for stem, names in numbered_columns(columns).items():
+        if (vector := _joined([columns[name] for name in names])) is not None:
+            vectors[stem] = vector
+            vector_of |= dict.fromkeys(names, stem)
     return {
         vector_of.get(name, name): vectors[vector_of[name]] if name in vector_of else column
         for name, column in columns.items()

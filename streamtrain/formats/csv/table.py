@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from streamtrain.storage.files import LFS_START, File, read_bytes, unreadable
 from streamtrain.storage.text import decode
 
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
+PLAIN_UNIT = r"-|%|°|(deg|rad|[mcµu]?m|[mnµu]?s|sec|m?[NAV]|Nm|k?g|Hz|rpm|bool)(/\S+)?"
 
 _SAMPLED_ROWS = 200
 _SAMPLED_CHARACTERS = 2**18
@@ -28,7 +29,7 @@ _PADDING = re.compile(r"(?<![0-9])\0|\0(?![0-9])")
 _MEMORY_PER_BYTE = 12  # cells are Python strings while a file is parsed
 _DECLARED = re.compile(r"\"?sep=(.)\"?[,;\t]*\n", re.IGNORECASE)
 _COMMENT = re.compile(r"(#(?![A-Z]+[/!?]|N[AV]$)|%|//)+\s*")
-_UNIT = re.compile(r"[(\[].*[)\]]|-|%|°|(deg|rad|[mcµu]?m|[mnµu]?s|sec|m?[NAV]|Nm|k?g|Hz|rpm|bool)(/\S+)?")
+_UNIT = re.compile(rf"[(\[].*[)\]]|{PLAIN_UNIT}")
 _SUMMARY = re.compile(r"((grand |sub)?total|sum|summe|mean|average|avg|min|max|std|count)s?:?", re.IGNORECASE)
 _RULE = re.compile(r":?[-=_+]{3,}:?")
 _FREE_TEXT = re.compile(r"(notes?|comments?|remarks?|description|(language_)?instruction)", re.IGNORECASE)
@@ -59,19 +60,7 @@ class _Layout:
 
 def read_table(file: File, dialect: Dialect) -> dict[str, np.ndarray | str]:
     """Each column by its name: an array, or the message that says why it has none."""
-    check_size(f"parsing {file.path}", file.size * _MEMORY_PER_BYTE)
-    text = _text(file.path, dialect.encoding)
-    separator = dialect.separator
-    if declared := _DECLARED.match(text):
-        separator, text = separator or declared[1], text[declared.end() - 1 :]
-    start = text[: text.find("\n", _SAMPLED_CHARACTERS) + 1 or None]
-    # The semicolon is tried in any case: it stands for a file of one column.
-    candidates = [separator] if separator else [mark for mark in SEPARATORS.values() if mark in start + ";"]
-    layouts = [_layout(start, mark) for mark in candidates]
-    layout = max(filter(None, layouts), key=lambda layout: layout.score, default=None)
-    if layout is None:
-        hint = " Is the option separator right?" if dialect.separator else ""
-        raise StreamtrainError(f"{file.path} has no rows of numbers.{hint}")
+    text, layout = _text_and_layout(file, dialect)
     rows = _data_rows(file.path, text, layout)
     columns = list(zip(*(row.cells for row in rows), strict=True))
     names = _names(file.path, layout.header, columns)
@@ -86,6 +75,36 @@ def read_table(file: File, dialect: Dialect) -> dict[str, np.ndarray | str]:
                 f"{file.path}, line {row.line}, column {name!r}: {row.cells[index]!r} {error.cause}."
             )
     return table
+
+
+def read_header(file: File, dialect: Dialect) -> dict[str, str]:
+    """Each name in the header, with its entry in the row of units below it, or ""."""
+    text, layout = _text_and_layout(file, dialect)
+    if layout.header is None:
+        return {}
+    names, units = list(map(_name, layout.header.cells)), []
+    for line, cells in takewhile(lambda row: row.line < layout.first_line, _rows(text, layout.separator)):
+        is_unit = [bool(_UNIT.fullmatch(cell)) for cell in cells if cell]
+        if line > layout.header.line and len(cells) <= len(names) and 2 * sum(is_unit) > len(is_unit):
+            units = [cell[1:-1] if cell[:1] + cell[-1:] in ("()", "[]") else cell for cell in cells]
+    return dict(zip_longest(names, units, fillvalue=""))
+
+
+def _text_and_layout(file: File, dialect: Dialect) -> tuple[str, _Layout]:
+    check_size(f"parsing {file.path}", file.size * _MEMORY_PER_BYTE)
+    text = _text(file.path, dialect.encoding)
+    separator = dialect.separator
+    if declared := _DECLARED.match(text):
+        separator, text = separator or declared[1], text[declared.end() - 1 :]
+    start = text[: text.find("\n", _SAMPLED_CHARACTERS) + 1 or None]
+    # The semicolon is tried in any case: it stands for a file of one column.
+    candidates = [separator] if separator else [mark for mark in SEPARATORS.values() if mark in start + ";"]
+    layouts = [_layout(start, mark) for mark in candidates]
+    layout = max(filter(None, layouts), key=lambda layout: layout.score, default=None)
+    if layout is None:
+        hint = " Is the option separator right?" if dialect.separator else ""
+        raise StreamtrainError(f"{file.path} has no rows of numbers.{hint}")
+    return text, layout
 
 
 def _text(path: str, encoding: str | None) -> str:
@@ -285,10 +304,14 @@ def _wrong_width_message(path: str, row: _Row, width: int, layout: _Layout, is_l
     return f"{problem}. Name every column, and put text that holds the separator in quotes."
 
 
+def _name(cell: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(cell.split()))
+
+
 def _names(path: str, header: _Row | None, columns: list[tuple[str, ...]]) -> dict[int, str]:
     names: dict[int, str] = {}
     for index, cells in enumerate(columns):
-        name = unicodedata.normalize("NFC", " ".join(header.cells[index].split())) if header else ""
+        name = _name(header.cells[index]) if header else ""
         if not name and any(cells):
             name = "index" if header and not index else f"column_{index}"  # pandas leaves its index unnamed
         if header and name in names.values():

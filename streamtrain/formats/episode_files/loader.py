@@ -13,6 +13,7 @@ from streamtrain.data.columns import LazyEpisode
 from streamtrain.data.defaults import Defaults, role
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader, choice, on_or_off, switch
 from streamtrain.formats.common.alignment import (
@@ -32,7 +33,7 @@ from streamtrain.formats.common.folders import (
     suffix,
 )
 from streamtrain.formats.episode_files import aloha
-from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored, stored_arrays
+from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored, stored_arrays, stored_metadata
 from streamtrain.storage.files import COLUMN_BYTES, File, Location, known
 
 _PROBED_FILES = 8  # these first files decide the `auto` options for the whole dataset
@@ -118,6 +119,10 @@ class EpisodeFilesLoader(FileLoader):
         if aloha.is_aloha(stored):
             return replace(aloha.aloha_defaults(spec, defaults), notes=defaults.notes)
         return defaults
+
+    def _stated_metadata(self) -> Metadata:
+        path, _ = next(self._readable(self._files))
+        return stored_metadata(File.at(path))
 
     def _swaps_jpeg(self, stored: Stored) -> bool:
         return aloha.is_aloha(stored) if self._jpeg_order == "auto" else self._jpeg_order == "bgr"

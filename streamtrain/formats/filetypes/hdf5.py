@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -18,7 +18,9 @@ from h5py import h5d, h5f, h5g, h5p, h5s, h5t
 
 from streamtrain.data.columns import Column
 from streamtrain.data.limits import check_size
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError
+from streamtrain.formats.common.attributes import from_attributes, is_metadata
 from streamtrain.formats.common.columns import Deferred, RawColumn
 from streamtrain.storage.files import COLUMN_BYTES, File, known, unreadable
 from streamtrain.storage.index import Index
@@ -84,6 +86,15 @@ class Group:
         with _opened(self.file, self.prefix + name) as handle:
             return _locate(self.file, handle, self.prefix + name)
 
+    def metadata(self) -> Metadata:
+        """What the attributes say: those of the datasets, of this group and of the groups above it."""
+        general: dict[str, Any] = {}
+        parts = self.prefix.split("/")[:-1]
+        for depth in range(len(parts) + 1):
+            general |= _metadata_attributes(self.file, "/".join(parts[:depth]) or "/")
+        by_field = {name: _metadata_attributes(self.file, self.prefix + name) for name in self.names}
+        return from_attributes(general, by_field)
+
     def _cached(self) -> "Group":
         return known.put((self.file, self.prefix), self, _GROUP_BYTES + COLUMN_BYTES * len(self._located))
 
@@ -103,6 +114,16 @@ def attribute(file: File, group: str, name: str) -> Any:
     with _opened(file, group) as handle:
         value = h5py.Group(h5g.open(handle, _bytes(group))).attrs.get(name)
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _metadata_attributes(file: File, name: str) -> dict[str, Any]:
+    found = {}
+    with suppress(StreamtrainError), _opened(file, name) as handle:
+        stored = h5py.Group(h5g.open(handle, b"/"))[_bytes(name)].attrs
+        for key in stored:
+            if isinstance(key, str) and is_metadata(key):
+                found[key] = stored[key]
+    return found
 
 
 class _LibraryColumn(Column):

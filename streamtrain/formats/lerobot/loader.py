@@ -140,6 +140,7 @@ class LeRobotLoader(FileLoader):
         return Defaults(inputs, (), notes=(note,))
 
     def declared_metadata(self) -> Metadata:
+        # LeRobot computes its timestamps from `fps`, so they have nothing to add.
         return agreed([catalog_metadata(catalog) for catalog in self._catalogs.values()])
 
     def _is_one_file(self) -> bool:

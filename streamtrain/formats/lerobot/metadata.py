@@ -21,14 +21,16 @@ def catalog_metadata(catalog: Catalog) -> Metadata:
     return Metadata(catalog.info.get("fps"), names, units)
 
 
-def _flattened(names: Any) -> list[Any]:
+def _flattened(names: Any, depth: int = 3) -> list[Any]:
     """Names come as `[...]`, `[[...]]`, `{"motors": [...]}`, several such groups, or `{name: index}`."""
+    if not depth or not isinstance(names, dict | list):
+        return [names]
     if isinstance(names, dict):
         if all(type(index) is int for index in names.values()):
             return sorted(names, key=names.__getitem__)
-        groups = {group: _flattened(inner) for group, inner in names.items()}
+        groups = {group: _flattened(inner, depth - 1) for group, inner in names.items()}
         flat = [name for inner in groups.values() for name in inner]
         if all(isinstance(name, str) for name in flat) and len(set(flat)) < len(flat):  # two arms alike
             return [f"{group}.{name}" for group, inner in groups.items() for name in inner]
         return flat
-    return [name for inner in names for name in _flattened(inner)] if isinstance(names, list) else [names]
+    return [name for inner in names for name in _flattened(inner, depth - 1)]

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, warn
+from streamtrain.formats.common.attributes import from_attributes
 from streamtrain.formats.common.folders import HDF5_SUFFIXES, Survey, in_order, suffix, walk
 from streamtrain.formats.filetypes.hdf5 import attribute, members
 from streamtrain.formats.filetypes.json_files import read_json
@@ -40,6 +42,7 @@ class Store:
     main_file: str | None  # None for Arrow and Parquet
     spaces: dict[str, Space]  # by field
     episodes: dict[str, str]  # by number: its HDF5 group, or its file within the folder
+    metadata: Metadata
 
 
 def holds_minari(survey: Survey) -> bool:
@@ -99,7 +102,7 @@ def _store(folder: Path, files: list[Path], whole: bool) -> Store:
         matches = map(_EPISODE_GROUP.fullmatch, in_order(members(File.at(main_file), "/")))
         episodes = {match[1]: match[0] for match in matches if match}
         if "action_space" not in metadata:  # up to Minari 0.4.3
-            names = ("total_episodes", *_SPACES.values())
+            names = ("total_episodes", "env_spec", *_SPACES.values())
             metadata = {name: attribute(File.at(main_file), "/", name) for name in names} | metadata
     else:
         episodes = {file.parent.name: f"{file.parent.name}/{file.name}" for file in files}
@@ -116,7 +119,8 @@ def _store(folder: Path, files: list[Path], whole: bool) -> Store:
             raise StreamtrainError(
                 f"cannot read the {entry} of {folder}: it is damaged ({error!r})"
             ) from None
-    return Store(str(folder), main_file, spaces, episodes)
+    stated = from_attributes(metadata, {name: {} for name in spaces})
+    return Store(str(folder), main_file, spaces, episodes, stated)
 
 
 def _spaces(name: str, space: Any) -> Iterator[tuple[str, Space]]:

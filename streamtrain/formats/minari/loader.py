@@ -13,6 +13,7 @@ from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode, Mapped, R
 from streamtrain.data.defaults import Defaults
 from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.loader import Episode
+from streamtrain.data.metadata import Metadata, agreed
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.common.alignment import decoded
@@ -83,6 +84,9 @@ class MinariLoader(FileLoader):
             notes.append("the actions are not numbers: name another field with --outputs FIELD@1")
         outputs = [name + _head(spaces.get(name), spec[name]) for name in actions]
         return Defaults(tuple(inputs), tuple(outputs), notes=tuple(notes))
+
+    def _stated_metadata(self) -> Metadata:
+        return agreed([store.metadata for store in self._stores.values()])
 
 
 class _Hdf5Fields:

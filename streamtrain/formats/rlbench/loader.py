@@ -10,6 +10,7 @@ from streamtrain.data.columns import Column, LazyEpisode
 from streamtrain.data.defaults import Defaults, guess_defaults
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.formats.base import FileLoader, choice
 from streamtrain.formats.common.columns import Deferred, broken, constant
@@ -27,6 +28,12 @@ _TASK = re.compile(r"([^/]+)/(?:variation\d+|all_variations)/episodes/[^/]+$")
 _ARMS = ("", "left", "right")
 _PROBED_EPISODES = 8
 _HISTORY_STEPS = 4
+_POSE = ("x", "y", "z", "qx", "qy", "qz", "qw")
+_UNITS = {
+    "joint_positions": ("rad",) * 7,
+    "joint_velocities": ("rad/s",) * 7,
+    "gripper_pose": ("m",) * 3 + ("",) * 4,
+}
 
 
 class RLBenchLoader(FileLoader):
@@ -117,6 +124,13 @@ class RLBenchLoader(FileLoader):
         if not (outputs := self._outputs(spec, one_task=len(tasks) <= 1)):
             notes.append("No joint or gripper values were recorded. Name the label with --outputs.")
         return Defaults(tuple(inputs), outputs, _HISTORY_STEPS, tuple(notes))
+
+    def _stated_metadata(self) -> Metadata:
+        """RLBench's files name nothing, but its layout is fixed."""
+        names = {field: _POSE for arm in _ARMS for field in _of(arm, "gripper_pose")}
+        units = {field: own for arm in _ARMS for name, own in _UNITS.items() for field in _of(arm, name)}
+        cameras = _cameras(self._entries(self._episodes[0])) if self._depth == "metres" else []
+        return Metadata(None, names, {**units, **{f"{camera}_depth": "m" for camera in cameras}})
 
     def _outputs(self, spec: Spec, one_task: bool) -> tuple[str, ...]:
         outputs = []

@@ -13,10 +13,12 @@ from streamtrain.data.columns import Column, LazyEpisode
 from streamtrain.data.defaults import Defaults, action_fields, role
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.base import FileLoader, on_or_off
 from streamtrain.formats.common.columns import Deferred, Repeated
 from streamtrain.formats.common.folders import Survey
+from streamtrain.formats.common.timestamps import rate_in_episode
 from streamtrain.formats.filetypes.arrow import Table
 from streamtrain.formats.filetypes.tfrecord import Example, Kind, Record, Span, find_record
 from streamtrain.formats.rlds.columns import count_items, feature_column
@@ -109,6 +111,13 @@ class RLDSLoader(FileLoader):
             notes.append("steps flagged is_last carry no loss")
         inputs = [name for name in inputs if name not in absent]
         return Defaults(tuple(inputs), tuple(outputs), notes=tuple(notes), no_loss=no_loss)
+
+    def _stated_metadata(self) -> Metadata:
+        """RLDS describes its features only in prose, but an episode's own values may include the rate."""
+        example = next(self._first_examples())
+        whole = (name for name in self._features if not name.startswith(_STEPS))
+        values = {name: Deferred(partial(self._per_episode, example, 1), name) for name in whole}
+        return Metadata(rate_in_episode(values, Metadata()))
 
     def _keys(self, start: str) -> Iterator[str]:
         for shard in self._shards[start][1]:

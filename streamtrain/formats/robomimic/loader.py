@@ -13,6 +13,7 @@ from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
 from streamtrain.data.defaults import Defaults, guess_defaults, role
 from streamtrain.data.fields import Spec, image_layout
 from streamtrain.data.loader import Episode
+from streamtrain.data.metadata import Metadata, agreed
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader, switch
 from streamtrain.formats.common.alignment import Rule, apply_plan, decoded, plan_rows
@@ -147,6 +148,10 @@ class RobomimicLoader(FileLoader):
         return Defaults(
             chosen, outputs, notes=(*self._notes(), *(() if outputs else (no_action_note(chosen),)))
         )
+
+    def _stated_metadata(self) -> Metadata:
+        firsts = [(name, demos[0]) for name, demos in self._demos.items() if demos][:_PROBED_FILES]
+        return agreed([Group.at(File.at(self._root + n), f"data/{demo}/").metadata() for n, demo in firsts])
 
     def _corrections(self, group: Group) -> tuple[bool, bool]:
         """Whether to turn a demo's frames upright, and whether to shift its rows."""

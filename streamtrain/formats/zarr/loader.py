@@ -13,11 +13,14 @@ from streamtrain.data.columns import Column, LazyEpisode, Rows
 from streamtrain.data.defaults import Defaults, guess_defaults, role
 from streamtrain.data.fields import Spec, image_layout
 from streamtrain.data.loader import Episode
+from streamtrain.data.metadata import Metadata, agreed
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader, choice
+from streamtrain.formats.common.attributes import from_attributes
 from streamtrain.formats.common.columns import Deferred, Repeated, as_text, broken
 from streamtrain.formats.common.folders import Survey, in_order, splits_by_folder, suffix, walk
 from streamtrain.formats.zarr.array import ZarrArray, open_array
+from streamtrain.formats.zarr.attributes import attributes
 from streamtrain.formats.zarr.store import ENDS, FolderStore, Store, ZipStore, zip_stores
 from streamtrain.formats.zarr.videos import camera_column, cameras_in
 from streamtrain.storage.files import Location, exists, is_folder
@@ -120,6 +123,9 @@ class ZarrLoader(FileLoader):
         )
         return Defaults(inputs, (), notes=(note,))
 
+    def _stated_metadata(self) -> Metadata:
+        return agreed([buffer.metadata() for buffer in self._buffers.values()])
+
     def _drop_copies(self) -> None:
         """Leave out a zip whose episodes are also in a folder, such as a download or a recording's cache."""
         folders = [buffer for buffer in self._buffers.values() if isinstance(buffer.store, FolderStore)]
@@ -188,6 +194,11 @@ class _Buffer:
             make = partial(camera_column, stop - start, columns.get("timestamp"))
             columns.setdefault(name, Deferred(make, f"{self.videos}/{number}/{file}"))
         return columns
+
+    def metadata(self) -> Metadata:
+        groups = attributes(self.store, "") | attributes(self.store, "meta") | attributes(self.store, "data")
+        by_field = {name: attributes(self.store, array.node) for name, array in self.arrays.items()}
+        return from_attributes(groups, by_field)
 
     def is_zip_of(self, folder: "_Buffer") -> bool:
         path, other = self.store.path, folder.store.path
