@@ -75,6 +75,16 @@ class ExampleReader(Reader):
     def is_random(self) -> bool:
         return self._random_goals or super().is_random
 
+    def with_stored_labels(self) -> "ExampleReader":
+        """A reader of the same inputs and steps, whose labels are neither chunked nor relative."""
+        inputs = self.inputs[: len(self.inputs) - len(self._goals)]
+        outputs = [Output(it.name, it.field, it.part, it.shift, it.head) for it in self.outputs]
+        reader = ExampleReader(
+            self.loader, self.source_spec, inputs, outputs, self.no_loss, self._goals, self._random_goals
+        )
+        reader.idle = self.idle
+        return reader
+
     def counted_rows(self, name: str, columns: Columns) -> np.ndarray | None:
         return columns[self._validity[name]].read() if name in self._validity else None
 

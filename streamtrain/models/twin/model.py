@@ -67,6 +67,11 @@ class Twin(keras.Model):
         self.built = True
         self.reset_state()
 
+    @property
+    def _remembers(self) -> bool:
+        """Whether earlier observations reach the network. The state's first part only marks the start."""
+        return self._keeps_state or len(self._memory) > 1 + plan_parts(self.signature)
+
     def _step(self, given: Mapping[str, Any], state: Sequence[Any] | None, pad_images: bool = True) -> Step:
         """One step of any number of episodes, with explicit state. Tensors are `[B, ...]`, without time.
 
