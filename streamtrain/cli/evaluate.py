@@ -1,4 +1,4 @@
-"""Compare a run's predictions with recorded labels: for each output, by episode and in total."""
+"""Replay a run's policy on recorded episodes, compare it with the labels, and give a verdict."""
 
 import argparse
 import json
@@ -11,9 +11,11 @@ from streamtrain.cli.flags import (
     add_settings,
     given_settings,
 )
+from streamtrain.data.metadata import printable
 from streamtrain.planning.sources import open_run_episodes, source_name
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.verdict_text import summary
 from streamtrain.settings.definitions import settings_of
 from streamtrain.workflows.evaluate import evaluate_run
 
@@ -44,25 +46,27 @@ def run(arguments: argparse.Namespace) -> None:
     result = evaluate_run(
         folder, dataset, settings, arguments.split, arguments.checkpoint, Display(stderr=True)
     )
-    evaluation = result.evaluation
+    evaluation, verdict = result.evaluation, result.judgement.verdict
     name = f"{source_name(settings) or 'loader'}-{result.split}"
     name += f"-{arguments.checkpoint}" if arguments.checkpoint else ""
     out = Path(arguments.out) if arguments.out else folder / "evaluations" / name
-    evaluation.write(out, result.split)
+    evaluation.write(out, result.split, result.judgement)
     if arguments.json:
-        print(
-            json.dumps(
-                {"split": result.split, "total": evaluation.total, "episodes": evaluation.episodes}, indent=2
-            )
-        )
+        results = {"split": result.split, "total": evaluation.total, "episodes": evaluation.episodes}
+        print(json.dumps(results | {"verdict": verdict.to_json()}, indent=2))
         return
+    print("The loss and metrics as in training, over whole chunks and within windows:")
     shown = [*list(evaluation.episodes.items())[:_SHOWN_EPISODES], ("total", evaluation.total)]
-    rows = [[key, *(_number(values.get(column)) for column in evaluation.total)] for key, values in shown]
+    rows = [
+        [printable(key), *(_number(values.get(column)) for column in evaluation.total)]
+        for key, values in shown
+    ]
     print(aligned([["episode", *evaluation.total], *rows]))
     print(
         f"{len(evaluation.episodes)} {_SPLITS[result.split]}: {out / 'evaluation.csv'}, "
         f"{out / 'predictions.png'}"
     )
+    print(f"\n{summary(verdict, folder)}")
 
 
 def _number(value: float | None) -> str:

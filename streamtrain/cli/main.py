@@ -20,7 +20,7 @@ COMMANDS = {
     "demo": "record CartPole demos, train a policy on them, and test it",
     "inspect": "show what a dataset holds, and list its problems",
     "fit": "train a policy on episode files",
-    "evaluate": "compare a run's predictions with recorded labels",
+    "evaluate": "replay a run's policy on recorded episodes, and give a verdict",
     "rollout": "measure a policy's success in a Gymnasium environment",
     "export": "convert a policy to LiteRT, ONNX, SavedModel or HDF5, and check it",
     "embed": "precompute a frozen encoder's features for a dataset's images",

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-_LABEL_WIDTH = 10
+LABEL_WIDTH = 10
 _PLAIN_SECONDS = 30.0  # between status lines when there is no terminal
 
 
@@ -24,7 +24,7 @@ def aligned(rows: Iterable[Sequence[str]]) -> str:
 def labelled(rows: Mapping[str, str]) -> str:
     """Format each text beside its label. Labels without text are left out."""
     return "\n".join(
-        f"{'' if number else label:{_LABEL_WIDTH}}{line}".rstrip()
+        f"{'' if number else label:{LABEL_WIDTH}}{line}".rstrip()
         for label, text in rows.items()
         for number, line in enumerate(text.splitlines())
     )
@@ -35,10 +35,15 @@ def _wrapped(text: str, width: int) -> str:
     lines = []
     for line in text.splitlines():
         is_command = line.startswith("  ") and line[2:3] != " "
-        indent = " " * (_LABEL_WIDTH if line[_LABEL_WIDTH - 2 : _LABEL_WIDTH] == "  " else 2)
+        indent = " " * (LABEL_WIDTH if line[LABEL_WIDTH - 2 : LABEL_WIDTH] == "  " else 2)
         wrapper = textwrap.TextWrapper(width, "", indent, break_long_words=False, break_on_hyphens=False)
         lines.append(line if is_command else wrapper.fill(line))
     return "\n".join(lines)
+
+
+def height_of(text: str, width: int) -> int:
+    """The number of lines that a text takes on a terminal."""
+    return sum(max(1, -(-len(line) // width)) for line in _wrapped(text, width).splitlines())
 
 
 class Display:

@@ -1,30 +1,48 @@
 """Plots of a run. They are drawn without pyplot, so that no window opens and no global state changes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from streamtrain.data.metadata import printable
 from streamtrain.storage.atomic import atomic_file
 
-# By episode, then by output: predictions and labels as [T, columns], NaN where there is no label.
-Traces = dict[str, dict[str, tuple[np.ndarray, np.ndarray]]]
-
-_MOST_COLUMNS = 8
+PLOTTED_EPISODES = 3
+PLOTTED_COLUMNS = 64
 
 
-def grid(rows: int, columns: int) -> tuple[Figure, Any]:
+@dataclass(frozen=True)
+class Trace:
+    """One column of an output. Each episode has `[2, T]` predictions and labels, with NaN for no label."""
+
+    name: str
+    unit: str
+    episodes: dict[str, np.ndarray]
+
+
+def traces_of(names: Sequence[str], units: Sequence[str], episodes: Mapping[str, np.ndarray]) -> list[Trace]:
+    """A trace for each column, from the `[2, T, columns]` predictions and labels of each episode."""
+    shown = list(episodes.items())[:PLOTTED_EPISODES]
+    return [
+        Trace(name, unit, {key: pair[:, :, column] for key, pair in shown})
+        for column, (name, unit) in enumerate(zip(names, units, strict=True))
+    ]
+
+
+def grid(rows: int, columns: int, width: float = 4.4, height: float = 2.7) -> tuple[Figure, Any]:
     """A figure and its grid of axes. The margins are fixed, since fitting them takes as long as drawing."""
-    figure = Figure(figsize=(4.4 * columns, 2.7 * rows), dpi=90)
+    figure = Figure(figsize=(width * columns, height * rows), dpi=90)
     margins = {
-        "left": 0.17 / columns,
+        "left": 0.75 / width / columns,
         "right": 1 - 0.03 / columns,
-        "bottom": 0.17 / rows,
-        "top": 1 - 0.12 / rows,
+        "bottom": 0.46 / height / rows,
+        "top": 1 - 0.32 / height / rows,
     }
-    spaces = {"wspace": 0.25, "hspace": 0.42}
+    spaces = {"wspace": 1.1 / width, "hspace": 1.13 / height}
     return figure, figure.subplots(rows, columns, squeeze=False, gridspec_kw=margins | spaces)
 
 
@@ -39,18 +57,27 @@ def title(axes: Any, text: str) -> None:
     axes.locator_params(nbins=4)
 
 
-def predictions_figure(traces: Traces) -> Figure:
-    outputs = list(next(iter(traces.values())))
-    figure, panels = grid(len(outputs), len(traces))
-    for column, (key, episode) in enumerate(traces.items()):
-        for row, name in enumerate(outputs):
-            axes, (predicted, labels) = panels[row, column], episode[name]
-            for index in range(min(labels.shape[1], _MOST_COLUMNS)):
-                axes.plot(labels[:, index], color=f"C{index}", linewidth=3, alpha=0.3)
-                axes.plot(predicted[:, index], color=f"C{index}", linewidth=1)
-            title(axes, key if row == 0 else "")
-            axes.set_ylabel(name if column == 0 else "", fontsize=9, parse_math=False)
-        panels[-1, column].set_xlabel("step (thin: prediction, thick: label)", fontsize=8)
+def predictions_figure(traces: Sequence[Trace]) -> Figure:
+    """One panel for each column, in which the episodes follow each other."""
+    traces = traces[:PLOTTED_COLUMNS]
+    columns = min(2, len(traces))
+    figure, panels = grid(-(-len(traces) // columns), columns, 13.2 / columns, 2.1)
+    for axes, trace in zip(panels.flat, traces, strict=False):
+        starts = np.cumsum([0, *(pair.shape[1] for pair in trace.episodes.values())])
+        gap = np.full((2, 1), np.nan)  # no line joins two episodes
+        predicted, labels = np.concatenate([part for it in trace.episodes.values() for part in (it, gap)], 1)
+        steps = np.insert(np.arange(starts[-1]), starts[1:], starts[1:])
+        axes.plot(steps, labels, color="0.7", linewidth=3, label="demo")
+        axes.plot(steps, predicted, color="C0", linewidth=1, label="policy")
+        title(axes, trace.name)
+        axes.set_xlim(0, starts[-1])
+        axes.set_ylabel(trace.unit, fontsize=8, parse_math=False)
+        keys = (printable(key if len(key) <= 20 else f"...{key[-17:]}") for key in trace.episodes)
+        axes.set_xticks(starts[:-1], list(keys), ha="left", parse_math=False)
+        axes.grid(axis="x", color="0.4", linestyle=":")
+    panels[0, 0].legend(fontsize=8, loc="lower right", bbox_to_anchor=(1, 0.98), ncols=2, frameon=False)
+    for axes in panels.flat[len(traces) :]:
+        axes.remove()
     return figure
 
 

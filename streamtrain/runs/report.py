@@ -3,15 +3,19 @@
 import base64
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from streamtrain.errors import listing
+from streamtrain.runs import verdict_text as words
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.plots import curves_figure, rollouts_figure
+from streamtrain.runs.verdict import Verdict
 from streamtrain.storage.atomic import write_text
 from streamtrain.storage.tables import read_csv
 
@@ -24,7 +28,14 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse; display: block; overflow: auto; max-height: 40rem }
 th, td { text-align: left; padding: .15rem 1.2rem .15rem 0; border-bottom: 1px solid #ddd }
-img { max-width: 100%; max-height: 90rem }
+img { max-width: 100% }
+img[alt="model.png"] { max-height: 90rem }
+td { white-space: pre-line; vertical-align: top }
+.verdict { margin: 1rem 0; padding: .6rem 1rem; border-left: .4rem solid #888; background: #f3f3f3 }
+.verdict p { margin: .3rem 0 }
+.passed { border-color: #2a7d3b; background: #edf7ee }
+.failed { border-color: #b3261e; background: #fcefee }
+.warning { padding: .3rem 1rem; border-left: .4rem solid #c98a00; background: #fff8e6 }
 figure { display: inline-block; margin: 0 1rem 1rem 0; width: 18rem; overflow-wrap: anywhere }
 video { width: 100%; border: 1px solid #ddd }
 meter { width: 20rem }
@@ -44,15 +55,21 @@ def write_report(run: RunFolder) -> None:
         {"checkpoint": name, "kept for the": "milestone", "update": update, "value": None}
         for name, update in record.get("milestones", {}).items()
     ]
+    verdict = Verdict.read(run.path)
     sections = {
+        "Verdict": _verdict(verdict, run) if verdict else "",
+        "Error of each column": _columns(verdict) if verdict else "",
+        "Predictions and labels": _image_file(run, "predictions.png"),
         "Outcome": _pairs({"status": record["status"], **record["counters"], "twin": record.get("twin")}),
         "Best checkpoints": _table(best),
         "Learning curves": _curves(read_csv(run / "history.csv")),
         "Rollouts during training": _figure(rollouts_figure(rollouts)) + _table(rollouts) if rollouts else "",
         "Rollouts after training": _table(_later_rollouts(run)),
         "Videos": _videos(run, rollouts),
-        "Results, in total and by episode": _table(evaluation[-1:] + evaluation[:-1][:_MOST_ROWS]),
-        "Predictions and labels": _image_file(run, "predictions.png"),
+        "Error of the deployed policy, by episode": _episodes(verdict) if verdict else "",
+        "Loss and metrics as in training, in total and by episode": _table(
+            evaluation[-1:] + evaluation[:-1][:_MOST_ROWS]
+        ),
         "Time and memory": _time_split(record.get("seconds", {})) + _curves(read_csv(run / "usage.csv")),
         "Model": _image_file(run, "model.png"),
         "Settings": _pairs(settings),
@@ -66,6 +83,62 @@ def write_report(run: RunFolder) -> None:
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
         f"<style>{_STYLE}</style>\n<h1>{name}</h1>\n{body}\n</html>\n",
     )
+
+
+def _verdict(verdict: Verdict, run: RunFolder) -> str:
+    style = {True: "passed", False: "failed", None: "none"}[verdict.passed]
+    first = words.headline(verdict)
+    advice = f"<p>{_text(verdict.advice)}</p>" if verdict.advice else ""
+    warnings = "".join(f'<p class="warning">{_text(warning)}</p>' for warning in verdict.warnings)
+    facts = {
+        "judged": words.checkpoint_line(verdict, run, _MOST_ROWS) if verdict.columns else "",
+        **words.checks(verdict, len(verdict.inputs)),
+        "note": " ".join(verdict.notes),
+    }
+    box = f"<p><strong>{_text(first[0].upper() + first[1:])}</strong></p>{advice}"
+    table = _pairs({label: text for label, text in facts.items() if text})
+    return f'<div class="verdict {style}">{box}</div>{warnings}{table}'
+
+
+def _columns(verdict: Verdict) -> str:
+    def jump(policy: float, demos: float) -> str:
+        return "" if math.isnan(policy) else f"{words.number(policy)} ({words.number(demos)})"
+
+    rows = [
+        {
+            "column": it.name,
+            "unit": "wrong steps" if it.discrete else it.unit,
+            "policy": words.amount(it.error, it),
+            "mean action": words.amount(it.mean, it),
+            "holding": words.amount(it.hold, it),
+            "linear regression": words.amount(it.linear, it),
+            "agreement": "" if math.isnan(it.agreement) else f"{it.agreement:.2f}",
+            "first jump (demos)": jump(it.first_jump, it.demo_first_jump),
+            "border jump (demos)": jump(it.border_jump, it.demo_border_jump),
+            "outside the range": "" if math.isnan(it.outside_range) else f"{it.outside_range:.1%}",
+        }
+        for it in verdict.columns
+    ]
+    if not rows:
+        return ""
+    used = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    periods = listing(dict.fromkeys(f"{figures['plans_every']:g}" for figures in verdict.outputs.values()))
+    return (
+        f"<p>Mean absolute errors of the deployed policy, and of three baselines that also plan every "
+        f"{periods} step(s). An agreement of 0 is chance, and 1 is perfect.</p>"
+    ) + _table([{heading: row[heading] for heading in used} for row in rows], _text_cell)
+
+
+def _episodes(verdict: Verdict) -> str:
+    rows = [
+        {"episode": key, **{f"{name} error": words.number(error) for name, error in errors.items()}}
+        for key, errors in verdict.episodes.items()
+    ]
+    return _table(rows, _text_cell)
+
+
+def _text_cell(column: str, value: Any) -> str:
+    return _text(value)
 
 
 def _text(value: Any) -> str:
@@ -87,11 +160,11 @@ def _lines(rows: Iterable[str]) -> str:
     return "<table>" + "\n".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
 
 
-def _table(rows: Sequence[Mapping[str, Any]]) -> str:
+def _table(rows: Sequence[Mapping[str, Any]], cell: Callable[[str, Any], str] = _cell) -> str:
     if not rows:
         return ""
     header = "".join(f"<th>{_text(column)}</th>" for column in rows[0])
-    return _lines([header, *("".join(f"<td>{_cell(*pair)}</td>" for pair in row.items()) for row in rows)])
+    return _lines([header, *("".join(f"<td>{cell(*pair)}</td>" for pair in row.items()) for row in rows)])
 
 
 def _pairs(values: Mapping[str, Any]) -> str:

@@ -2,21 +2,23 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from streamtrain.data.examples import label_key, reach_key, valid_key
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError
+from streamtrain.models.twin.model import Twin, TwinPolicy
 from streamtrain.runs import plots
+from streamtrain.settings.definitions import Settings
 from streamtrain.storage.atomic import write_text
 from streamtrain.storage.tables import csv_text
 from streamtrain.stream.feed import Feed
 from streamtrain.training.step import MeasureStep
-
-_PLOTTED_EPISODES = 3
-_PLOTTED_COLUMNS = 8
+from streamtrain.verdict.judge import Candidate, Judgement
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,20 @@ class Evaluation:
     episodes: dict[str, dict[str, float]]  # by key: steps, loss, and each head's loss and metric
     total: dict[str, float]  # over all steps, so that a long episode counts for more
     sums: np.ndarray  # the sums and counts that give `total`; see `Objective.means`
-    traces: plots.Traces
+    traces: list[plots.Trace]
 
-    def write(self, folder: Path, split: str) -> None:
-        """Write evaluation.csv, whose last row is the total, and predictions.png."""
+    def write(self, folder: Path, split: str, judgement: Judgement) -> None:
+        """Write evaluation.csv, whose last row is the total, verdict.json and predictions.png.
+
+        The plot shows the deployed policy's commands. Only if it was not replayed, it shows the model's.
+        """
         rows = [
             {"episode": key, "split": split, **{name: f"{value:.7g}" for name, value in results.items()}}
             for key, results in [*self.episodes.items(), ("total", self.total)]
         ]
         write_text(folder / "evaluation.csv", csv_text(list(rows[-1]), rows))
-        plots.save(plots.predictions_figure(self.traces), folder / "predictions.png")
+        judgement.verdict.write(folder)
+        plots.save(plots.predictions_figure(judgement.traces or self.traces), folder / "predictions.png")
 
 
 def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluation | None:
@@ -48,15 +54,15 @@ def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluatio
         for row, (key, targets) in enumerate(zip(batch.episode_keys, batch.loss_mask, strict=True)):
             totals[key] += sums[row]
             steps[key] += int(targets.sum())
-            if trace and (key in segments or len(segments) < _PLOTTED_EPISODES):
+            if trace and key in islice(totals, plots.PLOTTED_EPISODES):
                 for name, predicted in predictions.items():
                     labels = batch[label_key(name)][row]
                     if reach_key(name) in batch:  # plot only the first step of a chunk
                         labels = labels[:, 0]
                     pair = np.stack([predicted[row].numpy(), labels]).astype(np.float64)
                     pair[1, ~batch[valid_key(name)][row]] = np.nan
-                    pair = pair.reshape(2, len(targets), -1)[:, targets, :_PLOTTED_COLUMNS]
-                    segments.setdefault(key, {}).setdefault(name, []).append(pair)
+                    pair = pair.reshape(2, len(targets), -1)[:, targets, : plots.PLOTTED_COLUMNS]
+                    segments.setdefault(name, {}).setdefault(key, []).append(pair)
     if not totals:
         return None
     means, whole = measure.objective.means, np.sum(list(totals.values()), axis=0)
@@ -64,7 +70,7 @@ def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluatio
         {key: {"steps": steps[key], **means(totals[key])} for key in totals},
         {"steps": sum(steps.values()), **means(whole)},
         whole,
-        {key: {name: _joined(parts) for name, parts in outputs.items()} for key, outputs in segments.items()},
+        [trace for name, episodes in segments.items() for trace in _traces(name, episodes)],
     )
 
 
@@ -75,6 +81,11 @@ def evaluate_fully(measure: MeasureStep, feed: Feed) -> Evaluation:
     return evaluation
 
 
-def _joined(parts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    predicted, labels = np.concatenate(parts, axis=1)
-    return predicted, labels
+def _traces(output: str, segments: dict[str, list[np.ndarray]]) -> list[plots.Trace]:
+    episodes = {key: np.concatenate(parts, axis=1) for key, parts in segments.items()}
+    size = next(iter(episodes.values())).shape[2]
+    return plots.traces_of(Metadata().column_names(output, size), [""] * size, episodes)
+
+
+def candidate_of(twin: Twin, settings: Settings, update: int, checkpoint: str = "final") -> Candidate:
+    return Candidate(TwinPolicy(twin), twin._remembers, settings, update, checkpoint)

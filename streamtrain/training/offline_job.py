@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ from streamtrain.data.fields import fields_record
 from streamtrain.errors import EpisodeError, warn
 from streamtrain.formats.embeddings import ENCODER
 from streamtrain.models.compat import all_layers
+from streamtrain.models.twin.model import Twin
 from streamtrain.planning.memory_budget import divide_budget
 from streamtrain.planning.plan import Plan
 from streamtrain.planning.sources import own_loader_name
@@ -32,13 +34,16 @@ from streamtrain.training.behavior_cloning import BehaviorCloningLoss
 from streamtrain.training.building import BuiltModel
 from streamtrain.training.distributed import devices
 from streamtrain.training.distributed.group import WorkerGroup
-from streamtrain.training.evaluation import evaluate, evaluate_fully
+from streamtrain.training.evaluation import candidate_of, evaluate, evaluate_fully
 from streamtrain.training.job import TrainingJob
 from streamtrain.training.logs.coverage import Coverage, Entry
 from streamtrain.training.logs.monitor import Monitor
+from streamtrain.training.signals import SignalledError
 from streamtrain.training.state import ArrayLists
 from streamtrain.training.step import MeasureStep
 from streamtrain.units import format_bytes
+from streamtrain.verdict.demos import Recordings
+from streamtrain.verdict.judge import NO_TWIN, Judgement, guarded, judge
 
 _TRAINING_SHARE = 0.7  # of the prefetch buffer; validation batches get the rest
 _ENDLESS = 2**62
@@ -60,6 +65,7 @@ class OfflineJob(TrainingJob):
         super().__init__(settings := plan.settings, group, devices.strategy_of(group, settings))
         _warn_of_untrained_memory(built.model, plan)
         self._plan = plan
+        self._built = built
         self._pool = pool
         self._guard = guard
         samplers = [self._worker_sampler(split) for split in plan.splits if split.scan.keys]
@@ -148,7 +154,7 @@ class OfflineJob(TrainingJob):
     def stopped(self, run: RunFolder) -> None:
         self._coverage.write(run)
 
-    def finish(self, run: RunFolder, measure: MeasureStep) -> str:
+    def finish(self, run: RunFolder, measure: MeasureStep, twin: Twin | None) -> str:
         self._feed.release()
         account = self._coverage.summarize(self.progress)
         split = self._plan.validation if self.validates else self._plan.train
@@ -157,9 +163,21 @@ class OfflineJob(TrainingJob):
         # The chief evaluates every row itself, in batches no larger than one worker's, to stay in budget.
         sampler = split.sampler(replace(self.settings, batch_size=earlier.sampler.max_rows), shuffle=False)
         feed = self._feed_of(split, sampler, earlier.cache, training=False)
-        evaluate_fully(measure, feed).write(run.path, split.name)
+        evaluation = evaluate_fully(measure, feed)
+        feed.release()
+        judgement = guarded(partial(self._judge, twin, split), (SignalledError,)) if twin else NO_TWIN
+        evaluation.write(run.path, split.name, judgement)
         self._coverage.write(run)
         return account
+
+    def _judge(self, twin: Twin, split: Split) -> Judgement:
+        plan = self._plan
+        if plan.embeddings:  # that twin takes images, and the episodes hold their features
+            twin = Twin(self._built.model, self._built.signature)
+        episodes, training = (
+            Recordings.of_split(self._pool, it, plan.task.embedded) for it in (split, plan.train)
+        )
+        return judge(candidate_of(twin, self.settings, self.progress.update), episodes, training, split.name)
 
     def _across_workers(self, batch: Batch | None) -> Batch | None:
         """If any worker has rows, all must make the update, so a worker with none gets a blank batch."""

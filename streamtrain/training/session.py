@@ -15,10 +15,12 @@ from streamtrain.models.diagram import draw_model
 from streamtrain.models.saving import own_layers, save_model
 from streamtrain.models.twin.model import Twin
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
-from streamtrain.runs.display import Display, labelled
+from streamtrain.runs.display import Display, height_of, labelled
 from streamtrain.runs.folder import RunFolder, versions
 from streamtrain.runs.record import Status
 from streamtrain.runs.report import write_report
+from streamtrain.runs.verdict import Verdict
+from streamtrain.runs.verdict_text import WIDTH, summary
 from streamtrain.settings.config_file import config_text
 from streamtrain.storage.atomic import atomic_file, write_text
 from streamtrain.stream.memory_guard import MemoryGuard
@@ -28,6 +30,8 @@ from streamtrain.training.job import TrainingJob
 from streamtrain.training.loop import Loop
 from streamtrain.training.periodic_rollouts import PeriodicRollouts
 from streamtrain.training.signals import SignalledError, Signals, exception_for
+
+_SUMMARY_LINES = 23  # of a terminal with 24, which leaves one for the prompt
 
 
 class TrainingSession:
@@ -131,7 +135,7 @@ class TrainingSession:
         twin = self._built.twin() if self._built.has_twin else None
         if twin is not None:
             _write_model(twin, run / "twin.keras")
-        account = job.finish(run, self._loop.measure)
+        account = job.finish(run, self._loop.measure, twin)
         over = job.progress.is_over(job.settings)
         run.record |= {
             "status": "finished" if over else "out of time",
@@ -143,17 +147,26 @@ class TrainingSession:
         write_report(run)
         run.update()  # last: a run that calls itself finished has all of its files
         self._loop.checkpointer.mirror.update()
-        self._display.say(account if over else f"{account}\nstopped by --max-time. {self._how_to_resume()}")
-        self._display.say(f"results: {run / 'report.html'}")
-        if twin is not None:
+        stopped = "" if over else f"\nstopped by --max-time. {self._how_to_resume()}"
+        self._display.say(self._last_words(account + stopped, twin))
+        return twin
+
+    def _last_words(self, account: str, twin: Twin | None) -> str:
+        """The final summary. The verdict gets the lines that the rest leaves of a small terminal."""
+        run, verdict = self._run, Verdict.read(self._run.path)
+        ending = f"results: {run / 'report.html'}"
+        if twin is not None and not (verdict and verdict.passed is False):
             own = ", ".join(f"{name!r}: {name}" for name in own_layers(twin))
             objects = f", custom_objects={{{own}}}" if own else ""
-            self._display.say(
-                "the twin matches the trained model. Load it, or export it for a robot:\n"
+            ending += (
+                "\nthe twin matches the trained model. Load it, or export it for a robot:\n"
                 f"  streamtrain.load_policy({str(run.path)!r}{objects})\n"
                 f"  streamtrain export {shlex.quote(str(run.path))} --format litert --out DIR"
             )
-        return twin
+        if verdict is None:
+            return f"{account}\n{ending}"
+        height = _SUMMARY_LINES - height_of(f"{account}\n{ending}", WIDTH)
+        return f"{account}\n{summary(verdict, run, height)}\n{ending}"
 
     def _how_to_resume(self) -> str:
         folder = str(self._run.path)
