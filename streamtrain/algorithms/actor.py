@@ -12,6 +12,7 @@ from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.envs.action_source import ACTION
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.binding import call_model, keyed, raw_inputs, traced
+from streamtrain.models.heads.denoiser import Denoiser
 from streamtrain.models.heads.sampling import Density
 from streamtrain.models.interception import layers_of
 from streamtrain.models.layers.core import Denormalize, Legal
@@ -72,9 +73,14 @@ def _cloned(settings: Settings) -> tuple[keras.Model, Signature]:
     run, which = starting_point(str(settings.init_from))
     model = stored_model(run, Checkpoints(run).load(which), **code_of(settings.model))
     signature = Signature.from_json(run.record["signature"])
+    (port,) = signature.outputs
     for layer in layers_of(model, Denormalize | Density):
-        layer.output_name = ACTION
-    return model, replace(signature, outputs=(replace(signature.outputs[0], name=ACTION),))
+        layer.output_name = ACTION if layer.output_name == port.name else layer.output_name
+    if port.decoded and not port.noise:  # called as any Keras model is, it gives one step's action
+        port = replace(port, head="mse", chunk=0, execute=1, ensemble=None, decoded=False)
+        for denoiser in layers_of(model, Denoiser):  # a window does not know which start its steps had
+            denoiser.starts.assign(denoiser.starts * 0)
+    return model, replace(signature, outputs=(replace(port, name=ACTION),))
 
 
 def _restricted(

@@ -10,6 +10,7 @@ from typing import Any
 
 from streamtrain import user_code
 from streamtrain.algorithms.options import DEFAULT_STEPS, Algorithm, RoundOptions
+from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.blend import definitions_for
 from streamtrain.planning.resume import starting_point
@@ -91,7 +92,9 @@ def _why_unusable(run: RunFolder) -> str | None:
         return "it was trained on embeddings. Train it with --encoder instead."
     if settings.twin != "auto" or Checkpoints(run).own_twin.exists():
         return "it has no derived twin to act with"
-    used = [flag(name) for name in ("chunk", "relative_to", "goal") if getattr(settings, name)]
+    is_one_step = outputs[0].get("decoded") and not HEAD_KINDS[outputs[0]["head"]].noise
+    unsupported = ("goal",) if is_one_step else ("chunk", "relative_to", "goal")
+    used = [flag(name) for name in unsupported if getattr(settings, name)]
     return (
         f"it was trained with {' and '.join(used)}, which online training does not support" if used else None
     )

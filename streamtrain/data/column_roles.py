@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from streamtrain.data.coding import Coding
 from streamtrain.data.statistics import without_outliers
 
 Sequences = Sequence[np.ndarray]
@@ -119,8 +120,7 @@ def followed_columns(
 
 def outer_products(quaternions: np.ndarray) -> np.ndarray:
     """The 10 products of two components of `[..., 4]` quaternions, which are the same for q and -q."""
-    first, second = np.triu_indices(4)
-    return quaternions[..., first] * quaternions[..., second]
+    return Coding(4, quaternions=(0,)).encode(quaternions)
 
 
 def _alike(first: str, second: str) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from streamtrain.data.coding import Coding
 from streamtrain.data.head_kinds import HEAD_KINDS, HeadKind
 from streamtrain.data.selection import Selection
 from streamtrain.errors import StreamtrainError, unknown
@@ -95,6 +96,7 @@ class Output:
     head: str
     chunk: int = 0  # steps predicted at once, on an axis of their own; 0 for one step and no such axis
     relative: Selection | None = None  # the input whose current value is subtracted from the label
+    coding: Coding | None = None  # set if the model decodes its own actions; it then holds the origins too
 
     @classmethod
     def parse(cls, text: str, spec: Spec) -> "Output":
@@ -116,6 +118,11 @@ class Output:
         if head is not None and head not in HEAD_KINDS:
             raise StreamtrainError(f"output {text!r}: {unknown('head', head, HEAD_KINDS)}")
         return cls(name or source, field, part, int(shift or 0), head or _default_head(spec[field]))
+
+    @staticmethod
+    def names_head(text: str, spec: Spec) -> bool:
+        """Whether the text of an output ends in `:HEAD`."""
+        return text not in spec and bool((match := _OUTPUT.fullmatch(text)) and match["head"])
 
     @property
     def kind(self) -> HeadKind:

@@ -16,6 +16,7 @@ class HeadKind:
     labels: Literal["continuous", "classes", "flags"] = "continuous"  # classes are 0, 1, 2...; flags 0 to 1
     noise: Literal["normal", "uniform"] | None = None  # the random input of a head that samples
     noise_shape: tuple[int, ...] | None = None  # for one step. Default: the label's shape
+    needs_decoder: bool = False  # it has no noise, and yet its raw output is not its prediction
 
     @property
     def discrete(self) -> bool:
@@ -31,5 +32,6 @@ HEAD_KINDS = {
         HeadKind("binary", f"{_PACKAGE}.binary:BinaryHead", labels="flags"),
         HeadKind("mixture", f"{_PACKAGE}.mixture:MixtureHead", noise="uniform", noise_shape=(1,)),
         HeadKind("flow", f"{_PACKAGE}.flow:FlowHead", noise="normal"),
+        HeadKind("denoiser", f"{_PACKAGE}.denoiser:DenoiserHead", needs_decoder=True),
     )
 }

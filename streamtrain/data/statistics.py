@@ -1,6 +1,6 @@
 """Means and standard deviations that stay accurate for any dtype and magnitude."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -49,6 +49,21 @@ class Moments:
             self.whole and other.whole,
         )
 
+    def without_glitches(self, cleaned: np.ndarray) -> "Moments":
+        """A copy in which each column that has a glitch gets the moments of `cleaned`, a sample without any.
+
+        `cleaned` is `[N, size]`. If these moments are of chunks, every step of the chunk gets the same.
+        """
+        others = Moments.of(cleaned)
+        names, shape = ("mean", "std", "low", "high"), np.shape(self.mean)
+        own = {name: np.reshape(getattr(self, name), (-1, cleaned.shape[1])) for name in names}
+        low, high = _fences(cleaned)
+        glitched = ((own["low"] < low) & (own["low"] < others.low)) | (
+            (own["high"] > high) & (own["high"] > others.high)
+        )
+        new = {name: np.where(glitched, getattr(others, name), own[name]).reshape(shape) for name in names}
+        return replace(self, **new)
+
     @property
     def magnitude(self) -> np.ndarray:
         return np.maximum(np.abs(self.low), np.abs(self.high))
@@ -79,6 +94,12 @@ def without_outliers(rows: np.ndarray) -> np.ndarray:
     A glitch lies further outside the middle 98% of its column than ten times the width of that range. A
     column that is constant in 98% of the rows, such as a rare flag, has no such range and is left alone.
     """
-    low, median, high = np.quantile(rows, [0.01, 0.5, 0.99], axis=0, method="nearest")
-    margin = np.where(high > low, _OUTLIER_WIDTHS * (high - low), np.inf)
-    return np.where((rows < low - margin) | (rows > high + margin), median, rows)
+    low, high = _fences(rows)
+    return np.where((rows < low) | (rows > high), np.median(rows, axis=0), rows)
+
+
+def _fences(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    low, high = np.quantile(rows, [0.01, 0.99], axis=0, method="nearest")
+    with np.errstate(over="ignore"):
+        margin = np.where(high > low, _OUTLIER_WIDTHS * (high - low), np.inf)
+        return low - margin, high + margin

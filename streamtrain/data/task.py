@@ -1,12 +1,15 @@
 """What a model has to learn: its inputs, its labels, and their statistics."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 
 import numpy as np
 
+from streamtrain.data.coding import Coding
 from streamtrain.data.examples import GOAL_PREFIX, ExampleReader, label_key
 from streamtrain.data.fields import FieldSpec, Output, Spec
+from streamtrain.data.sample import Sample
 from streamtrain.data.statistics import CONSTANT_STD, Moments, Statistics
 from streamtrain.errors import StreamtrainError, listing, warn
 
@@ -36,6 +39,8 @@ class Task:
     labels: dict[str, Label]
     statistics: Statistics  # of the training split; uint8 images have none
     embedded: frozenset[str] = frozenset()  # the inputs that hold an encoder's features instead of an image
+    codings: Mapping[str, Coding] = field(default_factory=dict)  # of the inputs that hold rotations
+    sample: Sample | None = None  # only if a setting needs it
 
 
 def define_task(
@@ -52,6 +57,29 @@ def define_task(
     inputs = {name: reader.spec[name] for name in reader.inputs}
     features = frozenset(name for name in inputs if name.removeprefix(GOAL_PREFIX) in embedded)
     return Task(inputs, labels, training, features)
+
+
+def method_for(choices: Mapping[str, str], *names: str) -> str:
+    """The `--normalize` method of a field with these names. An exact name wins over a pattern."""
+    names += (names[0].removeprefix(GOAL_PREFIX),)
+    exact = (choices[name] for name in names if name in choices)
+    matching = (how for pattern, how in choices.items() if any(fnmatchcase(name, pattern) for name in names))
+    return next(exact, None) or next(matching, "standard")
+
+
+def with_sample(task: Task, sample: Sample, normalize: Mapping[str, str]) -> Task:
+    """Add the sample to a task, and take the glitches out of the statistics of fields with robust scaling."""
+    statistics, labels = dict(task.statistics), dict(task.labels)
+    for name in task.inputs:
+        if name in sample and method_for(normalize, name) == "robust":
+            statistics[name] = statistics[name].without_glitches(sample.rows(name))
+    for name, label in task.labels.items():
+        is_robust = method_for(normalize, name, label.output.field) == "robust"
+        if is_robust and label_key(name) in sample and not label.output.relative:
+            labels[name] = replace(
+                label, moments=label.moments.without_glitches(sample.rows(label_key(name)))
+            )
+    return replace(task, statistics=statistics, labels=labels, sample=sample)
 
 
 def check_label(output: Output, moments: Moments) -> int:

@@ -11,7 +11,8 @@ from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.data.task import Label, Task
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.models.compat import first_layer
-from streamtrain.models.heads.base import head_class
+from streamtrain.models.heads.base import class_of, head_class
+from streamtrain.models.heads.decoder import giving_raw_outputs
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
 # TensorFlow operations that select, rearrange or cast values without computing new ones.
@@ -87,15 +88,16 @@ def predict(
 ) -> dict[str, Any]:
     """The model's raw outputs by name, as `[B, T, *label shape]`, plus an axis of classes if categorical.
 
-    The raw output of a sampling head keeps the shape that its layers give it.
+    The raw output of a sampling head or a decoder keeps the shape that its layers give it.
     """
-    result = keyed(call_model(model, signature.inputs, fields, training))
+    with giving_raw_outputs(model, [port.name for port in signature.outputs if port.decoded]):
+        result = keyed(call_model(model, signature.inputs, fields, training))
     outputs = {}
     for port in signature.outputs:
         raw = result[port.key]
         has_classes = HEAD_KINDS[port.head].labels == "classes"
         step = (*port.shape, raw.shape[-1]) if has_classes else port.label_shape
-        if not port.noise and tuple(raw.shape[2:]) != step:
+        if not (port.noise or port.decoded) and tuple(raw.shape[2:]) != step:
             raw = tf.reshape(raw, tf.concat([tf.shape(raw)[:2], tf.constant(step, tf.int32)], axis=0))
         outputs[port.name] = raw
     return outputs
@@ -220,6 +222,7 @@ def traced(model: keras.Model, inputs: Sequence[InputPort]) -> Any:
 
 def _output_port(model: keras.Model, label: Label, key: str | int, raw: Any) -> OutputPort:
     output, kind, head = label.output, label.output.kind, head_class(label.output.head)
+    learned = (max(1, output.chunk), len(output.coding.sources)) if output.coding else label.field.shape
     port = OutputPort(
         output.name,
         label.action_shape,
@@ -230,11 +233,12 @@ def _output_port(model: keras.Model, label: Label, key: str | int, raw: Any) -> 
         output.chunk,
         relative=str(output.relative) if output.relative else None,
         noise_distribution=kind.noise,
-        noise_shape=(kind.noise_shape or label.field.shape) if kind.noise else (),
+        noise_shape=(kind.noise_shape or learned) if kind.noise else (),
+        decoded=output.coding is not None,
     )
-    head(port, model)  # raises if the model lacks a layer that the head needs
+    class_of(port)(port, model)  # raises if the model lacks a layer that the head needs
     _check_time_axis(output.name, raw)
-    if not head.fits(label, step := tuple(raw.shape[2:])):
+    if not port.decoded and not head.fits(label, step := tuple(raw.shape[2:])):
         raise StreamtrainError(
             f"the model's output {output.name!r} gives steps of shape {step}, "
             f"but {output} needs {label.raw_shape}"

@@ -5,17 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.fields import FieldSpec, image_layout, is_colour, shrunk
 from streamtrain.data.statistics import Moments
-from streamtrain.data.task import Task, warn_of_constant_columns
+from streamtrain.data.task import Task, method_for, warn_of_constant_columns
 from streamtrain.errors import StreamtrainError
 from streamtrain.models import scaling
 from streamtrain.models.heads.base import HeadBuilder, head_class
+from streamtrain.models.heads.decoder import build_decoded
 from streamtrain.models.layers.augmentation import Augment
 from streamtrain.models.layers.core import Ids, Normalize, PerStep, Picture, StepShape
 from streamtrain.models.layers.pretrained import load_encoder
+from streamtrain.models.layers.state import Rotations, Whiten
 from streamtrain.settings.definitions import Settings
 
 CAMERA_FEATURES = 128
@@ -56,6 +59,7 @@ class Blueprint:
             else:
                 scaled[name] = task.statistics[name]
                 self.vectors[name] = self._vector(name, field, scaled[name])
+        self._states = [name for name in scaled if task.sample and name in task.sample]
         self._augment()
         self._encode()
         self.pictures = {name: self._normalized(name, frames) for name, frames in self.pictures.items()}
@@ -63,12 +67,15 @@ class Blueprint:
 
     def heads(self, features: Any) -> dict[str, Any]:
         """Add each output's head after `features`. Most map linearly to logits or to the data's units."""
-        return {
-            name: head_class(label.output.head).build(
-                HeadBuilder(label, self.settings, self.layer_name), features
-            )
-            for name, label in self._task.labels.items()
-        }
+        outputs = {}
+        for name, label in self._task.labels.items():
+            builder = HeadBuilder(label, self.settings, self.layer_name)
+            if label.output.coding:
+                assert self._task.sample is not None
+                outputs[name] = build_decoded(builder, features, self.inputs, self._task.sample)
+            else:
+                outputs[name] = head_class(label.output.head).build(builder, features)
+        return outputs
 
     def model(self, features: Any, name: str = "policy") -> keras.Model:
         """The whole network, from the raw inputs through `features` to the heads."""
@@ -84,7 +91,7 @@ class Blueprint:
         return name
 
     def _method(self, name: str) -> str:
-        return scaling.method_for(self.settings.normalize, name)
+        return method_for(self.settings.normalize, name)
 
     def _input(self, name: str, field: FieldSpec, precision: str) -> Any:
         dtype = precision if field.dtype.kind == "f" else field.dtype.name
@@ -92,11 +99,12 @@ class Blueprint:
         return self.inputs[name]
 
     def _vector(self, name: str, field: FieldSpec, moments: Moments) -> Any:
-        layer = scaling.normalizer(moments, self._method(name), self.layer_name(f"{name}_normalize"))
+        coding, layer_name = self._task.codings.get(name), self.layer_name(f"{name}_normalize")
+        layer = scaling.normalizer(moments, self._method(name), layer_name, coding=coding)
         values = layer(self._input(name, field, layer.precision))
-        if len(field.shape) == 1:
-            return values
-        return StepShape((field.size,), name=self.layer_name(f"{name}_flat"))(values)
+        if len(field.shape) != 1:
+            values = StepShape((field.size,), name=self.layer_name(f"{name}_flat"))(values)
+        return Rotations(coding, name=self.layer_name(f"{name}_rotations"))(values) if coding else values
 
     def _ids(self, name: str, field: FieldSpec, moments: Moments | None) -> Any:
         low, high = (0, 255) if moments is None else (moments.low.min(), moments.high.max())
@@ -151,6 +159,20 @@ class Blueprint:
         if self._method(name) == "none":
             return frames
         return Normalize((), name=layer_name).set_statistics(mean=127.5, gain=1 / 127.5, limit=1.0)(frames)
+
+
+def whitening(blueprint: Blueprint) -> tuple[list[str], Whiten] | None:
+    """The vectors that `--whiten` applies to, and the layer for their stacked history. None if none."""
+    names, sample, settings = blueprint._states, blueprint._task.sample, blueprint.settings
+    if not (settings.whiten and sample and names):
+        return None
+    scaled = keras.Model([blueprint.inputs[it] for it in names], [blueprint.vectors[it] for it in names])
+    given = [sample.rows(it).reshape(1, -1, *blueprint.inputs[it].shape[2:]) for it in names]
+    states = np.concatenate([it[0] for it in keras.tree.flatten(scaled(given))], axis=1, dtype=np.float64)
+    frames = settings.history or 1
+    changes = np.hstack([states - states[sample.later(-age)] for age in range(frames - 1, -1, -1)])
+    layer = Whiten(states.shape[1], frames, settings.history_noise, name=blueprint.layer_name("whiten"))
+    return names, layer.set_statistics(states, changes)
 
 
 def cameras(images: Mapping[str, Any]) -> list[list[str]]:

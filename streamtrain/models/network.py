@@ -5,11 +5,16 @@ from typing import Any
 import keras
 from keras import layers
 
-from streamtrain.models.blueprint import CAMERA_FEATURES, Blueprint, cameras
+from streamtrain.models.blueprint import CAMERA_FEATURES, Blueprint, cameras, whitening
 from streamtrain.models.layers.core import FrameHistory, PerStep
+from streamtrain.models.layers.keypoints import Keypoints
+from streamtrain.models.layers.state import StateDropout
 
 _MEMORIES = {"lstm": layers.LSTM, "gru": layers.GRU}
 _LAST_MAP_SIDE = 6  # a camera's feature map is halved until its longer side is at most this
+_FIRST_MAP_SIDE = 22  # roughly, for keypoints
+_KEYPOINTS = 32
+_KEYPOINT_GAIN = 3.0  # so that positions vary about as much as normalised vectors do
 
 
 def build_network(blueprint: Blueprint) -> keras.Model:
@@ -17,7 +22,7 @@ def build_network(blueprint: Blueprint) -> keras.Model:
     settings = blueprint.settings
     parts = [_camera(blueprint, names) for names in cameras(blueprint.pictures)]
     if blueprint.vectors:
-        vector = _with_history(blueprint, "vectors", list(blueprint.vectors.values()))
+        vector = _vectors(blueprint)
         for width in filter(None, settings.dense):
             vector = layers.Dense(width, activation="relu", name=blueprint.layer_name("dense"))(vector)
         parts.append(vector)
@@ -40,6 +45,20 @@ def _joined(blueprint: Blueprint, name: str, parts: list[Any]) -> Any:
     return layers.Concatenate(name=blueprint.layer_name(f"{name}_join"))(parts)
 
 
+def _vectors(blueprint: Blueprint) -> Any:
+    """All vector inputs as one, with their history."""
+    settings, others, parts = blueprint.settings, dict(blueprint.vectors), []
+    if found := whitening(blueprint):
+        names, whiten = found
+        state = whiten(_with_history(blueprint, "state", [others.pop(name) for name in names]))
+        if settings.state_dropout:
+            state = StateDropout(settings.state_dropout, name=blueprint.layer_name("state_dropout"))(state)
+        parts.append(state)
+    if others:
+        parts.append(_with_history(blueprint, "vectors", list(others.values())))
+    return _joined(blueprint, "all_vectors", parts)
+
+
 def _with_history(blueprint: Blueprint, name: str, parts: list[Any]) -> Any:
     joined, frames = _joined(blueprint, name, parts), blueprint.settings.history or 1
     if frames == 1:
@@ -48,16 +67,39 @@ def _with_history(blueprint: Blueprint, name: str, parts: list[Any]) -> Any:
 
 
 def _camera(blueprint: Blueprint, names: list[str]) -> Any:
-    name = names[0]
+    name, settings = names[0], blueprint.settings
     frames = _with_history(blueprint, name, [blueprint.pictures[each] for each in names])
-    stack = [
-        keras.Input(frames.shape[2:]),
-        layers.Conv2D(32, 5, strides=2, padding="same", activation="relu"),
-    ]
-    side = -(-max(frames.shape[2:4]) // 2)
+    encoding = _keypoint_layers if settings.pooling == "keypoints" else _flattening_layers
+    stack = [keras.Input(frames.shape[2:]), *encoding(max(frames.shape[2:4]))]
+    encoder = keras.Sequential(stack, name=blueprint.layer_name(f"{name}_cnn"))
+    return PerStep(encoder, name=blueprint.layer_name(f"{name}_encoder"))(frames)
+
+
+def _flattening_layers(side: int) -> list[keras.Layer]:
+    stack = [layers.Conv2D(32, 5, strides=2, padding="same", activation="relu")]
+    side = -(-side // 2)
     while side > _LAST_MAP_SIDE:
         stack.append(layers.Conv2D(64, 3, strides=2, padding="same", activation="relu"))
         side = -(-side // 2)
-    stack += [layers.Flatten(), layers.Dense(CAMERA_FEATURES), layers.LayerNormalization(), layers.ReLU()]
-    encoder = keras.Sequential(stack, name=blueprint.layer_name(f"{name}_cnn"))
-    return PerStep(encoder, name=blueprint.layer_name(f"{name}_encoder"))(frames)
+    return [
+        *stack,
+        layers.Flatten(),
+        layers.Dense(CAMERA_FEATURES),
+        layers.LayerNormalization(),
+        layers.ReLU(),
+    ]
+
+
+def _keypoint_layers(side: int) -> list[keras.Layer]:
+    """An encoder that gives positions, which is what manipulation needs and few demonstrations can teach."""
+    patch = max(1, round(side / _FIRST_MAP_SIDE))
+    relu = {"padding": "same", "activation": "relu", "kernel_initializer": "he_normal"}
+    return [
+        layers.Conv2D(32, patch, strides=patch, **relu),
+        layers.Conv2D(32, 3, **relu),
+        layers.Conv2D(48, 3, strides=2, **relu),
+        layers.Conv2D(48, 3, **relu),
+        layers.Conv2D(_KEYPOINTS, 1, kernel_initializer="he_normal"),
+        Keypoints(),
+        layers.Rescaling(_KEYPOINT_GAIN),
+    ]

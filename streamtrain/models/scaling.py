@@ -1,33 +1,33 @@
 """Creates the layers that normalise an input and restore an output's units, from the data's statistics."""
 
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 
 import numpy as np
 
-from streamtrain.data.examples import GOAL_PREFIX, label_key
+from streamtrain.data.coding import Coding
+from streamtrain.data.examples import label_key
 from streamtrain.data.fields import image_layout
 from streamtrain.data.statistics import Moments
-from streamtrain.data.task import Label
+from streamtrain.data.task import Label, method_for
 from streamtrain.models.layers.core import Denormalize, Normalize
 
 _LEAST_LIMIT = 10.0  # a normalised input is never clipped closer to zero than this
 _FLOAT32_REACH = 1e3  # float32 is too coarse for a mean more than this many standard deviations from zero
 
 
-def method_for(choices: Mapping[str, str], *names: str) -> str:
-    """The `--normalize` method of a field with these names. An exact name wins over a pattern."""
-    names += (names[0].removeprefix(GOAL_PREFIX),)
-    exact = (choices[name] for name in names if name in choices)
-    matching = (how for pattern, how in choices.items() if any(fnmatchcase(name, pattern) for name in names))
-    return next(exact, None) or next(matching, "standard")
-
-
-def normalizer(moments: Moments, method: str, name: str, precision: str | None = None) -> Normalize:
+def normalizer(
+    moments: Moments, method: str, name: str, precision: str | None = None, coding: Coding | None = None
+) -> Normalize:
+    """The layer that scales an input. With a `coding`, it gives angles in radians and quaternions unchanged."""
     centre, spread = _centre_and_spread(moments, method)
     gain = np.divide(1.0, spread, out=np.zeros(np.shape(spread)), where=spread > 0)
     seen = np.maximum(moments.high - centre, centre - moments.low) * gain
     limit = float(np.finfo(np.float32).max) if method == "none" else np.maximum(_LEAST_LIMIT, 2 * seen)
+    if coding:
+        rotating = ~np.isin(np.arange(coding.size), coding.ordinary).reshape(np.shape(gain))
+        to_radians = 2 * np.pi / np.where(coding.periods, coding.periods, 2 * np.pi).reshape(np.shape(gain))
+        centre, gain = np.where(rotating, 0, centre), np.where(rotating, to_radians, gain)
+        limit = np.where(rotating, _LEAST_LIMIT, limit)
     layer = Normalize(np.shape(gain), precision or _precision(moments), name=name)
     return layer.set_statistics(mean=centre, gain=gain, limit=limit)
 

@@ -2,18 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+from streamtrain.data.coding import Coding
 from streamtrain.data.dataset import Dataset, unreadable_fields
 from streamtrain.data.defaults import role
 from streamtrain.data.examples import GOAL_PREFIX, ExampleReader
 from streamtrain.data.fields import Output, Spec, check_numeric, image_layout, is_colour
 from streamtrain.data.loader import EpisodeLoader
-from streamtrain.data.selection import Selection
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.formats.blend import SOURCE_FIELD, SOURCE_SPEC, Blend, source_labels
+from streamtrain.planning.codings import with_codings
 from streamtrain.settings.definitions import Settings
 
 
@@ -26,13 +27,15 @@ class Fields:
     no_loss: str | None
     goals: tuple[str, ...]
     random_goals: bool
+    codings: Mapping[str, Coding]  # of the inputs that hold rotations
+    given_heads: frozenset[str] = frozenset()  # the outputs whose head the user named
 
     @classmethod
     def of_run(cls, settings: Settings, spec: Spec, no_loss: str | None) -> "Fields":
         """The fields of a run whose inputs and outputs are already resolved in its settings."""
-        outputs = _outputs(settings.outputs, settings.inputs, settings, spec)
-        random_goals = settings.goal_frame == "later"
-        return cls(settings.inputs, outputs, settings.history or 1, (), no_loss, settings.goal, random_goals)
+        outputs, codings = _outputs(settings, spec)
+        history, random_goals = settings.history or 1, settings.goal_frame == "later"
+        return cls(settings.inputs, outputs, history, (), no_loss, settings.goal, random_goals, codings)
 
     def reader(self, loader: EpisodeLoader, spec: Spec) -> ExampleReader:
         extra = [SOURCE_FIELD] if source_labels(loader) else []
@@ -45,6 +48,10 @@ class Fields:
         """A copy without chunks, relative labels or goals, so that each label is read as it is stored."""
         outputs = tuple(replace(output, chunk=0, relative=None) for output in self.outputs)
         return replace(self, outputs=outputs, goals=())
+
+    def single_steps(self) -> "Fields":
+        """As `plain`, but with the goals."""
+        return replace(self.plain(), goals=self.goals)
 
     def left_out(self, spec: Spec) -> list[str]:
         used = {self.no_loss, *self.goals, *self.inputs, *(output.field for output in self.outputs)}
@@ -93,31 +100,24 @@ def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
         )
     check_numeric(inputs, spec)
     resolved = replace(settings, inputs=inputs, outputs=texts, history=settings.history or defaults.history)
-    fields = replace(Fields.of_run(resolved, spec, defaults.no_loss), notes=defaults.notes)
+    named = frozenset(
+        it.name for it, text in zip(outputs, texts, strict=True) if Output.names_head(text, spec)
+    )
+    fields = replace(Fields.of_run(resolved, spec, defaults.no_loss), notes=defaults.notes, given_heads=named)
     _check_uses(fields, settings, spec)
     return fields
 
 
-def _outputs(
-    texts: Sequence[str], inputs: Sequence[str], settings: Settings, spec: Spec
-) -> tuple[Output, ...]:
-    outputs = [Output.parse(text, spec) for text in texts]
+def _outputs(settings: Settings, spec: Spec) -> tuple[tuple[Output, ...], dict[str, Coding]]:
+    """The outputs, and the codings of the inputs."""
+    outputs = [Output.parse(text, spec) for text in settings.outputs]
     continuous = [output.name for output in outputs if not output.kind.discrete]
     if settings.chunk and not continuous:
         raise StreamtrainError("--chunk is for continuous outputs, and there is none")
-    origins = {}
-    for name, text in settings.relative_to.items():
-        if name not in continuous:
-            raise StreamtrainError(f"--relative-to: {unknown('continuous output', name, continuous)}")
-        try:
-            origins[name] = Selection.parse(text, inputs)
-        except StreamtrainError as error:
-            raise StreamtrainError(f"--relative-to takes an input of the policy: {error}") from None
     chunks = dict.fromkeys(continuous, settings.chunk or 0)
-    return tuple(
-        replace(output, chunk=chunks.get(output.name, 0), relative=origins.get(output.name))
-        for output in outputs
-    )
+    outputs = [replace(output, chunk=chunks.get(output.name, 0)) for output in outputs]
+    seen = {name: spec[name] for name in settings.inputs}
+    return with_codings(outputs, seen | {GOAL_PREFIX + it: spec[it] for it in settings.goal}, settings, spec)
 
 
 def _check_uses(fields: Fields, settings: Settings, spec: Spec) -> None:

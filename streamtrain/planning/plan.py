@@ -15,12 +15,13 @@ from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import Spec, image_layout
 from streamtrain.data.health.idleness import idle_start
 from streamtrain.data.summary import Summary
-from streamtrain.data.task import Task, define_task
+from streamtrain.data.task import Task, define_task, with_sample
 from streamtrain.errors import EpisodeError, StreamtrainError, warn
 from streamtrain.formats.blend import source_labels, source_of
 from streamtrain.formats.embeddings import EmbeddingsLoader, embeddings_behind
 from streamtrain.planning.fields import Fields
 from streamtrain.planning.memory_budget import working_bytes
+from streamtrain.planning.sampling import read_sample
 from streamtrain.planning.sources import format_of
 from streamtrain.planning.splits import Episodes, Split
 from streamtrain.runs.display import Display, aligned
@@ -136,6 +137,11 @@ def make_plan(
             f"--define cannot use the embedded {used[0]}. Give it to `streamtrain embed` instead."
         )
     task = define_task(train.reader, train.scan.statistics, validation.scan.statistics, embedded)
+    task = replace(task, codings=fields.codings)
+    if settings.whiten or "robust" in settings.normalize.values() or any(it.coding for it in fields.outputs):
+        single_steps = fields.single_steps().reader(train.reader.loader, spec)
+        single_steps.idle = train.reader.idle
+        task = with_sample(task, read_sample(pool, single_steps, train.scan.keys), settings.normalize)
     ((_, sample),) = map_episodes(pool, train.reader, train.scan.keys[:1], _first_steps)
     return Plan(
         _with_choices(settings, fields, train),

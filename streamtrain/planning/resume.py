@@ -10,29 +10,16 @@ from streamtrain.data.dataset import Dataset
 from streamtrain.data.fields import Spec, fields_record
 from streamtrain.data.summary import Summary
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.formats.blend import definitions_for, source_labels, source_of
+from streamtrain.formats.blend import source_labels, source_of
 from streamtrain.planning.plan import Plan
-from streamtrain.planning.sources import labelled_paths, with_absolute_paths
 from streamtrain.planning.splits import Episodes
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
-from streamtrain.settings.definitions import Settings, quick_settings
+from streamtrain.settings.definitions import Settings
 from streamtrain.settings.options import Options, Role, flag
 from streamtrain.settings.resolve import resolve
 from streamtrain.storage.tables import read_csv
-
-
-def resolve_fit(given: Mapping[str, Any], resumed: RunFolder | None) -> Settings:
-    """Resolve the settings of `fit`. Given values win, then those of the resumed or `--init-from` run."""
-    asked = Settings.from_values({name: given.get(name) for name in ("init_from", "episodes_dir")})
-    inherited = {}
-    if asked.init_from and not resumed:
-        theirs = starting_point(asked.init_from)[0].settings
-        inherited = {name: getattr(theirs, name) for name, rule in Settings.rules().items() if rule.inherited}
-        inherited["define"] = definitions_for(labelled_paths(asked), theirs.define)
-    resolved = resolve(Settings, given, resumed.record["settings"] if resumed else None, inherited)
-    return with_absolute_paths(quick_settings(resolved.settings))
 
 
 def shared_facts(plan: Plan, start: Checkpoint | None) -> dict[str, Any]:
@@ -68,7 +55,8 @@ def skipped_in_training(run: RunFolder, start: Checkpoint | None) -> dict[str, S
 def keep_split(episodes: Episodes, dataset: Dataset, run: RunFolder, settings: Settings) -> Episodes:
     """Keep each known episode in the split that it had, since adding episodes changes a random split."""
     before = run.settings
-    if not episodes.random or (before.val_fraction, before.seed) != (settings.val_fraction, settings.seed):
+    drawn = [(it.val_fraction, it.splitting_seed) for it in (before, settings)]
+    if not episodes.random or drawn[0] != drawn[1]:
         return episodes
     sides = {row["episode"]: row["split"] for row in read_csv(run / "episodes.csv")}
     now = dict.fromkeys(episodes.train.episode_keys, "train") | dict.fromkeys(

@@ -48,7 +48,9 @@ def choose_episodes(dataset: Dataset, validation: Dataset | None, settings: Sett
         how = ", ".join(dict.fromkeys(part.how for part in each.values())) + ", in each source"
         episodes = Episodes(train, validation, how, any(part.random for part in each.values()))
     if settings.quick and len(episodes.validation) > QUICK_EPISODES:
-        episodes = replace(episodes, validation=episodes.validation.sample(QUICK_EPISODES, settings.seed))
+        episodes = replace(
+            episodes, validation=episodes.validation.sample(QUICK_EPISODES, settings.splitting_seed)
+        )
     if episodes.train.loader is episodes.validation.loader and (
         shared := sorted(set(episodes.train.episode_keys) & set(episodes.validation.episode_keys))
     ):
@@ -70,14 +72,14 @@ def _by_source(dataset: Dataset) -> dict[str, Dataset]:
 
 def _limited(dataset: Dataset, settings: Settings) -> Dataset:
     if settings.quick and dataset:
-        return dataset.sample(min(len(dataset), QUICK_EPISODES), settings.seed)
+        return dataset.sample(min(len(dataset), QUICK_EPISODES), settings.splitting_seed)
     if settings.max_episodes is None:
         return dataset
     if settings.max_episodes > len(dataset):
         raise StreamtrainError(
             f"--max-episodes is {settings.max_episodes}, but only {len(dataset)} are available"
         )
-    return dataset.sample(settings.max_episodes, settings.seed)
+    return dataset.sample(settings.max_episodes, settings.splitting_seed)
 
 
 def _named(dataset: Dataset, name: str | None, flag: str) -> Dataset | None:
@@ -106,7 +108,9 @@ def _split(dataset: Dataset, settings: Settings) -> Episodes:
             f"the data's splits {train_name or '(rest)'} and {val_name}",
         )
     fraction = _DEFAULT_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
-    parts = _limited(dataset if train is None else train, settings).split(1 - fraction, settings.seed)
+    parts = _limited(dataset if train is None else train, settings).split(
+        1 - fraction, settings.splitting_seed
+    )
     how = f"--val-fraction {fraction:g}" + (f" of the data's split {train_name}" if train_name else "")
     return Episodes(*parts, how, random=True)
 

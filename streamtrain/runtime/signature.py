@@ -30,6 +30,7 @@ class OutputPort:
     bounds: tuple[tuple[float, ...], ...] = ()  # the lowest and the highest action, flattened
     noise_distribution: str | None = None  # for a sampling head; see `NoisePort`
     noise_shape: tuple[int, ...] = ()
+    decoded: bool = False  # the Keras model itself gives one step's action; see `ActionDecoder`
 
     @property
     def label_shape(self) -> tuple[int, ...]:
@@ -82,6 +83,8 @@ class Signature:
         for port, entry in zip(self.outputs, data["outputs"], strict=True):
             if port.noise == replace(port, noise_distribution=None).noise:
                 del entry["noise_distribution"], entry["noise_shape"]
+            if not port.decoded:
+                del entry["decoded"]
         return data
 
     @classmethod

@@ -15,6 +15,7 @@ QUICK_EPISODES = 5
 # Headings in --help.
 _DATA, _MODEL, _IMAGES, _OUTPUTS = "data", "model", "images", "continuous outputs"
 _TRAINING, _RESOURCES, _CHECKPOINTS = "training", "resources", "checkpoints"
+_RECIPE, _COLUMNS = "recipe", "columns of vectors"
 ENVIRONMENTS, ROLLOUTS = "environments", "rollouts during training"
 
 # Sets of commands, for `commands=`.
@@ -33,7 +34,9 @@ EXCLUSIVE = (
     ("val_fraction", "val_split"),
     ("loader", "format"),
 )
-_NEEDS = {"execute": "chunk", "ensemble": "chunk", "finetune": "encoder"}
+# Each of these settings has no meaning without another.
+NEEDS = {"execute": "chunk", "ensemble": "chunk", "finetune": "encoder"}
+NEEDS |= {"history_noise": "whiten", "state_dropout": "whiten"}
 _QUICK = {"epochs": 2, "epoch_updates": 5, "rollout_episodes": 2}
 
 
@@ -74,9 +77,11 @@ class Settings(Options):
     select: tuple[str, ...] = option((), _DATA, "KEY", commands={"fit", "inspect"},
         help="use only these episodes, given by key or number")
     max_episodes: int | None = option(None, _DATA, "N", least=1,
-        help="use only N episodes, chosen at random by --seed")
+        help="use only N episodes, chosen at random by --split-seed")
     val_fraction: float | None = option(None, _DATA, "X", least=0, below=1,
         help="fraction of the episodes to use for validation (default: the dataset's own split, or 0.1)")
+    split_seed: int | None = option(None, _DATA, "N", least=0, below=2**32, commands={"fit", "inspect"},
+        help="random seed for the validation split, so that runs of several seeds share one (default: --seed)")
     train_split: str | None = option(None, _DATA, "NAME",
         help="the dataset's named split to train on")
     val_split: str | None = option(None, _DATA, "NAME",
@@ -87,6 +92,13 @@ class Settings(Options):
     max_skipped: float = option(0.5, _DATA, "X", least=0, below=1, role=FREE,
         help="largest fraction of the episodes that --on-error skip may leave out")
 
+    recipe: str | None = option(None, _RECIPE, choices=("auto", "plain"),
+        role=NETWORK, inherited=False, legacy="plain", commands={"fit", "inspect"},
+        help="choose the model and training settings that you do not give from the data (auto), or use fixed "
+        "defaults (plain) (default: auto, unless you give such a setting)")
+    effort: float | None = option(None, _RECIPE, "X", above=0, commands={"fit", "inspect"},
+        help="train X times as long as --recipe auto would (default: 1)")
+
     model: str | None = option(None, _MODEL, "FILE.py:FUNCTION",
         role=FREE, inherited=True, commands=ACTING | {"evaluate", "export"},
         help="a function that builds your own Keras model")
@@ -96,7 +108,7 @@ class Settings(Options):
         help="type of the network's recurrent layers")
     units: int = option(128, _MODEL, "N", least=1, role=NETWORK, commands=TRAINING,
         help="width of each recurrent layer, or of the dense layer that replaces it with --memory none")
-    layers: int = option(1, _MODEL, "N", least=1, role=NETWORK, commands=TRAINING,
+    layers: int = option(1, _MODEL, "N", least=0, role=NETWORK, commands=TRAINING,
         help="number of stacked recurrent layers, or of dense ones with --memory none")
     dense: tuple[int, ...] = option((128,), _MODEL, "N", least=0, role=NETWORK, commands=TRAINING,
         help="widths of the dense layers that encode vector inputs; 0 for none")
@@ -105,15 +117,31 @@ class Settings(Options):
     dropout: float = option(0.0, _MODEL, "X", least=0, below=1, role=NETWORK,
         help="dropout rate before each of the --layers")
     normalize: dict[str, str] = option({}, _MODEL, "FIELD=HOW",
-        choices=("standard", "minmax", "none"), role=NETWORK,
-        help="how to scale a field: standard, minmax or none; FIELD may contain * (default: standard)")
+        choices=("standard", "robust", "minmax", "none"), role=NETWORK,
+        help="how to scale a field: standard, robust (standard without glitches), minmax or none; "
+        "FIELD may contain * (default: standard)")
     ids: tuple[str, ...] = option((), _MODEL, "FIELD", role=NETWORK, commands=TRAINING,
         help="integer inputs that get a learned embedding, such as grid cells and ids")
     id_size: int = option(8, _MODEL, "N", least=1, role=NETWORK, commands=TRAINING,
         help="width of the embedding of each integer in --ids")
+    whiten: bool = option(False, _MODEL, role=NETWORK,
+        help="decorrelate the columns of vector inputs, and give their --history as changes")
+    history_noise: float = option(0.0, _MODEL, "X", least=0, role=NETWORK,
+        help="in training, add noise of X deviations to the changes that --whiten gives")
+    state_dropout: float = option(0.0, _MODEL, "X", least=0, below=1, role=NETWORK,
+        help="in training, hide the vectors of --whiten in this share of the windows, so that cameras are used")
+
+    angles: dict[str, str] = option({}, _COLUMNS, "COLUMNS=UNIT", choices=("radians", "degrees"), role=NETWORK,
+        help="columns of inputs or outputs that are angles and may wrap, as state[4]=radians or degrees")
+    quaternions: tuple[str, ...] = option((), _COLUMNS, "COLUMNS", role=NETWORK,
+        help="quaternions of inputs or outputs, which may have either sign, as state[3:7]")
+    two_valued: tuple[str, ...] = option((), _COLUMNS, "COLUMNS", role=NETWORK,
+        help="columns of continuous outputs that take only two values, such as a gripper's, as action[6]")
 
     image_size: int = option(128, _IMAGES, "N", least=8, role=NETWORK, commands=TRAINING | {"embed"},
         help="shrink images to at most N pixels on their longer side")
+    pooling: str = option("flatten", _IMAGES, choices=("flatten", "keypoints"), role=NETWORK,
+        help="what the default image encoder ends in: a dense layer on its flattened map, or a spatial softmax")
     encoder: str | None = option(None, _IMAGES, "PRESET|FILE.keras",
         role=NETWORK, commands=TRAINING | {"embed"},
         help="a pretrained backbone for colour images: a keras-hub preset or a Keras file")
@@ -134,15 +162,22 @@ class Settings(Options):
     ensemble: float | None = option(None, _OUTPUTS, "M", least=0, role=FREE, inherited=True,
         help="average overlapping action chunks, giving the i-th oldest the weight exp(-M i)")
     relative_to: dict[str, str] = option({}, _OUTPUTS, "NAME=INPUT", role=NETWORK,
-        help="learn an output as its difference from an input, as action=state[0:2]")
+        help="learn an output as its difference from an input, as action=state[0:2], or only some "
+        "columns, as action[0:6]=state[0:3],state[4:7]")
+    decode: bool = option(False, _OUTPUTS, role=NETWORK,
+        help="make model.keras give the next action, within the demonstrated range, instead of a raw chunk")
     components: int = option(5, _OUTPUTS, "N", least=1, role=NETWORK,
         help="number of Gaussians in a mixture head")
     flow_steps: int = option(10, _OUTPUTS, "N", least=1, role=NETWORK,
-        help="Euler steps that a flow head takes to sample an action")
+        help="Euler steps that a flow or denoiser head takes to compute an action")
     flow_units: int = option(256, _OUTPUTS, "N", least=1, role=NETWORK,
-        help="width of a flow head's network")
+        help="width of a flow or denoiser head's network")
     flow_blocks: int = option(3, _OUTPUTS, "N", least=1, role=NETWORK,
-        help="number of residual blocks in a flow head's network")
+        help="number of residual blocks in a flow or denoiser head's network")
+    denoiser_noise: float = option(0.0, _OUTPUTS, "X", least=0, role=NETWORK,
+        help="deviation of the noise that a denoiser head starts from, which is the same in every episode")
+    denoiser_draws: int = option(1, _OUTPUTS, "N", least=1, role=NETWORK,
+        help="noisy copies of each label that a denoiser head learns from in an update")
 
     epochs: int | None = option(None, _TRAINING, "N", least=1, role=FREE,
         help=f"train for N passes over the data (default: {DEFAULT_EPOCHS})")
@@ -271,15 +306,15 @@ class Settings(Options):
         for first, second in EXCLUSIVE:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise StreamtrainError(f"give {flag(first)} or {flag(second)}, not both")
-        for name, needed in _NEEDS.items():
-            if (
-                (value := getattr(self, name)) is not None
-                and value is not False
-                and not getattr(self, needed)
-            ):
+        for name, needed in NEEDS.items():
+            if getattr(self, name) != getattr(Settings, name) and not getattr(self, needed):
                 raise StreamtrainError(f"{flag(name)} needs {flag(needed)}")
         if self.chunk and (self.execute or 0) > self.chunk:
             raise StreamtrainError(f"cannot --execute {self.execute} steps of a --chunk of {self.chunk}")
+
+    @property
+    def splitting_seed(self) -> int:
+        return self.seed if self.split_seed is None else self.split_seed
 
     @property
     def lead(self) -> int:
@@ -295,6 +330,12 @@ def settings_of(command: str) -> list[str]:
 def in_group(group: str) -> list[str]:
     """The names of the settings under one heading of --help."""
     return [name for name, rule in Settings.rules().items() if rule.group == group]
+
+
+def recipe_settings() -> list[str]:
+    """The settings of the model, the sampling and the training. Giving one makes `plain` the default recipe."""
+    names = (name for group in (_MODEL, _COLUMNS, _IMAGES, _OUTPUTS, _TRAINING) for name in in_group(group))
+    return [name for name in names if name not in ("seed", "max_time")]
 
 
 def quick_settings(settings: Settings) -> Settings:

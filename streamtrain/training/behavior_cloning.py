@@ -85,9 +85,9 @@ def _chosen(head: Head, raw: Any, places: Any) -> Any:
     """The `[B, T, ...]` predictions. Fixed noise is drawn only for `places`, so padding has no effect."""
     port = head.port.noise
     if port is None:
-        return head.choose(raw)
+        return unfold(head.to_action(head.choose(fold(raw))), raw) if head.port.decoded else head.choose(raw)
     draws = getattr(tf.random, f"stateless_{port.distribution}")(
         [tf.shape(places)[0], *port.shape], seed=(2, 0)
     )
     noise = tf.scatter_nd(places, draws, tf.concat([tf.shape(raw, tf.int64)[:2], port.shape], axis=0))
-    return unfold(head.choose(fold(raw), tf.reshape(noise, [-1, *port.shape])), raw)
+    return unfold(head.to_action(head.choose(fold(raw), tf.reshape(noise, [-1, *port.shape]))), raw)

@@ -62,7 +62,7 @@ class TrainingJob(ABC):
 
     def config(self) -> dict[str, Any]:
         """The settings with which the command would repeat the run."""
-        return self.settings.to_values()
+        return self.settings.to_values() | {"effort": None}  # its result is in the other settings
 
     @abstractmethod
     def begin(self, run: RunFolder) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Never
 
@@ -14,14 +15,15 @@ from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.blend import source_labels
 from streamtrain.planning.fields import check_named_fields, choose_fields, warn_of_leaks
+from streamtrain.planning.fit_settings import FitSettings, with_earlier_heads
 from streamtrain.planning.plan import Plan, describe, digest, make_plan
+from streamtrain.planning.recipe.rules import draft_recipe
 from streamtrain.planning.resume import (
     check_changes,
     data_differences,
     initial_weights,
     is_finished,
     keep_split,
-    resolve_fit,
     shared_facts,
     skipped_in_training,
 )
@@ -110,7 +112,9 @@ class Trainer:
         self._display = Display(quiet or not group.is_chief)
         with group.together():
             resumed = run_to_resume(run_dir if resume else None, "fit", settings, group)
-            self._settings = resolve_fit(settings, resumed)
+            own_objects = model is not None or objects[-1] is not None
+            self._sources = FitSettings.collect(settings, resumed, own_objects)
+            self._settings = self._sources.before_recipe()
             could_start = self._settings.episodes_dir or self._settings.loader
             if dataset is None and resume and run_dir and (resumed or not could_start):
                 check_loader_given(RunFolder.open(run_dir).record, self._settings)
@@ -183,6 +187,7 @@ class Trainer:
 
     def _plan(self, pool: Pool, start: Checkpoint | None) -> Plan | None:
         """Scan the episodes and print the summary. Returns None if a resumed run has nothing left to do."""
+        reasons = self._apply_recipe(pool) if self._sources.needs_recipe else [self._sources.hint]
         settings, run, display = self._settings, self._run, self._display
         episodes = keep_split(self._episodes, self._dataset, run, settings) if start else self._episodes
         known = skipped_in_training(run, start)
@@ -201,8 +206,20 @@ class Trainer:
                     f"{run.path} is already finished, at update {start.update}: nothing to do. {advice}"
                 )
                 return None
-        display.say(labelled(describe(plan, self._dataset, episodes, self._fields)))
+        display.say(
+            labelled(describe(plan, self._dataset, episodes, self._fields) | {"recipe": "\n".join(reasons)})
+        )
         return plan
+
+    def _apply_recipe(self, pool: Pool) -> list[str]:
+        """Choose the remaining settings from the training episodes, and return the reasons."""
+        sources, settings, own_model = self._sources, self._settings, self._model_source is not None
+        draft = draft_recipe(pool, self._episodes.train, self._fields, sources.fixed(settings), own_model)
+        if draft is None:  # no episode can be read, and the scan will say why
+            return []
+        self._settings = sources.with_recipe(replace(settings, inputs=self._fields.inputs), draft.values)
+        self._fields = choose_fields(self._dataset, self._settings)
+        return draft.reasons
 
     def _opened_validation(self, validation: object) -> Dataset:
         val_data = open_source(self._settings, validation)
@@ -228,5 +245,7 @@ class Trainer:
             if not isinstance(self._twin_source, bool):
                 self._twin_source = call_if_no_blueprint(self._twin_source, settings.seed)
             settings = with_fields_of(self._model_source, self._dataset.spec, settings)
+        if self._sources.earlier:
+            settings = with_earlier_heads(settings, self._sources.earlier, self._dataset.spec)
         self._fields = choose_fields(self._dataset, settings)
         warn_of_leaks(self._fields)

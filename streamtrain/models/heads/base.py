@@ -74,6 +74,10 @@ class Head(ABC):
         """The prediction, in the label's shape and units. Any randomness must come from `noise`."""
         return raw
 
+    def to_action(self, chosen: Any) -> Any:
+        """The last step of decoding what `choose` gave, for a head whose chunks are averaged in other terms."""
+        return chosen
+
     def metric(self, chosen: Any, label: Any) -> Any:
         """The metric of each element of the prediction."""
         return tf.abs(chosen - tf.cast(label, chosen.dtype))
@@ -86,8 +90,12 @@ def head_class(name: str) -> type[Head]:
     return resolve_name(HEAD_KINDS[name].head_class)
 
 
+def class_of(port: OutputPort) -> type[Head]:
+    return resolve_name(f"{__package__}.decoder:DecodedHead") if port.decoded else head_class(port.head)
+
+
 def heads_of(model: keras.Model, signature: Signature) -> dict[str, Head]:
-    return {port.name: head_class(port.head)(port, model) for port in signature.outputs}
+    return {port.name: class_of(port)(port, model) for port in signature.outputs}
 
 
 def step_means(values: Any, present: Any) -> Any:

@@ -42,6 +42,7 @@ def act(
         if port.chunk:
             value, plan = _execute(port, value, plans and plans[len(following) :][:_PLAN_PARTS])
             following += plan
+        value = head.to_action(value)
         if port.bounds:
             low, high = (tf.constant(end, value.dtype, port.shape) for end in port.bounds)
             value = tf.minimum(tf.maximum(value, low), high)
@@ -61,7 +62,7 @@ def _execute(port: OutputPort, chunk: Any, plan: Sequence[Any] | None) -> tuple[
     A plan is the coming actions, the total ensemble weight of each, and the steps until the next chunk is
     used. A chunk is computed at every step, used or not, so every step takes the same time.
     """
-    flat = tf.reshape(chunk, [-1, port.chunk, math.prod(port.shape)])
+    flat = tf.reshape(chunk, [-1, port.chunk, math.prod(chunk.shape[2:])])
     coming, weight, wait = plan or (
         tf.zeros_like(flat),
         tf.zeros_like(flat[..., :1]),
@@ -76,4 +77,4 @@ def _execute(port: OutputPort, chunk: Any, plan: Sequence[Any] | None) -> tuple[
         weight = weight + added
         coming = coming + added / tf.maximum(weight, 1) * (flat - coming)
     later = [tf.concat([part[:, 1:], tf.zeros_like(part[:, :1])], axis=1) for part in (coming, weight)]
-    return tf.reshape(coming[:, 0], [-1, *port.shape]), [*later, wait + due * port.execute - 1]
+    return tf.reshape(coming[:, 0], [-1, *chunk.shape[2:]]), [*later, wait + due * port.execute - 1]

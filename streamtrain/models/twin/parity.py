@@ -13,7 +13,7 @@ import tensorflow as tf
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.binding import declared_inputs, declared_outputs, matching, predict
 from streamtrain.models.compat import all_layers, overriding
-from streamtrain.models.heads.base import head_class
+from streamtrain.models.heads.base import class_of
 from streamtrain.models.interception import intercepting, layers_of
 from streamtrain.models.layers.core import output_scalings
 from streamtrain.models.twin.memory import Memory, steps_to_check
@@ -149,13 +149,13 @@ def differences(
     With two stages, rounding that tips a close choice between classes or modes is not taken for a fault.
     """
     for port in signature.outputs:
-        units = () if port.noise else _units(model, port)
+        units = () if port.noise or port.decoded else _units(model, port)
         size = gap(expected[port.name], played.raw[port.name], *units)
         yield Difference("output", port.name, size, tolerance)
     wanted = expected_actions(model, signature, played.raw, played.given)
     for port in signature.outputs:
         size = _action_gap(model, port, wanted[port.name], played.actions[port.name])
-        yield Difference("action", port.name, size, max(tolerance, head_class(port.head).tolerance))
+        yield Difference("action", port.name, size, max(tolerance, class_of(port).tolerance))
 
 
 @contextmanager

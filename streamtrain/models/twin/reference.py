@@ -22,7 +22,7 @@ def expected_actions(model: keras.Model, signature: Signature, raw: Arrays, give
             base = origin.take(given[origin.field])
             base = base if base.dtype == np.float64 else base.astype(np.float32)
             values = values + (base[:, None] if port.chunk else base)
-        actions[name] = _executed(port, values) if port.chunk else values
+        actions[name] = np.asarray(head.to_action(_executed(port, values) if port.chunk else values))
         if port.bounds:
             actions[name] = actions[name].clip(*np.array(port.bounds, values.dtype).reshape(2, *port.shape))
     return actions

@@ -1,0 +1,148 @@
+"""Reads `--angles`, `--quaternions`, `--two-valued` and `--relative-to` into a `Coding` for each vector."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from streamtrain.data.coding import Coding
+from streamtrain.data.column_roles import ANGLE_PERIODS
+from streamtrain.data.examples import GOAL_PREFIX
+from streamtrain.data.fields import FieldSpec, Output, Spec, image_layout
+from streamtrain.data.sample import MOST_COLUMNS
+from streamtrain.data.selection import Selection, parse_joined
+from streamtrain.errors import StreamtrainError, unknown
+from streamtrain.settings.definitions import Settings
+
+
+def is_vector(name: str, field: FieldSpec) -> bool:
+    """Whether the field's columns can be named in these settings."""
+    return len(field.shape) <= 1 and field.size <= MOST_COLUMNS and not image_layout(name, field)
+
+
+def label_spec(output: Output, spec: Spec) -> FieldSpec:
+    """One step of an output's label."""
+    field = spec[output.field]
+    if output.part is None:
+        return field
+    return FieldSpec((*field.shape[:-1], len(range(field.shape[-1])[slice(*output.part)])), field.dtype)
+
+
+def with_codings(
+    outputs: Sequence[Output], inputs: Spec, settings: Settings, spec: Spec
+) -> tuple[tuple[Output, ...], dict[str, Coding]]:
+    """The outputs with their codings and origins, and the codings of the inputs that have rotations."""
+    labels = {it.name: label_spec(it, spec) for it in outputs if not it.kind.discrete}
+    both = inputs | labels
+    angles = _columns("--angles", settings.angles, both)
+    quaternions = _columns("--quaternions", settings.quaternions, both)
+    two_valued = _columns("--two-valued", settings.two_valued, labels, "continuous output")
+    for text, (_, columns) in quaternions.items():
+        if len(columns) != 4:
+            raise StreamtrainError(
+                f"--quaternions: {text} has {len(columns)} columns, and a quaternion has 4"
+            )
+    named = [
+        (name, it) for part in (angles, quaternions, two_valued) for name, own in part.values() for it in own
+    ]
+    for (name, column), count in Counter(named).items():
+        if count > 1:
+            raise StreamtrainError(
+                f"{name}[{column}] is given twice in --angles, --quaternions or --two-valued"
+            )
+
+    def coding(name: str, field: FieldSpec) -> Coding:
+        periods = (
+            (column, ANGLE_PERIODS[settings.angles[text]])
+            for text, (owner, columns) in angles.items()
+            for column in columns
+            if owner == name and column < field.size
+        )
+        starts = (own[0] for owner, own in quaternions.values() if owner == name and own[-1] < field.size)
+        return Coding(field.size, tuple(sorted(periods)), tuple(sorted(starts)))
+
+    relative = _relative_texts(settings, labels)
+    coded = []
+    for output in outputs:
+        if output.name in labels:
+            own = (it for owner, columns in two_valued.values() if owner == output.name for it in columns)
+            found = replace(coding(output.name, labels[output.name]), two_valued=tuple(sorted(own)))
+            output = _coded(output, found, relative.get(output.name, {}), labels, inputs, settings.decode)
+        coded.append(output)
+    found_inputs = {name: coding(name.removeprefix(GOAL_PREFIX), field) for name, field in inputs.items()}
+    return tuple(coded), {name: it for name, it in found_inputs.items() if it.has_rotations}
+
+
+def _columns(
+    flag: str, texts: Iterable[str], fields: Spec, kind: str = "input or continuous output"
+) -> dict[str, tuple[str, range]]:
+    """The field and the columns that each text selects."""
+    found = {}
+    for text in texts:
+        selection = _parsed(flag, text, fields, kind)
+        found[text] = selection.field, _selected(flag, selection, fields)
+    return found
+
+
+def _parsed(flag: str, text: str, names: Collection[str], kind: str) -> Selection:
+    try:
+        return Selection.parse(text, names)
+    except StreamtrainError:
+        raise StreamtrainError(f"{flag}: {unknown(kind, text.rpartition('[')[0] or text, names)}") from None
+
+
+def _selected(flag: str, selection: Selection, fields: Spec) -> range:
+    field = fields[selection.field]
+    if not is_vector(selection.field, field):
+        raise StreamtrainError(
+            f"{flag} takes columns of a vector of up to {MOST_COLUMNS} numbers, but {selection.field} is {field}"
+        )
+    if not (columns := range(field.size)[slice(*selection.part or (None,))]):
+        raise StreamtrainError(f"{flag}: {selection} selects nothing of {selection.field}, which is {field}")
+    return columns
+
+
+def _relative_texts(settings: Settings, labels: Spec) -> dict[str, dict[Selection, str]]:
+    found: dict[str, dict[Selection, str]] = {}
+    for name, text in settings.relative_to.items():
+        selection = _parsed("--relative-to", name, labels, "continuous output")
+        found.setdefault(selection.field, {})[selection] = text
+    return found
+
+
+def _coded(
+    output: Output,
+    coding: Coding,
+    relative: Mapping[Selection, str],
+    labels: Spec,
+    inputs: Spec,
+    decode: bool,
+) -> Output:
+    """Give an output its coding. Without any need for one, the loader subtracts its origin instead."""
+    try:
+        origins = {part: parse_joined(text, inputs) for part, text in relative.items()}
+    except StreamtrainError as error:
+        raise StreamtrainError(f"--relative-to takes an input of the policy: {error}") from None
+    by_column = any(part.part or len(sources) > 1 for part, sources in origins.items())
+    needed = by_column or output.kind.needs_decoder or coding != Coding(coding.size)
+    field = labels[output.name]
+    if not needed and not (decode and field.size <= MOST_COLUMNS and not image_layout(output.field, field)):
+        return replace(output, relative=next((sources[0] for sources in origins.values()), None))
+    if field.size > MOST_COLUMNS or image_layout(output.field, field):
+        raise StreamtrainError(
+            f"output {output} is {field}, but that head takes at most {MOST_COLUMNS} numbers"
+        )
+    pairs = {}
+    for part, sources in origins.items():
+        columns = _selected("--relative-to", part, labels)
+        theirs = [(it.field, column) for it in sources for column in _selected("--relative-to", it, inputs)]
+        if len(theirs) != len(columns):
+            raise StreamtrainError(
+                f"--relative-to: {part} has {len(columns)} columns, but {relative[part]} has {len(theirs)}"
+            )
+        pairs |= dict(zip(columns, theirs, strict=True))
+    for start in coding.quaternions:
+        if 0 < len(pairs.keys() & range(start, start + 4)) < 4:
+            raise StreamtrainError(
+                f"--relative-to must take all of the quaternion {output.name}[{start}:{start + 4}], or none of it"
+            )
+    return replace(output, coding=replace(coding, origins=tuple((at, *pairs[at]) for at in sorted(pairs))))

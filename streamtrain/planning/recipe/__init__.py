@@ -1,0 +1,1 @@
+"""The automatic recipe: rules that choose settings from the training data. It produces nothing but settings."""
