@@ -21,6 +21,7 @@ COMMANDS = {
     "inspect": "show what a dataset holds, and list its problems",
     "fit": "train a policy on episode files",
     "evaluate": "replay a run's policy on recorded episodes, and give a verdict",
+    "compare": "show how runs differ, in their settings and their verdicts",
     "rollout": "measure a policy's success in a Gymnasium environment",
     "export": "convert a policy to LiteRT, ONNX, SavedModel or HDF5, and check it",
     "embed": "precompute a frozen encoder's features for a dataset's images",

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from streamtrain.data.metadata import printable
 from streamtrain.errors import listing
@@ -56,8 +56,8 @@ def checks(verdict: Verdict, most_inputs: int = 4) -> dict[str, str]:
         f", linear regression {verdict.linear_agreement:.2f})" if _known(verdict.linear_agreement) else ")"
     )
     jumps = [
-        _worst_jump("first command", columns, lambda it: (it.first_jump, it.demo_first_jump)),
-        _worst_jump("chunk borders", columns, lambda it: (it.border_jump, it.demo_border_jump)),
+        _jump_line("first command", columns, "first_jump"),
+        _jump_line("chunk borders", columns, "border_jump"),
     ]
     inputs = [
         f"{shortened(name)} {number(it.error_ratio, 2)}x{'' if it.matters else ' (unused)'}"
@@ -74,6 +74,14 @@ def checks(verdict: Verdict, most_inputs: int = 4) -> dict[str, str]:
 
 def worst_first(columns: Sequence[ColumnFigures]) -> list[ColumnFigures]:
     return sorted(columns, key=lambda it: (not it.judged, it.agreement if _known(it.agreement) else math.inf))
+
+
+def worst_jump(columns: Sequence[ColumnFigures], figure: str) -> ColumnFigures | None:
+    """The column whose `first_jump` or `border_jump` exceeds the demos' by most, in spreads."""
+    known = [it for it in columns if _known(getattr(it, figure)) and it.spread > 0]
+    return max(
+        known, key=lambda it: (getattr(it, figure) - getattr(it, f"demo_{figure}")) / it.spread, default=None
+    )
 
 
 def summary(verdict: Verdict, run: RunFolder, height: int | None = None) -> str:
@@ -146,14 +154,10 @@ def _error_table(columns: Sequence[ColumnFigures], shown: int) -> str:
     return aligned([name, *row] for name, row in zip(names, figures, strict=True))
 
 
-def _worst_jump(
-    what: str, columns: Sequence[ColumnFigures], jumps: Callable[[ColumnFigures], tuple[float, float]]
-) -> str:
-    known = [it for it in columns if _known(jumps(it)[0]) and it.spread > 0]
-    if not known:
+def _jump_line(what: str, columns: Sequence[ColumnFigures], figure: str) -> str:
+    if (worst := worst_jump(columns, figure)) is None:
         return ""
-    worst = max(known, key=lambda it: (jumps(it)[0] - jumps(it)[1]) / it.spread)
-    policy, demos = jumps(worst)
+    policy, demos = getattr(worst, figure), getattr(worst, f"demo_{figure}")
     return f"{what}: {with_unit(policy, worst)} in {shortened(worst.name)} (demos {number(demos)})"
 
 

@@ -85,7 +85,7 @@ class StoredRun:
     def judgement(self, split: Split, keys: Sequence[str], name: str) -> Judgement:
         """The verdict on some of a split's episodes. `name` says what they are, as in `Verdict.split`."""
         if self.run.command != "fit":
-            return no_verdict(f"{self.run.command} trains in an environment, so measure it with `rollout`.")
+            return no_verdict(f"{self.run.command} trains in an environment. Measure it with `rollout`.")
         return (
             NO_TWIN if self.run.settings.twin == "none" else guarded(partial(self._judge, split, keys, name))
         )
