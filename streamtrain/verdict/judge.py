@@ -56,7 +56,7 @@ def no_verdict(why: str) -> Judgement:
     return Judgement(Verdict(None, [why]))
 
 
-NO_TWIN = no_verdict("the run has no twin (--twin none), so there is no deployed policy to replay.")
+NO_TWIN = no_verdict("the run has no twin to replay (--twin none).")
 
 
 def guarded(work: Callable[[], Judgement], passed_on: tuple[type[Exception], ...] = ()) -> Judgement:
@@ -181,6 +181,7 @@ class _Bench:
             "sensitivity": nothing
             if offset is None
             else ratio(scorer.error(offset, commands), _OFFSET * space.spread),
+            "early_lead": scorer.early_lead(),
             "varies": scorer.varies,
             "reproduced": scorer.reproduced(commands),
         }

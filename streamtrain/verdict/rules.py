@@ -15,7 +15,7 @@ LEAST_AGREEMENT = 0.15
 LEAST_SHARE_OF_LINEAR, LEAST_SHARE_OF_LINEAR_IF_SAMPLING = 0.6, 0.4
 # At a high rate a step moves less than even a good policy errs, so the agreement is low. Such a policy passes
 # if its error is a small share of the spread, and its commands contain enough of the movement.
-PRECISE, LEAST_REPRODUCED = 0.1, 0.3
+PRECISE, LEAST_REPRODUCED = 0.1, 0.5
 # If episodes differ by this share of the spread, a policy must tell them apart better than this.
 DIFFERENT_EPISODES, LEAST_AGREEMENT_BETWEEN_EPISODES = 0.1, 0.1
 
@@ -36,6 +36,7 @@ class Evidence(ColumnFigures):
 
     samples: bool
     varies: bool
+    early_lead: float
     reproduced: float
     agreement_between_episodes: float
     episodes_apart: float
@@ -125,7 +126,7 @@ def warnings(
 ) -> Iterator[str]:
     """Signs of trouble, the most serious first. Some mean nothing unless the policy has learned."""
     judged = [it for it in columns if it.judged and it.spread > 0]
-    if jumping := [it for it in judged if _is_large(it.first_jump, it.demo_first_jump, it)]:
+    if jumping := [it for it in judged if _is_large(it.first_jump, it.early_lead, it)]:
         worst = max(jumping, key=lambda it: it.first_jump / it.spread)
         yield (
             f"The first command jumps {with_unit(worst.first_jump, worst)} in {shortened(worst.name)}, "

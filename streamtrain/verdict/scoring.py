@@ -1,5 +1,6 @@
 """Measures one output's commands against its labels. Each figure has one entry for each column."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +12,7 @@ _PAIRINGS = 8  # random pairings of steps that the level of chance is averaged o
 _LARGEST_DISTANCE = 20.0  # in spreads, so that one glitch in a label cannot decide the agreement
 _NEGLIGIBLE = 1e-4  # in spreads: rounding, and no movement
 _RANGE_MARGIN = 0.01  # of the range, since a regression to a saturated command misses it on both sides
+_EARLY_STEPS = 3
 _LEAST_PLANS = 20  # to fit one coefficient for each step of a plan
 
 
@@ -92,6 +94,12 @@ class Scorer:
             for it in (commands, self._labels)
         )
         return policy, demos
+
+    def early_lead(self) -> np.ndarray:
+        """How far the demos' commands are from the position, at most, in their first few steps."""
+        demos, target = self.demos, self.target
+        leads = self._space.distance(self._labels, replace(target, period=1).anchors(demos))
+        return np.fmax.reduce([mean(leads[self._valid & (demos.step == step)]) for step in range(_EARLY_STEPS)])
 
     def border_jump(self, commands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How much the command changes where a new chunk begins: the policy's, and the demos'."""
