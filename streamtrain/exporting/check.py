@@ -21,7 +21,7 @@ from streamtrain.models.twin.memory import steps_to_check
 from streamtrain.models.twin.model import player_of
 from streamtrain.models.twin.parity import Played
 from streamtrain.models.twin.reference import expected_actions
-from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, draw_noise, noise_generator
+from streamtrain.runtime.policy import Arrays
 from streamtrain.runtime.signature import Signature
 
 TOLERANCE = 1e-4  # ten times the twin's, since another runtime sums in another order
@@ -52,7 +52,10 @@ class Check:
         try:
             with quietly():
                 policy = runpy.run_path(str(folder / RUNNER))["load_policy"](folder, raw=True)
-            played = [self._played(policy, sequence, seed) for seed, sequence in enumerate(self._sequences)]
+            played = [
+                parity.played_by(policy, self._signature, sequence, seed)
+                for seed, sequence in enumerate(self._sequences)
+            ]
         except Exception as error:  # each runtime raises its own kinds
             raise StreamtrainError(f"the export fails in its runtime: {str(error).strip()[:600]}") from error
         return self._report(played, exact)
@@ -62,17 +65,6 @@ class Check:
         stored = load_model(folder / SEQUENCE_MODEL, **code)
         self._require_match(parity.raw_outputs(stored, self._signature, self._sequences[:1]), played[:1])
         return self._report(played, exact=True)
-
-    def _played(self, policy: Any, sequence: Arrays, seed: int) -> Played:
-        policy.reset(seed)
-        rows = zip(*sequence.values(), strict=True)
-        steps = [policy(dict(zip(sequence, row, strict=True))) for row in rows]
-        rng = noise_generator(seed)
-        noise = [draw_noise(self._signature, rng) for _ in steps]
-        given = sequence | {name: np.concatenate([step[name] for step in noise]) for name in noise[0]}
-        found = {name: np.stack([step[name] for step in steps]) for name in steps[0]}
-        actions = {port.name: found[port.name] for port in self._signature.outputs}
-        return Played(given, {name: found.get(name + RAW_SUFFIX, found[name]) for name in actions}, actions)
 
     def _require_match(self, expected: Sequence[Arrays], played: Sequence[Played]) -> None:
         for raw, episode in zip(expected, played, strict=True):

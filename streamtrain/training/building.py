@@ -25,7 +25,7 @@ from streamtrain.models.layers.pretrained import Pretrained
 from streamtrain.models.network import build_network
 from streamtrain.models.saving import copy_model, load_model
 from streamtrain.models.twin import parity
-from streamtrain.models.twin.model import Twin, derive_twin, reject_training
+from streamtrain.models.twin.model import Player, Twin, derive_twin, player_of, reject_training
 from streamtrain.planning.plan import Plan
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
@@ -54,8 +54,8 @@ class BuiltModel:
     deployed: tuple[keras.Model, Signature]  # with the encoder attached, if it trains on embeddings
     sample: Arrays | None  # real inputs to check a twin on
 
-    def twin(self, untrained: bool = False) -> Twin:
-        return derive_twin(*self.deployed, self.sample, self.own_twin, untrained)
+    def twin(self, untrained: bool = False, player: Callable[[Twin], Player] = player_of) -> Twin:
+        return derive_twin(*self.deployed, self.sample, self.own_twin, untrained, player)
 
     def live_twin(self) -> Twin:
         """A twin that shares the weights being trained, so that rollouts need to trace it only once."""

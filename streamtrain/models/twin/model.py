@@ -188,7 +188,10 @@ class TwinPolicy(Policy):
         return {name: rows.numpy() for name, rows in zip(self._names, actions, strict=True)}, state
 
 
-def player_of(twin: Twin) -> Callable[[Arrays], parity.Played]:
+Player = Callable[[Arrays], parity.Played]
+
+
+def player_of(twin: Twin) -> Player:
     """A function that resets the twin and runs it through a sequence, one step at a time."""
     advance = tf.function(lambda inputs: twin._advance(inputs)[:2], autograph=False)
 
@@ -222,6 +225,7 @@ def derive_twin(
     episode: Arrays | None = None,
     own: keras.Model | None = None,
     untrained: bool = False,
+    player: Callable[[Twin], Player] = player_of,
 ) -> Twin:
     """Make the model's twin, and check it against the model step by step.
 
@@ -230,6 +234,7 @@ def derive_twin(
         own: the user's one-step model, which gets the model's weights. Default: derive one.
         untrained: check with random values in place of all-zero weights, which can hide a fault. The
             returned twin has those values, so discard it.
+        player: makes the function that runs the twin for the check.
     """
     # On the CPU, since a GPU may multiply in less than float32.
     with tf.device("CPU"), parity.randomized_zeros(model) if untrained else nullcontext():
@@ -241,6 +246,6 @@ def derive_twin(
             with parity.blaming_a_layer(model, signature, probes[0]):
                 wrapper = Twin(model, signature)
         twin = copy_model(wrapper)  # so the check covers saving and loading too
-        parity.check(model, signature, probes, player_of(twin), twin.model if own is None else None)
+        parity.check(model, signature, probes, player(twin), twin.model if own is None else None)
         twin.reset_state()
     return twin

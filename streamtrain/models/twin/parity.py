@@ -19,7 +19,7 @@ from streamtrain.models.layers.core import output_scalings
 from streamtrain.models.twin.memory import Memory, steps_to_check
 from streamtrain.models.twin.reference import expected_actions
 from streamtrain.models.twin.stepping import CannotStepError, Stepper
-from streamtrain.runtime.policy import Arrays
+from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, draw_noise, noise_generator
 from streamtrain.runtime.signature import OutputPort, Signature
 
 TOLERANCE = 1e-5  # absolute for values up to 1, and relative for larger ones, like float32's own rounding
@@ -75,6 +75,19 @@ class Played(NamedTuple):
     given: Arrays  # observations and noise
     raw: Arrays
     actions: Arrays
+
+
+def played_by(policy: Any, signature: Signature, sequence: Arrays, seed: int = 0) -> Played:
+    """Run a policy that also gives its raw outputs through a sequence, as a robot would."""
+    policy.reset(seed)
+    rows = zip(*sequence.values(), strict=True)
+    steps = [policy(dict(zip(sequence, row, strict=True))) for row in rows]
+    rng = noise_generator(seed)
+    noise = [draw_noise(signature, rng) for _ in steps]
+    given = sequence | {name: np.concatenate([step[name] for step in noise]) for name in noise[0]}
+    found = {name: np.stack([step[name] for step in steps]) for name in steps[0]}
+    actions = {port.name: found[port.name] for port in signature.outputs}
+    return Played(given, {name: found.get(name + RAW_SUFFIX, found[name]) for name in actions}, actions)
 
 
 class Difference(NamedTuple):
