@@ -40,6 +40,7 @@ SHORTENING_FLAGS = {
     "fit": f"{SMALL_FLAGS} --quick --videos 0 --flow-blocks 1 --flow-steps 2",
     "inspect": "--workers 0",
     "evaluate": "--workers 0",
+    "compare": "--workers 0",
     "embed": "--workers 0",
     "rollout": "--episodes 2 --workers 0",
     "collect": "--episodes 3 --workers 0",
@@ -151,8 +152,9 @@ NEEDS = {
     "scaling": {"demos": CARTPOLE},
     "training": {"demos": ARM | {"actions": (2,)}, "other": CARTPOLE},
     "troubleshooting": {"demos": CARTPOLE},
+    "verdict": {},
 }
-NEED_A_RUN = ("deployment", "models", "rollouts", "training")
+NEED_A_RUN = ("deployment", "models", "rollouts", "training", "verdict")
 
 
 @pytest.fixture(scope="module")
