@@ -18,7 +18,7 @@ from streamtrain.data.reader import Reader
 from streamtrain.envs.action_source import ACTION, ActionSource
 from streamtrain.envs.simulator import EpisodeConfig, Outcome
 from streamtrain.errors import StreamtrainError
-from streamtrain.models.twin.model import Twin, TwinPolicy
+from streamtrain.models.twin.model import TwinPolicy
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.folder import REPLAY, RunFolder
 from streamtrain.runs.record import RunRecord
@@ -166,7 +166,7 @@ class OnlineJob(TrainingJob):
     def captured(self) -> None:
         self.replay.captured()
 
-    def finish(self, run: RunFolder, measure: MeasureStep, twin: Twin | None) -> str:
+    def finish(self, run: RunFolder, measure: MeasureStep, policy: TwinPolicy | None) -> str:
         progress = self.progress
         broken = f"; {progress.broken} ended by simulator errors were left out" if progress.broken else ""
         return (

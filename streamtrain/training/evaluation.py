@@ -11,14 +11,15 @@ import numpy as np
 from streamtrain.data.examples import label_key, reach_key, valid_key
 from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError
-from streamtrain.models.twin.model import Twin, TwinPolicy
+from streamtrain.models.twin.model import TwinPolicy
 from streamtrain.runs import plots
 from streamtrain.settings.definitions import Settings
 from streamtrain.storage.atomic import write_text
 from streamtrain.storage.tables import csv_text
 from streamtrain.stream.feed import Feed
 from streamtrain.training.step import MeasureStep
-from streamtrain.verdict.judge import Candidate, Judgement
+from streamtrain.verdict.judge import Judgement
+from streamtrain.verdict.reference import Candidate
 
 
 @dataclass(frozen=True)
@@ -87,5 +88,5 @@ def _traces(output: str, segments: dict[str, list[np.ndarray]]) -> list[plots.Tr
     return plots.traces_of(Metadata().column_names(output, size), [""] * size, episodes)
 
 
-def candidate_of(twin: Twin, settings: Settings, update: int, checkpoint: str = "final") -> Candidate:
-    return Candidate(TwinPolicy(twin), twin._remembers, settings, update, checkpoint)
+def candidate_of(policy: TwinPolicy, settings: Settings, update: int, checkpoint: str = "final") -> Candidate:
+    return Candidate(policy, policy._twin._remembers, settings, update, checkpoint)

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from streamtrain.data.fields import Spec
-from streamtrain.models.twin.model import Twin
+from streamtrain.models.twin.model import TwinPolicy
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
 from streamtrain.runs.record import RunRecord
@@ -102,5 +102,5 @@ class TrainingJob(ABC):
         """Called when a signal or an error stops the run."""
 
     @abstractmethod
-    def finish(self, run: RunFolder, measure: MeasureStep, twin: Twin | None) -> str:
+    def finish(self, run: RunFolder, measure: MeasureStep, policy: TwinPolicy | None) -> str:
         """Write the last files, and return a sentence that says what was trained on."""

@@ -14,7 +14,7 @@ from streamtrain.data.fields import fields_record
 from streamtrain.errors import EpisodeError, warn
 from streamtrain.formats.embeddings import ENCODER
 from streamtrain.models.compat import all_layers
-from streamtrain.models.twin.model import Twin
+from streamtrain.models.twin.model import Twin, TwinPolicy
 from streamtrain.planning.memory_budget import divide_budget
 from streamtrain.planning.plan import Plan
 from streamtrain.planning.sources import own_loader_name
@@ -154,7 +154,7 @@ class OfflineJob(TrainingJob):
     def stopped(self, run: RunFolder) -> None:
         self._coverage.write(run)
 
-    def finish(self, run: RunFolder, measure: MeasureStep, twin: Twin | None) -> str:
+    def finish(self, run: RunFolder, measure: MeasureStep, policy: TwinPolicy | None) -> str:
         self._feed.release()
         account = self._coverage.summarize(self.progress)
         split = self._plan.validation if self.validates else self._plan.train
@@ -165,19 +165,21 @@ class OfflineJob(TrainingJob):
         feed = self._feed_of(split, sampler, earlier.cache, training=False)
         evaluation = evaluate_fully(measure, feed)
         feed.release()
-        judgement = guarded(partial(self._judge, twin, split), (SignalledError,)) if twin else NO_TWIN
+        judgement = guarded(partial(self._judge, policy, split), (SignalledError,)) if policy else NO_TWIN
         evaluation.write(run.path, split.name, judgement)
         self._coverage.write(run)
         return account
 
-    def _judge(self, twin: Twin, split: Split) -> Judgement:
+    def _judge(self, policy: TwinPolicy, split: Split) -> Judgement:
         plan = self._plan
-        if plan.embeddings:  # that twin takes images, and the episodes hold their features
-            twin = Twin(self._built.model, self._built.signature)
+        if plan.embeddings:  # that policy takes images, and the episodes hold their features
+            policy = TwinPolicy(Twin(self._built.model, self._built.signature))
         episodes, training = (
             Recordings.of_split(self._pool, it, plan.task.embedded) for it in (split, plan.train)
         )
-        return judge(candidate_of(twin, self.settings, self.progress.update), episodes, training, split.name)
+        return judge(
+            candidate_of(policy, self.settings, self.progress.update), episodes, training, split.name
+        )
 
     def _across_workers(self, batch: Batch | None) -> Batch | None:
         """If any worker has rows, all must make the update, so a worker with none gets a blank batch."""

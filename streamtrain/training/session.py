@@ -5,6 +5,7 @@ import json
 import shlex
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -13,7 +14,8 @@ from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.diagram import draw_model
 from streamtrain.models.saving import own_layers, save_model
-from streamtrain.models.twin.model import Twin
+from streamtrain.models.twin import parity
+from streamtrain.models.twin.model import Player, Twin, TwinPolicy
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.display import Display, height_of, labelled
 from streamtrain.runs.folder import RunFolder, versions
@@ -132,10 +134,13 @@ class TrainingSession:
         """Write the final files. The model comes first, so that a later failure cannot lose the training."""
         job, run = self._job, self._run
         _write_model(self._built.model, run / "model.keras")
-        twin = self._built.twin() if self._built.has_twin else None
+        policy = _checked_policy(self._built) if self._built.has_twin else None
+        twin = None if policy is None else policy._twin
         if twin is not None:
             _write_model(twin, run / "twin.keras")
-        account = job.finish(run, self._loop.measure, twin)
+        account = job.finish(run, self._loop.measure, policy)
+        if twin is not None:
+            twin.reset_state()  # a user's own twin keeps the state of the last replay
         over = job.progress.is_over(job.settings)
         run.record |= {
             "status": "finished" if over else "out of time",
@@ -155,13 +160,16 @@ class TrainingSession:
         """The final summary. The verdict gets the lines that the rest leaves of a small terminal."""
         run, verdict = self._run, Verdict.read(self._run.path)
         ending = f"results: {run / 'report.html'}"
-        if twin is not None and not (verdict and verdict.passed is False):
+        if twin is not None:
             own = ", ".join(f"{name!r}: {name}" for name in own_layers(twin))
             objects = f", custom_objects={{{own}}}" if own else ""
-            ending += (
-                "\nthe twin matches the trained model. Load it, or export it for a robot:\n"
-                f"  streamtrain.load_policy({str(run.path)!r}{objects})\n"
-                f"  streamtrain export {shlex.quote(str(run.path))} --format litert --out DIR"
+            load = f"  streamtrain.load_policy({str(run.path)!r}{objects})"
+            export = f"  streamtrain export {shlex.quote(str(run.path))} --format litert --out DIR"
+            has_failed = verdict is not None and verdict.passed is False
+            ending += "\nthe twin matches the trained model. " + (
+                f"Do not run it on a robot. To study it:\n{load}"
+                if has_failed
+                else f"Load it, or export it for a robot:\n{load}\n{export}"
             )
         if verdict is None:
             return f"{account}\n{ending}"
@@ -183,6 +191,18 @@ class TrainingSession:
             )
         if updates := Checkpoints(self._run).updates():
             self._display.say(f"the last checkpoint is at update {updates[-1]}. {self._how_to_resume()}")
+
+
+def _checked_policy(built: BuiltModel) -> TwinPolicy:
+    """Derive the twin, and check it as `load_policy` runs it. The verdict then needs no trace of its own."""
+    policies: list[TwinPolicy] = []
+
+    def player(twin: Twin) -> Player:
+        policies.append(TwinPolicy(twin, raw=True))
+        return partial(parity.played_by, policies[0], twin.signature)
+
+    built.twin(player=player)
+    return policies[0]
 
 
 def _write_model(model: keras.Model, path: Path) -> None:

@@ -8,15 +8,14 @@ import numpy as np
 
 from streamtrain.data.column_roles import two_valued
 from streamtrain.data.examples import label_key
-from streamtrain.data.metadata import metadata_of, printable
+from streamtrain.data.metadata import printable
 from streamtrain.runs.plots import Trace, traces_of
 from streamtrain.runs.verdict import BASELINES, ColumnFigures, InputFigures, Verdict
 from streamtrain.runtime.policy import Arrays, Policy
-from streamtrain.settings.definitions import Settings
 from streamtrain.verdict import rules
-from streamtrain.verdict.baselines import LinearRegression, holding
-from streamtrain.verdict.columns import Space, Target, target_of
+from streamtrain.verdict.columns import Space, Target
 from streamtrain.verdict.demos import MOST_LABEL_COLUMNS, Demos, Limits, Recordings
+from streamtrain.verdict.reference import OFFSET, Candidate, Reference
 from streamtrain.verdict.replay import Variant, replay
 from streamtrain.verdict.rules import Evidence, average
 from streamtrain.verdict.scoring import Scorer, mean, ratio
@@ -24,26 +23,8 @@ from streamtrain.verdict.scoring import Scorer, mean, ratio
 _REPLAYED = Limits(episodes=64, length=2000, steps=12_000)
 _REPLAYED_WITH_CAMERAS = Limits(episodes=32, length=600, steps=3000)
 _REPLAYED_IF_QUICK = Limits(episodes=5, length=50, steps=250)
-_FITTED = Limits(episodes=100, length=2000, steps=40_000)  # the training episodes behind the baselines
-_MOST_FITTED_VALUES = 2_000_000
 _DIAGNOSED_EPISODES = 4  # training episodes that are replayed to find the cause of a failure
-_OFFSET = 0.01  # in spreads: the small change of the state
 _LEAST_ERROR = 1e-3  # in spreads, so that a ratio of errors is finite
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A policy to judge, and what is known of its training.
-
-    Attributes:
-        remembers: it has a history of observations, or a recurrent state.
-    """
-
-    policy: Policy
-    remembers: bool
-    settings: Settings
-    update: int
-    checkpoint: str = "final"
 
 
 @dataclass(frozen=True)
@@ -82,173 +63,104 @@ def judge(candidate: Candidate, episodes: Recordings, training: Recordings | Non
     demos = episodes.demos(limits.choose(episodes.lengths))
     if not any(valid.any() for valid in demos.valid.values()):
         return no_verdict("the episodes have no labelled step.")
-    bench = _Bench(candidate, episodes, demos, training)
-    variants = _variants(episodes, demos, bench.state, limits)
+    reference = Reference(candidate, episodes, demos, training)
+    variants = _variants(episodes, demos, reference.state, limits)
     commands, *changed = replay(candidate.policy, episodes, demos.lengths, variants)
     offset = next((it for it, variant in zip(changed, variants[1:], strict=True) if variant.offsets), None)
-    columns = bench.evidence(demos, commands, offset)
-    scorers = [Scorer(target, demos) for target in bench.targets]
+    columns = reference.evidence(demos, commands, offset)
+    scorers = [Scorer(target, demos) for target in reference.targets]
     inputs = {
         variant.shuffled: _importance(
-            [it for it in scorers if it.target.name in bench.judged], commands, other
+            [it for it in scorers if it.target.name in reference.judged], commands, other
         )
         for variant, other in zip(variants[1:], changed, strict=True)
         if variant.shuffled
     }
     outside = average(
-        float(mean(it.outside(commands[it.target.name], bench.reference).max(axis=1)))
+        float(mean(it.outside(commands[it.target.name], reference.demos).max(axis=1)))
         for it in scorers
-        if training and it.target.name in bench.judged and not it.target.space.discrete
+        if training and it.target.name in reference.judged and not it.target.space.discrete
     )
-    passed, reason, advice = bench.decide(columns, commands, limits, split)
+    passed, reason, advice = (
+        _decline(columns) if split == "train" else _decide(candidate, reference, columns, commands, limits)
+    )
     warnings = list(rules.warnings(columns, inputs, episodes.cameras, outside, bool(passed)))
     if passed and len(demos.lengths) < rules.FEW_EPISODES:
         warnings.append("So few episodes give a rough verdict. Record more, or raise --val-fraction.")
     deciding = [it for group in rules.deciding_groups(columns) for it in group]
     errors = {it.target.name: it.episode_errors(commands[it.target.name]).tolist() for it in scorers}
     verdict = Verdict(
-        passed,
-        [reason] if reason else [],
-        advice,
-        warnings,
-        list(_notes(episodes, demos, training is not None)),
-        candidate.checkpoint,
-        candidate.update,
-        split,
-        len(demos.step),
-        average(it.agreement for it in deciding),
-        average(it.linear_agreement for it in deciding),
-        outside,
-        {target.name: _output_figures(target, columns) for target in bench.targets},
-        inputs,
-        [ColumnFigures(*(getattr(it, part.name) for part in fields(ColumnFigures))) for it in columns],
-        {key: {name: own[place] for name, own in errors.items()} for place, key in enumerate(demos.lengths)},
+        passed=passed,
+        reasons=[reason] if reason else [],
+        advice=advice,
+        warnings=warnings,
+        notes=list(_notes(episodes, demos, training is not None)),
+        checkpoint=candidate.checkpoint,
+        update=candidate.update,
+        split=split,
+        steps=len(demos.step),
+        agreement=average(it.agreement for it in deciding),
+        linear_agreement=average(it.linear_agreement for it in deciding),
+        outside_range=outside,
+        outputs={target.name: _output_figures(target, columns) for target in reference.targets},
+        inputs=inputs,
+        columns=[
+            ColumnFigures(*(getattr(it, part.name) for part in fields(ColumnFigures))) for it in columns
+        ],
+        episodes={
+            key: {name: own[at] for name, own in errors.items()} for at, key in enumerate(demos.lengths)
+        },
     )
     return Judgement(verdict, [trace for it in scorers for trace in _traces(it, commands[it.target.name])])
 
 
-def fitted_lengths(training: Recordings) -> dict[str, int]:
-    """The training episodes that the baselines are fitted on, with the number of steps of each."""
-    steps = min(_FITTED.steps, _MOST_FITTED_VALUES // training.width)
-    return replace(_FITTED, steps=steps).choose(training.lengths)
+def _decide(
+    candidate: Candidate, reference: Reference, columns: Sequence[Evidence], commands: Arrays, limits: Limits
+) -> tuple[bool | None, str, str]:
+    """Whether the policy passes, the reason if not, and the advice."""
+    if not all(np.isfinite(rows).all() for rows in commands.values()):
+        return False, "The policy gives NaN or infinite commands.", "Check the inputs for extreme values."
+    if rules.copies_the_state(columns):
+        example = printable(next(it.output.field for it in reference.targets if it.follows.any()))
+        return (
+            False,
+            "The labels equal the position at the same step, so the policy would stand still.",
+            f"Predict the next position instead, as with --outputs {example}@1.",
+        )
+    if not rules.deciding_groups(columns):
+        return None, "the labels do not vary in these episodes.", ""
+    if (reason := rules.failure(columns)) is None:
+        return True, "", ""
+    is_quick = candidate.settings.quick
+    fits_training = not is_quick and _fits_training(candidate.policy, reference, limits)
+    return (
+        False,
+        reason,
+        rules.advice(columns, fits_training, candidate.update, is_quick, candidate.remembers),
+    )
 
 
-class _Bench:
-    """What a policy is measured against: the roles of the columns, and the baselines."""
+def _decline(columns: Sequence[Evidence]) -> tuple[None, str, str]:
+    """Training episodes cannot show that a policy has learned, but they can show that it has not."""
+    advice = "It does not even match its training episodes. Train longer, and check the labels."
+    return None, "there are no validation episodes to judge it on.", advice if rules.failure(columns) else ""
 
-    def __init__(
-        self, candidate: Candidate, episodes: Recordings, demos: Demos, training: Recordings | None
-    ) -> None:
-        self._candidate = candidate
-        self._training = training
-        self.reference = training.demos(fitted_lengths(training)) if training else demos
-        reference, metadata = self.reference, metadata_of(episodes.reader.loader)
-        self.state = Space.of(reference.sequences(reference.state, reference.step >= 0))
-        ports = candidate.policy.signature.outputs
-        self.targets = [target_of(port, episodes, reference, self.state, metadata) for port in ports]
-        trained = [it for it in self.targets if candidate.settings.loss_weights.get(it.name, 1) > 0]
-        self.judged = [it.name for it in [it for it in trained if it.is_action] or trained]
-        has_inputs = training is not None and reference.state.size > 0
-        self._linear = LinearRegression(reference, self.state, candidate.remembers) if has_inputs else None
 
-    def evidence(self, demos: Demos, commands: Arrays, offset: Arrays | None = None) -> list[Evidence]:
-        """The figures of every column. `offset` has the commands for a slightly changed state."""
-        return [
-            column
-            for target in self.targets
-            for column in self._columns(
-                Scorer(target, demos), commands[target.name], (offset or {}).get(target.name)
-            )
-        ]
-
-    def _columns(self, scorer: Scorer, commands: np.ndarray, offset: np.ndarray | None) -> Iterator[Evidence]:
-        target, demos, space = scorer.target, scorer.demos, scorer.target.space
-        nothing = np.full(len(target.names), np.nan)
-        linear = self._linear.predict(target, demos) if self._linear else None
-        has_range = self._training and not space.discrete
-        figures = {
-            "follows_state": target.follows,
-            "spread": space.spread,
-            "error": scorer.error(commands),
-            "mean": scorer.error(np.broadcast_to(space.centre, commands.shape))
-            if self._training
-            else nothing,
-            "hold": scorer.error(holding(target, demos)),
-            "linear": nothing if linear is None else scorer.error(linear),
-            "agreement": scorer.agreement(commands),
-            "linear_agreement": nothing if linear is None else scorer.agreement(linear),
-            "outside_range": mean(scorer.outside(commands, self.reference)) if has_range else nothing,
-            "sensitivity": nothing
-            if offset is None
-            else ratio(scorer.error(offset, commands), _OFFSET * space.spread),
-            "early_lead": scorer.early_lead(),
-            "varies": scorer.varies,
-            "reproduced": scorer.reproduced(commands),
-        }
-        figures["first_jump"], figures["demo_first_jump"] = scorer.first_jump(commands)
-        figures["border_jump"], figures["demo_border_jump"] = scorer.border_jump(commands)
-        figures["agreement_between_episodes"], figures["episodes_apart"] = scorer.between_episodes(commands)
-        figures["inertia"], figures["added_to_inertia"] = scorer.inertia(commands, self.state)
-        for place, (name, unit) in enumerate(zip(target.names, target.units, strict=True)):
-            yield Evidence(
-                output=target.name,
-                name=name,
-                unit=unit,
-                discrete=space.discrete,
-                judged=target.name in self.judged,
-                samples=target.samples,
-                **{figure: values[place].item() for figure, values in figures.items()},
-            )
-
-    def decide(
-        self, columns: Sequence[Evidence], commands: Arrays, limits: Limits, split: str
-    ) -> tuple[bool | None, str, str]:
-        """Whether the policy passes, the reason if not, and the advice."""
-        candidate = self._candidate
-        if split == "train":
-            return (
-                None,
-                "there are no validation episodes to judge it on.",
-                ""
-                if rules.failure(columns) is None
-                else ("It does not even match its training episodes. Train longer, and check the labels."),
-            )
-        if not all(np.isfinite(rows).all() for rows in commands.values()):
-            return False, "The policy gives NaN or infinite commands.", "Check the inputs for extreme values."
-        if rules.copies_the_state(columns):
-            return (
-                False,
-                "The labels equal the position at the same step, so the policy would stand still.",
-                f"Predict the next position instead, as with --outputs {self._example_output()}@1.",
-            )
-        if not rules.deciding_groups(columns):
-            return None, "the labels do not vary in these episodes.", ""
-        if (reason := rules.failure(columns)) is None:
-            return True, "", ""
-        is_quick = candidate.settings.quick
-        fits_training = not is_quick and self._fits_training(limits)
-        return False, reason, rules.advice(columns, fits_training, candidate.update, is_quick)
-
-    def _example_output(self) -> str:
-        return printable(next(it.output.field for it in self.targets if it.follows.any()))
-
-    def _fits_training(self, limits: Limits) -> bool:
-        if self._training is None:
-            return False
-        lengths = replace(limits, episodes=_DIAGNOSED_EPISODES).choose(self.reference.lengths)
-        (commands,) = replay(self._candidate.policy, self._training, lengths, [Variant(len(lengths))])
-        columns = self.evidence(self._training.demos(lengths), commands)
-        agreement = average(it.agreement for group in rules.deciding_groups(columns) for it in group)
-        return agreement >= 2 * rules.LEAST_AGREEMENT and rules.failure(columns) is None
+def _fits_training(policy: Policy, reference: Reference, limits: Limits) -> bool:
+    if (training := reference.training) is None:
+        return False
+    lengths = replace(limits, episodes=_DIAGNOSED_EPISODES).choose(reference.demos.lengths)
+    (commands,) = replay(policy, training, lengths, [Variant(len(lengths))])
+    return rules.fits_well(reference.evidence(training.demos(lengths), commands))
 
 
 def _variants(episodes: Recordings, demos: Demos, state: Space, limits: Limits) -> list[Variant]:
     """The plain replay, then the changed ones, which together take about as many steps as the limit."""
     reader, total = episodes.reader, len(demos.lengths)
     count = limits.steps // ((len(reader.inputs) + 1) * max(demos.lengths.values()))
-    count = min(total, max(1, count))
+    count = min(total, max(2, count))
     variants = [Variant(total), *(Variant(count, shuffled=name) for name in reader.inputs)]
-    sizes = _OFFSET * state.spread * (demos.state != np.rint(demos.state)).any(axis=0)
+    sizes = OFFSET * state.spread * (demos.state != np.rint(demos.state)).any(axis=0)
     sizes[list(two_valued([demos.state]))] = 0
     signed = sizes * np.random.default_rng(0).choice([-1, 1], (count, len(sizes)))
     offsets = {

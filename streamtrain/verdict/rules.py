@@ -8,26 +8,30 @@ from streamtrain.errors import listing
 from streamtrain.runs.verdict import ColumnFigures, InputFigures
 from streamtrain.runs.verdict_text import number, shortened, with_unit
 
-# Chance is 0. An untrained network stays near it, and a sampling policy on ambiguous demos is at about 0.3.
-LEAST_AGREEMENT = 0.15
+# Chance is 0. Untrained networks stay below 0.1, and a weak sampler on human demos reaches 0.3.
+LEAST_AGREEMENT = 0.2
 # With few inputs, random weights can agree by luck, but hardly as well as a regression that was fitted. A
 # perfect sampler has at least half the agreement of the best single guess, since it adds its own variation.
 LEAST_SHARE_OF_LINEAR, LEAST_SHARE_OF_LINEAR_IF_SAMPLING = 0.6, 0.4
 # At a high rate a step moves less than even a good policy errs, so the agreement is low. Such a policy passes
 # if its error is a small share of the spread, and its commands contain enough of the movement.
 PRECISE, LEAST_REPRODUCED = 0.1, 0.5
-# If episodes differ by this share of the spread, a policy must tell them apart better than this.
-DIFFERENT_EPISODES, LEAST_AGREEMENT_BETWEEN_EPISODES = 0.1, 0.1
+# Scripted demos are so alike that their average motion agrees well. So if episodes differ by this share of
+# the spread, in this share of the columns, a policy must also tell them apart.
+DIFFERENT_EPISODES, DIFFERENT_COLUMNS, LEAST_AGREEMENT_BETWEEN_EPISODES = 0.1, 0.25, 0.1
 
 # The rest only cause warnings.
 MATTERS = 1.05  # the error with an input shuffled, over the error without
 LARGE_JUMP, TIMES_THE_DEMOS = 0.25, 3.0  # in spreads, and over the demos' jump
 OFTEN_OUTSIDE = 0.1
 MOSTLY_INERTIA, LITTLE_ADDED = 0.9, 0.2  # a share of the variance, and a correlation
-# A target position moves about as far as the state does. A velocity is a gain times an error.
-OVERREACTION, OVERREACTION_OF_OTHERS = 5.0, 25.0
+# A target position moves about as far as the state does; with whitened inputs, some move four times as far. A
+# velocity is a gain times an error, so it may move much further.
+OVERREACTION, OVERREACTION_OF_OTHERS = 3.0, 25.0
+CHANCE = 0.05  # the agreement of a single column
 FEW_EPISODES = 3
 FEW_UPDATES = 1000  # after which more training is no longer the first thing to try
+_LIKE_HOLDING = 0.15  # a relative difference of errors, which only chooses the wording
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,14 @@ def copies_the_state(columns: Sequence[Evidence]) -> bool:
 
 def failure(columns: Sequence[Evidence]) -> str | None:
     """Why the policy has not learned, or None if it has."""
-    return next(filter(None, map(_failure_of, deciding_groups(columns))), None)
+    if reason := next(filter(None, map(_failure_of, deciding_groups(columns))), None):
+        return reason
+    varying = [it for it in columns if it.judged and it.varies]
+    different = [it for it in varying if it.episodes_apart > DIFFERENT_EPISODES]
+    between = average(it.agreement_between_episodes for it in different)
+    if len(different) > DIFFERENT_COLUMNS * len(varying) and between < LEAST_AGREEMENT_BETWEEN_EPISODES:
+        return "The policy has not learned what sets the episodes apart: it follows their average motion."
+    return None
 
 
 def _failure_of(group: Sequence[Evidence]) -> str | None:
@@ -80,21 +91,24 @@ def _failure_of(group: Sequence[Evidence]) -> str | None:
     what = "movements" if moves else "commands"
     if not (is_precise and reproduced >= LEAST_REPRODUCED):
         if not agreement >= LEAST_AGREEMENT:
-            if moves and abs(average(it.error / it.hold for it in group if it.hold) - 1) < LEAST_AGREEMENT:
+            if moves and abs(average(it.error / it.hold for it in group if it.hold) - 1) < _LIKE_HOLDING:
                 return "The policy has not learned: it does about as well as holding its position."
             return f"The policy has not learned: its {what} match the demos little better than chance."
         if agreement < share * linear:
             return (
                 f"The policy has not learned enough: linear regression matches the demos' {what} far better."
             )
-    different = [it for it in group if it.episodes_apart > DIFFERENT_EPISODES]
-    between = average(it.agreement_between_episodes for it in different)
-    if len(different) > len(group) / 2 and between < LEAST_AGREEMENT_BETWEEN_EPISODES:
-        return "The policy has not learned what sets the episodes apart: it follows their average motion."
     return None
 
 
-def advice(columns: Sequence[Evidence], fits_training: bool, updates: int, is_quick: bool) -> str:
+def fits_well(columns: Sequence[Evidence]) -> bool:
+    agreement = average(it.agreement for group in deciding_groups(columns) for it in group)
+    return agreement >= 2 * LEAST_AGREEMENT and failure(columns) is None
+
+
+def advice(
+    columns: Sequence[Evidence], fits_training: bool, updates: int, is_quick: bool, remembers: bool
+) -> str:
     """The likely cause of a failure, and the next step."""
     linear = average(it.linear_agreement for group in deciding_groups(columns) for it in group)
     if is_quick:
@@ -104,7 +118,7 @@ def advice(columns: Sequence[Evidence], fits_training: bool, updates: int, is_qu
             "It fits its training episodes, so it has memorised them. Record more demos, and check that "
             "each action belongs to its observation."
         )
-    if linear >= 2 * LEAST_AGREEMENT:
+    if linear >= LEAST_AGREEMENT:
         return (
             f"A linear fit does learn these demos, so {updates:,} update(s) were likely too few, or the "
             "settings unsuitable. Train longer, or with --recipe auto."
@@ -114,7 +128,8 @@ def advice(columns: Sequence[Evidence], fits_training: bool, updates: int, is_qu
     )
     if updates < FEW_UPDATES:
         return f"{updates:,} update(s) are likely too few: train longer. If that fails, check {check}."
-    return f"The inputs do not seem to predict the labels. Check {check}."
+    memory = "" if remembers else " If earlier steps matter, give it --history or --memory."
+    return f"The inputs do not seem to predict the labels. Check {check}.{memory}"
 
 
 def warnings(
@@ -136,13 +151,16 @@ def warnings(
         yield "Many commands are outside the demonstrated range. Limit them on the robot."
     if not has_learned:
         return
+    if nervous := [
+        it for it in judged if it.sensitivity > (OVERREACTION if it.follows_state else OVERREACTION_OF_OTHERS)
+    ]:
+        worst = max(nervous, key=lambda it: it.sensitivity)
+        yield (
+            f"It overreacts: a small change of the state moves {shortened(worst.name)} "
+            f"{number(worst.sensitivity, 2)} times as far, so its own errors may grow. "
+            "Record more varied demos."
+        )
     for group in deciding_groups(columns):
-        gain = average(it.sensitivity for it in group if not it.discrete)
-        if gain > (OVERREACTION if group[0].follows_state else OVERREACTION_OF_OTHERS):
-            yield (
-                f"It overreacts: a small change of the state moves the command {number(gain, 2)} times "
-                "as far, so its own errors may grow. Record more varied demos."
-            )
         inertia, added = (
             average(getattr(it, name) for it in group) for name in ("inertia", "added_to_inertia")
         )
@@ -156,9 +174,7 @@ def warnings(
             f"It ignores {listing(map(shortened, cameras), 2)}: other images do not raise its error. "
             "If the task needs sight, vary the scene more, or give fewer state --inputs."
         )
-    chance = [
-        it.name for it in judged if it.agreement < LEAST_AGREEMENT / 3 and not it.error < PRECISE * it.spread
-    ]
+    chance = [it.name for it in judged if it.agreement < CHANCE and not it.error < PRECISE * it.spread]
     if chance:
         yield f"No better than chance: {listing(map(shortened, chance), 3)}."
     if any(_is_large(it.border_jump / 2, it.demo_border_jump, it) for it in judged):

@@ -99,7 +99,9 @@ class Scorer:
         """How far the demos' commands are from the position, at most, in their first few steps."""
         demos, target = self.demos, self.target
         leads = self._space.distance(self._labels, replace(target, period=1).anchors(demos))
-        return np.fmax.reduce([mean(leads[self._valid & (demos.step == step)]) for step in range(_EARLY_STEPS)])
+        return np.fmax.reduce(
+            [mean(leads[self._valid & (demos.step == step)]) for step in range(_EARLY_STEPS)]
+        )
 
     def border_jump(self, commands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How much the command changes where a new chunk begins: the policy's, and the demos'."""

@@ -29,7 +29,8 @@ from streamtrain.stream.pool import Pool
 from streamtrain.stream.scan import map_episodes, scan
 from streamtrain.training.loading import code_of
 from streamtrain.verdict.demos import Recordings
-from streamtrain.verdict.judge import NO_TWIN, Judgement, fitted_lengths, guarded, judge, no_verdict
+from streamtrain.verdict.judge import NO_TWIN, Judgement, guarded, judge, no_verdict
+from streamtrain.verdict.reference import fitted_lengths
 
 
 class StoredRun:
@@ -92,7 +93,7 @@ class StoredRun:
 
     def _judge(self, split: Split, keys: Sequence[str], name: str) -> Judgement:
         import streamtrain.models  # noqa: F401
-        from streamtrain.models.twin.model import Twin
+        from streamtrain.models.twin.model import Twin, TwinPolicy
         from streamtrain.training.evaluation import candidate_of
         from streamtrain.training.saved_models import stored_twin
 
@@ -105,7 +106,9 @@ class StoredRun:
         weights = self._checkpoint or ("last" if self._weights else "final")
         episodes = Recordings.of_split(self._pool, split, self._embedded)
         episodes.lengths = {key: episodes.lengths[key] for key in keys if key in episodes.lengths}
-        return judge(candidate_of(twin, self.settings, update, weights), episodes, self._training(), name)
+        return judge(
+            candidate_of(TwinPolicy(twin), self.settings, update, weights), episodes, self._training(), name
+        )
 
     def _training(self) -> Recordings | None:
         """Training episodes for the baselines: from this dataset, or else from the run's own."""

@@ -16,6 +16,7 @@ def success_rate(python, run, *flags):
     assert "Try next" in result.stdout and str(run / "report.html") in result.stdout
     outcome = json.loads((run / "demo.json").read_text())
     assert outcome["episodes"] == 100
+    assert json.loads((run / "verdict.json").read_text())["passed"] is (outcome["success_rate"] > 0.5)
     return outcome["success_rate"]
 
 

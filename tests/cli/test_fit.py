@@ -109,6 +109,7 @@ def test_evaluate_on_the_validation_split_and_on_another_folder(python, trained,
         ("fit --resume --run-dir gone", "gone is not a run folder: it does not exist"),
         ("collect --env CartPole-v1 --out x --episodes 1 --noise 30 --workers 0", "at most 1, not 30"),
         ("evaluate data", "not a run folder"),
+        ("compare old data", "not a run folder"),
         ("fitt", "Did you mean fit"),
     ],
 )
@@ -126,7 +127,7 @@ def test_bad_input_is_one_message_with_no_tensorflow_and_no_run_folder(tmp_path,
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.parametrize("command", [[], ["fit"], ["evaluate"], ["inspect"], ["demo"]])
+@pytest.mark.parametrize("command", [[], ["fit"], ["evaluate"], ["compare"], ["inspect"], ["demo"]])
 def test_help_does_not_import_tensorflow(tmp_path, command):
     result = run_without_tensorflow(tmp_path, [*command, "--help"])
     assert (result.returncode, result.stderr) == (0, "")

@@ -1,3 +1,5 @@
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -78,6 +80,8 @@ def test_a_model_that_cannot_be_stepped_is_rejected_before_training_unless_opted
         fit(EPISODES, around(layer()), run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
     run = fit(EPISODES, around(layer()), twin=False).run_dir
+    verdict = json.loads((run / "verdict.json").read_text())
+    assert verdict["passed"] is None and "no twin" in verdict["reasons"][0]
     assert (run / "model.keras").exists()
     with pytest.raises(st.StreamtrainError, match="--twin none"):
         st.load_policy(run)
@@ -109,6 +113,7 @@ def test_a_custom_twin_gets_the_weights_and_the_same_check(fit):
     with pytest.raises(st.StreamtrainError, match="your twin does not match"):
         fit(EPISODES, model, twin=twin("tanh"))
     trainer = fit(EPISODES, model, twin=twin(None), epochs=3)
+    assert json.loads((trainer.run_dir / "verdict.json").read_text())["columns"], "the own twin is replayed"
     policy = st.load_policy(trainer.run_dir)
     for episode in EPISODES:
         expected = trainer.model(episode["observation"][None])[0]

@@ -93,7 +93,7 @@ def test_the_summary_fits_a_terminal_and_suggests_an_export_only_after_a_pass(ru
         assert ("export" in words) == ("cannot prove success on a robot" in words) == passed
         assert ("has not learned" in words) == ("Train longer" in words) == (not passed)
         assert "the final weights" in words and " of 15 " in words
-    assert "also kept: 100" in printed["trained"]
+    assert "Do not run it on a robot" in printed["untrained"] and "also kept: 100" in printed["trained"]
 
 
 @pytest.mark.usefixtures("real_plots")

@@ -12,7 +12,8 @@ from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 from streamtrain.settings.definitions import Settings
 from streamtrain.stream.pool import Pool
 from streamtrain.verdict.demos import Recordings
-from streamtrain.verdict.judge import Candidate, judge
+from streamtrain.verdict.judge import judge
+from streamtrain.verdict.reference import Candidate
 from tests.episodes import InMemory
 
 GAIN = 0.03
