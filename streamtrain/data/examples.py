@@ -1,6 +1,7 @@
 """The inputs and labels that a model is trained on, made from an episode's fields."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -78,7 +79,7 @@ class ExampleReader(Reader):
     def with_stored_labels(self) -> "ExampleReader":
         """A reader of the same inputs and steps, whose labels are neither chunked nor relative."""
         inputs = self.inputs[: len(self.inputs) - len(self._goals)]
-        outputs = [Output(it.name, it.field, it.part, it.shift, it.head) for it in self.outputs]
+        outputs = [replace(it, chunk=0, relative=None) for it in self.outputs]
         reader = ExampleReader(
             self.loader, self.source_spec, inputs, outputs, self.no_loss, self._goals, self._random_goals
         )

@@ -20,7 +20,7 @@ def holding(target: Target, demos: Demos) -> np.ndarray:
 
 
 class LinearRegression:
-    """Ridge regression from the state at each plan to the commands until the next.
+    """Ridge regression from the state at each plan to the commands until the next, within their range.
 
     Args:
         state: the geometry of the state.
@@ -57,9 +57,10 @@ class LinearRegression:
         largest = np.abs(without_outliers(space.difference(labels[rows], space.centre))).max(axis=0)
         for ahead in range(target.period):
             later = labels[labelled[np.minimum(rows + ahead, ends)]]
-            weights = inverse @ (inputs.T @ space.difference(later, origins).clip(-2 * largest, 2 * largest))
+            movement = space.difference(later, origins).clip(-2 * largest, 2 * largest)
             due = np.flatnonzero(demos.step % target.period == ahead)
-            predicted[due] += features[due - ahead] @ weights
+            fitted = features[due - ahead] @ (inverse @ (inputs.T @ movement))
+            predicted[due] += fitted.clip(movement.min(axis=0), movement.max(axis=0))
         return predicted
 
     def _changes(self, demos: Demos) -> np.ndarray:

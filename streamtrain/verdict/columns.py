@@ -6,7 +6,7 @@ import numpy as np
 
 from streamtrain.data import column_roles
 from streamtrain.data.defaults import role
-from streamtrain.data.examples import GOAL_PREFIX, label_key
+from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.fields import Output
 from streamtrain.data.metadata import Metadata, printable
 from streamtrain.data.selection import Selection
@@ -116,7 +116,8 @@ def target_of(
     labels = demos.sequences(demos.labels[port.name], valid)
     field = reader.source_spec[output.field]
     places = Selection(output.field, output.part).take(np.arange(field.size).reshape(1, *field.shape)).ravel()
-    places = places[judged_columns(len(places))]
+    size = len(places)
+    places = places[judged_columns(size)]
     names, units = (
         [texts[place] for place in places]
         for texts in (
@@ -129,12 +130,8 @@ def target_of(
         states = demos.sequences(demos.state[:, candidates], valid)
         for column, other in column_roles.followed_columns(labels, states, names, state_names).items():
             followed[column] = candidates[other]
-    if port.relative:
-        origin = Selection.parse(port.relative, reader.inputs)
-        if (columns := recordings.state_columns.get(origin.field)) is not None:
-            numbers = np.arange(columns.start, columns.stop).reshape(1, *reader.spec[origin.field].shape)
-            size = reader.spec[label_key(port.name)].size
-            followed = np.where(followed < 0, origin.take(numbers).ravel()[judged_columns(size)], followed)
+    for column, origin in _given_origins(port, recordings).items():
+        followed[(judged_columns(size) == column) & (followed < 0)] = origin
     if sum(other.field == output.field for other in reader.outputs) > 1 and output.name != output.field:
         names = [printable(output.name) + (f": {name}" if len(names) > 1 else "") for name in names]
     return Target(
@@ -146,6 +143,17 @@ def target_of(
         Space.of(labels, discrete),
         followed,
     )
+
+
+def _given_origins(port: OutputPort, recordings: Recordings) -> dict[int, int]:
+    """The state column that the settings make each column relative to, however far apart the two are."""
+    reader, known = recordings.reader, recordings.state_columns
+    if port.relative and (origin := Selection.parse(port.relative, reader.inputs)).field in known:
+        numbers = np.r_[known[origin.field]].reshape(1, *reader.spec[origin.field].shape)
+        return dict(enumerate(origin.take(numbers).ravel().tolist()))
+    coding = next(output.coding for output in reader.outputs if output.name == port.name)
+    origins = coding.origins if coding else ()
+    return {column: known[field].start + other for column, field, other in origins if field in known}
 
 
 def _positions(

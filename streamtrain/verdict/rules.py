@@ -19,12 +19,15 @@ PRECISE, LEAST_REPRODUCED = 0.1, 0.5
 # Scripted demos are so alike that their average motion agrees well. So if episodes differ by this share of
 # the spread, in this share of the columns, a policy must also tell them apart.
 DIFFERENT_EPISODES, DIFFERENT_COLUMNS, LEAST_AGREEMENT_BETWEEN_EPISODES = 0.1, 0.25, 0.1
+# A policy continues its last motion if that explains this share of its movement's variance, and the rest has
+# less than this correlation with the demos. That causes a warning. It fails if the policy also does not sample
+# and errs this much more than linear regression, since it has then learned nothing beyond a line.
+MOSTLY_INERTIA, LITTLE_ADDED, WORSE_THAN_LINEAR = 0.8, 0.5, 1.15
 
 # The rest only cause warnings.
 MATTERS = 1.05  # the error with an input shuffled, over the error without
 LARGE_JUMP, TIMES_THE_DEMOS = 0.25, 3.0  # in spreads, and over the demos' jump
 OFTEN_OUTSIDE = 0.1
-MOSTLY_INERTIA, LITTLE_ADDED = 0.9, 0.2  # a share of the variance, and a correlation
 # A target position moves about as far as the state does; with whitened inputs, some move four times as far. A
 # velocity is a gain times an error, so it may move much further.
 OVERREACTION, OVERREACTION_OF_OTHERS = 3.0, 25.0
@@ -32,6 +35,8 @@ CHANCE = 0.05  # the agreement of a single column
 FEW_EPISODES = 3
 FEW_UPDATES = 1000  # after which more training is no longer the first thing to try
 _LIKE_HOLDING = 0.15  # a relative difference of errors, which only chooses the wording
+
+_ONLY_CONTINUES = "The policy mostly continues its last motion, and less accurately than linear regression."
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,15 @@ def _failure_of(group: Sequence[Evidence]) -> str | None:
             return (
                 f"The policy has not learned enough: linear regression matches the demos' {what} far better."
             )
+    is_worse = average(it.error / it.linear for it in group if it.linear) > WORSE_THAN_LINEAR
+    if is_worse and not samples and _continues_its_motion(group):
+        return _ONLY_CONTINUES
     return None
+
+
+def _continues_its_motion(group: Sequence[Evidence]) -> bool:
+    inertia, added = (average(getattr(it, name) for it in group) for name in ("inertia", "added_to_inertia"))
+    return inertia > MOSTLY_INERTIA and added < LITTLE_ADDED
 
 
 def fits_well(columns: Sequence[Evidence]) -> bool:
@@ -113,6 +126,8 @@ def advice(
     linear = average(it.linear_agreement for group in deciding_groups(columns) for it in group)
     if is_quick:
         return "A --quick run only tests the set-up. Train without that flag."
+    if failure(columns) == _ONLY_CONTINUES:
+        return "It may never start or turn. Predict further ahead with --chunk, or train with --recipe auto."
     if fits_training:
         return (
             "It fits its training episodes, so it has memorised them. Record more demos, and check that "
@@ -160,15 +175,8 @@ def warnings(
             f"{number(worst.sensitivity, 2)} times as far, so its own errors may grow. "
             "Record more varied demos."
         )
-    for group in deciding_groups(columns):
-        inertia, added = (
-            average(getattr(it, name) for it in group) for name in ("inertia", "added_to_inertia")
-        )
-        if inertia > MOSTLY_INERTIA and added < LITTLE_ADDED:
-            yield (
-                "It mostly continues its last motion, so it may never start or turn. Try a longer --chunk, "
-                "or --history 1 with --memory none."
-            )
+    if any(map(_continues_its_motion, deciding_groups(columns))):
+        yield "It mostly continues its last motion, so it may never start or turn. Try a longer --chunk."
     if cameras and not any(inputs[name].matters for name in cameras):
         yield (
             f"It ignores {listing(map(shortened, cameras), 2)}: other images do not raise its error. "

@@ -121,16 +121,26 @@ def warning_of(episodes, plan, **options):
     return warning
 
 
-def test_a_policy_that_continues_its_last_motion_is_warned_of():
+def test_continuing_the_last_motion_is_a_warning_and_doing_it_badly_a_failure():
     rng = np.random.default_rng(0)
     episodes = reaching(length=200)
     for episode in episodes:  # a second motion that the last one does not foretell
         path = episode["position"] + np.cumsum(np.cumsum(rng.normal(scale=0.002, size=(200, 2)), 0), 0)
         episode |= {"position": path[:-1], "target": episode["target"][1:], "action": path[1:]}
-    warning = warning_of(
-        episodes, lambda now, before: 2 * now["position"] - before["position"], remembers=True
-    )
-    assert "continues its last motion" in warning
+
+    def continuing(share):
+        return lambda now, before: now["position"] + share * (now["position"] - before["position"])
+
+    assert "continues its last motion" in warning_of(episodes, continuing(1), remembers=True)
+    verdict, _ = judged(episodes, continuing(0.8), remembers=True)
+    assert verdict.passed is False and "continues its last motion" in verdict.reasons[0]
+    assert "--chunk" in verdict.advice
+
+
+def test_holding_fails_if_the_settings_name_a_position_that_lags_far_behind():
+    episodes = [episode | {"action": (episode["position"] + episode["target"]) / 2} for episode in reaching()]
+    verdict, _ = judged(episodes, lambda now, _: now["position"], relative="position")
+    assert verdict.passed is False and "holding its position" in verdict.reasons[0]
 
 
 def test_a_policy_that_overreacts_is_warned_of():
