@@ -1,14 +1,14 @@
-"""Draw the README's image: a run of `pusht.py --out DIR` on the first three test seeds, however they end.
+"""Draw the README's image: a run of `recipe.py --out DIR` on the first three test seeds, however they end.
 
-python benchmarks/pusht_picture.py DIR/flow-0 docs/pusht.png
+python benchmarks/pusht_picture.py DIR/pusht-0 docs/pusht.png
 """
 
 import argparse
 from typing import Any
 
 import numpy as np
+from harness.simulators import push_t
 from matplotlib.figure import Figure
-from pusht import make_env
 
 import streamtrain as st
 from streamtrain.workflows.rollout import DEFAULT_SEED
@@ -18,12 +18,12 @@ EPISODES, FRAMES = 3, 8
 
 def frames_until_best(policy: Any, seed: int) -> tuple[list[np.ndarray], float]:
     """Run one episode. Return its frames up to the best reward, and that reward."""
-    env = make_env()
+    env = push_t()
     observation, _ = env.reset(seed=seed)
-    policy.reset(seed)
+    policy.reset()
     frames, rewards, over = [env.render()[::4, ::4].copy()], [], False
     while not over:
-        observation, reward, terminated, truncated, _ = env.step(policy({"features": observation})["action"])
+        observation, reward, terminated, truncated, _ = env.step(policy(observation)["action"])
         frames.append(env.render()[::4, ::4].copy())
         rewards.append(reward)
         over = terminated or truncated

@@ -1,13 +1,8 @@
-"""Shared code of the simulator benchmarks: flags, scripted demos, one run per seed, and the results table."""
+"""Shared code of the simulator benchmarks: their flags, and the recording of scripted demos."""
 
 import argparse
 import importlib.util
-import json
-import statistics
-import sys
-import tempfile
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +10,6 @@ import numpy as np
 
 import streamtrain as st
 from streamtrain.envs.writer import episode_files
-from streamtrain.runs.display import aligned
-from streamtrain.settings.config_file import read_config
-
-Result = dict[str, Any]
-
-
-def parser_with_setups(
-    description: str | None, setups: Mapping[str, object], default: list[str]
-) -> argparse.ArgumentParser:
-    parser = study_parser(description)
-    parser.add_argument("--setups", nargs="+", choices=list(setups), default=default, help="recipes to train")
-    return parser
 
 
 def study_parser(description: str | None) -> argparse.ArgumentParser:
@@ -76,48 +59,3 @@ def record_demos(
             observation, reward, terminated, truncated, info = env.step(action)
             over = bool(writer.step(label, observation, reward, terminated, truncated or info.get("success")))
     return folder
-
-
-class Study:
-    """Trains one run per seed, and rolls out its final weights on seeds that no demo used."""
-
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments = arguments
-        self._scratch = tempfile.TemporaryDirectory(prefix="streamtrain-")
-        self.folder = arguments.out or Path(self._scratch.name)
-        self.results: dict[str, Result] = {}
-
-    def run(self, name: str, data: Any, recipe: Mapping[str, Any], env: Any, **rollout_options: Any) -> None:
-        arguments, runs = self._arguments, []
-        settings = {**recipe, **(read_config(arguments.config) if arguments.config else {})}
-        for seed in range(arguments.seeds):
-            began = time.perf_counter()
-            run = st.Trainer(
-                data, run_dir=self.folder / f"{name}-{seed}", seed=seed, quiet=True, **settings
-            ).fit()
-            seconds = time.perf_counter() - began
-            found = st.rollout(
-                run, env, episodes=arguments.episodes, seed=arguments.first_seed, **rollout_options
-            )
-            best = statistics.mean(outcome["best_reward"] or 0 for outcome in found["outcomes"])
-            runs.append({"success": found["success_rate"], "best_reward": best, "training_seconds": seconds})
-            print(f"{name}, seed {seed}: {runs[-1]}", file=sys.stderr, flush=True)
-        means = {key: statistics.mean(run[key] for run in runs) for key in runs[0]}
-        self.results[name] = {**means, "runs": runs}
-
-    def report(self, measure: str) -> None:
-        """Print the results. In the JSON, `score` is the first set-up's `measure`, averaged over seeds."""
-        score = next(iter(self.results.values()))[measure]
-        if self._arguments.json:
-            print(json.dumps({"score": score, "measure": measure, "setups": self.results}, indent=2))
-            return
-        rows = [
-            (
-                name,
-                f"{result[measure]:.3f}",
-                " ".join(f"{run[measure]:.3f}" for run in result["runs"]),
-                f"{result['training_seconds']:.0f} s",
-            )
-            for name, result in self.results.items()
-        ]
-        print(aligned([("set-up", measure, "by seed", "training"), *rows]))

@@ -20,7 +20,7 @@ from streamtrain.workflows.collect import collect
 from streamtrain.workflows.rollout import rollout
 
 # The noise matters: clean demos never show a recovery, so a policy cloned from them drops the pole.
-_DEMOS: dict[str, Any] = {"episodes": 200, "horizon": 200, "noise": 0.3}
+DEMOS: dict[str, Any] = {"episodes": 200, "horizon": 200, "noise": 0.3}
 _TEST_EPISODES = 100
 RECIPE: dict[str, Any] = {
     "memory": "gru",
@@ -51,8 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
     folder.check_unused()
     demos = RunFolder(f"{folder.path.absolute()}-episodes")
     demos.check_unused()
-    collect(cartpole.make_env, demos.path, expert=cartpole.expert, workers=values.get("workers"), **_DEMOS)
-    print(f"recorded {_DEMOS['episodes']} CartPole demos, with the velocities hidden\n", flush=True)
+    collect(cartpole.make_env, demos.path, expert=cartpole.expert, workers=values.get("workers"), **DEMOS)
+    print(f"recorded {DEMOS['episodes']} CartPole demos, with the velocities hidden\n", flush=True)
     Trainer(demos.path, run_dir=folder.path, **values).fit()
     result = rollout(
         folder.path,

@@ -90,7 +90,9 @@ def choose_length(draft: Draft, is_ambiguous: bool) -> None:
 
 def _time_allowed(draft: Draft) -> float:
     each, most = (
-        (_SECONDS_PER_FRAME, _MOST_SECONDS_WITH_CAMERAS) if draft.cameras else (_SECONDS_PER_STEP, _MOST_SECONDS)
+        (_SECONDS_PER_FRAME, _MOST_SECONDS_WITH_CAMERAS)
+        if draft.cameras
+        else (_SECONDS_PER_STEP, _MOST_SECONDS)
     )
     return min(max(each * draft.steps, _LEAST_SECONDS), most)
 

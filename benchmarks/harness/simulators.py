@@ -1,0 +1,71 @@
+"""The environments of `recipe.py`. Each observation has the field names that the task's demos have."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+
+def push_t(render_mode: str | None = "rgb_array") -> Any:
+    import gym_pusht  # noqa: F401  (registers the id)
+    import gymnasium
+
+    env = gymnasium.make("gym_pusht/PushT-v0", obs_type="state", render_mode=render_mode)
+    return gymnasium.wrappers.TransformObservation(env, lambda state: {"state": state}, None)
+
+
+def push_t_pixels() -> Any:
+    import gym_pusht  # noqa: F401
+    import gymnasium
+
+    env = gymnasium.make("gym_pusht/PushT-v0", obs_type="pixels_agent_pos")
+    return gymnasium.wrappers.TransformObservation(
+        env, lambda seen: {"img": seen["pixels"], "pusher": seen["agent_pos"]}, None
+    )
+
+
+def aloha_cube() -> Any:
+    """gym-aloha's cube transfer from state. It would otherwise draw three cameras at every step."""
+    os.environ.setdefault("MUJOCO_GL", "disable")
+    import gymnasium
+    from gym_aloha.env import AlohaEnv
+
+    env = AlohaEnv("transfer_cube", obs_type="pixels_agent_pos")
+    physics = env._env.physics
+    physics.render = lambda **_: np.zeros(0)
+
+    def state(seen: Any) -> dict[str, np.ndarray]:
+        return {"qpos": seen["agent_pos"], "env_state": physics.data.qpos[16:].copy()}
+
+    return gymnasium.wrappers.TransformObservation(gymnasium.wrappers.TimeLimit(env, 400), state, None)
+
+
+def meta_world(task: str) -> Any:
+    """A task whose seed places the objects and the goal. Meta-World's own ids repeat 50 layouts."""
+    import gymnasium
+    from metaworld.env_dict import ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE
+
+    class Seeded(gymnasium.Wrapper):
+        def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+            self.env.seed(seed)
+            return self.env.reset()
+
+    env = ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{task}-v3-goal-observable"](seed=0)
+    env._freeze_rand_vec, env.seeded_rand_vec = False, True
+    return Seeded(env)
+
+
+def minigrid_memory() -> Any:
+    import gymnasium
+
+    return gymnasium.make("minigrid:MiniGrid-MemoryS13-v0")
+
+
+def door_key_pixels() -> Any:
+    """MiniGrid-DoorKey-8x8 from the agent's own view."""
+    import gymnasium
+
+    env = gymnasium.make("minigrid:MiniGrid-DoorKey-8x8-v0")
+    return gymnasium.wrappers.TransformObservation(
+        env, lambda _: {"pixels": env.unwrapped.get_frame(tile_size=8, agent_pov=True)}, None
+    )
