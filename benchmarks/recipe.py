@@ -129,7 +129,7 @@ def train_and_roll_out(task: Task, demos: Path, run: Path, seed: int, arguments:
     seconds = time.perf_counter() - began
     found = st.rollout(run, task.env, episodes=arguments.episodes, seed=arguments.first_seed, **task.rollout)
     score = statistics.mean(outcome["best_reward"] or 0 for outcome in found["outcomes"])
-    verdict = json.loads((run / "run.json").read_bytes())["verdict"]["passed"]
+    verdict = json.loads((run / "verdict.json").read_bytes())["passed"]
     result = {"success": found["success_rate"], "seconds": seconds, "verdict": verdict}
     return result | ({"score": score} if task.scored else {})
 

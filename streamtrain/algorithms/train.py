@@ -21,7 +21,7 @@ from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError
 from streamtrain.planning.resume import check_changes, is_finished
 from streamtrain.planning.rollouts import check_rollouts
-from streamtrain.planning.sources import open_source
+from streamtrain.planning.sources import open_source, with_column_indices
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.display import Display, aligned, labelled
 from streamtrain.runs.folder import RunFolder
@@ -96,6 +96,7 @@ def learn(
     helper = _helper(algorithm, helper or getattr(options, algorithm.helper, None), resumed)
     if dataset is not None or settings.episodes_dir or settings.loader:
         dataset = open_source(settings, dataset)
+        settings = with_column_indices(settings, dataset)
     run = RunFolder(run_dir) if run_dir else RunFolder.named_after(f"{algorithm.name}-{factories[0].name}")
     display = Display(quiet)
     with start_up(run, settings, bool(resumed), display) as startup, ExitStack() as stack:

@@ -22,16 +22,7 @@ from streamtrain.workflows.rollout import rollout
 # The noise matters: clean demos never show a recovery, so a policy cloned from them drops the pole.
 DEMOS: dict[str, Any] = {"episodes": 200, "horizon": 200, "noise": 0.3}
 _TEST_EPISODES = 100
-RECIPE: dict[str, Any] = {
-    "memory": "gru",
-    "units": 32,
-    "dense": 32,
-    "window": 50,
-    "batch_size": 32,
-    "epochs": 40,
-    "learning_rate": 0.01,
-    "schedule": "cosine",
-}
+_EFFORT = 0.25  # this task needs no more, and the demo should be quick
 
 
 def add_flags(parser: Parser) -> None:
@@ -45,7 +36,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    values = RECIPE | given_settings(arguments)
+    values = {"effort": _EFFORT} | given_settings(arguments)
     Settings.from_values(values)
     folder = RunFolder(arguments.run_dir) if arguments.run_dir else RunFolder.named_after("demo")
     folder.check_unused()

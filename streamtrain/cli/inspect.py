@@ -50,7 +50,9 @@ def _text(found: dict[str, Any]) -> str:
         f", {found['steps']:,} steps; length {lengths['min']} to {lengths['max']}, "
         f"median {lengths['median']:g}"
     )
-    uses = [f"{part}: {' '.join(fit[part])}" for part in ("inputs", "outputs") if part in fit]
+    recipe = fit.get("recipe") or {"settings": {}, "reasons": []}
+    chosen = fit | recipe["settings"]
+    uses = [f"{part}: {' '.join(chosen[part])}" for part in ("inputs", "outputs") if part in fit]
     if "split" in fit:
         uses.append(f"{fit['train']} to train on, {fit['held_out']} for validation; {fit['split']}")
     uses += [*fit.get("notes", ()), *([f"would stop: {fit['error']}"] if "error" in fit else ())]
@@ -65,6 +67,7 @@ def _text(found: dict[str, Any]) -> str:
         "splits": ", ".join(f"{name} {count}" for name, count in found["splits"].items()),
         "fields": aligned(_field(name, field) for name, field in found["fields"].items()),
         "fit": "\n".join(uses),
+        "recipe": "\n".join(recipe["reasons"]),
         "idle": idle if found["idle_share"] else "",
         "remarks": _problems(
             [problem for problem in found["problems"] if not problem["unusable"]], _MOST_REMARKS

@@ -1,4 +1,4 @@
-"""How the columns of a vector are presented to the network: as angles, quaternions, classes or differences."""
+"""How a vector's columns are presented to the network: as angles, quaternions, classes or differences."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,7 @@
 """Means and standard deviations that stay accurate for any dtype and magnitude."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -61,8 +62,15 @@ class Moments:
         glitched = ((own["low"] < low) & (own["low"] < others.low)) | (
             (own["high"] > high) & (own["high"] > others.high)
         )
-        new = {name: np.where(glitched, getattr(others, name), own[name]).reshape(shape) for name in names}
-        return replace(self, **new)
+        mean, std, low, high = (
+            np.where(glitched, getattr(others, it), own[it]).reshape(shape) for it in names
+        )
+        return Moments(self.count, mean, std, low, high, self.whole)
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Moments":
+        """A copy with each array indexed or rearranged by `function`."""
+        mean, std, low, high = map(function, (self.mean, self.std, self.low, self.high))
+        return Moments(self.count, mean, std, low, high, self.whole)
 
     @property
     def magnitude(self) -> np.ndarray:

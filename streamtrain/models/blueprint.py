@@ -14,7 +14,7 @@ from streamtrain.data.task import Task, method_for, warn_of_constant_columns
 from streamtrain.errors import StreamtrainError
 from streamtrain.models import scaling
 from streamtrain.models.heads.base import HeadBuilder, head_class
-from streamtrain.models.heads.decoder import build_decoded
+from streamtrain.models.heads.decoded import build_decoded
 from streamtrain.models.layers.augmentation import Augment
 from streamtrain.models.layers.core import Ids, Normalize, PerStep, Picture, StepShape
 from streamtrain.models.layers.pretrained import load_encoder

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 
 from streamtrain.models.blueprint import CAMERA_FEATURES, Blueprint, cameras, whitening
@@ -36,7 +37,20 @@ def build_network(blueprint: Blueprint) -> keras.Model:
             name = blueprint.layer_name(settings.memory)
             layer = _MEMORIES[settings.memory](settings.units, return_sequences=True, name=name)
         features = layer(features)
+        if settings.memory_span and settings.memory != "none":
+            _start_remembering(layer, settings.memory_span)
     return blueprint.model(features)
+
+
+def _start_remembering(layer: Any, span: int) -> None:
+    """Bias the gates so that units keep their state for 1 to `span` steps (Tallec and Ollivier, 2018)."""
+    bias, units = layer.cell.bias.numpy(), layer.units
+    keeping = np.log(np.linspace(1, span, units))
+    if isinstance(layer, layers.GRU):
+        bias[0, :units] = keeping
+    else:
+        bias[: 2 * units] = np.concatenate([-keeping, keeping])
+    layer.cell.bias.assign(bias)
 
 
 def _joined(blueprint: Blueprint, name: str, parts: list[Any]) -> Any:

@@ -18,7 +18,7 @@ _FLOAT32_REACH = 1e3  # float32 is too coarse for a mean more than this many sta
 def normalizer(
     moments: Moments, method: str, name: str, precision: str | None = None, coding: Coding | None = None
 ) -> Normalize:
-    """The layer that scales an input. With a `coding`, it gives angles in radians and quaternions unchanged."""
+    """The layer that scales an input. Given a `coding`, angles become radians and quaternions are kept."""
     centre, spread = _centre_and_spread(moments, method)
     gain = np.divide(1.0, spread, out=np.zeros(np.shape(spread)), where=spread > 0)
     seen = np.maximum(moments.high - centre, centre - moments.low) * gain

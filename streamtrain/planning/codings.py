@@ -94,7 +94,7 @@ def _selected(flag: str, selection: Selection, fields: Spec) -> range:
     field = fields[selection.field]
     if not is_vector(selection.field, field):
         raise StreamtrainError(
-            f"{flag} takes columns of a vector of up to {MOST_COLUMNS} numbers, but {selection.field} is {field}"
+            f"{flag} needs a vector of up to {MOST_COLUMNS} numbers, but {selection.field} is {field}"
         )
     if not (columns := range(field.size)[slice(*selection.part or (None,))]):
         raise StreamtrainError(f"{flag}: {selection} selects nothing of {selection.field}, which is {field}")
@@ -128,10 +128,8 @@ def _coded(
     if not needed and not (decode and field.size <= MOST_COLUMNS and not image_layout(output.field, field)):
         return replace(output, relative=next((sources[0] for sources in origins.values()), None))
     if field.size > MOST_COLUMNS or image_layout(output.field, field):
-        raise StreamtrainError(
-            f"output {output} is {field}, but that head takes at most {MOST_COLUMNS} numbers"
-        )
-    pairs = {}
+        raise StreamtrainError(f"output {output} is {field}, but it can have at most {MOST_COLUMNS} numbers")
+    pairs: dict[int, tuple[str, int]] = {}
     for part, sources in origins.items():
         columns = _selected("--relative-to", part, labels)
         theirs = [(it.field, column) for it in sources for column in _selected("--relative-to", it, inputs)]
@@ -143,6 +141,6 @@ def _coded(
     for start in coding.quaternions:
         if 0 < len(pairs.keys() & range(start, start + 4)) < 4:
             raise StreamtrainError(
-                f"--relative-to must take all of the quaternion {output.name}[{start}:{start + 4}], or none of it"
+                f"--relative-to must take all or none of the quaternion {output.name}[{start}:{start + 4}]"
             )
     return replace(output, coding=replace(coding, origins=tuple((at, *pairs[at]) for at in sorted(pairs))))

@@ -17,7 +17,7 @@ from streamtrain.settings.resolve import resolve
 
 @dataclass(frozen=True)
 class FitSettings:
-    """The sources of the settings of `fit`. Given values win, then those of an earlier run, then the recipe's."""
+    """The sources of the settings. Given values win, then those of an earlier run, then the recipe's."""
 
     given: Mapping[str, Any]
     stored: Mapping[str, Any] | None  # of the run that is resumed

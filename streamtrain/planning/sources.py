@@ -15,7 +15,7 @@ from streamtrain.data.loader import EpisodeLoader, inner_loaders, is_built_in
 from streamtrain.data.metadata import is_same_rate, metadata_of, with_rate
 from streamtrain.envs.factory import is_reference
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
-from streamtrain.formats.blend import blended, definitions_for
+from streamtrain.formats.blend import Blend, blended, definitions_for
 from streamtrain.formats.detection import open_loader
 from streamtrain.runs.folder import REPLAY, RunFolder
 from streamtrain.runs.record import RunRecord
@@ -84,6 +84,13 @@ def labelled_paths(settings: Settings) -> dict[str, str]:
             )
         paths[label] = path
     return paths
+
+
+def with_column_indices(settings: Settings, dataset: Dataset) -> Settings:
+    """Store `--define` with indices in place of column names, which an environment does not have."""
+    if settings.define and isinstance(dataset.loader, Blend):
+        return replace(settings, define=dataset.loader.define)
+    return settings
 
 
 def source_name(settings: Settings) -> str:

@@ -81,7 +81,7 @@ class Settings(Options):
     val_fraction: float | None = option(None, _DATA, "X", least=0, below=1,
         help="fraction of the episodes to use for validation (default: the dataset's own split, or 0.1)")
     split_seed: int | None = option(None, _DATA, "N", least=0, below=2**32, commands={"fit", "inspect"},
-        help="random seed for the validation split, so that runs of several seeds share one (default: --seed)")
+        help="random seed for the validation split, so that several seeds can share one (default: --seed)")
     train_split: str | None = option(None, _DATA, "NAME",
         help="the dataset's named split to train on")
     val_split: str | None = option(None, _DATA, "NAME",
@@ -110,6 +110,8 @@ class Settings(Options):
         help="width of each recurrent layer, or of the dense layer that replaces it with --memory none")
     layers: int = option(1, _MODEL, "N", least=0, role=NETWORK, commands=TRAINING,
         help="number of stacked recurrent layers, or of dense ones with --memory none")
+    memory_span: int | None = option(None, _MODEL, "N", least=2, role=NETWORK,
+        help="initialise the recurrent layers to remember for up to N steps (default: a few steps)")
     dense: tuple[int, ...] = option((128,), _MODEL, "N", least=0, role=NETWORK, commands=TRAINING,
         help="widths of the dense layers that encode vector inputs; 0 for none")
     history: int | None = option(None, _MODEL, "N", least=1, role=NETWORK, commands=TRAINING,
@@ -129,9 +131,10 @@ class Settings(Options):
     history_noise: float = option(0.0, _MODEL, "X", least=0, role=NETWORK,
         help="in training, add noise of X deviations to the changes that --whiten gives")
     state_dropout: float = option(0.0, _MODEL, "X", least=0, below=1, role=NETWORK,
-        help="in training, hide the vectors of --whiten in this share of the windows, so that cameras are used")
+        help="in training, hide the vectors of --whiten in this share of the batch, so that cameras are used")
 
-    angles: dict[str, str] = option({}, _COLUMNS, "COLUMNS=UNIT", choices=("radians", "degrees"), role=NETWORK,
+    angles: dict[str, str] = option({}, _COLUMNS, "COLUMNS=UNIT", choices=("radians", "degrees"),
+        role=NETWORK,
         help="columns of inputs or outputs that are angles and may wrap, as state[4]=radians or degrees")
     quaternions: tuple[str, ...] = option((), _COLUMNS, "COLUMNS", role=NETWORK,
         help="quaternions of inputs or outputs, which may have either sign, as state[3:7]")
@@ -141,7 +144,7 @@ class Settings(Options):
     image_size: int = option(128, _IMAGES, "N", least=8, role=NETWORK, commands=TRAINING | {"embed"},
         help="shrink images to at most N pixels on their longer side")
     pooling: str = option("flatten", _IMAGES, choices=("flatten", "keypoints"), role=NETWORK,
-        help="what the default image encoder ends in: a dense layer on its flattened map, or a spatial softmax")
+        help="how the default image encoder ends: in a dense layer on its whole map, or a spatial softmax")
     encoder: str | None = option(None, _IMAGES, "PRESET|FILE.keras",
         role=NETWORK, commands=TRAINING | {"embed"},
         help="a pretrained backbone for colour images: a keras-hub preset or a Keras file")
@@ -333,7 +336,7 @@ def in_group(group: str) -> list[str]:
 
 
 def recipe_settings() -> list[str]:
-    """The settings of the model, the sampling and the training. Giving one makes `plain` the default recipe."""
+    """The model, sampling and training settings. Giving one makes `plain` the default recipe."""
     names = (name for group in (_MODEL, _COLUMNS, _IMAGES, _OUTPUTS, _TRAINING) for name in in_group(group))
     return [name for name in names if name not in ("seed", "max_time")]
 

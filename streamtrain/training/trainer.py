@@ -14,7 +14,7 @@ from streamtrain.envs.factory import env_factories, pop_env_objects
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.blend import source_labels
-from streamtrain.planning.fields import check_named_fields, choose_fields, warn_of_leaks
+from streamtrain.planning.fields import Fields, check_named_fields, choose_fields, warn_of_leaks
 from streamtrain.planning.fit_settings import FitSettings, with_earlier_heads
 from streamtrain.planning.plan import Plan, describe, digest, make_plan
 from streamtrain.planning.recipe.rules import draft_recipe
@@ -34,6 +34,7 @@ from streamtrain.planning.sources import (
     check_loader_given,
     open_source,
     source_name,
+    with_column_indices,
 )
 from streamtrain.planning.splits import choose_episodes
 from streamtrain.runs.checkpoints import Checkpoint
@@ -120,6 +121,7 @@ class Trainer:
                 check_loader_given(RunFolder.open(run_dir).record, self._settings)
             self._dataset = open_source(self._settings, dataset)
             val_data = None if validation is None else self._opened_validation(validation)
+            self._settings = with_column_indices(self._settings, self._dataset)
             self._envs = env_factories(own_envs, self._settings)
             name = source_name(self._settings) or type(self._dataset.loader).__name__
             default_dir = group.broadcast(str(RunFolder.named_after(name).path))
@@ -247,5 +249,5 @@ class Trainer:
             settings = with_fields_of(self._model_source, self._dataset.spec, settings)
         if self._sources.earlier:
             settings = with_earlier_heads(settings, self._sources.earlier, self._dataset.spec)
-        self._fields = choose_fields(self._dataset, settings)
+        self._fields: Fields = choose_fields(self._dataset, settings)
         warn_of_leaks(self._fields)

@@ -13,6 +13,8 @@ from streamtrain.data.reader import Reader
 from streamtrain.data.statistics import CONSTANT_STD
 from streamtrain.errors import EpisodeError, StreamtrainError, listing
 from streamtrain.planning.fields import check_named_fields, choose_fields
+from streamtrain.planning.fit_settings import recipe_of
+from streamtrain.planning.recipe.rules import draft_recipe
 from streamtrain.planning.sources import format_of
 from streamtrain.planning.splits import choose_episodes
 from streamtrain.runs.display import Display
@@ -57,6 +59,8 @@ def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> d
                         f"the first {found.idle_steps} of {found.length} steps are idle",
                     )
                 )
+        if "split" in fit:
+            fit["recipe"] = _recipe(pool, dataset, settings)
     problems += _constants(ranges)
     for name, error in unreadable_fields(dataset).items():
         fatal = "outputs" not in fit  # no outputs could be chosen, probably because this field is missing
@@ -100,6 +104,15 @@ def _as_fit_would(dataset: Dataset, settings: Settings) -> tuple[Reader, dict[st
     except StreamtrainError as error:
         fit["error"] = str(error)
     return fields.reader(dataset.loader, dataset.spec), fit
+
+
+def _recipe(pool: Pool, dataset: Dataset, settings: Settings) -> dict[str, Any] | None:
+    """What the automatic recipe would choose, and why. None with `--recipe plain` or no usable data."""
+    if recipe_of({"recipe": settings.recipe, "effort": settings.effort})[0] == "plain":
+        return None
+    train, fields = choose_episodes(dataset, None, settings).train, choose_fields(dataset, settings)
+    draft = draft_recipe(pool, train, fields, {"effort": settings.effort}, own_model=False)
+    return draft and {"reasons": draft.reasons, "settings": draft.values}
 
 
 def _describe(field: FieldSpec, found: Range | None) -> dict[str, Any]:

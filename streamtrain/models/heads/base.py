@@ -75,7 +75,7 @@ class Head(ABC):
         return raw
 
     def to_action(self, chosen: Any) -> Any:
-        """The last step of decoding what `choose` gave, for a head whose chunks are averaged in other terms."""
+        """Convert what `choose` gave, or an average of that over chunks, to the label's shape and units."""
         return chosen
 
     def metric(self, chosen: Any, label: Any) -> Any:
@@ -91,7 +91,7 @@ def head_class(name: str) -> type[Head]:
 
 
 def class_of(port: OutputPort) -> type[Head]:
-    return resolve_name(f"{__package__}.decoder:DecodedHead") if port.decoded else head_class(port.head)
+    return resolve_name(f"{__package__}.decoded:DecodedHead") if port.decoded else head_class(port.head)
 
 
 def heads_of(model: keras.Model, signature: Signature) -> dict[str, Head]:

@@ -1,7 +1,7 @@
-"""Wraps a continuous head, so that it learns encoded, relative labels and the model gives plain actions."""
+"""The layer that wraps a continuous head, which then learns encoded labels, while the model gives actions."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any
@@ -11,21 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from streamtrain.data.coding import Coding
-from streamtrain.data.examples import label_key
-from streamtrain.data.fields import FieldSpec
 from streamtrain.data.head_kinds import HEAD_KINDS
-from streamtrain.data.sample import Sample
-from streamtrain.data.statistics import Moments
-from streamtrain.data.task import Label
-from streamtrain.errors import StreamtrainError
-from streamtrain.models.heads.base import Head, HeadBuilder, head_class
+from streamtrain.models.heads.base import Head, head_class
 from streamtrain.models.interception import intercepting, layers_of
 from streamtrain.models.layers.core import Denormalize, fold, serializable, unfold
 from streamtrain.models.layers.state import encoded
 from streamtrain.runtime.signature import OutputPort
 
-_ENCODED = "encoded"  # the output name of the wrapped head
-_LEAST_DEVIATION = 0.01  # of an encoded label, as a share of the label's own
+ENCODED = "encoded"  # the output name of the wrapped head
 _ORIGIN_MARGIN = 10.0  # deviations beyond the labels' range at which an origin is clipped
 _SQUARINGS = 4
 _PRODUCT_OF = np.zeros((4, 4), np.int32)  # the index of each product of two components of a quaternion
@@ -57,8 +50,9 @@ class ActionDecoder(keras.Layer):
 
     def inner(self) -> Head:
         shape, kind = (max(1, self.chunk), self.width), HEAD_KINDS[self.kind]
-        noise = {"noise_distribution": kind.noise, "noise_shape": kind.noise_shape or shape}
-        return head_class(self.kind)(OutputPort(_ENCODED, shape, "float32", self.kind, 0, **noise), self.head)
+        port = OutputPort(ENCODED, shape, "float32", self.kind, 0)
+        port = replace(port, noise_distribution=kind.noise, noise_shape=kind.noise_shape or shape)
+        return head_class(self.kind)(port, self.head)
 
     def call(self, inputs: list[Any], training: bool = False) -> Any:
         raw, port = fold(self.raw(inputs, training)), self.inner().port.noise
@@ -166,139 +160,3 @@ def giving_raw_outputs(model: keras.Model, outputs: Collection[str]) -> Abstract
         [layer for layer in found if layer.units.output_name in outputs],
         lambda layer, _, *args, **kwargs: layer.raw(*args, **kwargs),
     )
-
-
-class DecodedHead(Head):
-    """The head of an output that ends in an `ActionDecoder`."""
-
-    tolerance = 1e-3
-
-    def __init__(self, port: OutputPort, model: keras.Model) -> None:
-        super().__init__(port, model)
-        decoders = {layer.units.output_name: layer for layer in layers_of(model, ActionDecoder)}
-        if port.name not in decoders:
-            raise StreamtrainError(
-                f"output {port.name}:{port.head} is decoded inside the model. Build the model in a function "
-                "of a Blueprint, and end it in blueprint.heads() or blueprint.model()."
-            )
-        self._decoder = decoders[port.name]
-        self._inner = self._decoder.inner()
-        self.metric_in_training = self._inner.metric_in_training
-
-    def loss(self, raw: Any, label: Any, present: Any, training: bool) -> Any:
-        """A chunk that runs past its episode's end repeats the last action, and that is learned too."""
-        decoder = self._decoder
-        own, origin = decoder.parts(raw)
-        target = decoder.encode(tf.reshape(label, [-1, max(1, decoder.chunk), decoder.coding.size]))
-        return self._inner.loss(own, target - origin, None, training)
-
-    def choose(self, raw: Any, noise: Any = None) -> Any:
-        chosen = self._decoder.choose(raw, noise)
-        return chosen if self.port.chunk else chosen[:, 0]
-
-    def to_action(self, chosen: Any) -> Any:
-        actions = self._decoder.to_action(tf.reshape(chosen, [-1, self._decoder.width]))
-        return tf.reshape(actions, [-1, *chosen.shape[1:-1], *self.port.shape])
-
-    def metric(self, chosen: Any, label: Any) -> Any:
-        """The absolute error: of an angle the short way round, and of a quaternion for the nearer sign."""
-        coding = self._decoder.coding
-        found, wanted = (tf.reshape(tf.cast(it, chosen.dtype), [-1, coding.size]) for it in (chosen, label))
-        groups = np.zeros((coding.size, coding.size))
-        for start in coding.quaternions:
-            groups[start : start + 4, start : start + 4] = 1
-        opposed = tf.matmul(found * wanted, tf.constant(groups, found.dtype)) < 0
-        error = found - tf.where(opposed, -wanted, wanted)
-        turns = tf.round(error / np.where(coding.periods, coding.periods, np.inf))
-        return tf.reshape(tf.abs(error - turns * coding.periods), tf.shape(chosen))
-
-    def adapt(self, label: Label) -> None:
-        ends = self._decoder.ends.numpy()
-        ordinary = self._decoder.coding.ordinary
-        ends[:, ordinary] = np.stack([it.ravel() for it in _step_ends(label)])[:, ordinary]
-        self._decoder.ends.assign(ends)
-
-
-def build_decoded(builder: HeadBuilder, features: Any, inputs: Mapping[str, Any], sample: Sample) -> Any:
-    """Add an output's head and its decoder after the features. `inputs` are the raw ones, by field."""
-    output = builder.label.output
-    coding, rows = output.coding, sample.rows(label_key(output.name))
-    assert coding is not None
-    units, ends = _units(builder, coding, rows)
-    fields = [inputs[name] for name in coding.origin_fields]
-    shape = (max(1, output.chunk), len(coding.sources))
-    moments = _target_moments(coding, units, rows, sample, shape[0])
-    inner = replace(output, name=_ENCODED, field=_ENCODED, coding=None)
-    target = Label(inner, FieldSpec(shape, np.dtype("float32")), moments, 0)
-    settings = replace(builder.settings, normalize={})
-    entry = keras.Input(features.shape[1:], name=builder.layer_name("features"))
-    raw = head_class(output.head).build(HeadBuilder(target, settings, builder.unique_name), entry)
-    head = keras.Model(entry, raw, name=builder.layer_name("head"))
-    decoder = ActionDecoder(head, output.head, output.chunk, coding, units, name=builder.layer_name("action"))
-    decoder.ends.assign(ends)
-    typical = np.zeros(coding.size)
-    for start in coding.quaternions:
-        group = rows[:, start : start + 4]
-        direction = np.linalg.eigh(group.T @ group)[1][:, -1]
-        typical[start : start + 4] = direction * (1 if (group @ direction).sum() >= 0 else -1)
-    decoder.typical.assign(typical)
-    return decoder([features, *fields])
-
-
-def _step_moments(label: Label) -> Moments:
-    """The moments of one step of a label, which are those of its chunk's first."""
-    moments = label.moments
-    if not label.output.chunk:
-        return moments
-    return replace(moments, **{name: getattr(moments, name)[0] for name in ("mean", "std", "low", "high")})
-
-
-def _step_ends(label: Label) -> tuple[np.ndarray, np.ndarray]:
-    moments = _step_moments(label)
-    return moments.low, moments.high
-
-
-def _units(builder: HeadBuilder, coding: Coding, rows: np.ndarray) -> tuple[Denormalize, np.ndarray]:
-    """The scaling of one action, and the `[2, size]` lowest and highest action."""
-    label = builder.label
-    moments = _step_moments(label)
-    step = Label(replace(label.output, chunk=0), FieldSpec(label.action_shape, label.field.dtype), moments, 0)
-    units = replace(builder, label=step).denormalizer()
-    mean, spread, unit = (
-        getattr(units, name).numpy().astype(np.float64).ravel() for name in units.statistics
-    )
-    ends = np.stack([moments.low.ravel(), moments.high.ravel()])
-    for column in coding.two_valued:
-        mean[column], spread[column] = ends[:, column].mean(), np.ptp(ends[:, column]) / 2
-    for column, period in coding.angles:
-        from_zero = (rows[:, column] > 0.505 * period).mean() > (rows[:, column] < -0.005 * period).mean()
-        mean[column], spread[column] = from_zero * period / 2, period / math.tau
-        ends[:, column] = mean[column] - period / 2, mean[column] + period / 2
-    for column in coding.quaternion_columns:
-        mean[column], spread[column], ends[:, column] = 0, 1, (-1, 1)
-    values = {"mean": mean, "spread": spread, "unit": np.where(spread > 0, spread, unit)}
-    return units.set_statistics(**{name: it.reshape(units.shape) for name, it in values.items()}), ends
-
-
-def _target_moments(
-    coding: Coding, units: Denormalize, rows: np.ndarray, sample: Sample, chunk: int
-) -> Moments:
-    """The moments of what the head learns, the same for every step of a chunk."""
-    mean, unit = units.mean.numpy().ravel(), units.unit.numpy().ravel()
-    in_radians = replace(coding, angles=tuple((column, math.tau) for column in coding.angle_columns))
-    followed = np.zeros_like(rows)
-    for column, field, at in coding.origins:
-        followed[:, column] = sample.rows(field)[:, at]
-    relative = np.isin(coding.sources, [column for column, _, _ in coding.origins])
-    labels, origins = (in_radians.encode((it - mean) / unit) for it in (rows, followed))
-    total = None
-    for step in range(chunk):
-        total = Moments.of(labels[sample.later(step)] - origins * relative).merged(total)
-    assert total is not None
-    values = {
-        "mean": total.mean,
-        "std": np.maximum(total.std, _LEAST_DEVIATION),
-        "low": total.low,
-        "high": total.high,
-    }
-    return replace(total, **{name: np.tile(it, (chunk, 1)) for name, it in values.items()})

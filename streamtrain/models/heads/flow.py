@@ -9,6 +9,7 @@ from keras import layers
 
 from streamtrain.data.statistics import Moments
 from streamtrain.data.task import Label
+from streamtrain.errors import warn
 from streamtrain.models.heads.base import HeadBuilder
 from streamtrain.models.heads.sampling import Density, SamplingHead
 from streamtrain.models.layers.core import serializable
@@ -89,6 +90,12 @@ class FlowHead(SamplingHead):
     def make_density(cls, builder: HeadBuilder, **arguments: Any) -> Density:
         settings = builder.settings
         flow = Flow(settings.flow_units, settings.flow_blocks, settings.flow_steps, **arguments)
+        if flow.size > flow.units:
+            warn(
+                f"the flow head predicts {flow.size} numbers at once through a width of {flow.units}. "
+                "Their noise cannot pass through it, so its actions will be noisy. "
+                f"Give --flow-units {2 * flow.size}, a shorter --chunk, or the denoiser head."
+            )
         flow.limit_to(builder.label.moments)
         return flow
 

@@ -1,1 +1,1 @@
-"""The automatic recipe: rules that choose settings from the training data. It produces nothing but settings."""
+"""The automatic recipe: rules that choose settings from the training data. It produces only settings."""

@@ -18,7 +18,7 @@ _MOST_SECONDS, _MOST_SECONDS_WITH_CAMERAS = 450, 1400
 _LEAST_SECONDS, _SECONDS_PER_STEP, _SECONDS_PER_FRAME = 25, 0.02, 0.06  # small data gets less than the most
 _UPDATES_PER_ROOT_STEP = 60
 _AMBIGUOUS_FACTOR = 3  # a distribution takes longer to learn than one answer
-_CAMERA_PASSES = 60
+_CAMERA_PASSES, _CAMERA_PASSES_FOR_CLASSES = 60, 30  # a class needs less precision than a position
 _LEAST_UPDATES = 200
 
 _STEPS_PER_BATCH, _FRAMES_PER_BATCH, _RECURRENT_STEPS_PER_BATCH = 256, 64, 512
@@ -61,10 +61,7 @@ def choose_length(draft: Draft, is_ambiguous: bool) -> None:
     elif draft["epochs"]:
         updates = draft["epochs"] * (draft["epoch_updates"] or math.ceil(draft.steps / steps))
     else:
-        wanted = _UPDATES_PER_ROOT_STEP * math.sqrt(draft.steps) * (_AMBIGUOUS_FACTOR if is_ambiguous else 1)
-        if draft.cameras:
-            wanted = max(_CAMERA_PASSES * draft.steps / steps, _LEAST_UPDATES)
-        wanted = min(wanted, _time_allowed(draft) / seconds) * (draft["effort"] or 1)
+        wanted = min(_updates_wanted(draft, steps, is_ambiguous), _time_allowed(draft) / seconds) * (draft["effort"] or 1)
         draft.choose("", epoch_updates=_rounded(wanted / EPOCHS))
         draft.choose(
             "",
@@ -86,6 +83,15 @@ def choose_length(draft: Draft, is_ambiguous: bool) -> None:
     duration = f"{minutes:.0f} min" if minutes >= 1.5 else f"{max(10, round(minutes * 60, -1)):.0f} s"
     reason = f"{draft.steps:,} steps: {updates:,} updates of {steps:.0f}, about {duration} on 2 CPU cores"
     draft.note(reason)
+
+
+def _updates_wanted(draft: Draft, steps: float, is_ambiguous: bool) -> float:
+    """The length for batches of this many steps, if time were no limit."""
+    if draft.cameras:
+        passes = _CAMERA_PASSES if draft.continuous else _CAMERA_PASSES_FOR_CLASSES
+        return max(passes * draft.steps / steps, _LEAST_UPDATES)
+    updates = _UPDATES_PER_ROOT_STEP * math.sqrt(draft.steps) * min(1, _RECURRENT_STEPS_PER_BATCH / steps)
+    return updates * (_AMBIGUOUS_FACTOR if is_ambiguous else 1)
 
 
 def _time_allowed(draft: Draft) -> float:

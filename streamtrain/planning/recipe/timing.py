@@ -1,4 +1,4 @@
-"""Chooses what depends on how the demonstrations unfold in time: the chunk, and the trimming of idle starts."""
+"""Chooses what depends on the pace of the demonstrations: the chunk, and the trimming of idle starts."""
 
 import math
 
@@ -36,7 +36,7 @@ def steady_steps(draft: Draft, actions: np.ndarray) -> int:
 
 
 def choose_chunk(draft: Draft, steady: int, is_ambiguous: bool) -> None:
-    """Predict twice the `steady` steps, and execute those. A plan that is one guess of several is renewed sooner."""
+    """Predict twice the `steady` steps and execute those; or half as many, if a plan is one of several."""
     if len(draft.commands) < len(draft.continuous):  # --chunk would apply to images and the like too
         return
     if steady > 1 or draft.given.keys() & {"execute", "ensemble"}:
