@@ -54,7 +54,7 @@ class FitSettings:
         """The values that the recipe must choose around, converted to their types."""
         enabling = {"chunk": 255, "whiten": True}
         later = resolve(Settings, self.given, None, self.inherited, enabling).settings
-        names = {*self.inherited, *self.given}
+        names = {*self.inherited, *self.given, *("epochs", "epoch_updates") * so_far.quick}
         return {name: getattr(later if name in NEEDS else so_far, name) for name in names}
 
     def with_recipe(self, so_far: Settings, chosen: Mapping[str, Any]) -> Settings:
