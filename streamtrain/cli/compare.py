@@ -86,8 +86,9 @@ def _figures_of(verdict: Verdict) -> Iterator[tuple[tuple[str, ...], str]]:
         for baseline in BASELINES:
             yield (name, f"  {baseline}"), number(figures[baseline])
     for label, figure in (("first jump", "first_jump"), ("border jump", "border_jump")):
-        worst = worst_jump(verdict.columns, figure)
-        yield (f"worst {label}",), number(getattr(worst, figure)) if worst else "-"
+        if worst := worst_jump(verdict.columns, figure):
+            policy, demos = getattr(worst, figure), getattr(worst, f"demo_{figure}")
+            yield (f"{label} (demos)",), f"{number(policy)} ({number(demos)})"
     yield ("outside the range",), "-" if math.isnan(verdict.outside_range) else f"{verdict.outside_range:.1%}"
     for name, it in verdict.inputs.items():
         yield (name, f"{shortened(name)} shuffled"), f"{number(it.error_ratio, 2)}x"

@@ -15,9 +15,9 @@ from streamtrain.runtime.policy import Arrays, Policy
 from streamtrain.verdict import rules
 from streamtrain.verdict.columns import Space, Target
 from streamtrain.verdict.demos import MOST_LABEL_COLUMNS, Demos, Limits, Recordings
-from streamtrain.verdict.reference import OFFSET, Candidate, Reference
+from streamtrain.verdict.reference import OFFSET, Candidate, Evidence, Reference
 from streamtrain.verdict.replay import Variant, replay
-from streamtrain.verdict.rules import Evidence, average
+from streamtrain.verdict.rules import average
 from streamtrain.verdict.scoring import Scorer, mean, ratio
 
 _REPLAYED = Limits(episodes=64, length=2000, steps=12_000)
@@ -131,13 +131,8 @@ def _decide(
         return None, "the labels do not vary in these episodes.", ""
     if (reason := rules.failure(columns)) is None:
         return True, "", ""
-    is_quick = candidate.settings.quick
-    fits_training = not is_quick and _fits_training(candidate.policy, reference, limits)
-    return (
-        False,
-        reason,
-        rules.advice(columns, fits_training, candidate.update, is_quick, candidate.remembers),
-    )
+    fits_training = not candidate.settings.quick and _fits_training(candidate.policy, reference, limits)
+    return False, reason, rules.advice(columns, fits_training, candidate)
 
 
 def _decline(columns: Sequence[Evidence]) -> tuple[None, str, str]:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streamtrain.data.metadata import metadata_of
+from streamtrain.runs.verdict import ColumnFigures
 from streamtrain.runtime.policy import Arrays, Policy
 from streamtrain.settings.definitions import Settings
 from streamtrain.verdict.baselines import LinearRegression, holding
 from streamtrain.verdict.columns import Space, target_of
 from streamtrain.verdict.demos import Demos, Limits, Recordings
-from streamtrain.verdict.rules import Evidence
 from streamtrain.verdict.scoring import Scorer, mean, ratio
 
 OFFSET = 0.01  # in spreads: the small change of the state that a policy should not overreact to
@@ -33,6 +33,20 @@ class Candidate:
     settings: Settings
     update: int
     checkpoint: str = "final"
+
+
+@dataclass(frozen=True)
+class Evidence(ColumnFigures):
+    """A column's figures, with those that only the rules use. `Scorer` defines them."""
+
+    samples: bool
+    varies: bool
+    early_lead: float
+    reproduced: float
+    agreement_between_episodes: float
+    episodes_apart: float
+    inertia: float
+    added_to_inertia: float
 
 
 def fitted_lengths(training: Recordings) -> dict[str, int]:

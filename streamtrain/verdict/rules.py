@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from streamtrain.errors import listing
-from streamtrain.runs.verdict import ColumnFigures, InputFigures
+from streamtrain.runs.verdict import InputFigures
 from streamtrain.runs.verdict_text import number, shortened, with_unit
+from streamtrain.verdict.reference import Candidate, Evidence
 
 # Chance is 0. Untrained networks stay below 0.1, and a weak sampler on human demos reaches 0.3.
 LEAST_AGREEMENT = 0.2
@@ -20,8 +20,8 @@ PRECISE, LEAST_REPRODUCED = 0.1, 0.5
 # the spread, in this share of the columns, a policy must also tell them apart.
 DIFFERENT_EPISODES, DIFFERENT_COLUMNS, LEAST_AGREEMENT_BETWEEN_EPISODES = 0.1, 0.25, 0.1
 # A policy continues its last motion if that explains this share of its movement's variance, and the rest has
-# less than this correlation with the demos. That causes a warning. It fails if the policy also does not sample
-# and errs this much more than linear regression, since it has then learned nothing beyond a line.
+# less than this correlation with the demos. That causes a warning. It is a failure if the policy does not
+# sample, and still errs this much more than linear regression.
 MOSTLY_INERTIA, LITTLE_ADDED, WORSE_THAN_LINEAR = 0.8, 0.5, 1.15
 
 # The rest only cause warnings.
@@ -37,20 +37,6 @@ FEW_UPDATES = 1000  # after which more training is no longer the first thing to 
 _LIKE_HOLDING = 0.15  # a relative difference of errors, which only chooses the wording
 
 _ONLY_CONTINUES = "The policy mostly continues its last motion, and less accurately than linear regression."
-
-
-@dataclass(frozen=True)
-class Evidence(ColumnFigures):
-    """A column's figures, with those that only the rules use. `Scorer` defines them."""
-
-    samples: bool
-    varies: bool
-    early_lead: float
-    reproduced: float
-    agreement_between_episodes: float
-    episodes_apart: float
-    inertia: float
-    added_to_inertia: float
 
 
 def average(values: Iterable[float]) -> float:
@@ -119,15 +105,15 @@ def fits_well(columns: Sequence[Evidence]) -> bool:
     return agreement >= 2 * LEAST_AGREEMENT and failure(columns) is None
 
 
-def advice(
-    columns: Sequence[Evidence], fits_training: bool, updates: int, is_quick: bool, remembers: bool
-) -> str:
+def advice(columns: Sequence[Evidence], fits_training: bool, candidate: Candidate) -> str:
     """The likely cause of a failure, and the next step."""
     linear = average(it.linear_agreement for group in deciding_groups(columns) for it in group)
-    if is_quick:
+    updates, is_auto = candidate.update, candidate.settings.recipe == "auto"
+    or_auto = "" if is_auto else ", or with --recipe auto"
+    if candidate.settings.quick:
         return "A --quick run only tests the set-up. Train without that flag."
     if failure(columns) == _ONLY_CONTINUES:
-        return "It may never start or turn. Predict further ahead with --chunk, or train with --recipe auto."
+        return f"It may never start or turn. Train with a longer --chunk{or_auto}."
     if fits_training:
         return (
             "It fits its training episodes, so it has memorised them. Record more demos, and check that "
@@ -136,14 +122,14 @@ def advice(
     if linear >= LEAST_AGREEMENT:
         return (
             f"A linear fit does learn these demos, so {updates:,} update(s) were likely too few, or the "
-            "settings unsuitable. Train longer, or with --recipe auto."
+            f"settings unsuitable. Train longer{' (raise --effort)' * is_auto}{or_auto}."
         )
     check = (
         "that each action belongs to its observation, and that --inputs hold all that the demonstrator saw"
     )
     if updates < FEW_UPDATES:
         return f"{updates:,} update(s) are likely too few: train longer. If that fails, check {check}."
-    memory = "" if remembers else " If earlier steps matter, give it --history or --memory."
+    memory = "" if candidate.remembers else " If earlier steps matter, give it --history or --memory."
     return f"The inputs do not seem to predict the labels. Check {check}.{memory}"
 
 
