@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from streamtrain.data.columns import Column
-from streamtrain.data.episode import as_episode_error
+from streamtrain.data.episode import Columns, as_episode_error
 from streamtrain.data.examples import ExampleReader, label_key, valid_key
 from streamtrain.data.fields import image_layout
 from streamtrain.planning.splits import Split
@@ -17,6 +17,7 @@ from streamtrain.stream.worker import announce
 
 MOST_LABEL_COLUMNS = 128  # of one output
 _MOST_STATE_COLUMNS = 512
+_LONGEST_IN_MEDIANS = 4  # if there are too many steps, so that a few long episodes cannot crowd out the rest
 _BLOCK_BYTES = 16 << 20
 
 
@@ -29,6 +30,8 @@ class Limits:
     def choose(self, lengths: Mapping[str, int]) -> dict[str, int]:
         """The number of steps to use of each chosen episode. The choice is random, but always the same."""
         longest = min(self.length, max(lengths.values(), default=1))
+        if longest * min(self.episodes, len(lengths)) > self.steps:
+            longest = min(longest, int(_LONGEST_IN_MEDIANS * np.median(list(lengths.values()))))
         count = min(self.episodes, max(2, self.steps // longest))
         keys = list(lengths)
         if len(keys) > count:
@@ -113,7 +116,7 @@ class Recordings:
         self.width = width + sum(
             len(judged_columns(reader.spec[label_key(output.name)].size)) for output in reader.outputs
         )
-        self._read = pool.register(partial(_read_span, reader))
+        self._read = pool.register(_SpanReader(reader))
 
     @classmethod
     def of_split(cls, pool: Pool, split: Split, embedded: Collection[str] = ()) -> "Recordings":
@@ -156,13 +159,23 @@ def judged(rows: np.ndarray) -> np.ndarray:
     return flat if flat.shape[1] <= MOST_LABEL_COLUMNS else flat[:, judged_columns(flat.shape[1])]
 
 
-def _read_span(reader: ExampleReader, span: Span) -> Arrays:
-    announce(span.key)
-    try:
-        columns = reader.open(span.key)
-        return {name: _rows(columns[name], span, reader.is_label(name)) for name in span.names}
-    except Exception as error:
-        raise as_episode_error(reader.loader, span.key, error) from None
+class _SpanReader:
+    """Reads spans in a loader process. It keeps two episodes open, since opening may load one whole."""
+
+    def __init__(self, reader: ExampleReader) -> None:
+        self._reader = reader
+        self._open: dict[str, Columns] = {}
+
+    def __call__(self, span: Span) -> Arrays:
+        reader = self._reader
+        announce(span.key)
+        try:
+            columns = self._open.pop(span.key, None)
+            self._open = dict(list(self._open.items())[-1:])  # with this one: an episode, and its partner
+            columns = self._open[span.key] = columns or reader.open(span.key)
+            return {name: _rows(columns[name], span, reader.is_label(name)) for name in span.names}
+        except Exception as error:
+            raise as_episode_error(reader.loader, span.key, error) from None
 
 
 def _rows(column: Column, span: Span, is_label: bool) -> np.ndarray:

@@ -15,6 +15,7 @@ from streamtrain.verdict.demos import Recordings, Span, judged
 
 _BATCH_BYTES = 8 << 20  # of one step's inputs; a network needs many times as much for images
 _BLOCK_BYTES = 32 << 20  # of the inputs that are read ahead
+_SHORTEST_BLOCK = 32  # steps; with fewer, a batch holds one episode, which the loaders can keep open
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,7 @@ def replay(
     row_bytes = sum(reader.spec[name].step_bytes for name in reader.inputs)
     size = policy._most_episodes or max(1, _BATCH_BYTES // row_bytes)
     played: list[list[Arrays]] = [[] for _ in variants]
-    for first in range(0, len(rows), size):
-        batch = rows[first : first + size]
+    for batch in _batches(rows, size, _BLOCK_BYTES // (_SHORTEST_BLOCK * row_bytes)):
         block = max(1, _BLOCK_BYTES // (row_bytes * len(batch)))
         observations = _observations(recordings, lengths, variants, batch, block)
         commands = _play(policy, observations, [row.episode for row in batch], len(steps))
@@ -61,6 +61,17 @@ def replay(
         {name: np.concatenate([part[name] for part in parts], dtype=np.float64) for name in parts[0]}
         for parts in played
     ]
+
+
+def _batches(rows: Sequence[_Row], size: int, size_if_mixed: int) -> Iterator[list[_Row]]:
+    """Group rows into batches of at most `size`, or `size_if_mixed` if they are of several episodes."""
+    batch: list[_Row] = []
+    for row in rows:
+        if batch and len(batch) >= (size if row.episode == batch[0].episode else min(size, size_if_mixed)):
+            yield batch
+            batch = []
+        batch.append(row)
+    yield batch
 
 
 def _play(policy: Policy, observations: Iterator[Arrays], episodes: list[int], count: int) -> Arrays:

@@ -124,9 +124,10 @@ class StoredRun:
         rows, present = self.episodes("train"), set(dataset.episode_keys)
         lengths = {key: int(row["steps"]) for key, row in rows.items() if key in present}
         training = Recordings(self._pool, reader.with_stored_labels(), lengths, self._embedded)
+        chosen = fitted_lengths(training)
         training.lengths = {
-            key: summary.length
-            for key, summary in map_episodes(self._pool, reader, list(fitted_lengths(training)), summarize)
+            key: chosen[key]
+            for key, summary in map_episodes(self._pool, reader, list(chosen), summarize)
             if isinstance(summary, Summary) and summary.digest == rows[key]["digest"]
         }
         return training if training.lengths else None

@@ -149,6 +149,12 @@ def test_neither_the_batch_nor_the_blocks_change_a_figure(monkeypatch):
     assert alone.to_json() == together.to_json()
 
 
+def test_one_long_episode_does_not_crowd_out_the_others():
+    lengths = {"stuck": 900, **{f"e{number}": 10 for number in range(20)}}
+    assert Limits(episodes=50, length=1000, steps=1000).choose(lengths) == lengths | {"stuck": 40}
+    assert Limits(episodes=50, length=1000, steps=20_000).choose(lengths) == lengths
+
+
 def test_large_data_is_cut_and_the_verdict_says_so(monkeypatch):
     monkeypatch.setattr(judge, "_REPLAYED", Limits(episodes=9, length=25, steps=100))
     verdict, _ = judged(reaching(joints=200), expert)
@@ -167,3 +173,19 @@ def test_the_file_is_strict_json_and_reads_back(tmp_path, length):
     stored = json.loads((tmp_path / "verdict.json").read_text(), parse_constant=pytest.fail)
     assert stored == Verdict.read(tmp_path).to_json() == verdict.to_json()
     assert stored["passed"] is (None if length == 1 else True)
+
+
+def test_large_images_are_read_in_blocks_without_loading_an_episode_for_each(monkeypatch):
+    class Counted(InMemory):
+        loads = 0
+
+        def load(self, key):
+            self.loads += 1
+            return super().load(key)
+
+    camera = np.zeros((40, 16, 16, 3), np.uint8)
+    loaders = [Counted([episode | {"camera": camera} for episode in reaching()]) for _ in range(2)]
+    whole, _ = judged(loaders[0], expert)
+    monkeypatch.setattr(replay, "_BLOCK_BYTES", 10 * camera[0].nbytes)
+    in_blocks, _ = judged(loaders[1], expert)
+    assert in_blocks.to_json() == whole.to_json() and loaders[1].loads <= loaders[0].loads + 2 * VALIDATION
