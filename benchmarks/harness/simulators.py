@@ -31,6 +31,7 @@ def aloha_cube() -> Any:
     from gym_aloha.env import AlohaEnv
 
     env = AlohaEnv("transfer_cube", obs_type="pixels_agent_pos")
+    env.action_space = gymnasium.spaces.Box(-np.pi, np.pi, (14,))  # it declares 1, which its demos exceed
     physics = env._env.physics
     physics.render = lambda **_: np.zeros(0)
 
