@@ -49,10 +49,6 @@ class Fields:
         outputs = tuple(replace(output, chunk=0, relative=None) for output in self.outputs)
         return replace(self, outputs=outputs, goals=())
 
-    def single_steps(self) -> "Fields":
-        """As `plain`, but with the goals."""
-        return replace(self.plain(), goals=self.goals)
-
     def left_out(self, spec: Spec) -> list[str]:
         used = {self.no_loss, *self.goals, *self.inputs, *(output.field for output in self.outputs)}
         return [name for name in spec if name not in used]

@@ -139,9 +139,8 @@ def make_plan(
     task = define_task(train.reader, train.scan.statistics, validation.scan.statistics, embedded)
     task = replace(task, codings=fields.codings)
     if settings.whiten or "robust" in settings.normalize.values() or any(it.coding for it in fields.outputs):
-        single_steps = fields.single_steps().reader(train.reader.loader, spec)
-        single_steps.idle = train.reader.idle
-        task = with_sample(task, read_sample(pool, single_steps, train.scan.keys), settings.normalize)
+        sampled = read_sample(pool, train.reader.with_stored_labels(), train.scan.keys)
+        task = with_sample(task, sampled, settings.normalize)
     ((_, sample),) = map_episodes(pool, train.reader, train.scan.keys[:1], _first_steps)
     return Plan(
         _with_choices(settings, fields, train),

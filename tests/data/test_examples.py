@@ -75,7 +75,7 @@ def test_later_goals_are_future_steps_and_vary_only_in_training():
         ({"goal": "observaton"}, "Did you mean observation"),
         ({"ids": "action"}, "--ids: unknown input"),
         ({"normalize": "state=none"}, "--normalize: unknown"),
-        ({"normalize": "observation=robust"}, "standard"),
+        ({"normalize": "observation=quantile"}, "standard"),
         ({"shift": 4}, "--shift needs an image"),
         ({"execute": 2}, "--execute needs --chunk"),
         ({"ensemble": 0}, "--ensemble needs --chunk"),

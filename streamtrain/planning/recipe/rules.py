@@ -28,7 +28,7 @@ def draft_recipe(
     Args:
         own_model: the user builds the network, so only the training is chosen.
     """
-    reader = fields.single_steps().reader(train.loader, train.spec)
+    reader = fields.reader(train.loader, train.spec).with_stored_labels()
     sample = read_sample(pool, reader, train.episode_keys)
     if not sample.episodes:
         return None
