@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from streamtrain.data.coding import Coding
-from streamtrain.data.statistics import without_outliers
+from streamtrain.data.statistics import FEW_GLITCHES, without_outliers
 
 Sequences = Sequence[np.ndarray]
 
@@ -17,6 +17,7 @@ ANGLE_PERIODS = {"radians": 2 * np.pi, "degrees": 360.0}
 
 _RARE = 0.005  # the share of steps that may break a rule, such as glitches
 _NORM_TOLERANCE = 0.01
+_ROWS_COMPARED = 3000
 # An action column follows a state column if their RMS gap is at most this share of the action's deviation.
 _CLOSE, _CLOSE_IF_NAMED_ALIKE = 0.35, 0.7
 _QUATERNION_NAME = re.compile(r"quat|(^|[\W_])q_?[wxyz]$", re.IGNORECASE)
@@ -31,14 +32,27 @@ def angle_periods(sequences: Sequences) -> np.ndarray:
     rows, steps = _rows(sequences), _rows([np.diff(part, axis=0) for part in map(_floats, sequences)])
     periods = np.zeros(rows.shape[1])
     for period in ANGLE_PERIODS.values():
-        within = [(np.abs(rows - centre) <= 0.505 * period).mean(axis=0) for centre in (0, period / 2)]
-        wraps = (np.abs(np.abs(steps) - period) < period / 6).sum(axis=0)
-        jumps = (np.abs(wrapped(steps, period)) > period / 4).sum(axis=0)
-        smooth = jumps <= np.maximum(wraps / 4, _RARE * len(steps))
-        periods[(np.maximum(*within) >= 1 - _RARE) & (wraps > 0) & smooth] = period
+        wraps = np.abs(np.abs(steps) - period) < period / 6
+        for column in np.flatnonzero(wraps.any(axis=0)):
+            if _is_angle(rows[:, column], wrapped(steps[:, column], period), wraps[:, column], period):
+                periods[column] = period
     periods[list(two_valued(sequences))] = 0
     periods[(rows == np.rint(rows)).all(axis=0) & (periods < 360)] = 0  # a counter from 0 to 6
     return periods
+
+
+def _is_angle(values: np.ndarray, steps: np.ndarray, wraps: np.ndarray, period: float) -> bool:
+    """`steps` are taken the short way round, and `wraps` marks those that were about a whole turn."""
+    centre = max((0, period / 2), key=lambda it: (np.abs(values - it) <= 0.505 * period).sum())
+    to_end = period / 2 - np.abs(values - centre)
+    near_ends = to_end[np.abs(to_end) <= (stride := np.median(np.abs(steps[wraps])))]
+    return bool(
+        (to_end < -0.005 * period).mean() <= _RARE
+        and (np.abs(steps) > period / 4).sum() <= max(wraps.sum() / 4, _RARE * len(steps))
+        and min((values > centre).sum(), (values < centre).sum()) > FEW_GLITCHES
+        # An angle passes through the ends of its range. A command that switches between two levels does not.
+        and (len(near_ends) < 50 or (near_ends <= stride / 4).mean() > 0.12)
+    )
 
 
 def wrapped(differences: np.ndarray, periods: np.ndarray | float) -> np.ndarray:
@@ -57,8 +71,14 @@ def quaternion_starts(sequences: Sequences, names: Sequence[str] = ()) -> list[i
     for start in range(rows.shape[1] - 3):
         group = rows[:, start : start + 4]
         error = np.abs(np.linalg.norm(group, axis=1) - 1)
-        if (error > _NORM_TOLERANCE).mean() > _RARE or (group == np.rint(group)).all():
+        if (error > _NORM_TOLERANCE).mean() > _RARE or two_valued([group[:, np.ptp(group, axis=0) > 1.99]]):
             continue
+        if (group == np.rint(group)).all(axis=1).mean() > 1 - _RARE:  # such as one-hot classes
+            continue
+        squares = np.square(group[error <= _NORM_TOLERANCE])
+        misses = squares.sum(axis=1, keepdims=True) - 1
+        if (np.abs(misses - squares).mean(axis=0) < 0.9 * np.abs(misses).mean()).any():
+            continue  # fewer columns have length 1, such as a gripper of -1 or 1 beside three small numbers
         parts = (_floats(part)[:, start : start + 4] for part in sequences)
         flips = any(((part[1:] * part[:-1]).sum(axis=1) < -0.95).any() for part in parts)
         named = bool(names) and all(_QUATERNION_NAME.search(name) for name in names[start : start + 4])
@@ -89,14 +109,17 @@ def followed_columns(
     Values decide. A state column with the same name as the action's is preferred, and may lag further. A
     quaternion follows a quaternion as a whole, whatever their signs. Two-valued columns follow nothing.
     """
-    action, state = _rows(actions), _rows(states)
+    stored_action, stored_state = (
+        it[:: -(-len(it) // _ROWS_COMPARED)] for it in map(_rows, (actions, states))
+    )
+    action, state = without_outliers(stored_action), without_outliers(stored_state)
     periods, state_periods = angle_periods(actions), angle_periods(states)
     quaternions, state_quaternions = quaternion_starts(actions), quaternion_starts(states)
     skipped = {*two_valued(actions), *(start + offset for start in quaternions for offset in range(4))}
     candidates = []
     for column in sorted(set(range(action.shape[1])) - skipped):
         values = action[:, column, None]
-        within_a_turn = np.ptp(without_outliers(values)) <= state_periods
+        within_a_turn = np.ptp(values) <= state_periods
         period = np.maximum(periods[column], state_periods * within_a_turn)
         gaps = _rms(wrapped(values - state, period))
         deviation = _rms(wrapped(values - _centre(values, periods[column]), periods[column]))[0]
@@ -105,10 +128,10 @@ def followed_columns(
             if alike or gaps[other] < _CLOSE * deviation:
                 candidates.append((not alike, gaps[other] / deviation, column, other, 1))
     for start in quaternions:
-        products = outer_products(action[:, start : start + 4])
+        products = outer_products(stored_action[:, start : start + 4])
         deviation = np.linalg.norm(products.std(axis=0))
         for other in state_quaternions:
-            gap = np.linalg.norm(_rms(products - outer_products(state[:, other : other + 4])))
+            gap = np.linalg.norm(_rms(products - outer_products(stored_state[:, other : other + 4])))
             if gap < _CLOSE * deviation:
                 candidates.append((False, gap / deviation, start, other, 4))
     followed: dict[int, int] = {}
@@ -132,12 +155,12 @@ def _alike(first: str, second: str) -> bool:
 def _centre(values: np.ndarray, period: float) -> float:
     if period:
         return float(np.angle(np.exp(2j * np.pi * values / period).mean()) * period / (2 * np.pi))
-    return float(without_outliers(values).mean())
+    return float(values.mean())
 
 
 def _rms(differences: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
-        return np.sqrt(np.square(without_outliers(differences)).mean(axis=0))
+        return np.sqrt(np.square(differences).mean(axis=0))
 
 
 def _floats(part: np.ndarray) -> np.ndarray:

@@ -10,15 +10,15 @@ from streamtrain.data.episode import length_of
 from streamtrain.data.examples import ExampleReader, label_key, valid_key
 from streamtrain.data.fields import image_layout
 from streamtrain.data.health.idleness import idle_steps
-from streamtrain.data.statistics import without_outliers
+from streamtrain.data.statistics import few_glitches, without_outliers
 from streamtrain.data.summary import check_finite
 
 MOST_COLUMNS = 512  # a larger field, such as an embedding or a point cloud, is not sampled
 
 _MOST_EPISODES = 256
 _MOST_STEPS, _MOST_VALUES = 100_000, 4_000_000
-_LEAST_STEPS_EACH = 1000  # fewer episodes are read rather than less of each
-_RECURRING_SHARE = 0.25  # of the episodes
+_LEAST_EPISODES = 10  # down to this many, fewer episodes are read rather than less of each
+_ABSURD_WIDTHS = 1000  # an input that far out is a glitch however often it occurs, such as an error code
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,10 @@ class Sample:
         cleaned = {}
         for name in self.episodes[0].rows:
             stored = self.stored(name)
-            cleaned[name] = without_outliers(stored)
-            if name in self.labels:  # an extreme action that recurs in many episodes is meant
-                affected = sum(part.any(axis=0) for part in self.split(stored != cleaned[name]))
-                recurring = affected > max(1, _RECURRING_SHARE * len(self.episodes))
-                cleaned[name] = np.where(recurring, stored, cleaned[name])
+            without = without_outliers(stored)
+            is_few = (stored != without).sum(axis=0) <= few_glitches(len(stored))
+            kept = stored if name in self.labels else without_outliers(stored, _ABSURD_WIDTHS)
+            cleaned[name] = np.where(is_few, without, kept)
         return cleaned
 
 
@@ -92,7 +91,11 @@ def step_budget(reader: ExampleReader) -> int:
 
 def spread_keys(keys: Sequence[str], budget: int, length: int) -> list[str]:
     """Evenly spaced keys, as many as the budget allows for episodes of about this length."""
-    count = max(1, min(len(keys), _MOST_EPISODES, budget // min(length, _LEAST_STEPS_EACH)))
+    return evenly_spaced(keys, min(_MOST_EPISODES, max(_LEAST_EPISODES, budget // length)))
+
+
+def evenly_spaced(keys: Sequence[str], most: int) -> list[str]:
+    count = min(len(keys), most)
     return [keys[index * len(keys) // count] for index in range(count)]
 
 

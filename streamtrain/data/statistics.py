@@ -50,20 +50,22 @@ class Moments:
             self.whole and other.whole,
         )
 
-    def without_glitches(self, cleaned: np.ndarray) -> "Moments":
-        """A copy in which each column that has a glitch gets the moments of `cleaned`, a sample without any.
+    def without_glitches(self, sampled: np.ndarray, cleaned: np.ndarray) -> "Moments":
+        """A copy in which each column that has a glitch gets the moments of the cleaned sample.
 
-        `cleaned` is `[N, size]`. If these moments are of chunks, every step of the chunk gets the same.
+        The sample is `[N, size]`. If these moments are of chunks, every step of the chunk gets the same.
         """
-        others = Moments.of(cleaned)
-        names, shape = ("mean", "std", "low", "high"), np.shape(self.mean)
-        own = {name: np.reshape(getattr(self, name), (-1, cleaned.shape[1])) for name in names}
+        others, own = Moments.of(cleaned), self.mapped(lambda it: it.reshape(-1, cleaned.shape[1]))
         low, high = _fences(cleaned)
-        glitched = ((own["low"] < low) & (own["low"] < others.low)) | (
-            (own["high"] > high) & (own["high"] > others.high)
-        )
+        beyond = (own.low < np.minimum(low, others.low)) | (own.high > np.maximum(high, others.high))
+        # A glitch may lie outside the sample. The variance says about how many values are that extreme.
+        farthest = np.maximum(own.high - others.mean, others.mean - own.low)
+        with np.errstate(all="ignore"):
+            count = self.count * (np.square(own.std / farthest) - np.square(others.std / farthest))
+        glitched = (sampled != cleaned).any(axis=0) | (beyond & (count <= few_glitches(self.count) + 0.5))
         mean, std, low, high = (
-            np.where(glitched, getattr(others, it), own[it]).reshape(shape) for it in names
+            np.where(glitched, getattr(others, name), getattr(own, name)).reshape(np.shape(self.mean))
+            for name in ("mean", "std", "low", "high")
         )
         return Moments(self.count, mean, std, low, high, self.whole)
 
@@ -86,6 +88,7 @@ class Moments:
 
 
 CONSTANT_STD = 1e-6
+FEW_GLITCHES = 3
 _OUTLIER_WIDTHS = 10
 
 Statistics = dict[str, Moments]
@@ -96,18 +99,23 @@ def merge_into(total: Statistics, part: Statistics) -> None:
         total[name] = moments.merged(total.get(name))
 
 
-def without_outliers(rows: np.ndarray) -> np.ndarray:
-    """`[N, ...]` rows, with each column's glitches replaced by its median.
+def few_glitches(rows: int) -> float:
+    """The most outliers among this many rows that are taken for glitches. More are part of the task."""
+    return max(FEW_GLITCHES, rows / 10_000)
 
-    A glitch lies further outside the middle 98% of its column than ten times the width of that range. A
+
+def without_outliers(rows: np.ndarray, widths: float = _OUTLIER_WIDTHS) -> np.ndarray:
+    """`[N, ...]` rows, with each column's outliers replaced by its median.
+
+    An outlier lies outside the middle 98% of its column by more than `widths` times that range. A
     column that is constant in 98% of the rows, such as a rare flag, has no such range and is left alone.
     """
-    low, high = _fences(rows)
+    low, high = _fences(rows, widths)
     return np.where((rows < low) | (rows > high), np.median(rows, axis=0), rows)
 
 
-def _fences(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _fences(rows: np.ndarray, widths: float = _OUTLIER_WIDTHS) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.quantile(rows, [0.01, 0.99], axis=0, method="nearest")
     with np.errstate(over="ignore"):
-        margin = np.where(high > low, _OUTLIER_WIDTHS * (high - low), np.inf)
+        margin = np.where(high > low, widths * (high - low), np.inf)
         return low - margin, high + margin

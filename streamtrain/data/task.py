@@ -72,13 +72,12 @@ def with_sample(task: Task, sample: Sample, normalize: Mapping[str, str]) -> Tas
     statistics, labels = dict(task.statistics), dict(task.labels)
     for name in task.inputs:
         if name in sample and method_for(normalize, name) == "robust":
-            statistics[name] = statistics[name].without_glitches(sample.rows(name))
+            statistics[name] = statistics[name].without_glitches(sample.stored(name), sample.rows(name))
     for name, label in task.labels.items():
         is_robust = method_for(normalize, name, label.output.field) == "robust"
         if is_robust and label_key(name) in sample and not label.output.relative:
-            labels[name] = replace(
-                label, moments=label.moments.without_glitches(sample.rows(label_key(name)))
-            )
+            rows = sample.stored(label_key(name)), sample.rows(label_key(name))
+            labels[name] = replace(label, moments=label.moments.without_glitches(*rows))
     return replace(task, statistics=statistics, labels=labels, sample=sample)
 
 

@@ -32,18 +32,17 @@ def with_codings(
 ) -> tuple[tuple[Output, ...], dict[str, Coding]]:
     """The outputs with their codings and origins, and the codings of the inputs that have rotations."""
     labels = {it.name: label_spec(it, spec) for it in outputs if not it.kind.discrete}
-    both = inputs | labels
-    angles = _columns("--angles", settings.angles, both)
-    quaternions = _columns("--quaternions", settings.quaternions, both)
-    two_valued = _columns("--two-valued", settings.two_valued, labels, "continuous output")
-    for text, (_, columns) in quaternions.items():
+    angles, quaternions = (
+        _columns(flag, texts, (inputs, labels), "input or continuous output")
+        for flag, texts in (("--angles", settings.angles), ("--quaternions", settings.quaternions))
+    )
+    two_valued = _columns("--two-valued", settings.two_valued, (labels,), "continuous output")
+    for text, _, columns in quaternions:
         if len(columns) != 4:
             raise StreamtrainError(
                 f"--quaternions: {text} has {len(columns)} columns, and a quaternion has 4"
             )
-    named = [
-        (name, it) for part in (angles, quaternions, two_valued) for name, own in part.values() for it in own
-    ]
+    named = ((name, it) for part in (angles, quaternions, two_valued) for _, name, own in part for it in own)
     for (name, column), count in Counter(named).items():
         if count > 1:
             raise StreamtrainError(
@@ -51,36 +50,40 @@ def with_codings(
             )
 
     def coding(name: str, field: FieldSpec) -> Coding:
-        periods = (
-            (column, ANGLE_PERIODS[settings.angles[text]])
-            for text, (owner, columns) in angles.items()
+        owners = name, name.removeprefix(GOAL_PREFIX)
+        periods = {
+            column: ANGLE_PERIODS[settings.angles[text]]
+            for text, owner, columns in angles
             for column in columns
-            if owner == name and column < field.size
-        )
-        starts = (own[0] for owner, own in quaternions.values() if owner == name and own[-1] < field.size)
-        return Coding(field.size, tuple(sorted(periods)), tuple(sorted(starts)))
+            if owner in owners and column < field.size
+        }
+        starts = {own[0] for _, owner, own in quaternions if owner in owners and own[-1] < field.size}
+        return Coding(field.size, tuple(sorted(periods.items())), tuple(sorted(starts)))
 
     relative = _relative_texts(settings, labels)
     coded = []
     for output in outputs:
         if output.name in labels:
-            own = (it for owner, columns in two_valued.values() if owner == output.name for it in columns)
+            own = (it for _, owner, columns in two_valued if owner == output.name for it in columns)
             found = replace(coding(output.name, labels[output.name]), two_valued=tuple(sorted(own)))
             output = _coded(output, found, relative.get(output.name, {}), labels, inputs, settings.decode)
         coded.append(output)
-    found_inputs = {name: coding(name.removeprefix(GOAL_PREFIX), field) for name, field in inputs.items()}
+    found_inputs = {name: coding(name, field) for name, field in inputs.items()}
     return tuple(coded), {name: it for name, it in found_inputs.items() if it.has_rotations}
 
 
 def _columns(
-    flag: str, texts: Iterable[str], fields: Spec, kind: str = "input or continuous output"
-) -> dict[str, tuple[str, range]]:
-    """The field and the columns that each text selects."""
-    found = {}
+    flag: str, texts: Iterable[str], sides: Sequence[Spec], kind: str
+) -> list[tuple[str, str, range]]:
+    """Each text, with the field and the columns that it selects. It may name both an input and an output."""
+    found = []
     for text in texts:
-        selection = _parsed(flag, text, fields, kind)
-        found[text] = selection.field, _selected(flag, selection, fields)
-    return found
+        _parsed(flag, text, [name for side in sides for name in side], kind)
+        for side in sides:
+            if text in side or text.rpartition("[")[0] in side:
+                selection = Selection.parse(text, side)
+                found.append((text, selection.field, _selected(flag, selection, side)))
+    return list(dict.fromkeys(found))
 
 
 def _parsed(flag: str, text: str, names: Collection[str], kind: str) -> Selection:
@@ -119,7 +122,12 @@ def _coded(
 ) -> Output:
     """Give an output its coding. Without any need for one, the loader subtracts its origin instead."""
     try:
-        origins = {part: parse_joined(text, inputs) for part, text in relative.items()}
+        origins = {
+            part: (Selection.parse(text, inputs),)
+            if text.rpartition("[")[0] in inputs
+            else parse_joined(text, inputs)
+            for part, text in relative.items()
+        }
     except StreamtrainError as error:
         raise StreamtrainError(f"--relative-to takes an input of the policy: {error}") from None
     by_column = any(part.part or len(sources) > 1 for part, sources in origins.items())

@@ -75,6 +75,11 @@ def recipe_of(given: Mapping[str, Any], own_objects: bool = False) -> tuple[str,
         raise StreamtrainError(
             "--effort scales the training that --recipe auto chooses. Give --epochs instead."
         )
+    if asked.effort and (lengths := [flag(name) for name in ("epochs", "updates", "steps") if name in given]):
+        raise StreamtrainError(
+            f"--effort and {lengths[0]} both set the length of the run. "
+            "Give only one, and remove `epochs` and `epoch_updates` from a config file."
+        )
     if asked.recipe or asked.effort:
         return asked.recipe or "auto", ""
     causes = [flag(name) for name in recipe_settings() if name in given] or ["a model"] * own_objects

@@ -6,7 +6,14 @@ from functools import partial
 import numpy as np
 
 from streamtrain.data.examples import ExampleReader, label_key
-from streamtrain.data.sample import Sample, SampledEpisode, sample_episode, spread_keys, step_budget
+from streamtrain.data.sample import (
+    Sample,
+    SampledEpisode,
+    evenly_spaced,
+    sample_episode,
+    spread_keys,
+    step_budget,
+)
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.scan import map_episodes
 
@@ -21,7 +28,7 @@ def read_sample(pool: Pool, reader: ExampleReader, keys: Sequence[str]) -> Sampl
         return [episode for _, episode in found if isinstance(episode, SampledEpisode)]
 
     budget = step_budget(reader)
-    lengths = [episode.length for episode in read(spread_keys(keys, _EPISODES_FOR_LENGTH, 1), 1)]
+    lengths = [episode.length for episode in read(evenly_spaced(keys, _EPISODES_FOR_LENGTH), 1)]
     chosen = spread_keys(keys, budget, int(np.mean(lengths or [1])))
     # Twice the even share, so that episodes that are longer than the rest keep their ends.
     episodes = [it for it in read(chosen, 2 * budget // len(chosen)) if len(it.rows[""])]

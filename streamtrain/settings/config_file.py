@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from streamtrain.errors import StreamtrainError
+from streamtrain.settings.definitions import recipe_settings
 from streamtrain.storage.text import decode
 
 _FENCED = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)
@@ -53,7 +54,10 @@ def read_config(path: str | Path) -> dict[str, Any]:
 
 def config_text(values: dict[str, Any]) -> str:
     """The values that are set, as YAML that `read_config` reads back."""
-    given = {name: value for name, value in values.items() if value not in (None, [], {})}
+    chosen = recipe_settings() if values.get("recipe") == "auto" else ()  # if left out, it is chosen again
+    given = {
+        name: it for name, it in values.items() if it is not None and (it not in ([], {}) or name in chosen)
+    }
     return yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
 
 

@@ -314,6 +314,11 @@ class Settings(Options):
                 raise StreamtrainError(f"{flag(name)} needs {flag(needed)}")
         if self.chunk and (self.execute or 0) > self.chunk:
             raise StreamtrainError(f"cannot --execute {self.execute} steps of a --chunk of {self.chunk}")
+        if not self.layers and (self.memory != "none" or self.dropout):
+            raise StreamtrainError(
+                "--layers 0 leaves no layer for --memory or --dropout. Give --memory none or --layers 1. "
+                "To add memory to an automatic run, give --recipe auto --memory gru and no config file."
+            )
 
     @property
     def splitting_seed(self) -> int:

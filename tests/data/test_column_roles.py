@@ -1,7 +1,13 @@
 import numpy as np
 import pytest
 
-from streamtrain.data.column_roles import angle_periods, followed_columns, quaternion_starts, two_valued
+from streamtrain.data.column_roles import (
+    angle_periods,
+    followed_columns,
+    quaternion_starts,
+    two_valued,
+    wrapped,
+)
 from streamtrain.data.statistics import Moments, without_outliers
 from tests.arm import CLOSED, OPEN, arm_episodes
 
@@ -31,6 +37,32 @@ def test_columns_that_only_have_an_angles_range_are_not_angles():
     assert not angle_periods([np.column_stack(columns)]).any()
 
 
+def test_one_glitch_or_a_command_with_two_noisy_levels_is_no_angle():
+    rng, glitched = np.random.default_rng(0), np.sin(6 * TIME)
+    glitched[17] = 350
+    torques = [3 * np.sign(np.sin(40 * TIME)) + rng.normal(0, noise, TIME.shape) for noise in (0.01, 0.04)]
+    assert not angle_periods([np.hstack([glitched, *torques])]).any()
+    jitter = wrapped(np.pi + rng.normal(0, 0.03, TIME.shape), 2 * np.pi)
+    assert angle_periods([jitter]).tolist() == [2 * np.pi]
+
+
+@pytest.mark.parametrize("size", [0.05, 0.001])
+def test_small_numbers_beside_a_gripper_or_a_direction_are_no_quaternion(size):
+    small = size * np.sin(TIME * [3, 5, 7])
+    assert quaternion_starts([np.hstack([small, np.sign(np.sin(9 * TIME + 1))])]) == []
+    rarely = np.where(np.arange(200)[:, None] == 5, 0.3, 0 * small)
+    assert quaternion_starts([np.hstack([rarely, np.sign(np.sin(9 * TIME + 1))])]) == []
+    assert quaternion_starts([np.hstack([small[:, :2], np.sin(3 * TIME), np.cos(3 * TIME)])]) == []
+
+
+@pytest.mark.parametrize(("extreme", "high"), [(1, 1), (500, 1000)])
+def test_values_outside_the_sample_are_glitches_only_if_they_are_few(extreme, high):
+    rows = np.sin(np.arange(5000.0))[:, None]
+    rows[-extreme:] = 1000
+    found = Moments.of(rows).without_glitches(rows[:1000], rows[:1000])
+    assert found.high[0] == pytest.approx(high, rel=1e-3)
+
+
 def test_a_sine_and_cosine_beside_zeros_are_a_quaternion_only_by_name():
     planar = [np.hstack([np.sin(3 * TIME), np.cos(3 * TIME), 0 * TIME, 0 * TIME])]
     assert quaternion_starts(planar) == []
@@ -56,6 +88,6 @@ def test_only_columns_with_a_glitch_lose_their_statistics():
     rows = np.column_stack([np.sin(6 * TIME), np.cos(6 * TIME), np.arange(200) == 3])
     faulty = rows.copy()
     faulty[17, 0] = 65535
-    found, clean = Moments.of(faulty).without_glitches(without_outliers(faulty)), Moments.of(rows)
+    found, clean = Moments.of(faulty).without_glitches(faulty, without_outliers(faulty)), Moments.of(rows)
     np.testing.assert_allclose(found.std[0], clean.std[0], rtol=0.01)
     assert found.high.tolist() == clean.high.tolist() and found.std[1:].tolist() == clean.std[1:].tolist()

@@ -9,6 +9,7 @@ import streamtrain as st
 from streamtrain.planning.fields import choose_fields
 from streamtrain.planning.fit_settings import FitSettings, recipe_of
 from streamtrain.planning.recipe.rules import draft_recipe
+from streamtrain.settings.config_file import config_text, read_config
 from streamtrain.settings.definitions import Settings
 from streamtrain.stream.pool import Pool
 from tests.arm import arm_episodes, cue_episodes
@@ -53,12 +54,51 @@ def test_any_other_setting_makes_the_default_plain_with_a_hint(name):
     recipe, hint = recipe_of({name: 1})
     assert recipe == "plain" and name.replace("_", "-") in hint and "--recipe auto" in hint
     assert recipe_of({name: 1, "recipe": "plain"}) == ("plain", "")
-    assert recipe_of({name: 1, "recipe": "AUTO"}) == recipe_of({name: 1, "effort": 2}) == ("auto", "")
+    assert recipe_of({name: 1, "recipe": "AUTO"}) == ("auto", "")
 
 
-def test_effort_is_rejected_with_the_plain_recipe():
+@pytest.mark.parametrize("other", [{"recipe": "plain"}, {"epochs": 3}, {"updates": 3}])
+def test_effort_is_rejected_where_it_would_do_nothing(other):
+    assert recipe_of({"effort": 2, "batch_size": 4}) == ("auto", "")
     with pytest.raises(st.StreamtrainError, match="--effort"):
-        recipe_of({"recipe": "plain", "effort": 2})
+        recipe_of({"effort": 2, **other})
+
+
+def test_a_choice_that_was_switched_off_stays_off_in_the_config(tmp_path):
+    settings, _ = chosen(arm_episodes(), quaternions=[])
+    (tmp_path / "config.yaml").write_text(config_text(settings.to_values()))
+    assert chosen(arm_episodes(), **read_config(tmp_path / "config.yaml"))[0] == settings
+
+
+def test_no_setting_is_lost_for_want_of_a_layer():
+    assert (
+        chosen(smooth_episodes(), units=512)[0].layers
+        == chosen(smooth_episodes(), dropout=0.1)[0].layers
+        == 1
+    )
+    with pytest.raises(st.StreamtrainError, match="--layers 0"):
+        Settings(layers=0, memory="gru")
+
+
+def test_a_rare_cue_or_press_is_no_glitch():
+    rng, episodes = np.random.default_rng(0), cue_episodes(40, 150)
+    for index, episode in enumerate(episodes):
+        press = (index % 5 == 0) * (np.arange(150) // 4 == 20) + rng.normal(0, 0.002, 150)
+        episode["observation"] += rng.normal(0, 0.005, (150, 2))
+        episode["action"] = np.column_stack([episode["action"], press])
+    settings, reasons = chosen(episodes, outputs=["action[0]"])
+    assert settings.memory == "gru"
+    assert not any("extreme" in reason for reason in [*reasons, *chosen(episodes)[1]])
+
+
+def test_goals_parts_of_inputs_and_odd_names_keep_their_columns():
+    episodes = [{**it, "o": it["state"][:, :1], "b,c": it["state"][:, 3:5]} for it in arm_episodes()]
+    dataset = st.Dataset(InMemory(episodes))
+    settings, _ = chosen(episodes, inputs=["o", "b,c"], goal=["state"], outputs=["action"])
+    assert choose_fields(dataset, settings).codings["goal/state"].quaternions == (6,)
+    assert settings.relative_to == {"action[0:2]": "b,c"}
+    fields = choose_fields(dataset, chosen(episodes, inputs=["state"], outputs=["state[6:10]@1"])[0])
+    assert fields.codings["state"].quaternions == (6,) and fields.outputs[0].coding.quaternions == (0,)
 
 
 def test_each_kind_of_column_is_chosen_with_its_reason():

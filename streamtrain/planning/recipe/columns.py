@@ -91,12 +91,12 @@ def choose_relative(draft: Draft) -> set[str]:
             _label_names(draft, output, fallback=True),
             state_names,
         )
-        for run in _runs(followed):
+        by_field = groupby(followed, key=lambda column: places[followed[column]][0])
+        for name, run in ((name, run) for name, columns in by_field for run in _runs(columns)):
             (target,) = _slices(output.name, run, actions.shape[1])
-            sources = groupby((places[followed[column]] for column in run), key=lambda place: place[0])
-            origin = ",".join(
-                text for name, own in sources for text in _slices(name, [it for _, it in own], sizes[name])
-            )
+            origin = ",".join(_slices(name, [places[followed[column]][1] for column in run], sizes[name]))
+            if "," in name and origin.count(name) > 1:  # such a list could not be read back
+                continue
             draft.choose(f"{target} follows {origin}: learning the difference", relative_to={target: origin})
             following.add(output.name)
     return following

@@ -9,6 +9,7 @@ from streamtrain.data.examples import GOAL_PREFIX, ExampleReader, label_key
 from streamtrain.data.fields import Output, image_layout
 from streamtrain.data.metadata import Metadata, printable
 from streamtrain.data.sample import Sample
+from streamtrain.formats.embeddings import embeddings_behind
 from streamtrain.settings.definitions import Settings
 from streamtrain.settings.resolve import overridden
 
@@ -80,13 +81,23 @@ class Draft:
     def cameras(self) -> list[str]:
         return [name for name in self.reader.inputs if image_layout(name, self.reader.spec[name])]
 
+    @cached_property
+    def embedded(self) -> list[str]:
+        """The inputs that hold an encoder's features of a camera."""
+        embeddings = embeddings_behind(self.reader.loader)
+        cameras = embeddings.record["cameras"] if embeddings else ()
+        return [name for name in self.reader.inputs if name.removeprefix(GOAL_PREFIX) in cameras]
+
+    @property
+    def sees(self) -> bool:
+        return bool(self.cameras or self.embedded)
+
     @property
     def states(self) -> list[str]:
-        """The sampled inputs that are scaled, rather than embedded as ids."""
+        """The sampled inputs that are scaled, rather than embedded."""
         ids = self["ids"]
-        return [
-            it for it in self.reader.inputs if it in self.sample and it.removeprefix(GOAL_PREFIX) not in ids
-        ]
+        sampled = (it for it in self.reader.inputs if it in self.sample and it not in self.embedded)
+        return [name for name in sampled if name.removeprefix(GOAL_PREFIX) not in ids]
 
     @cached_property
     def continuous(self) -> list[Output]:

@@ -61,7 +61,9 @@ def choose_length(draft: Draft, is_ambiguous: bool) -> None:
     elif draft["epochs"]:
         updates = draft["epochs"] * (draft["epoch_updates"] or math.ceil(draft.steps / steps))
     else:
-        wanted = min(_updates_wanted(draft, steps, is_ambiguous), _time_allowed(draft) / seconds) * (draft["effort"] or 1)
+        wanted = min(_updates_wanted(draft, steps, is_ambiguous), _time_allowed(draft) / seconds) * (
+            draft["effort"] or 1
+        )
         draft.choose("", epoch_updates=_rounded(wanted / EPOCHS))
         draft.choose(
             "",

@@ -20,10 +20,10 @@ def choose_memory(draft: Draft, probe: Probe | None) -> None:
     """With cameras the probe sees only the state, whose past also tells what the images show."""
     if not draft.continuous:
         draft.choose("discrete actions often depend on what is out of view: using a GRU", memory="gru")
-    elif probe and probe.needs_memory and not draft.cameras:
+    elif probe and probe.needs_memory and not draft.sees:
         reason = f"earlier steps explain {probe.memory_gain:.0%} of the ambiguous actions: using a GRU"
         draft.choose(reason, memory="gru")
-    elif draft.cameras:
+    elif draft.sees:
         draft.choose(
             "one frame and no history, so that the policy cannot just continue its motion", memory="none"
         )
@@ -36,7 +36,7 @@ def choose_memory(draft: Draft, probe: Probe | None) -> None:
 
 def choose_inputs(draft: Draft, default_history: int) -> None:
     """`default_history` is the one that the dataset's loader asks for."""
-    history = 1 if draft.cameras or not draft.continuous else 2
+    history = 1 if draft.sees or not draft.continuous else 2
     draft.choose("", history=max(history, default_history))
     columns = sum(draft.reader.spec[name].size for name in draft.states)
     if draft.continuous and 0 < columns <= _MOST_WHITENED:
@@ -49,14 +49,12 @@ def choose_inputs(draft: Draft, default_history: int) -> None:
         encoder = "pretrained features" if draft["encoder"] else "keypoints"
         reason = f"images: {encoder} from random crops at up to {draft['image_size']} pixels"
         draft.choose(reason, pooling="keypoints")
-        if draft["whiten"]:
-            reason = (
-                f"hiding the state in {_STATE_DROPOUT:.0%} of the steps, so that the policy uses its cameras"
-            )
-            draft.choose(reason, state_dropout=_STATE_DROPOUT)
+    if draft.sees and draft["whiten"]:
+        reason = f"hiding the state in {_STATE_DROPOUT:.0%} of the steps, so that the policy uses its cameras"
+        draft.choose(reason, state_dropout=_STATE_DROPOUT)
 
 
-def choose_heads(draft: Draft, is_ambiguous: bool) -> None:
+def choose_heads(draft: Draft, is_ambiguous: bool, was_probed: bool) -> None:
     free = [output.name for output in draft.commands if output.name in draft.free_heads]
     outputs = [replace(it, head="denoiser") if it.name in free else it for it in draft.reader.outputs]
     draft.choose("", outputs=tuple(map(str, outputs)))
@@ -64,7 +62,8 @@ def choose_heads(draft: Draft, is_ambiguous: bool) -> None:
         if is_ambiguous:
             reason = "the demonstrations act in several ways: a denoiser head, which samples one of them"
         else:
-            reason = "the demonstrations mostly agree: a denoiser head, which takes the likeliest action"
+            found = "the demonstrations mostly agree" if was_probed else "few demonstrations"
+            reason = f"{found}: a denoiser head, which takes the likeliest action"
         draft.choose(reason, denoiser_noise=_DENOISER_NOISE * is_ambiguous)
         if not any(output.head == "flow" for output in outputs):
             draft.choose("", flow_steps=_DENOISER_STEPS)
@@ -80,7 +79,8 @@ def choose_heads(draft: Draft, is_ambiguous: bool) -> None:
         draft.choose("", denoiser_draws=_CAMERA_DRAWS)
     if draft["memory"] != "none":
         return
-    if len(iterative) == len(outputs):  # these heads are deep networks themselves
+    # These heads are deep networks themselves.
+    if len(iterative) == len(outputs) and not draft.given.keys() & {"units", "dropout"}:
         draft.choose("", dense=(0,))
         draft.choose("", layers=0)
     else:

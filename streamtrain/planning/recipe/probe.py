@@ -5,6 +5,7 @@ to a few features. The features are chosen once among the recent observations, a
 summaries of the whole past. No step helps to predict its own episode.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from streamtrain.data.sample import Sample
 
 _LEAST_EPISODES, _NEIGHBOURS = 10, 24
 _STEPS_COMPARED, _STEPS_FITTED = 2000, 200
-_MOST_COLUMNS = 128  # of the observation; a wider one is thinned evenly
+_MOST_COLUMNS, _MOST_TARGETS = 128, 16  # a wider observation or action is thinned evenly
 _FEATURES_PER_FIT = 4
 _LAGS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
 _MEMORY_GAIN = 0.55  # the share of the error on the most ambiguous steps that the past must remove
@@ -36,13 +37,14 @@ def probe(sample: Sample, observations: np.ndarray, actions: np.ndarray) -> Prob
     if len(sample.episodes) < _LEAST_EPISODES or not now.size or not targets.size:
         return None
     now = now[:, :: -(-now.shape[1] // _MOST_COLUMNS)]
+    targets = targets[:, :: -(-targets.shape[1] // _MOST_TARGETS)]
     recent = np.hstack([now, now - now[sample.later(-1)]])
     steps = np.random.default_rng(0).permutation(len(now))[:_STEPS_COMPARED]
     neighbours = _neighbours(sample, recent, steps)
 
     def errors(chosen: np.ndarray, past: bool) -> np.ndarray:
         rows = np.hstack([steps[chosen, None], neighbours[chosen]])
-        features = [recent[rows], *(summary[rows] for summary in _summaries(sample, now) if past)]
+        features = [recent[rows], *(summary[rows] for summary in (_summaries(sample, now) if past else ()))]
         return _errors(np.concatenate(features, axis=2), targets[rows])
 
     typical = errors(np.arange(min(len(steps), 4 * _STEPS_FITTED)), past=False)
@@ -72,12 +74,13 @@ def _neighbours(sample: Sample, features: np.ndarray, steps: np.ndarray) -> np.n
     )
 
 
-def _summaries(sample: Sample, now: np.ndarray) -> list[np.ndarray]:
+def _summaries(sample: Sample, now: np.ndarray) -> Iterator[np.ndarray]:
     """What a memory could hold: the first observation, the extremes and the sum so far, and earlier steps."""
     parts = sample.split(now - np.median(now, axis=0))
-    running = (np.maximum.accumulate, np.minimum.accumulate, np.cumsum)
-    summaries = [np.concatenate([accumulate(part, axis=0) for part in parts]) for accumulate in running]
-    return [*summaries, *(now[sample.later(-lag)] for lag in (len(now), *_LAGS))]
+    for accumulate in (np.maximum.accumulate, np.minimum.accumulate, np.cumsum):
+        yield np.concatenate([accumulate(part, axis=0) for part in parts])
+    for lag in (len(now), *_LAGS):
+        yield now[sample.later(-lag)]
 
 
 def _errors(features: np.ndarray, targets: np.ndarray) -> np.ndarray:

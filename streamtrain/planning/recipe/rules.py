@@ -70,7 +70,7 @@ def _choose_network(draft: Draft, fields: Fields) -> bool:
         timing.choose_chunk(draft, steady, is_ambiguous)
     network.choose_memory(draft, found)
     network.choose_inputs(draft, fields.history)
-    network.choose_heads(draft, is_ambiguous)
+    network.choose_heads(draft, is_ambiguous, found is not None)
     timing.choose_trimming(draft)
     return is_ambiguous
 
