@@ -36,7 +36,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    values = {"effort": _EFFORT} | given_settings(arguments)
+    values: dict[str, Any] = {"effort": _EFFORT} | given_settings(arguments)
     Settings.from_values(values)
     folder = RunFolder(arguments.run_dir) if arguments.run_dir else RunFolder.named_after("demo")
     folder.check_unused()

@@ -76,6 +76,8 @@ class Trainer:
         twin: after `fit`, its twin. In a cluster, only the chief has either.
     """
 
+    _fields: Fields
+
     def __init__(
         self,
         dataset: Source | Sequence[str | os.PathLike[str]] | Mapping[str, Source] | None = None,
@@ -249,5 +251,5 @@ class Trainer:
             settings = with_fields_of(self._model_source, self._dataset.spec, settings)
         if self._sources.earlier:
             settings = with_earlier_heads(settings, self._sources.earlier, self._dataset.spec)
-        self._fields: Fields = choose_fields(self._dataset, settings)
+        self._fields = choose_fields(self._dataset, settings)
         warn_of_leaks(self._fields)

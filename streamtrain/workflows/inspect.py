@@ -112,7 +112,7 @@ def _recipe(pool: Pool, dataset: Dataset, settings: Settings) -> dict[str, Any] 
         return None
     train, fields = choose_episodes(dataset, None, settings).train, choose_fields(dataset, settings)
     draft = draft_recipe(pool, train, fields, {"effort": settings.effort}, own_model=False)
-    return draft and {"reasons": draft.reasons, "settings": draft.values}
+    return {"reasons": draft.reasons, "settings": draft.values} if draft else None
 
 
 def _describe(field: FieldSpec, found: Range | None) -> dict[str, Any]:
