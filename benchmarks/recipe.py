@@ -29,7 +29,8 @@ from streamtrain.cli.demo import DEMOS as CARTPOLE_DEMOS
 from streamtrain.envs import cartpole
 from streamtrain.runs.display import aligned
 
-META_WORLD = ("pick-place",)
+# The rules were not developed on the last two, which were drawn at random from those that the expert solves.
+META_WORLD = ("pick-place", "button-press-wall", "hammer")
 _GRID = {"success": "return>0", "horizon": 100}
 _PUSH_T = ("gym_pusht", "gym-pusht 'pymunk<7'")
 
