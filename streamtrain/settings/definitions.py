@@ -96,7 +96,8 @@ class Settings(Options):
         role=NETWORK, inherited=False, legacy="plain", commands={"fit", "inspect"},
         help="choose the model and training settings that you do not give from the data (auto), or use fixed "
         "defaults (plain) (default: auto, unless you give such a setting)")
-    effort: float | None = option(None, _RECIPE, "X", above=0, commands={"fit", "inspect"},
+    effort: float | None = option(None, _RECIPE, "X", above=0,
+        role=NETWORK, inherited=False, commands={"fit", "inspect"},
         help="train X times as long as --recipe auto would (default: 1)")
 
     model: str | None = option(None, _MODEL, "FILE.py:FUNCTION",

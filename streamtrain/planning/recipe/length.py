@@ -61,16 +61,11 @@ def choose_length(draft: Draft, is_ambiguous: bool) -> None:
     elif draft["epochs"]:
         updates = draft["epochs"] * (draft["epoch_updates"] or math.ceil(draft.steps / steps))
     else:
-        wanted = min(_updates_wanted(draft, steps, is_ambiguous), _time_allowed(draft) / seconds) * (
-            draft["effort"] or 1
-        )
+        wanted = min(_updates_wanted(draft, steps, is_ambiguous), _time_allowed(draft) / seconds)
+        wanted *= draft["effort"] or 1
+        epochs = max(1, round(wanted / draft["epoch_updates"])) if draft["epoch_updates"] else EPOCHS
+        draft.choose("", epochs=epochs)
         draft.choose("", epoch_updates=_rounded(wanted / EPOCHS))
-        draft.choose(
-            "",
-            epochs=max(1, round(wanted / draft["epoch_updates"]))
-            if "epoch_updates" in draft.given
-            else EPOCHS,
-        )
         updates = draft["epochs"] * draft["epoch_updates"]
     for name, value in (
         ("optimizer", "adamw"),
