@@ -8,7 +8,8 @@ import numpy as np
 
 from streamtrain.data.dataset import Dataset, unreadable_fields
 from streamtrain.data.fields import FieldSpec
-from streamtrain.data.health.checks import Problem, Range, examine, merge_ranges
+from streamtrain.data.health.checks import Range, examine, merge_ranges
+from streamtrain.data.health.problems import Problem
 from streamtrain.data.reader import Reader
 from streamtrain.data.statistics import CONSTANT_STD
 from streamtrain.errors import EpisodeError, StreamtrainError, listing

@@ -10,20 +10,12 @@ from streamtrain.data.episode import as_episode_error, check_against, each_colum
 from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import FieldSpec, Spec, image_layout
 from streamtrain.data.health.idleness import idle_steps
+from streamtrain.data.health.problems import Problem
 from streamtrain.data.reader import Reader
 from streamtrain.data.summary import blocks, check_finite, summarize
 from streamtrain.errors import EpisodeError, StreamtrainError
 
 Range = tuple[np.ndarray, np.ndarray]  # minimum and maximum per element; for images, over all pixels
-
-
-@dataclass(frozen=True)
-class Problem:
-    episode: str | None  # None: the dataset as a whole
-    kind: str
-    field: str | None
-    message: str
-    unusable: bool = False  # `fit` would stop with an error
 
 
 @dataclass
