@@ -80,7 +80,6 @@ class Target:
 
     output: Output
     period: int
-    samples: bool
     names: list[str]
     units: list[str]
     space: Space
@@ -137,7 +136,6 @@ def target_of(
     return Target(
         output,
         port.execute if port.chunk else 1,
-        bool(port.noise),
         names,
         [""] * len(units) if discrete else units,
         Space.of(labels, discrete),

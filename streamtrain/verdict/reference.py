@@ -75,6 +75,8 @@ class Reference:
         self.targets = [target_of(port, episodes, reference, self.state, metadata) for port in ports]
         trained = [it for it in self.targets if candidate.settings.loss_weights.get(it.name, 1) > 0]
         self.judged = [it.name for it in [it for it in trained if it.is_action] or trained]
+        has_fixed_noise = candidate.settings.denoiser_noise > 0
+        self._sampled = {it.name for it in ports if it.noise or (it.head == "denoiser" and has_fixed_noise)}
         has_inputs = training is not None and reference.state.size > 0
         self._linear = LinearRegression(reference, self.state, candidate.remembers) if has_inputs else None
 
@@ -121,6 +123,6 @@ class Reference:
                 unit=unit,
                 discrete=space.discrete,
                 judged=target.name in self.judged,
-                samples=target.samples,
+                samples=target.name in self._sampled,
                 **{figure: values[place].item() for figure, values in figures.items()},
             )

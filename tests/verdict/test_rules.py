@@ -136,6 +136,11 @@ def test_continuing_the_last_motion_is_a_warning_and_doing_it_badly_a_failure():
     assert verdict.passed is False and "continues its last motion" in verdict.reasons[0]
     assert "--chunk" in verdict.advice
 
+    # A denoiser takes no random input, but it samples if it starts from noise.
+    for noise, passed in ((0.0, False), (0.5, True)):
+        options = {"remembers": True, "settings": {"denoiser_noise": noise}}
+        assert judged(episodes, continuing(0.8), ["action:denoiser"], **options)[0].passed is passed
+
 
 def test_holding_fails_if_the_settings_name_a_position_that_lags_far_behind():
     episodes = [episode | {"action": (episode["position"] + episode["target"]) / 2} for episode in reaching()]
