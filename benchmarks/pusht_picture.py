@@ -17,7 +17,7 @@ EPISODES, FRAMES = 3, 8
 
 
 def frames_until_best(policy: Any, seed: int) -> tuple[list[np.ndarray], float]:
-    """Run one episode. Return its frames up to the best reward, and that reward."""
+    """Run one episode. Return its frames up to the best reward, or all if it gets none, and that reward."""
     env = push_t()
     observation, _ = env.reset(seed=seed)
     policy.reset()
@@ -27,7 +27,7 @@ def frames_until_best(policy: Any, seed: int) -> tuple[list[np.ndarray], float]:
         frames.append(env.render()[::4, ::4].copy())
         rewards.append(reward)
         over = terminated or truncated
-    return frames[: int(np.argmax(rewards)) + 2], max(rewards)
+    return frames[: int(np.argmax(rewards)) + 2] if max(rewards) else frames, max(rewards)
 
 
 def main() -> None:
