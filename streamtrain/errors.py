@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import os
+import shlex
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -19,6 +20,8 @@ class StreamtrainError(Exception):
 class EpisodeError(StreamtrainError):
     """One episode cannot be used. `key` names it and `reason` says why."""
 
+    _kind = "unreadable"  # of the problem that `inspect` reports
+
     def __init__(self, key: str, reason: str) -> None:
         super().__init__(f"episode {key!r}: {reason}")
         self.key = key
@@ -26,6 +29,14 @@ class EpisodeError(StreamtrainError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.key, self.reason), self.__dict__
+
+
+class DataError(StreamtrainError):
+    """A field can be read, but its values would be wrong. `kind` is that of the problem in `inspect`."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(f"{kind}: {message}")
+        self.kind = kind
 
 
 class LostWorkerError(StreamtrainError):
@@ -37,7 +48,25 @@ class StreamtrainWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, StreamtrainWarning, stacklevel=2)
+    warnings.warn(printable_lines(message), StreamtrainWarning, stacklevel=2)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, which a terminal would obey."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.expandtabs().split("\n")))
+
+
+def shell_word(text: str) -> str:
+    """Quote a text for a command that the user may copy. Control characters are written as escapes."""
+    if text.isprintable():
+        return shlex.quote(text)
+    return (
+        "$'" + os.fsencode(text).decode("latin-1").encode("unicode_escape").decode().replace("'", r"\'") + "'"
+    )
 
 
 def check_whole(name: str, value: object, least: int) -> None:

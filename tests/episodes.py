@@ -105,3 +105,8 @@ def play(policy, episode, output="action", reset=True):
 
 def defaults_of(dataset):
     return dataset.loader.default_fields(dataset.spec)
+
+
+def problems_of(dataset, kind):
+    """The dataset's problems of one kind, as `inspect --json` gives them."""
+    return [problem for problem in dataset.statistics()["problems"] if problem["kind"] == kind]

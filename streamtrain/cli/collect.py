@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shlex
 
 from streamtrain.cli.flags import (
     STORED_MODEL,
@@ -12,7 +11,7 @@ from streamtrain.cli.flags import (
     given_settings,
     results_alone_on_stdout,
 )
-from streamtrain.errors import warn
+from streamtrain.errors import shell_word, warn
 from streamtrain.settings.definitions import settings_of
 from streamtrain.workflows.collect import NAMES, CollectOptions, collect
 
@@ -53,5 +52,5 @@ def run(arguments: argparse.Namespace) -> None:
     print(
         f"wrote {result['episodes']} episodes ({result['steps']:,} steps) of {result['played']} played: "
         f"return {result['mean_return']:.4g}{success}{broken}\n"
-        f"Train on them with: streamtrain fit --episodes-dir {shlex.quote(arguments.out)}"
+        f"Train on them with: streamtrain fit --episodes-dir {shell_word(arguments.out)}"
     )

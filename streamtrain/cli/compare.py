@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from streamtrain.cli.flags import Parser, add_checkpoint_flag, add_settings, given_settings
-from streamtrain.data.metadata import printable
+from streamtrain.errors import printable
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.verdict import BASELINES, Verdict

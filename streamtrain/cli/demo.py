@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shlex
 import shutil
 import sys
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 
 from streamtrain.cli.flags import Parser, add_settings, given_settings
 from streamtrain.envs import cartpole
+from streamtrain.errors import shell_word
 from streamtrain.runs.folder import RunFolder
 from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.storage.atomic import write_text
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
         f"episodes  {demos.path}\n\n"
         "Try next:"
     )
-    for command in _next_commands(shlex.quote(str(folder.path))):
+    for command in _next_commands(shell_word(str(folder.path))):
         print(f"  {command}")
 
 
@@ -70,7 +70,7 @@ def _next_commands(run_dir: str) -> Iterator[str]:
     """Commands to try after the demo. `make demo` neither activates its environment nor installs LiteRT."""
     activate = Path(sys.prefix, "bin", "activate")
     if not shutil.which("streamtrain") and activate.exists():
-        yield f"source {shlex.quote(str(activate))}"
+        yield f"source {shell_word(str(activate))}"
     yield f"streamtrain evaluate {run_dir}"
     yield (
         f"streamtrain rollout {run_dir} --env CartPole-v1 "

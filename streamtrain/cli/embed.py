@@ -1,10 +1,10 @@
 """Precompute a frozen encoder's features for a dataset. A policy trained on them still takes images."""
 
 import argparse
-import shlex
 from pathlib import Path
 
 from streamtrain.cli.flags import Parser, add_settings, given_settings
+from streamtrain.errors import shell_word
 from streamtrain.planning.sources import open_source, with_absolute_paths
 from streamtrain.runs.display import Display
 from streamtrain.settings.definitions import Settings, settings_of
@@ -27,4 +27,4 @@ def add_flags(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     settings = with_absolute_paths(Settings.from_values(given_settings(arguments)))
     print(embed(open_source(settings), settings, Path(arguments.out).expanduser(), Display()))
-    print(f"Train on it with: streamtrain fit --episodes-dir {shlex.quote(arguments.out)}")
+    print(f"Train on it with: streamtrain fit --episodes-dir {shell_word(arguments.out)}")

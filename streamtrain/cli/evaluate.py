@@ -11,7 +11,7 @@ from streamtrain.cli.flags import (
     add_settings,
     given_settings,
 )
-from streamtrain.data.metadata import printable
+from streamtrain.errors import printable
 from streamtrain.planning.sources import open_run_episodes, source_name
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder

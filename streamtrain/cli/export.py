@@ -14,7 +14,7 @@ from streamtrain.cli.flags import (
     results_alone_on_stdout,
 )
 from streamtrain.exporting.export import FORMATS, QUANTIZATIONS, export
-from streamtrain.runs.display import aligned, labelled
+from streamtrain.runs.display import aligned, columns_text, labelled
 from streamtrain.settings.definitions import settings_of
 from streamtrain.units import format_bytes
 
@@ -72,8 +72,10 @@ def _summary(description: dict[str, Any], out: Path) -> str:
         {
             "model": f"{model} ({size}, {description['weights']}, update {description['origin']['update']})",
             "inputs": aligned(
-                (port["name"], f"{port['dtype']}{port['shape']}") for port in description["inputs"]
+                (port["name"], f"{port['dtype']}{port['shape']}", columns_text(port))
+                for port in description["inputs"]
             ),
+            "rate": f"{description['rate']:g} Hz" if description["rate"] else "",
             "define": "\n".join(f"{name}={text}" for name, text in description["origin"]["define"].items()),
             "checked": f"against the model, on {check['steps']} {kind} steps and {resets} reset(s)",
             "differs": aligned(errors),

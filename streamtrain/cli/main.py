@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from streamtrain import __version__
-from streamtrain.errors import LostWorkerError, StreamtrainError, StreamtrainWarning, unknown
+from streamtrain.errors import LostWorkerError, StreamtrainError, StreamtrainWarning, printable_lines, unknown
 
 if TYPE_CHECKING:
     from streamtrain.cli.flags import Parser
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _show_warnings_plainly()
             return _dispatch(arguments)
     except StreamtrainError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable_lines(f"error: {error}"), file=sys.stderr)
         return 1 if isinstance(error, LostWorkerError) else 2
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -81,6 +81,6 @@ def parser_of(name: str) -> "Parser":
 def _show_warnings_plainly() -> None:
     def show(message: Warning | str, category: type[Warning], *place: object, **more: object) -> None:
         kind = "" if issubclass(category, StreamtrainWarning) else f"{category.__name__}: "
-        print(f"warning: {kind}{message}", file=sys.stderr, flush=True)
+        print(printable_lines(f"warning: {kind}{message}"), file=sys.stderr, flush=True)
 
     warnings.showwarning = show

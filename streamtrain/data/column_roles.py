@@ -30,11 +30,16 @@ def angle_periods(sequences: Sequences) -> np.ndarray:
     Such a column stays within one turn, and its large jumps are from one end of that turn to the other.
     """
     rows, steps = _rows(sequences), _rows([np.diff(part, axis=0) for part in map(_floats, sequences)])
-    periods = np.zeros(rows.shape[1])
+    starts, periods = _rows([part[:-1] for part in sequences]), np.zeros(rows.shape[1])
     for period in ANGLE_PERIODS.values():
+        inside = [(np.abs(rows - centre) <= 0.505 * period).sum(axis=0) for centre in (0, period / 2)]
+        centres = np.where(inside[0] >= inside[1], 0, period / 2)
         wraps = np.abs(np.abs(steps) - period) < period / 6
+        for ends in (starts, starts + steps):  # a glitch of about one turn leaves the range
+            wraps &= np.abs(ends - centres) <= 0.505 * period
         for column in np.flatnonzero(wraps.any(axis=0)):
-            if _is_angle(rows[:, column], wrapped(steps[:, column], period), wraps[:, column], period):
+            values = rows[:, column] - centres[column]
+            if _is_angle(values, wrapped(steps[:, column], period), wraps[:, column], period):
                 periods[column] = period
     periods[list(two_valued(sequences))] = 0
     periods[(rows == np.rint(rows)).all(axis=0) & (periods < 360)] = 0  # a counter from 0 to 6
@@ -42,14 +47,13 @@ def angle_periods(sequences: Sequences) -> np.ndarray:
 
 
 def _is_angle(values: np.ndarray, steps: np.ndarray, wraps: np.ndarray, period: float) -> bool:
-    """`steps` are taken the short way round, and `wraps` marks those that were about a whole turn."""
-    centre = max((0, period / 2), key=lambda it: (np.abs(values - it) <= 0.505 * period).sum())
-    to_end = period / 2 - np.abs(values - centre)
+    """`values` are centred on 0, `steps` go the short way round, and `wraps` marks those of about a turn."""
+    to_end = period / 2 - np.abs(values)
     near_ends = to_end[np.abs(to_end) <= (stride := np.median(np.abs(steps[wraps])))]
     return bool(
         (to_end < -0.005 * period).mean() <= _RARE
         and (np.abs(steps) > period / 4).sum() <= max(wraps.sum() / 4, _RARE * len(steps))
-        and min((values > centre).sum(), (values < centre).sum()) > FEW_GLITCHES
+        and min((values > 0).sum(), (values < 0).sum()) > FEW_GLITCHES
         # An angle passes through the ends of its range. A command that switches between two levels does not.
         and (len(near_ends) < 50 or (near_ends <= stride / 4).mean() > 0.12)
     )

@@ -6,12 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from streamtrain.data.defaults import VALIDATION_NAMES
 from streamtrain.data.episode import Columns, Description, as_episode_error, describe_episode, open_episode
 from streamtrain.data.fields import Spec
+from streamtrain.data.health.overview import overview_by_defaults
 from streamtrain.data.loader import EpisodeLoader, remember_attributes
 from streamtrain.data.metadata import described, metadata_of
 from streamtrain.errors import EpisodeError, StreamtrainError, check_whole, listing, unknown, warn
@@ -107,6 +109,19 @@ class Dataset:
             raise StreamtrainError(f"the fraction of a split must be between 0 and 1, not {fraction}")
         count = round(fraction * len(self))
         return self._random_split(max(1, min(count, len(self) - 1)) if 0 < fraction < 1 else count, seed)
+
+    def statistics(self) -> dict[str, Any]:
+        """Read every episode in this process, and return lengths, ranges and problems as plain values.
+
+        The result is that of `streamtrain inspect --json --recipe plain`, without `format` and `fit`.
+        """
+        overview = overview_by_defaults(self.loader, self.spec, self._keys)
+        overview.add_unreadable_fields(unreadable_fields(self))
+        splits = {name: part.episode_keys for name, part in self.splits.items()}
+        overview.check_splits(
+            splits.get("train", ()), next(filter(None, map(splits.get, VALIDATION_NAMES)), ())
+        )
+        return overview.to_json(self.rate, {name: len(keys) for name, keys in splits.items()})
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}: {field}" for name, field in self.spec.items()) if self._keys else ""

@@ -2,10 +2,24 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from streamtrain.data.fields import Spec
 
 MASK = "action_mask"  # which actions are legal after an observation
+
+VALIDATION_NAMES = ("valid", "val", "validation", "test")  # of a dataset's own splits, by preference
+
+SECONDS_PER = {
+    **dict.fromkeys(("s", "sec", "secs", "seconds"), 1.0),
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 1e-3),
+    **dict.fromkeys(("us", "µs", "usec", "micros", "microseconds"), 1e-6),
+    **dict.fromkeys(("ns", "nsec", "nanoseconds"), 1e-9),
+}
+CLOCK = re.compile(  # the lower-case name of a field of timestamps
+    r"(?:.*[/.])?(?:t|(?:sim_|elapsed_)?times?|(?:time_?)?stamps?|elapsed)"
+    rf"(?:[ _]?[(\[]?(?<![a-z])(?P<unit>{'|'.join(SECONDS_PER)})[)\]]?)?"
+)
 
 _ACTION_NAMES = ("action", "actions", "acts", "act")
 _ROLES = {
@@ -39,6 +53,7 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
 
 
+@lru_cache(maxsize=1024)
 def role(name: str) -> str:
     """Classify a field as `future`, `reward`, `action`, `flag`, `bookkeeping`, `observation` or `other`."""
     if name == MASK:

@@ -11,7 +11,7 @@ from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.limits import MAX_STEPS
 from streamtrain.data.loader import EpisodeLoader, is_built_in, overrides
 from streamtrain.data.seeding import generators_seeded
-from streamtrain.errors import EpisodeError, StreamtrainError, listing, own_traceback
+from streamtrain.errors import DataError, EpisodeError, StreamtrainError, listing, own_traceback
 
 Columns = dict[str, Column]
 Description = tuple[Spec, dict[str, EpisodeError]]
@@ -66,7 +66,7 @@ def each_column(
     for name, value in flattened(formatted(loader, key)):
         if fields is None or name in fields:
             try:
-                column = _column(name, value)
+                column = as_column(name, value)
                 spec_of({name: column})
             except Exception as error:
                 yield name, as_episode_error(loader, key, error)
@@ -111,7 +111,10 @@ def as_episode_error(loader: EpisodeLoader, key: str, error: Exception) -> Episo
     if isinstance(error, EpisodeError):
         return error
     if isinstance(error, StreamtrainError):
-        return EpisodeError(key, str(error))
+        wrapped = EpisodeError(key, str(error))
+        if isinstance(error, DataError):
+            wrapped._kind = error.kind
+        return wrapped
     summary = f"{type(error).__name__}: {error}"
     trace = own_traceback(error)
     if not is_built_in(loader):
@@ -155,7 +158,7 @@ def flattened(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield f"{prefix}{name}", value
 
 
-def _column(name: str, value: Any) -> Column:
+def as_column(name: str, value: Any) -> Column:
     if isinstance(value, Column):
         return value
     try:
@@ -166,13 +169,13 @@ def _column(name: str, value: Any) -> Column:
 
 def _aligned(entries: Mapping[str, Any], names: Sequence[str]) -> Columns:
     """Make columns of equal length. A single value, such as an instruction, is repeated on every row."""
-    columns = {name: _column(name, entries[name]) for name in names}
+    columns = {name: as_column(name, entries[name]) for name in names}
     counts = {column.shape[:1] for column in columns.values()}
     if len(counts) == 1 and (0,) < counts.pop() <= (MAX_STEPS,):  # fast path for the common case
         return columns
     lengths = {name: column.shape[0] for name, column in columns.items() if column.shape}
     if not lengths:
-        others = (_column(name, value) for name, value in flattened(entries))
+        others = (as_column(name, value) for name, value in flattened(entries))
         lengths = {"": next((column.shape[0] for column in others if column.shape), 0)}
     length = max(lengths.values())
     if min(lengths.values()) != length:

@@ -13,6 +13,8 @@ from streamtrain.data.head_kinds import HEAD_KINDS, HeadKind
 from streamtrain.data.selection import Selection
 from streamtrain.errors import StreamtrainError, unknown
 
+MOST_COLUMNS = 512  # a larger field, such as an embedding or a point cloud, is neither sampled nor checked
+
 _SMALLEST_IMAGE = 16  # pixels per side; anything smaller is a grid of numbers
 _MOST_CHANNELS = 15
 _IMAGE_WORDS = re.compile(r"depth|mask|image|img|rgb|pixel|cam|frame", re.IGNORECASE)

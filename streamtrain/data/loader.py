@@ -64,6 +64,10 @@ class WrapperLoader(EpisodeLoader):
 
     loaders: Sequence[EpisodeLoader]
 
+    def label_of(self, key: str) -> str:
+        """The label of an episode's source. With several loaders, a key is `<label>/<key>`."""
+        return key.partition("/")[0] if len(self.loaders) > 1 else ""
+
 
 def inner_loaders(loader: EpisodeLoader) -> Sequence[EpisodeLoader]:
     return loader.loaders if isinstance(loader, WrapperLoader) else (loader,)

@@ -10,10 +10,12 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from streamtrain.data.fields import Spec
-from streamtrain.errors import warn
+from streamtrain.errors import printable, warn
 
-_GIVEN_RATE = "_streamtrain_given_rate"
+CLOCK_SPREAD = 1.1  # measured rates that differ by a larger factor are different rates
+
 _RATE_TOLERANCE = 0.02  # 29.97 Hz is 30 Hz, and a measured rate is never exact
+_GIVEN_RATE = "_streamtrain_given_rate"
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,10 @@ def with_rate(loader: _AnyLoader, rate: float) -> _AnyLoader:
     return loader
 
 
+def has_given_rate(loader: _Loader) -> bool:
+    return _GIVEN_RATE in vars(loader)
+
+
 def described(spec: Spec, metadata: Metadata) -> Spec:
     """`spec` with the names and units of `metadata` that fit the size of their field."""
     result = {}
@@ -131,11 +137,6 @@ def as_rate(value: object) -> float | None:
     except (ValueError, OverflowError):
         return None
     return rate if 0 < rate < math.inf else None
-
-
-def printable(text: str) -> str:
-    """Escape control characters, which a terminal would obey."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _texts(by_field: object) -> Iterable[tuple[str, str | tuple[str, ...]]]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from streamtrain.data.fields import FieldSpec, Spec
-from streamtrain.data.metadata import Metadata, described, metadata_in, printable
+from streamtrain.data.metadata import Metadata, described, metadata_in
 from streamtrain.data.selection import Selection, joined
-from streamtrain.errors import StreamtrainError, unknown
+from streamtrain.errors import StreamtrainError, printable, unknown
 
 
 def by_position(text: str, spec: Spec) -> str:

@@ -1,11 +1,11 @@
 """`Reader`: opens the numeric fields of an episode and checks them against the dataset's spec."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from streamtrain.data.episode import Columns, check_against, open_episode
+from streamtrain.data.episode import Columns, as_episode_error, check_against, open_episode
 from streamtrain.data.fields import Spec
 from streamtrain.data.limits import check_size
 from streamtrain.data.loader import EpisodeLoader, overrides
@@ -50,3 +50,19 @@ class Reader:
 
     def _derive(self, columns: Columns, key: str, rng: np.random.Generator | None) -> Columns:
         return columns
+
+
+# Runs a function on each episode, and yields each key with the result or an `EpisodeError`.
+EpisodeMap = Callable[[Any, Sequence[str], Callable[[Any, str], Any]], Iterator[tuple[str, Any]]]
+
+
+def map_here(
+    reader: Reader, keys: Iterable[str], function: Callable[[Any, str], Any]
+) -> Iterator[tuple[str, Any]]:
+    """The `EpisodeMap` that runs in this process."""
+    for key in keys:
+        try:
+            result = function(reader, key)
+        except Exception as error:
+            result = as_episode_error(reader.loader, key, error)
+        yield key, result

@@ -8,12 +8,10 @@ import numpy as np
 
 from streamtrain.data.episode import length_of
 from streamtrain.data.examples import ExampleReader, label_key, valid_key
-from streamtrain.data.fields import image_layout
+from streamtrain.data.fields import MOST_COLUMNS, image_layout
 from streamtrain.data.health.idleness import idle_steps
 from streamtrain.data.statistics import few_glitches, without_outliers
 from streamtrain.data.summary import check_finite
-
-MOST_COLUMNS = 512  # a larger field, such as an embedding or a point cloud, is not sampled
 
 _MOST_EPISODES = 256
 _MOST_STEPS, _MOST_VALUES = 100_000, 4_000_000

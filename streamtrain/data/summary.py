@@ -1,19 +1,22 @@
 """Reads one episode to check that it is usable, and to find its length, digest and statistics."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from streamtrain.data.columns import Column
-from streamtrain.data.episode import formatted, length_of
+from streamtrain.data.episode import columns_of, formatted, length_of
 from streamtrain.data.fields import FieldSpec, image_layout
+from streamtrain.data.health.checker import Checker, Observations
 from streamtrain.data.reader import Reader
 from streamtrain.data.statistics import Moments, Statistics, merge_into
 from streamtrain.errors import StreamtrainError
+from streamtrain.storage.versions import Stamp, note_file, recording
 
 _BLOCK_VALUES = 1 << 20  # values read at a time, so that an episode may be larger than memory
+_MOST_FILES = 32  # watched for changes, of an episode with a file for each step
 
 
 @dataclass(frozen=True)
@@ -22,14 +25,27 @@ class Summary:
     digest: str  # of the values read; the same wherever and however the episode is stored
     statistics: Statistics  # per element; for images per channel, and none for uint8 images
     held_bytes: int = 0  # memory taken by the result of `load` and `format`, including unused fields
+    observations: Observations | None = None
+    files: Sequence[tuple[str, Stamp]] = ()  # those that were read, or some if they are many
 
 
-def summarize(reader: Reader, key: str) -> Summary:
-    """Read an episode in blocks, and reject NaN and infinity.
+def summarize(reader: Reader, key: str, checker: Checker | None = None) -> Summary:
+    """Read an episode in blocks, reject NaN and infinity, and let `checker` look at it.
 
-    uint8 images need no statistics and are slow to decode, so only three of their frames are read.
+    uint8 images need no statistics and are slow to decode, so only three of their frames are in the digest.
     """
+    with recording() as stamps:
+        for path in reader.loader.list_files(key):
+            note_file(path)
+        summary = _summary(reader, key, checker)
+    return replace(summary, files=list(stamps.items())[:: len(stamps) // _MOST_FILES + 1])
+
+
+def _summary(reader: Reader, key: str, checker: Checker | None) -> Summary:
     entries = formatted(reader.loader, key)
+    held_bytes = _held_bytes(entries)
+    if checker:
+        entries = {**entries, **checker.watch(columns_of(entries, reader.fields))}
     columns = reader.open(key, None, entries)
     digest = hashlib.blake2b(digest_size=8)
     statistics: Statistics = {}
@@ -45,7 +61,8 @@ def summarize(reader: Reader, key: str) -> Summary:
             check_finite(name, steps, rows)
             digest.update(rows.data)
             merge_into(statistics, {name: Moments.of(_by_channel(rows, layout))})
-    return Summary(length_of(columns), digest.hexdigest(), statistics, _held_bytes(entries))
+    observations = checker.observe(key, entries) if checker else None
+    return Summary(length_of(columns), digest.hexdigest(), statistics, held_bytes, observations)
 
 
 def _held_bytes(value: object) -> int:

@@ -69,7 +69,12 @@ def write_h5(twin: Twin, folder: Path, model: keras.Model, signature: Signature)
         save_h5(declaring_inputs(model, signature), folder / SEQUENCE_MODEL)
         save_h5(twin, folder / "twin.h5")
     ports = twin.signature.to_json()
-    return {"model": "twin.h5", "inputs": ports["inputs"], "outputs": ports["outputs"]}
+    return {
+        "model": "twin.h5",
+        "rate": signature.rate,
+        "inputs": ports["inputs"],
+        "outputs": ports["outputs"],
+    }
 
 
 WRITERS: dict[str, Callable[[Twin, Path], dict[str, Any]]] = {

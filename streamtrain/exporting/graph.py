@@ -12,7 +12,7 @@ import tensorflow as tf
 from streamtrain.models import compat
 from streamtrain.models.interception import layers_of
 from streamtrain.models.twin.model import Step, Twin, step_specs
-from streamtrain.runtime.signature import Signature
+from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
 Lower = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -121,13 +121,17 @@ def _description(
     }
     raw = dict(zip(chosen, results[len(signature.outputs) :], strict=False))
     return {
-        "inputs": [given[port.name] | {"optional": port.optional} for port in signature.inputs],
+        "rate": signature.rate,
+        "inputs": [
+            given[port.name] | {"optional": port.optional} | _meaning(port) for port in signature.inputs
+        ],
         "noise": [given[port.name] | {"distribution": port.distribution} for port in signature.noise],
         "outputs": [
             {
                 "name": port.name,
                 **tensor(f"out_{port.name}", result),
                 **{key: getattr(port, key) for key in ("head", "chunk", "execute", "ensemble", "relative")},
+                **_meaning(port),
                 "raw": tensor(f"raw_{port.name}", raw[port.name]) if port.name in raw else None,
             }
             for port, result in zip(signature.outputs, results, strict=False)
@@ -136,6 +140,13 @@ def _description(
             tensor(f"state_{index}", spec) | {"next": f"next_state_{index}"}
             for index, spec in enumerate(state)
         ],
+    }
+
+
+def _meaning(port: InputPort | OutputPort) -> dict[str, Any]:
+    return {
+        "names": list(port.names),
+        "units": port.units if isinstance(port.units, str) else list(port.units),
     }
 
 

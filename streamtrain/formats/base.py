@@ -1,21 +1,40 @@
 """The base class of every format's loader, and the parsers of format options."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import PurePath
 from typing import Any, ClassVar
 
 from streamtrain.data.columns import LazyEpisode
+from streamtrain.data.health.facts import FactReader, Facts
+from streamtrain.data.health.failures import Mark, strongest
+from streamtrain.data.health.kinds import VIDEO_MISMATCH
+from streamtrain.data.health.problems import Problem
+from streamtrain.data.health.sources import Rate
 from streamtrain.data.loader import EpisodeLoader, has_built_in_load
-from streamtrain.data.metadata import Metadata
+from streamtrain.data.metadata import CLOCK_SPREAD, Metadata, agreed, has_given_rate
+from streamtrain.data.sample import evenly_spaced
 from streamtrain.errors import StreamtrainError, unknown
+from streamtrain.formats.common.column_order import (
+    Names,
+    conflicts,
+    differences,
+    first_names,
+    new_orders,
+    rearranged,
+    reordered,
+    with_rejected,
+)
 from streamtrain.formats.common.folders import Survey, existing, splits_by_folder
+from streamtrain.formats.common.sidecars import Sidecars
 from streamtrain.formats.common.timestamps import rate_in_episode, shows_rate
 from streamtrain.storage.files import Location
 
-_CLOCK_SPREAD = 1.1  # episodes whose measured rates differ by a larger factor have no common rate
+_PROBED_PARTS = 16
+_NOTHING = Metadata()
 _FLAG_WORDS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -54,19 +73,64 @@ class FileLoader(EpisodeLoader):
         """What the files state. If that is no rate, it comes from the timestamps of a few episodes."""
         return self._metadata_of_files
 
-    def _stated_metadata(self) -> Metadata:
+    def _metadata_parts(self) -> Sequence[str]:
+        """The files or folders of the dataset that each state their own metadata."""
+        return [""]
+
+    def _metadata_part_of(self, key: str) -> str:
+        return ""
+
+    def _stated_metadata(self, part: str) -> Metadata:
         """A format's own way to state names, units and the rate."""
         return Metadata()
 
+    def _stored_mark(self, key: str) -> Mark | None:
+        """How an episode ended, if the format stores that apart from the episode's fields."""
+        return None
+
+    def _surplus_frames(self, key: str, camera: str) -> str | None:
+        """A message, if a camera's video goes on after the episode's last step."""
+        return None
+
+    @cached_property
+    def _probed_metadata(self) -> list[Metadata]:
+        """What some parts state, from the first on. Empty if none states anything."""
+        found = []
+        for part in evenly_spaced(self._metadata_parts(), _PROBED_PARTS):
+            with suppress(Exception):  # whatever is wrong with a file is reported when its episode is read
+                found.append(self._stated_metadata(part))
+        return found if any(it != Metadata() for it in found) else []
+
+    @cached_property
+    def _first_column_names(self) -> Names:
+        return first_names(self._probed_metadata)
+
     @cached_property
     def _metadata_of_files(self) -> Metadata:
-        # Whatever is wrong with a file is reported when its episode is read.
-        found = Metadata()
-        with suppress(Exception):
-            found = self._stated_metadata()
-        if found.rate is None and has_built_in_load(self):  # a user's `load` runs only in a loader process
+        found = replace(
+            agreed([rearranged(it, self._first_column_names) for it in self._probed_metadata]),
+            names=self._first_column_names,
+        )
+        # A user's `load` runs only in a loader process.
+        if not any(it.rate for it in self._probed_metadata) and has_built_in_load(self):
             return replace(found, rate=self._measured_rate(found))
         return found
+
+    def _own_metadata(self, key: str) -> Metadata:
+        """What the part that holds an episode states."""
+        if len(self._probed_metadata) < 2:
+            return next(iter(self._probed_metadata), _NOTHING)
+        return self._stated_metadata(self._metadata_part_of(key))
+
+    def _matched_by_name(self, key: str, entries: Mapping[str, Any]) -> LazyEpisode:
+        """An episode with its columns in the order of the first part."""
+        if self._first_column_names and len(self._probed_metadata) > 1:
+            own, label = self._own_metadata(key), PurePath(self._metadata_part_of(key)).stem
+            entries = reordered(entries, new_orders(own, self._first_column_names))
+            entries = with_rejected(
+                entries, own, self._first_column_names, conflicts(own, self._first_column_names), label, False
+            )
+        return LazyEpisode(entries)
 
     def _measured_rate(self, stated: Metadata) -> float | None:
         keys, rates = list(self.list_episodes()), []
@@ -78,7 +142,45 @@ class FileLoader(EpisodeLoader):
                     break
                 if rate := rate_in_episode(entries, stated):
                     rates.append(rate)
-        return sorted(rates)[len(rates) // 2] if rates and max(rates) <= _CLOCK_SPREAD * min(rates) else None
+        return sorted(rates)[len(rates) // 2] if rates and max(rates) <= CLOCK_SPREAD * min(rates) else None
+
+    def _episode_rate(self, key: str, entries: Mapping[str, Any]) -> Rate | None:
+        """An episode's own rate, unless a subclass or `--rate` has corrected what the files say."""
+        if type(self).declared_metadata is not FileLoader.declared_metadata or not has_built_in_load(self):
+            return None
+        if has_given_rate(self) and self._metadata_of_files.rate:
+            return None
+        own = self._own_metadata(key)
+        rate = own.rate or rate_in_episode(entries, own)
+        return Rate(rate, is_measured=not own.rate) if rate else None
+
+    def _fact_reader(self, general: FactReader, cameras: Collection[str]) -> FactReader:
+        return partial(self._episode_facts, general, cameras, Sidecars(self.path, list(self.list_episodes())))
+
+    def _episode_facts(
+        self,
+        general: FactReader,
+        cameras: Collection[str],
+        sidecars: Sidecars,
+        key: str,
+        entries: Mapping[str, Any],
+    ) -> Facts:
+        facts = general(key, entries)
+        facts = facts._replace(mark=strongest(facts.mark, sidecars.mark(key)))
+        with suppress(Exception):  # a subclass may have keys of its own
+            facts = facts._replace(mark=strongest(facts.mark, self._stored_mark(key)))
+            if (
+                len(self._probed_metadata) > 1
+                and (own := self._own_metadata(key)) != self._probed_metadata[0]
+            ):
+                facts = facts._replace(
+                    differences=tuple(differences(own, self._first_column_names, self._probed_metadata[0]))
+                )
+            surplus = ((name, self._surplus_frames(key, name)) for name in cameras)
+            facts = facts._replace(
+                problems=tuple(Problem(key, VIDEO_MISMATCH, name, text) for name, text in surplus if text)
+            )
+        return facts
 
     @classmethod
     def _option_names(cls) -> list[str]:

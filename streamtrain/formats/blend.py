@@ -1,8 +1,7 @@
 """Several datasets as one, with fields renamed, sliced and joined so that they agree."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,12 +13,21 @@ from streamtrain.data.dataset import Dataset
 from streamtrain.data.defaults import Defaults, guess_defaults
 from streamtrain.data.episode import augmented, columns_of, flattened, formatted
 from streamtrain.data.fields import FieldSpec, Output, Spec, image_layout
-from streamtrain.data.loader import Episode, WrapperLoader, overrides
+from streamtrain.data.health.facts import FactReader, Facts, episode_rate, fact_reader
+from streamtrain.data.health.failures import name_mark, strongest
+from streamtrain.data.health.sources import Rate
+from streamtrain.data.loader import Episode, EpisodeLoader, WrapperLoader, is_built_in, overrides
 from streamtrain.data.metadata import Metadata, agreed, described, metadata_in, metadata_of
-from streamtrain.data.named_columns import by_position, joined_spec
-from streamtrain.data.selection import Selection, joined, parse_joined
-from streamtrain.errors import StreamtrainError, listing, unknown
+from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.formats.common.column_order import (
+    Names,
+    conflicts,
+    matches,
+    new_orders,
+)
 from streamtrain.formats.common.columns import Deferred
+from streamtrain.formats.common.resampling import resampled, resampling_note
+from streamtrain.formats.common.source_fields import source_fields
 
 SOURCE_FIELD = "source_index"  # which source a step comes from, where there are several
 SOURCE_SPEC = FieldSpec((), np.dtype(np.uint8))
@@ -29,23 +37,43 @@ OWN_FIELDS = (SOURCE_FIELD, _NO_LOSS)
 _MOST_SOURCES = 256
 _OWN = "(own) "  # a prefix for a source's original fields, which its `augment` needs
 
-Definitions = dict[str, tuple[Selection, ...]]
 
-
-def blended(sources: Mapping[str, Dataset], define: Mapping[str, str], known: Sequence[str] = ()) -> Dataset:
+def blended(
+    sources: Mapping[str, Dataset],
+    define: Mapping[str, str],
+    known: Sequence[str] = (),
+    rate: float | None = None,
+    names: Names | None = None,
+) -> Dataset:
     """Mix datasets into one with the fields that all share. With several, a key is `<label>/<key>`.
 
     Args:
         define: new fields as `[LABEL:]NAME` and what they are made of, such as `pos,vel[0:3]`.
         known: the source labels of an earlier run. Sources given again keep their keys and indices.
+        rate: the rate to resample to.
+        names: the column order of an earlier run. Default: that of the first source.
     """
     known = known if sources.keys() & set(known) else ()
-    if len(sources) == 1 and not define and not known:
-        return next(iter(sources.values()))
-    blend = Blend(sources, define, known)
+    first = next(iter(sources.values()))
+    stated = metadata_in(first.spec) if names else Metadata()
+    names = names or {}
+    for field in conflicts(stated, names):
+        warn(
+            f"field {field!r} has the columns {listing(stated.names[field])}, but the run had "
+            f"{listing(names[field])}. They are taken by position."
+        )
+    if len(sources) == 1 and not (define or known or rate or new_orders(stated, names)):
+        return first
+    blend = Blend(sources, define, known, rate, {field: names[field] for field in matches(stated, names)})
     dataset = Dataset(blend)
     dataset.spec = blend.spec
     return dataset
+
+
+def column_order_of(loader: EpisodeLoader) -> dict[str, list[str]]:
+    """The order in which the named columns of the stored fields are read."""
+    names = loader.names if isinstance(loader, Blend) else metadata_of(loader).names
+    return {field: list(own) for field, own in names.items()}
 
 
 def definitions_for(labels: Collection[str], define: Mapping[str, str]) -> dict[str, str]:
@@ -63,10 +91,20 @@ def source_of(key: str) -> str:
 
 
 class Blend(WrapperLoader):
-    """The loader of a `blended` dataset. Its `define` has indices in place of any column names."""
+    """The loader of a `blended` dataset.
+
+    Attributes:
+        define: the definitions, with indices in place of any column names.
+        names: the order into which the named columns of every source are put.
+    """
 
     def __init__(
-        self, sources: Mapping[str, Dataset], define: Mapping[str, str], known: Sequence[str]
+        self,
+        sources: Mapping[str, Dataset],
+        define: Mapping[str, str],
+        known: Sequence[str],
+        rate: float | None,
+        names: Names,
     ) -> None:
         if len(sources) > _MOST_SOURCES:
             raise StreamtrainError(f"at most {_MOST_SOURCES} sources can be mixed, not {len(sources)}")
@@ -76,11 +114,19 @@ class Blend(WrapperLoader):
         self._prefixes = [f"{label}/" if len(self.labels) > 1 else "" for label in sources]
         self._keys = [dataset.episode_keys for dataset in sources.values()]
         self._own_specs = [dataset.spec for dataset in sources.values()]
-        specs = dict(zip(sources, self._own_specs, strict=True))
-        self.define = _by_position(specs, define)
-        self._definitions, self._specs = _parsed(specs, self.define)
+        self._rates = [dataset.rate for dataset in sources.values()]
+        self._fields, self.define = source_fields(
+            dict(zip(sources, self._own_specs, strict=True)), define, names
+        )
+        self.names = self._fields[0].wanted
+        self._specs = [own.spec for own in self._fields]
+        self._rate = rate
+        for number in range(len(sources) if rate else 0):
+            self._check_has_rate(number)
         shared = {name: field for name in self._specs[0] if (field := self._shared(name))}
-        self.spec = described(shared, agreed([metadata_in(own) for own in self._specs]))
+        meaning = agreed([metadata_in(own) for own in self._specs])
+        disputed = {field: self.names[field] for own in self._fields for field in own.conflicts}
+        self.spec = described(shared, replace(meaning, names={**meaning.names, **disputed}))
         if len(self.labels) > 1:
             self.spec[SOURCE_FIELD] = SOURCE_SPEC
         self._defaults = [dataset.loader.default_fields(dataset.spec) for dataset in sources.values()]
@@ -104,6 +150,8 @@ class Blend(WrapperLoader):
     def load(self, key: str) -> Episode:
         number, key = self._find(key)
         own = dict(flattened(formatted(self.loaders[number], key)))
+        if self._rate:
+            own = resampled(own, self._rate_of(number, key, own), self._rate)
         kept = {_OWN + name: value for name, value in own.items()} if self._augments(number) else {}
         return LazyEpisode(self._defined(number, own) | kept)
 
@@ -122,7 +170,7 @@ class Blend(WrapperLoader):
         guess = guess_defaults({name: field for name, field in spec.items() if name != _NO_LOSS})
         labels = [Output.parse(text, self._own_specs[0]).field for text in first.outputs]
         outputs = first.outputs if labels and set(labels) <= spec.keys() else guess.outputs
-        parts = {name: {part.field for part in parts} for name, parts in self._definitions[0].items()}
+        parts = {name: {part.field for part in it.parts} for name, it in self._fields[0].definitions.items()}
         lost = {name for name in first.inputs if name not in spec}
         renamed = [
             name for name, used in parts.items() if used <= set(first.inputs) and used & lost and name in spec
@@ -130,7 +178,9 @@ class Blend(WrapperLoader):
         used = {field for name in renamed for field in parts[name]}
         inputs = [*(name for name in first.inputs if name in spec and name not in used), *renamed]
         notes = list(dict.fromkeys(note for defaults in self._defaults for note in defaults.notes))
-        if odd := list(dict.fromkeys(name for own in self._specs for name in own if name not in spec)):
+        notes += [resampling_note(self._rate)] if self._rate else []
+        kept = {*spec, *self.made_from(spec)}
+        if odd := list(dict.fromkeys(name for own in self._specs for name in own if name not in kept)):
             notes.append(f"Left out, since they differ between the sources: {listing(odd)}. See --define.")
         return replace(
             first,
@@ -141,7 +191,14 @@ class Blend(WrapperLoader):
         )
 
     def declared_metadata(self) -> Metadata:
-        return metadata_in(self.spec, agreed([metadata_of(loader) for loader in self.loaders]).rate)
+        return metadata_in(self.spec, self._rate or agreed(list(map(Metadata, self._rates))).rate)
+
+    def made_from(self, names: Collection[str]) -> set[str]:
+        """The fields of the sources from which these fields are defined."""
+        made = (it for own in self._fields for name, it in own.definitions.items() if name in names)
+        parts = (part for it in made for part in it.parts)
+        flags = (defaults.no_loss for defaults in self._defaults if _NO_LOSS in names)
+        return {*(part.field for part in parts), *filter(None, flags)}
 
     def check_shared(self, name: str) -> None:
         """Raise an error that explains why a field of some source is missing from the mixed dataset."""
@@ -169,66 +226,50 @@ class Blend(WrapperLoader):
         number = self.present.index(source_of(key)) if len(self.labels) > 1 else 0
         return number, key.removeprefix(self._prefixes[number])
 
+    def _rate_of(self, number: int, key: str, entries: Mapping[str, Any]) -> float:
+        if rate := episode_rate(self.loaders[number], self._rates[number], key, entries):
+            return rate.hertz
+        source = f"source {self.present[number]}" if len(self.labels) > 1 else "the data"
+        raise StreamtrainError(
+            f"--resample needs the recorded rate, and {source} states none. Give --rate HZ."
+        )
+
+    def _check_has_rate(self, number: int) -> None:
+        """A dataset of several rates states none, but each of its episodes does."""
+        loader, key, entries = self.loaders[number], self._keys[number][0], {}
+        if is_built_in(loader) and not self._rates[number]:
+            try:
+                entries = dict(formatted(loader, key))
+            except StreamtrainError:  # reported when the episode is read
+                return
+        self._rate_of(number, key, entries)
+
+    def _fact_reader(self, general: FactReader, cameras: Collection[str]) -> FactReader:
+        cameras = {*cameras, *self.made_from(cameras)}
+        readers = [
+            fact_reader(*source, cameras) for source in zip(self.loaders, self._own_specs, strict=True)
+        ]
+        return partial(self._facts, readers)
+
+    def _facts(self, readers: Sequence[FactReader], key: str, entries: Mapping[str, Any]) -> Facts:
+        number, own_key = self._find(key)
+        # Resampling may skip the one step that marks a success, so the source reads its fields again.
+        facts = readers[number](own_key, {} if self._rate else entries)
+        return facts._replace(
+            rate=Rate(self._rate, is_measured=False) if self._rate else facts.rate,
+            mark=strongest(facts.mark, name_mark(self.present[number : number + 1] * (len(self.labels) > 1))),
+            differences=facts.differences + self._fields[number].differences,
+        )
+
     def _augments(self, number: int) -> bool:
         return overrides(self.loaders[number], "augment")
 
     def _defined(self, number: int, own: dict[str, Any]) -> dict[str, Any]:
-        new = {
-            name: Deferred(partial(_column, parts), own) for name, parts in self._definitions[number].items()
-        }
         flag = self._defaults[number].no_loss
         no_loss = Deferred(partial(_flags, flag), own) if flag else np.False_
-        return (
-            own | new | {SOURCE_FIELD: np.uint8(self.labels.index(self.present[number])), _NO_LOSS: no_loss}
-        )
+        source = np.uint8(self.labels.index(self.present[number]))
+        return self._fields[number].apply(own) | {SOURCE_FIELD: source, _NO_LOSS: no_loss}
 
 
 def _flags(name: str, entries: Mapping[str, Any]) -> Column:
     return Mapped(columns_of(entries, [name])[name], lambda rows: rows.reshape(len(rows)) != 0)
-
-
-def _column(parts: Sequence[Selection], entries: Mapping[str, Any]) -> Column:
-    columns = columns_of(entries, list(dict.fromkeys(part.field for part in parts)))
-    first, *others = columns.values()
-    if len(parts) == 1 and parts[0].part is None:
-        return first
-    return Mapped(first, lambda *rows: joined(parts, dict(zip(columns, rows, strict=True))), *others)
-
-
-def _by_position(specs: Mapping[str, Spec], define: Mapping[str, str]) -> dict[str, str]:
-    """Replace column names by indices. Where sources order their columns differently, each gets an entry."""
-    result: dict[str, str] = {}
-    for target, text in define.items():
-        label, _, name = target.rpartition(":")
-        texts = {}
-        for each, spec in specs.items():
-            if each == label or not (label or f"{each}:{name}" in define):
-                with _naming_source(each, specs):
-                    texts[f"{each}:{name}"] = by_position(text, spec)
-        result |= texts if len(set(texts.values())) > 1 else {target: next(iter(texts.values()), text)}
-    return result
-
-
-def _parsed(specs: Mapping[str, Spec], define: Mapping[str, str]) -> tuple[list[Definitions], list[Spec]]:
-    """Each source's definitions and resulting spec. A definition with a label overrides one without."""
-    texts: dict[str, dict[str, str]] = {label: {} for label in specs}
-    for target, text in sorted(define.items(), key=lambda item: ":" in item[0]):
-        label, _, name = target.rpartition(":")
-        if label and label not in specs:
-            raise StreamtrainError(f"--define {target}: {unknown('source', label, specs)}")
-        for each in [label] if label else specs:
-            texts[each][name] = text
-    found, defined = [], []
-    for label, spec in specs.items():
-        with _naming_source(label, specs):
-            found.append({name: parse_joined(text, spec) for name, text in texts[label].items()})
-            defined.append(spec | {name: joined_spec(parts, spec) for name, parts in found[-1].items()})
-    return found, defined
-
-
-@contextmanager
-def _naming_source(label: str, labels: Collection[str]) -> Iterator[None]:
-    try:
-        yield
-    except StreamtrainError as error:
-        raise StreamtrainError(f"--define{f', in source {label}' * (len(labels) > 1)}: {error}") from None

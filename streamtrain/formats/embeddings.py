@@ -72,6 +72,11 @@ class EmbeddingsLoader(FileLoader):
     def detect(cls, survey: Survey) -> bool:
         return _folder_in(survey) is not None
 
+    @property
+    def _embedded_fields(self) -> list[str]:
+        """The health checks skip these, since features are not measurements."""
+        return list(self.record["cameras"])
+
     def list_episodes(self) -> list[str]:
         return list(self.record["episodes"])
 
@@ -88,7 +93,7 @@ class EmbeddingsLoader(FileLoader):
         inputs = tuple(name for name in saved["inputs"] if name in spec)
         return Defaults(inputs, tuple(saved["outputs"]), saved["history"], (note,), saved["no_loss"])
 
-    def _stated_metadata(self) -> Metadata:
+    def _stated_metadata(self, part: str) -> Metadata:
         return Metadata(**self.record.get("metadata", {}))
 
 

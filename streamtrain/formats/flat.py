@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamtrain.data.columns import Column, LazyEpisode, Rows
+from streamtrain.data.columns import Column, Rows
 from streamtrain.data.defaults import Defaults, role
 from streamtrain.data.fields import Spec
-from streamtrain.data.limits import check_size
+from streamtrain.data.health.failures import Mark, is_outcome, stored_mark
+from streamtrain.data.limits import check_episode_count, check_size
 from streamtrain.data.loader import Episode
 from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
@@ -88,8 +89,9 @@ class FlatLoader(ShardsLoader):
                 if len(names) > 1 and not _holds_steps(table) and not self._end_flags:
                     foreign.append(name)
                     continue
-                self._ends[name] = self._cut(table, file.path)
-                self._counts[name] = len(self._ends[name])
+                ends = self._cut(table, file.path)
+                check_episode_count(file.path, len(ends), file.size)
+                self._ends[name], self._counts[name] = ends, len(ends)
             except StreamtrainError as error:
                 self._counts[name], self._errors[name] = None, str(error)
         if not self._ends:
@@ -135,14 +137,28 @@ class FlatLoader(ShardsLoader):
                 # With a final observation in every episode, those of episode k start k rows later.
                 later = index if column.shape[0] == table.rows + len(ends) else 0
                 cut[field] = Rows(column, start + later, stop + later)
-        return LazyEpisode(apply_plan(Plan(stop - start, dict.fromkeys(cut, Rule.AS_STORED)), cut, file.path))
+        plan = Plan(stop - start, dict.fromkeys(cut, Rule.AS_STORED))
+        return self._matched_by_name(key, apply_plan(plan, cut, file.path))
 
     def default_fields(self, spec: Spec) -> Defaults:
         return guessed(spec, [*self._notes, *self._field_notes()])
 
-    def _stated_metadata(self) -> Metadata:
-        file = self._file(next(iter(self._ends)))
-        return Metadata() if suffix(file.path) in PICKLE_SUFFIXES else stored_metadata(file)
+    def _metadata_parts(self) -> Sequence[str]:
+        return list(self._ends)
+
+    def _metadata_part_of(self, key: str) -> str:
+        return self._place(key)[0]
+
+    def _stated_metadata(self, part: str) -> Metadata:
+        return Metadata() if suffix(part) in PICKLE_SUFFIXES else stored_metadata(self._file(part))
+
+    def _stored_mark(self, key: str) -> Mark | None:
+        name, index = self._place(key)
+        named = ((field, it) for field, it in _table(self._file(name)).stored.items() if is_outcome(field))
+        whole = {field: it for field, it in named if it.shape[:1] == (len(self._ends[name]),)}
+        return stored_mark(
+            {field: it.read(index or 0, (index or 0) + 1) for field, it in whole.items()}, name
+        )
 
     def _field_notes(self) -> Iterator[str]:
         name, ends = next(iter(self._ends.items()))

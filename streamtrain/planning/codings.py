@@ -7,8 +7,7 @@ from dataclasses import replace
 from streamtrain.data.coding import Coding
 from streamtrain.data.column_roles import ANGLE_PERIODS
 from streamtrain.data.examples import GOAL_PREFIX
-from streamtrain.data.fields import FieldSpec, Output, Spec, image_layout
-from streamtrain.data.sample import MOST_COLUMNS
+from streamtrain.data.fields import MOST_COLUMNS, FieldSpec, Output, Spec, image_layout
 from streamtrain.data.selection import Selection, parse_joined
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.settings.definitions import Settings

@@ -3,19 +3,31 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 from streamtrain.data.coding import Coding
 from streamtrain.data.dataset import Dataset, unreadable_fields
 from streamtrain.data.defaults import role
 from streamtrain.data.examples import GOAL_PREFIX, ExampleReader
 from streamtrain.data.fields import Output, Spec, check_numeric, image_layout, is_colour
+from streamtrain.data.health.blank_cameras import blank_cameras
 from streamtrain.data.loader import EpisodeLoader
-from streamtrain.errors import StreamtrainError, listing, unknown, warn
-from streamtrain.formats.blend import SOURCE_FIELD, SOURCE_SPEC, Blend, source_labels
+from streamtrain.errors import StreamtrainError, listing, printable, unknown, warn
+from streamtrain.formats.blend import OWN_FIELDS, SOURCE_FIELD, SOURCE_SPEC, Blend, source_labels
 from streamtrain.planning.codings import with_codings
 from streamtrain.settings.definitions import Settings
+from streamtrain.stream.pool import Pool
+from streamtrain.stream.scan import map_episodes
+
+_REASONS = {  # by the role of a field that is left out
+    "future": "known only after the action",
+    "reward": "known only after the action",
+    "flag": "known only after the action",
+    "bookkeeping": "bookkeeping",
+    "action": "not among the --outputs",
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,8 @@ class Fields:
     random_goals: bool
     codings: Mapping[str, Coding]  # of the inputs that hold rotations
     given_heads: frozenset[str] = frozenset()  # the outputs whose head the user named
+    given_inputs: bool = True  # they are not the format's defaults
+    blank: dict[str, str] = field(default_factory=dict)  # the cameras that are not default inputs, and why
 
     @classmethod
     def of_run(cls, settings: Settings, spec: Spec, no_loss: str | None) -> "Fields":
@@ -49,9 +63,40 @@ class Fields:
         outputs = tuple(replace(output, chunk=0, relative=None) for output in self.outputs)
         return replace(self, outputs=outputs, goals=())
 
-    def left_out(self, spec: Spec) -> list[str]:
-        used = {self.no_loss, *self.goals, *self.inputs, *(output.field for output in self.outputs)}
-        return [name for name in spec if name not in used]
+    def left_out(self, dataset: Dataset) -> dict[str, str]:
+        """The fields that the run uses in no way, each with the reason."""
+        used = {*self.goals, *self.inputs, *(it.field for it in self.outputs), *filter(None, [self.no_loss])}
+        if isinstance(dataset.loader, Blend):
+            used |= {*OWN_FIELDS, *dataset.loader.made_from(used)}
+        other = "not among the --inputs" if self.given_inputs else "not a default input; see --inputs"
+        return {
+            name: self.blank.get(name) or (_REASONS.get(role(name), other) if own.is_numeric else "text")
+            for name, own in dataset.spec.items()
+            if name not in used
+        }
+
+
+def left_out_text(reasons: Mapping[str, str]) -> str:
+    """A line for each reason, with its fields."""
+    return "\n".join(
+        f"{listing((printable(name) for name in reasons if reasons[name] == reason), 30)} ({reason})"
+        for reason in dict.fromkeys(reasons.values())
+    )
+
+
+def without_blank_cameras(pool: Pool, dataset: Dataset, fields: Fields, settings: Settings) -> Fields:
+    """Drop from the default inputs the cameras that never change, unless a setting needs them."""
+    if fields.given_inputs:
+        return fields
+    inputs = {name: dataset.spec[name] for name in fields.inputs}
+    blank = blank_cameras(dataset.loader, inputs, dataset.episode_keys, partial(map_episodes, pool))
+    blank = {name: reason for name, reason in blank.items() if name not in fields.goals}
+    fewer = replace(fields, inputs=tuple(name for name in inputs if name not in blank), blank=blank)
+    try:
+        _check_uses(fewer, settings, dataset.spec)
+    except StreamtrainError:
+        return fields
+    return fewer
 
 
 def check_named_fields(dataset: Dataset, settings: Settings) -> None:
@@ -99,7 +144,8 @@ def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
     named = frozenset(
         it.name for it, text in zip(outputs, texts, strict=True) if Output.names_head(text, spec)
     )
-    fields = replace(Fields.of_run(resolved, spec, defaults.no_loss), notes=defaults.notes, given_heads=named)
+    fields = Fields.of_run(resolved, spec, defaults.no_loss)
+    fields = replace(fields, notes=defaults.notes, given_heads=named, given_inputs=bool(settings.inputs))
     _check_uses(fields, settings, spec)
     return fields
 

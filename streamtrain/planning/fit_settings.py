@@ -24,19 +24,23 @@ class FitSettings:
     inherited: Mapping[str, Any]  # from the --init-from run
     earlier: Settings | None  # those of either run
     hint: str  # why the recipe is plain, if the user did not ask for that
+    columns: Mapping[str, list[str]] | None  # the column order of either run
 
     @classmethod
     def collect(cls, given: Mapping[str, Any], resumed: RunFolder | None, own_objects: bool) -> "FitSettings":
         if resumed:
-            return cls(given, resumed.record["settings"], {}, resumed.settings, "")
+            return cls(
+                given, resumed.record["settings"], {}, resumed.settings, "", resumed.record.get("columns")
+            )
         asked = Settings.from_values({name: given.get(name) for name in ("init_from", "episodes_dir")})
         recipe, hint = recipe_of(given, own_objects)
-        inherited, theirs = {}, None
+        inherited, theirs, columns = {}, None, None
         if asked.init_from:
-            theirs = starting_point(asked.init_from)[0].settings
+            run = starting_point(asked.init_from)[0]
+            theirs, columns = run.settings, run.record.get("columns")
             inherited = {name: getattr(theirs, name) for name, it in Settings.rules().items() if it.inherited}
             inherited["define"] = definitions_for(labelled_paths(asked), theirs.define)
-        return cls({**without_none(given), "recipe": recipe}, None, inherited, theirs, hint)
+        return cls({**without_none(given), "recipe": recipe}, None, inherited, theirs, hint, columns)
 
     @property
     def needs_recipe(self) -> bool:

@@ -13,24 +13,26 @@ from streamtrain.data.dataset import Dataset
 from streamtrain.data.episode import length_of
 from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import Spec, image_layout
-from streamtrain.data.health.idleness import idle_start
+from streamtrain.data.health.problems import Problem
 from streamtrain.data.summary import Summary
 from streamtrain.data.task import Task, define_task, with_sample
-from streamtrain.errors import EpisodeError, StreamtrainError, warn
+from streamtrain.errors import EpisodeError, StreamtrainError, printable, warn
 from streamtrain.formats.blend import source_labels, source_of
 from streamtrain.formats.embeddings import EmbeddingsLoader, embeddings_behind
-from streamtrain.planning.fields import Fields
+from streamtrain.planning.exclusions import left_out_note
+from streamtrain.planning.fields import Fields, left_out_text
+from streamtrain.planning.findings import remarks
 from streamtrain.planning.memory_budget import working_bytes
 from streamtrain.planning.sampling import read_sample
+from streamtrain.planning.scanning import scan_splits
 from streamtrain.planning.sources import format_of
 from streamtrain.planning.splits import Episodes, Split
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.record import DatasetRecord, SplitSize
 from streamtrain.settings.definitions import DEFAULT_EPOCHS, Settings
-from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.sampler import check_windows
-from streamtrain.stream.scan import map_episodes, scan
+from streamtrain.stream.scan import map_episodes
 
 _LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # with activations; above this, images are trained on in windows
 _DEFAULT_WINDOW = 32
@@ -46,6 +48,7 @@ class Plan:
     train: Split
     validation: Split
     sample: dict[str, np.ndarray] | None  # real inputs to check a twin on, if they could be read
+    problems: Sequence[Problem] = ()  # those that do not stop the run
 
     @property
     def splits(self) -> tuple[Split, Split]:
@@ -103,23 +106,10 @@ def make_plan(
     settings: Settings,
     display: Display,
     known: Mapping[str, Summary],
+    whole: Dataset | None = None,
 ) -> Plan:
-    """Scan every episode once in the pool, except those whose summaries are `known`."""
-    datasets = {"train": episodes.train, "val": episodes.validation}
-    total = sum(map(len, datasets.values()))
-    error_policy = {  # keys are unique only within a loader
-        id(dataset.loader): ErrorPolicy(settings.on_error == "skip", int(settings.max_skipped * total))
-        for dataset in datasets.values()
-    }
-    splits = []
-    with display.counting("checking episodes", total) as advance:
-        for name, dataset in datasets.items():
-            reader = fields.reader(dataset.loader, spec)
-            own, keys = error_policy[id(dataset.loader)], dataset.episode_keys
-            if settings.trim_idle:
-                reader.idle = idle_starts(pool, fields.plain().reader(dataset.loader, spec), keys)
-            splits.append(Split(name, reader, own, keys, scan(pool, reader, keys, own, advance, known)))
-    train, validation = splits
+    """Scan the episodes in the pool, as `scan_splits` does, and make the task."""
+    train, validation, problems = scan_splits(pool, spec, episodes, fields, settings, display, known, whole)
     if not train.scan.keys:
         raise StreamtrainError("every training episode is unusable")
     if not validation.scan.keys and settings.val_fraction != 0:
@@ -148,26 +138,20 @@ def make_plan(
         train,
         validation,
         None if isinstance(sample, EpisodeError) else sample,
+        problems,
     )
 
 
-def idle_starts(pool: Pool, reader: ExampleReader, keys: Sequence[str]) -> dict[str, int]:
-    """The number of idle steps at the start of each episode. Unreadable ones are left for the scan."""
-    return {
-        key: steps
-        for key, steps in map_episodes(pool, reader, keys, idle_start)
-        if isinstance(steps, int) and steps
-    }
-
-
-def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -> dict[str, str]:
+def describe(
+    plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields, left_out: Mapping[str, str]
+) -> dict[str, str]:
     """The rows of the printed summary that say which episodes and fields are used."""
     source = " ".join(plan.settings.episodes_dir) or getattr(dataset.loader, "path", "")
     train, validation = (split.scan for split in plan.splits)
-    inputs = aligned((name, repr(field)) for name, field in plan.task.inputs.items())
+    inputs = aligned((printable(name), repr(field)) for name, field in plan.task.inputs.items())
     outputs = aligned(
         (
-            str(label.output),
+            printable(str(label.output)),
             f"{label.classes} classes" if label.classes else repr(label.field),
             f"relative to {label.output.relative}" if label.output.relative else "",
         )
@@ -178,12 +162,14 @@ def describe(plan: Plan, dataset: Dataset, episodes: Episodes, fields: Fields) -
         "data": f"{source} ({format_of(dataset)}, {len(dataset)} episodes)".strip(),
         "episodes": f"{len(train.keys)} to train on ({sum(train.lengths):,} steps), "
         f"{len(validation.keys)} for validation ({sum(validation.lengths):,} steps); {episodes.how}",
+        "excluded": left_out_note(left_out),
         "sources": _sources(plan),
         "trimmed": f"{sum(idle):,} idle steps, from {len(idle)} episodes" * plan.settings.trim_idle,
         "inputs": inputs,
         "outputs": outputs,
-        "left out": ", ".join(fields.left_out(dataset.spec)),
+        "left out": left_out_text(fields.left_out(dataset)),
         "note": "\n".join(fields.notes),
+        "remarks": remarks(plan.problems),
     }
 
 

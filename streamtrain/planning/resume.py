@@ -2,7 +2,6 @@
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,8 @@ from streamtrain.data.dataset import Dataset
 from streamtrain.data.fields import Spec, fields_record
 from streamtrain.data.summary import Summary
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.formats.blend import source_labels, source_of
 from streamtrain.planning.plan import Plan
-from streamtrain.planning.splits import Episodes
+from streamtrain.planning.splits import Episodes, with_sides
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
@@ -59,17 +57,7 @@ def keep_split(episodes: Episodes, dataset: Dataset, run: RunFolder, settings: S
     if not episodes.random or drawn[0] != drawn[1]:
         return episodes
     sides = {row["episode"]: row["split"] for row in read_csv(run / "episodes.csv")}
-    now = dict.fromkeys(episodes.train.episode_keys, "train") | dict.fromkeys(
-        episodes.validation.episode_keys, "val"
-    )
-    order = (dataset.select(settings.select) if settings.select else dataset).episode_keys
-    if labels := source_labels(dataset.loader):
-        order.sort(key=lambda key: labels.index(source_of(key)))
-    train, validation = (
-        dataset.select(key for key in order if key in now and sides.get(key, now[key]) == side)
-        for side in ("train", "val")
-    )
-    return replace(episodes, train=train, validation=validation) if train else episodes
+    return with_sides(episodes, dataset, settings, sides)
 
 
 def check_changes(

@@ -11,17 +11,20 @@ from typing import Any
 
 from streamtrain import user_code
 from streamtrain.data.dataset import Dataset
+from streamtrain.data.health.sources import Rate, are_alike
 from streamtrain.data.loader import EpisodeLoader, inner_loaders, is_built_in
 from streamtrain.data.metadata import is_same_rate, metadata_of, with_rate
 from streamtrain.envs.factory import is_reference
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.formats.blend import Blend, blended, definitions_for
+from streamtrain.formats.common.column_order import Names
 from streamtrain.formats.detection import open_loader
 from streamtrain.runs.folder import REPLAY, RunFolder
 from streamtrain.runs.record import RunRecord
 from streamtrain.settings.definitions import MODEL_SUFFIXES, Settings
 from streamtrain.settings.options import literal
 from streamtrain.settings.resolve import resolve
+from streamtrain.storage.tables import read_csv
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.scan import find_spec
 
@@ -97,8 +100,13 @@ def source_name(settings: Settings) -> str:
     return "-".join(labelled_paths(settings))
 
 
-def open_source(settings: Settings, given: object = None, known: Sequence[str] = ()) -> Dataset:
-    """Open as one dataset the sources that the settings name, or those `given` in Python."""
+def open_source(
+    settings: Settings, given: object = None, known: Sequence[str] = (), names: Names | None = None
+) -> Dataset:
+    """Open as one dataset the sources that the settings name, or those `given` in Python.
+
+    `known` and `names` are the source labels and the column order of an earlier run.
+    """
     if given is None:
         if not any(settings.episodes_dir) and not settings.loader:
             raise StreamtrainError(
@@ -115,7 +123,8 @@ def open_source(settings: Settings, given: object = None, known: Sequence[str] =
         raise StreamtrainError("no source of episodes is given")
     _check_mix(settings.mix, list(sources))
     datasets = {label: _opened(source, settings) for label, source in sources.items()}
-    return blended(_at_rate(datasets, settings.rate) if settings.rate else datasets, settings.define, known)
+    datasets = _at_rate(datasets, settings.rate) if settings.rate else datasets
+    return blended(datasets, settings.define, known, settings.resample, names)
 
 
 def open_run_episodes(
@@ -136,7 +145,17 @@ def open_run_episodes(
     settings = replace(settings, mix={}, define=definitions_for(labelled_paths(settings), settings.define))
     if data is None:
         check_loader_given(run.record, settings)
-    return open_source(settings, data, run.record.get("sources", ())), settings
+    dataset = open_source(settings, data, run.record.get("sources", ()), run.record.get("columns"))
+    rate = run.record["signature"].get("rate")
+    if rate and dataset.rate and not are_alike(Rate(rate, True), Rate(dataset.rate, True)):
+        warn(
+            f"these episodes have {dataset.rate:g} steps a second, but the run had {rate:g}. See --resample."
+        )
+    is_own = data is None and not (given.get("episodes_dir") or given.get("loader"))
+    if is_own and (settings.exclude or settings.successes_only):
+        used = {row["episode"] for row in read_csv(run / "episodes.csv")}
+        dataset = dataset.select(key for key in dataset.episode_keys if key in used)
+    return dataset, settings
 
 
 def _check_mix(mix: Mapping[str, float], labels: list[str]) -> None:

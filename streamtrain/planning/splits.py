@@ -1,19 +1,21 @@
 """Splits the episodes into training and validation."""
 
 from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from streamtrain.data.dataset import Dataset
+from streamtrain.data.defaults import VALIDATION_NAMES
 from streamtrain.data.examples import ExampleReader
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.blend import source_labels, source_of
+from streamtrain.planning.exclusions import without
 from streamtrain.settings.definitions import QUICK_EPISODES, Settings
 from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.sampler import DatasetWeight, Sampler
 from streamtrain.stream.scan import DatasetScan
 
 _DEFAULT_VAL_FRACTION = 0.1
-_VALIDATION_NAMES = ("valid", "val", "validation", "test")
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,10 @@ class Episodes:
     random: bool = False
 
 
-def choose_episodes(dataset: Dataset, validation: Dataset | None, settings: Settings) -> Episodes:
-    if settings.select:
-        dataset = dataset.select(settings.select)
+def choose_episodes(
+    dataset: Dataset, validation: Dataset | None, settings: Settings, left_out: Collection[str] = ()
+) -> Episodes:
+    dataset = without(dataset.select(settings.select) if settings.select else dataset, left_out)
     parts = _by_source(dataset)
     each = {
         label: _split(part, settings)
@@ -59,6 +62,23 @@ def choose_episodes(dataset: Dataset, validation: Dataset | None, settings: Sett
             f"{listing(shared, 5)}. Fix the splits, or draw new ones with --val-fraction."
         )
     return episodes
+
+
+def with_sides(
+    episodes: Episodes, dataset: Dataset, settings: Settings, sides: Mapping[str, str]
+) -> Episodes:
+    """Move the episodes in `sides` to `train` or `val`. All keep the order of `dataset`."""
+    now = dict.fromkeys(episodes.train.episode_keys, "train") | dict.fromkeys(
+        episodes.validation.episode_keys, "val"
+    )
+    order = (dataset.select(settings.select) if settings.select else dataset).episode_keys
+    if labels := source_labels(dataset.loader):
+        order.sort(key=lambda key: labels.index(source_of(key)))
+    train, validation = (
+        dataset.select(key for key in order if key in now and sides.get(key, now[key]) == side)
+        for side in ("train", "val")
+    )
+    return replace(episodes, train=train, validation=validation) if train else episodes
 
 
 def _by_source(dataset: Dataset) -> dict[str, Dataset]:
@@ -95,7 +115,7 @@ def _split(dataset: Dataset, settings: Settings) -> Episodes:
         if train_name is None and val_name is None and dataset.splits.get("train"):
             train_name = "train"
         if train_name is not None and val_name is None and train_name.endswith("train"):
-            names = (train_name.removesuffix("train") + name for name in _VALIDATION_NAMES)
+            names = (train_name.removesuffix("train") + name for name in VALIDATION_NAMES)
             val_name = next((name for name in names if dataset.splits.get(name)), None)
     train, validation = _named(dataset, train_name, "--train-split"), _named(dataset, val_name, "--val-split")
     if validation is not None:

@@ -5,28 +5,41 @@ import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from streamtrain.errors import listing, printable, printable_lines
+
 LABEL_WIDTH = 10
+_MOST_COLUMNS = 16  # named for each field
 _PLAIN_SECONDS = 30.0  # between status lines when there is no terminal
 
 
 def aligned(rows: Iterable[Sequence[str]]) -> str:
     """Format rows as lines of aligned columns."""
-    rows = list(rows)
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def columns_text(field: Mapping[str, Any]) -> str:
+    """The `names` and `units` of a field or a port, as JSON holds them."""
+    names, units = field.get("names", ()), field.get("units", "")
+    if isinstance(units, str):
+        return f"{listing(names, _MOST_COLUMNS)} {f'({units})' * bool(units)}".strip()
+    pairs = zip(names or map(str, range(len(units))), units, strict=True)
+    return listing((f"{name} ({unit})" if unit else name for name, unit in pairs), _MOST_COLUMNS)
 
 
 def labelled(rows: Mapping[str, str]) -> str:
     """Format each text beside its label. Labels without text are left out."""
     return "\n".join(
-        f"{'' if number else label:{LABEL_WIDTH}}{line}".rstrip()
+        f"{'' if number else label:{LABEL_WIDTH}}{printable(line)}".rstrip()
         for label, text in rows.items()
-        for number, line in enumerate(text.splitlines())
+        for number, line in enumerate(text.split("\n") if text else ())
     )
 
 
@@ -57,6 +70,7 @@ class Display:
 
     def say(self, text: str) -> None:
         """Print a line. A closed pipe or terminal is ignored, since it must not end a run."""
+        text = printable_lines(text)
         try:
             if self.live:
                 self._console.print(_wrapped(text, self._console.width))
@@ -81,7 +95,7 @@ class Display:
             if time.monotonic() >= due:
                 due = time.monotonic() + interval
                 if self.live:
-                    progress.update(task, completed=done, description=status())
+                    progress.update(task, completed=done, description=printable(status()))
                 else:
                     self.say(status())
 

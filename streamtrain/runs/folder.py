@@ -21,6 +21,7 @@ from streamtrain.storage.atomic import locking, remove_temporary_files, write_te
 
 FORMAT_VERSION = 1
 REPLAY = "replay"  # the folder of the episodes that an algorithm has collected
+PROBLEMS = "problems.json"  # what the checks found in the data
 
 
 class RunFolder:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from streamtrain.data.metadata import printable
+from streamtrain.errors import printable
 from streamtrain.storage.atomic import atomic_file
 
 PLOTTED_EPISODES = 3
@@ -52,6 +52,7 @@ def save(figure: Figure, path: Path) -> None:
 
 
 def title(axes: Any, text: str) -> None:
+    text = printable(text)
     axes.set_title(text if len(text) < 50 else f"...{text[-46:]}", fontsize=9, parse_math=False, y=1)
     axes.tick_params(labelsize=8)
     axes.locator_params(nbins=4)

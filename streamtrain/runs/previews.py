@@ -9,7 +9,9 @@ from matplotlib.figure import Figure
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.episode import open_episode
-from streamtrain.data.fields import image_layout
+from streamtrain.data.fields import FieldSpec, image_layout
+from streamtrain.data.metadata import metadata_in
+from streamtrain.errors import printable
 from streamtrain.runs.plots import grid, save, title
 
 _EPISODES = 4
@@ -43,14 +45,14 @@ def _contact_sheet(dataset: Dataset, keys: Sequence[str], cameras: Sequence[str]
     rows = [(key, name) for name in cameras for key in keys[: max(2, _EPISODES * 2 // len(cameras))]]
     figure = Figure(figsize=(2 * _FRAMES, 2 * len(rows)), dpi=90, layout="constrained")
     for strip, (key, name) in zip(figure.subfigures(len(rows), squeeze=False).flat, rows, strict=True):
-        heading = f"{name}  {key}"
+        heading = printable(f"{name}  {key}")
         panels = strip.subplots(1, _FRAMES)
         for axes in panels:
             axes.set_axis_off()
         try:
             column = open_episode(dataset.loader, key, [name], None)[name]
             for axes, step in zip(panels, _spread(column.shape[0], _FRAMES), strict=False):
-                _show(axes, column.read(step, step + 1)[0], image_layout(name, dataset.spec[name]))
+                show_frame(axes, column.read(step, step + 1)[0], image_layout(name, dataset.spec[name]))
                 title(axes, f"step {step}")
         except Exception:  # a camera that training does not need; the list of problems has the cause
             heading += "  (unreadable)"
@@ -58,7 +60,7 @@ def _contact_sheet(dataset: Dataset, keys: Sequence[str], cameras: Sequence[str]
     return figure
 
 
-def _show(axes: Any, frame: np.ndarray, layout: str | None) -> None:
+def show_frame(axes: Any, frame: np.ndarray, layout: str | None) -> None:
     if layout == "CHW":
         frame = np.moveaxis(frame, 0, -1)
     if frame.ndim == 3:  # of stacked frames the newest, and of RGB-D the colours
@@ -70,6 +72,34 @@ def _show(axes: Any, frame: np.ndarray, layout: str | None) -> None:
     axes.imshow(frame, cmap="gray" if frame.dtype == np.uint8 else "viridis", interpolation="nearest")
 
 
+def plot_field(
+    axes: Any,
+    name: str,
+    field: FieldSpec,
+    rows: np.ndarray,
+    start: int = 0,
+    only: str | None = None,
+    legend: bool = True,
+) -> None:
+    """Plot the columns of a field from step `start` on, or `only` the one of that name."""
+    metadata = metadata_in({name: field})
+    names, units = metadata.column_names(name, field.size), metadata.column_units(name, field.size)
+    places = [names.index(only)] if only in names else list(range(min(field.size, _MOST_COLUMNS)))
+    lines = axes.plot(start + np.arange(len(rows)), rows.reshape(len(rows), -1)[:, places], linewidth=1)
+    unit = {units[place] for place in places}
+    label = name + (f" ({unit.pop()})" if len(unit) == 1 and "" not in unit else "")
+    axes.set_ylabel(printable(label), fontsize=9, parse_math=False)
+    if legend and field.size > 1:
+        labels = [
+            names[place] + (f" ({units[place]})" if len(unit) > 1 and units[place] else "")
+            for place in places
+        ]
+        for text in axes.legend(
+            lines, labels, fontsize=6, ncols=1 + len(places) // 8, loc="upper right"
+        ).texts:
+            text.set_parse_math(False)
+
+
 def _action_plots(dataset: Dataset, keys: Sequence[str], actions: Sequence[str]) -> Figure:
     figure, panels = grid(len(actions), len(keys))
     for place, key in enumerate(keys):
@@ -77,7 +107,6 @@ def _action_plots(dataset: Dataset, keys: Sequence[str], actions: Sequence[str])
             panels[:, place], open_episode(dataset.loader, key, actions, None).items(), strict=True
         ):
             rows = column.read(0, min(column.shape[0], _MOST_STEPS))
-            axes.plot(rows.reshape(len(rows), -1)[:, :_MOST_COLUMNS], linewidth=1)
-            axes.set_ylabel(name, fontsize=9, parse_math=False)
+            plot_field(axes, name, dataset.spec[name], rows, legend=place == 0)
             title(axes, key)
     return figure

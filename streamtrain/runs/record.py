@@ -41,6 +41,7 @@ class RunRecord(TypedDict, total=False):
     classes: dict[str, int]  # the number of classes of each categorical output
     sources: list[str]  # the labels of mixed datasets
     fields: dict[str, Any]  # the shape and dtype of each field that is read
+    columns: dict[str, list[str]]  # the order in which the named columns of the stored fields are read
     own_loader: str | None  # the class name of the user's loader
     no_loss: str | None  # the field that marks steps without a loss
     dataset: DatasetRecord

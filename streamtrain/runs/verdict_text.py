@@ -4,8 +4,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 
-from streamtrain.data.metadata import printable
-from streamtrain.errors import listing
+from streamtrain.errors import listing, printable
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import LABEL_WIDTH, aligned, labelled
 from streamtrain.runs.folder import RunFolder

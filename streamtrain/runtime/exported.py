@@ -13,7 +13,7 @@ import numpy as np
 
 from streamtrain.errors import StreamtrainError, check_whole
 from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State
-from streamtrain.runtime.signature import NOISE_SUFFIX, InputPort, OutputPort, Signature
+from streamtrain.runtime.signature import NOISE_SUFFIX, InputPort, OutputPort, Signature, meaning_in
 
 DESCRIPTION = "policy.json"
 FORMAT_VERSION = 1
@@ -133,7 +133,8 @@ class ExportedPolicy(Policy):
 
 def _signature(description: dict[str, Any]) -> Signature:
     inputs = (
-        InputPort(it["name"], tuple(it["shape"]), it["dtype"], it["optional"]) for it in description["inputs"]
+        InputPort(it["name"], tuple(it["shape"]), it["dtype"], it["optional"], **meaning_in(it))
+        for it in description["inputs"]
     )
     noise = {
         it["name"]: {"noise_distribution": it["distribution"], "noise_shape": tuple(it["shape"])}
@@ -147,11 +148,12 @@ def _signature(description: dict[str, Any]) -> Signature:
             it["head"],
             key=it["name"],
             **{name: it[name] for name in ("chunk", "execute", "ensemble", "relative")},
+            **meaning_in(it),
             **noise.get(it["name"] + NOISE_SUFFIX, {}),
         )
         for it in description["outputs"]
     )
-    return Signature(tuple(inputs), tuple(outputs))
+    return Signature(tuple(inputs), tuple(outputs), description.get("rate"))
 
 
 def _module(name: str, package: str | None) -> Any:

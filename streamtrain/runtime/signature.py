@@ -1,6 +1,6 @@
 """A policy's inputs and outputs, by field name. The fields of the ports are keys in stored files."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,8 @@ class InputPort:
     shape: tuple[int, ...]  # of one step
     dtype: str  # as the data holds it
     optional: bool = False  # all ones if it is left out, such as a mask of legal actions
+    names: tuple[str, ...] = field(default=(), compare=False)  # of the columns; empty if unknown
+    units: str | tuple[str, ...] = field(default="", compare=False)  # of all columns, or of each
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class OutputPort:
     noise_distribution: str | None = None  # for a sampling head; see `NoisePort`
     noise_shape: tuple[int, ...] = ()
     decoded: bool = False  # the Keras model itself gives one step's action; see `ActionDecoder`
+    names: tuple[str, ...] = field(default=(), compare=False)  # of the columns; empty if unknown
+    units: str | tuple[str, ...] = field(default="", compare=False)  # of all columns, or of each
 
     @property
     def label_shape(self) -> tuple[int, ...]:
@@ -62,6 +66,7 @@ class Signature:
 
     inputs: tuple[InputPort, ...]
     outputs: tuple[OutputPort, ...]
+    rate: float | None = field(default=None, compare=False)  # the steps per second that it was trained at
 
     @cached_property
     def noise(self) -> tuple[NoisePort, ...]:
@@ -78,21 +83,35 @@ class Signature:
         return replace(self, outputs=tuple(outputs))
 
     def to_json(self) -> dict[str, Any]:
-        """Noise that the head's name implies is left out, so that the first release can read the result."""
+        """What is unknown, and noise that the head's name implies, is left out, as in the first release."""
         data = asdict(self)
         for port, entry in zip(self.outputs, data["outputs"], strict=True):
             if port.noise == replace(port, noise_distribution=None).noise:
                 del entry["noise_distribution"], entry["noise_shape"]
             if not port.decoded:
                 del entry["decoded"]
+        for entry in (data, *data["inputs"], *data["outputs"]):
+            for name in [name for name in ("rate", "names", "units") if not entry.get(name, True)]:
+                del entry[name]
         return data
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Signature":
         inputs, outputs = (
-            [{**port, "shape": tuple(port["shape"])} for port in data[side]] for side in ("inputs", "outputs")
+            [{**port, "shape": tuple(port["shape"]), **meaning_in(port)} for port in data[side]]
+            for side in ("inputs", "outputs")
         )
         for port in outputs:
             port["bounds"] = tuple(map(tuple, port.get("bounds", ())))
             port["noise_shape"] = tuple(port.get("noise_shape", ()))
-        return cls(tuple(InputPort(**port) for port in inputs), tuple(OutputPort(**port) for port in outputs))
+        ports = tuple(InputPort(**port) for port in inputs), tuple(OutputPort(**port) for port in outputs)
+        return cls(*ports, data.get("rate"))
+
+
+def meaning_in(entry: dict[str, Any]) -> dict[str, Any]:
+    """The names and units of a stored port."""
+    units = entry.get("units", "")
+    return {
+        "names": tuple(entry.get("names", ())),
+        "units": units if isinstance(units, str) else tuple(units),
+    }

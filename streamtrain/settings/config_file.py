@@ -13,6 +13,7 @@ from streamtrain.errors import StreamtrainError
 from streamtrain.settings.definitions import recipe_settings
 from streamtrain.storage.text import decode
 
+_MOST_VALUES = 300_000
 _FENCED = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)
 _QUOTED = r'"(?:[^"\\\n]|\\.)*"'
 _JSON_COMMENT = re.compile(rf"({_QUOTED})|(?://|#)[^\n]*|/\*(?s:.*?)\*/")
@@ -34,6 +35,7 @@ def read_config(path: str | Path) -> dict[str, Any]:
         else:
             untabbed = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(), text)
             values = yaml.load(untabbed, _TextLoader)
+        _check_nesting(values)
         if isinstance(values, dict) and "format_version" in values:
             values = values.get("algorithm", {}).get("config") or values.get("settings", {})
         if not isinstance(values, dict):
@@ -72,6 +74,15 @@ def _strict_json(text: str) -> str:
     for extra in (_JSON_COMMENT, _JSON_LAST_COMMA):
         text = extra.sub(lambda match: match[1] or re.sub(r".", " ", match[0]), text)
     return text
+
+
+def _check_nesting(values: Any) -> None:
+    """YAML's aliases let a few lines stand for billions of values."""
+    pending = [values]
+    for value in pending:  # the list grows on the way
+        if len(pending) > _MOST_VALUES:
+            raise ValueError(f"it has more values than the limit of {_MOST_VALUES:,}")
+        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -60,6 +60,9 @@ class Settings(Options):
         help="your own EpisodeLoader subclass; its first argument is --episodes-dir, if given")
     rate: float | None = option(None, _DATA, "HZ", above=0, role=FREE, commands={"fit", "inspect", "embed"},
         help="steps per second of episodes that do not state their rate; nothing is resampled")
+    resample: float | None = option(None, _DATA, "HZ", above=0,
+        commands={"fit", "inspect", "evaluate", "embed"},
+        help="bring all episodes to this many steps per second, by skipping or repeating steps")
     inputs: tuple[str, ...] = option((), _DATA, "FIELD",
         role=NETWORK, commands=TRAINING | {"inspect", "embed"},
         help="the fields that the policy observes (default: depends on the format)")
@@ -76,6 +79,10 @@ class Settings(Options):
         help="test the set-up in seconds, with a few episodes and a few updates")
     select: tuple[str, ...] = option((), _DATA, "KEY", commands={"fit", "inspect"},
         help="use only these episodes, given by key or number")
+    exclude: tuple[str, ...] = option((), _DATA, "KEY", commands={"fit", "inspect"},
+        help="leave out these episodes, given by key or number")
+    successes_only: bool = option(False, _DATA, commands={"fit", "inspect"},
+        help="leave out the episodes that the data marks as failed")
     max_episodes: int | None = option(None, _DATA, "N", least=1,
         help="use only N episodes, chosen at random by --split-seed")
     val_fraction: float | None = option(None, _DATA, "X", least=0, below=1,

@@ -4,6 +4,7 @@ Open files and parsed headers are cached per process, never in a loader. So a lo
 pickled, and the caches stay bounded however many loaders and episodes there are.
 """
 
+import errno
 import hashlib
 import os
 import shutil
@@ -12,7 +13,6 @@ import struct
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
@@ -27,6 +27,8 @@ from streamtrain.storage.versions import note_file
 Location = str | os.PathLike[str]
 
 COLUMN_BYTES = 350  # the approximate memory of one cached column
+
+_BLOCK_BYTES = 4 << 20
 
 # Parsed headers and offsets, weighed in bytes. Every key includes a File, so no entry can be stale.
 known = Lru(32 * 2**20)
@@ -44,6 +46,7 @@ class File(NamedTuple):
     size: int
     version: int | str  # the modification time in nanoseconds, or a remote file's ETag
     identity: Hashable  # the device and inode, or the URL
+    changed: int = 0  # the inode's change time, which a program cannot set back
 
     @staticmethod
     def at(location: Location) -> "File":
@@ -55,7 +58,8 @@ class File(NamedTuple):
                 if kind == "file":
                     return _RemoteFile(path, size, version, path)
             elif stat.S_ISREG((status := os.stat(path)).st_mode):  # opening a pipe would block forever
-                return File(path, status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino))
+                identity = status.st_dev, status.st_ino
+                return File(path, status.st_size, status.st_mtime_ns, identity, status.st_ctime_ns)
         except OSError as error:
             raise _inaccessible(path, error) from None
         raise StreamtrainError(f"{path} is not an ordinary file")
@@ -70,6 +74,13 @@ class File(NamedTuple):
             if not count:
                 raise _truncated(self, offset + out.nbytes)
             done += count
+
+    def blocks(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Yield these bytes in parts. Each is overwritten by the next."""
+        buffer = np.empty(min(stop - start, _BLOCK_BYTES), np.uint8)
+        for offset in range(start, stop, _BLOCK_BYTES):
+            self.read_into(block := buffer[: stop - offset], offset)
+            yield block
 
     def open(self) -> IO[bytes]:
         """A seekable binary stream, for libraries that read file objects. Raises OSError."""
@@ -91,7 +102,7 @@ class _RemoteFile(File):
         return filesystem(self.path).open(self.path, "rb")
 
     def local_path(self) -> str:
-        copy = cache_folder("downloads") / digest(tuple(self)) / os.path.basename(self.path)
+        copy = cache_folder("downloads") / digest(self[:4]) / os.path.basename(self.path)
         with _downloading:  # threads of one process would write the same temporary file
             if not copy.exists():
                 with self.open() as source, atomic_file(copy) as temporary, temporary.open("wb") as target:
@@ -127,15 +138,21 @@ def read_bytes(location: Location, count: int = -1) -> bytes:
 
 def list_folder(location: Location) -> Iterator[tuple[str, bool]]:
     """Yield the name of each entry, and whether it is a folder, in any order."""
+    return (entry[:2] for entry in list_with_links(location))
+
+
+def list_with_links(location: Location) -> Iterator[tuple[str, bool, bool]]:
+    """Like `list_folder`, and also whether each entry is a symbolic link."""
     path = os.fspath(location)
     try:
         if is_url(path):
             for info in filesystem(path).ls(path, detail=True):
-                yield os.path.basename(info["name"].rstrip("/")), info["type"] == "directory"
+                yield os.path.basename(info["name"].rstrip("/")), info["type"] == "directory", False
         else:
             with os.scandir(path) as entries:
                 for entry in entries:
-                    yield entry.name, entry.is_dir()
+                    is_link = entry.is_symlink()  # for a loop, `is_dir` would raise
+                    yield entry.name, os.path.isdir(entry) if is_link else entry.is_dir(), is_link
     except OSError as error:
         raise StreamtrainError(f"cannot list {path}: {error.strerror or error}") from None
 
@@ -149,15 +166,6 @@ def exists(location: Location, follow_links: bool = True) -> bool:
 
 def is_folder(location: Location) -> bool:
     return filesystem(str(location)).isdir(str(location)) if is_url(location) else os.path.isdir(location)
-
-
-def folder_identity(location: Location) -> Hashable:
-    """A value that is equal for all the links to one folder."""
-    if not is_url(location):
-        with suppress(OSError):  # listing the folder reports it
-            status = os.stat(location)
-            return status.st_dev, status.st_ino
-    return str(location)
 
 
 def as_path(location: Location, resolve_links: bool = False) -> Path:
@@ -204,4 +212,6 @@ def _truncated(file: File, end: int) -> StreamtrainError:
 def _inaccessible(path: str, error: OSError) -> StreamtrainError:
     if isinstance(error, FileNotFoundError):
         return StreamtrainError(f"{path} is missing")
+    if error.errno == errno.ELOOP:
+        return StreamtrainError(f"{path} is a loop of symbolic links")
     return StreamtrainError(f"cannot open {path}: {error.strerror or error}")

@@ -1,21 +1,38 @@
-"""The CSV tables of a run folder."""
+"""The CSV tables of a run folder.
+
+A spreadsheet would run a cell such as `=1+1` as a formula, so such text is stored behind an apostrophe.
+"""
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from streamtrain.storage.atomic import write_text, writing
 
+_FORMULA = re.compile(r"'*(\s*[-+=@]|[\t\r])")  # with apostrophes, so that adding one can be undone
+_NUMBER = re.compile(r"-(inf|[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?)")
+_LONE_RETURN = re.compile(r"\r(?!\n)")
+_STAND_IN = "\udc0d"  # decoding never gives this character
+
 
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], header: bool = True) -> str:
+    lines = [_line(columns)] if header else []
+    return "".join(lines + [_line(row.get(name) for name in columns) for row in rows])
+
+
+def _line(cells: Iterable[Any]) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
-    if header:
-        writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
+    # With its own line ending, the writer quotes carriage returns too.
+    csv.writer(text).writerow(f"'{cell}" if _is_formula(cell) else cell for cell in cells)
+    return text.getvalue().removesuffix("\r\n") + "\n"
+
+
+def _is_formula(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(_FORMULA.match(cell)) and not _NUMBER.fullmatch(cell)
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:
@@ -23,7 +40,16 @@ def read_csv(path: Path) -> list[dict[str, str]]:
     if not path.exists():
         return []
     text = path.read_bytes().decode("utf-8", "surrogateescape")
-    return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline="")))
+    text = _LONE_RETURN.sub(_STAND_IN, text[: text.rfind("\n") + 1])  # the first release did not quote them
+    header, *rows = [list(map(_cell, row)) for row in csv.reader(io.StringIO(text, newline="")) if row] or [
+        []
+    ]
+    return [dict(zip_longest(header, row[: len(header)], fillvalue="")) for row in rows]
+
+
+def _cell(stored: str) -> str:
+    text = stored.replace(_STAND_IN, "\r")
+    return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
 
 
 class Table:
@@ -35,5 +61,8 @@ class Table:
         write_text(path, csv_text(self.columns, rows))
 
     def append(self, row: Mapping[str, Any]) -> None:
-        with writing(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
+        with (
+            writing(self.path),
+            self.path.open("a", encoding="utf-8", errors="surrogateescape", newline="") as file,
+        ):
             file.write(csv_text(self.columns, [row], header=False))

@@ -14,6 +14,7 @@ from streamtrain.data.reader import Reader
 from streamtrain.errors import EpisodeError
 from streamtrain.stream.batch import Batch, aligned_copy, batch_bytes, field_views
 from streamtrain.stream.cache.episodes import Cache
+from streamtrain.stream.changes import ChangeDetector
 from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.filler import BatchFiller, BatchRequest, BatchShape
 from streamtrain.stream.memory import capacity
@@ -54,11 +55,13 @@ class Feed:
         buffer_bytes: int,
         augment: bool,
         cache: Cache | None = None,
+        changes: ChangeDetector | None = None,
     ) -> None:
         self.sampler = sampler
         self.cache = cache
         self.low_memory = False  # set by the memory guard, to stop prefetching
         self._buffer_bytes = buffer_bytes
+        self._changes = changes
         self._pool = pool
         self._reader = reader
         self._error_policy = error_policy
@@ -82,6 +85,8 @@ class Feed:
                 while next_index < stop and len(pending) < self._prefetch_depth():
                     pending.append(self._request(next_index))
                     next_index += 1
+                if self._changes:
+                    self._changes.check(pending[0].request.epoch, self._error_policy)
                 shape = self._result(pending[0])
                 head = pending.popleft()
                 yield head.index, self._lend(head.request, shape)

@@ -10,11 +10,13 @@ from typing import TypeVar
 from streamtrain.data.dataset import Dataset, resolve_spec
 from streamtrain.data.episode import Description, as_episode_error, describe_episode, length_of
 from streamtrain.data.fields import Spec
+from streamtrain.data.health.checker import Findings
 from streamtrain.data.loader import EpisodeLoader, is_built_in
-from streamtrain.data.reader import Reader
+from streamtrain.data.reader import Reader, map_here
 from streamtrain.data.statistics import Statistics, merge_into
 from streamtrain.data.summary import Summary, summarize
 from streamtrain.errors import EpisodeError
+from streamtrain.storage.versions import Stamp
 from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.worker import announce
@@ -34,6 +36,7 @@ class DatasetScan:
     digests: list[str] = field(default_factory=list)
     statistics: Statistics = field(default_factory=dict)
     heaviest: tuple[int, str] = (0, "")  # bytes and key of the episode that takes the most memory to load
+    files: dict[str, tuple[Stamp, list[str]]] = field(default_factory=dict)  # each with its episodes' keys
 
 
 def scan(
@@ -42,12 +45,17 @@ def scan(
     keys: Sequence[str],
     error_policy: ErrorPolicy,
     advance: Callable[[], None],
-    known: Mapping[str, Summary] | None = None,
+    known: Mapping[str, Summary | EpisodeError] | None = None,
+    findings: Findings | None = None,
 ) -> DatasetScan:
-    """Check every episode and gather statistics. Episodes in `known` are not read. `advance` counts each."""
+    """Check every episode and gather statistics. Episodes in `known` are not read. `advance` counts each.
+
+    With `findings`, the health checks run in the same pass, and add to it.
+    """
     result = DatasetScan()
     known = known or {}
-    found = map_episodes(pool, reader, [key for key in keys if key not in known], summarize)
+    function = partial(summarize, checker=findings.checker if findings else None)
+    found = map_episodes(pool, reader, [key for key in keys if key not in known], function)
     for key in keys:
         summary = known.get(key) or next(found)[1]
         if isinstance(summary, EpisodeError):
@@ -58,6 +66,10 @@ def scan(
             result.digests.append(summary.digest)
             result.heaviest = max(result.heaviest, (summary.held_bytes, key))
             merge_into(result.statistics, summary.statistics)
+            for path, found_stamp in summary.files:
+                result.files.setdefault(path, (found_stamp, []))[1].append(key)
+            if findings and summary.observations:
+                findings.add(key, summary.digest, summary.observations)
         advance()
     return result
 
@@ -124,8 +136,5 @@ def _apply_to_chunk(
     results: dict[str, Result | EpisodeError] = {}
     for key in keys:
         announce(key)
-        try:
-            results[key] = function(reader, key)
-        except Exception as error:
-            results[key] = as_episode_error(reader.loader, key, error)
+        results.update(map_here(reader, [key], function))
     return results

@@ -9,7 +9,11 @@ from typing import Any, TypeAlias
 import keras
 
 from streamtrain import user_code
+from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.fields import Spec
+from streamtrain.data.metadata import described, metadata_of
+from streamtrain.data.named_columns import joined_spec
+from streamtrain.data.selection import Selection
 from streamtrain.data.task import Task
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.formats.embeddings import ENCODER, cameras_in
@@ -125,7 +129,7 @@ def build(
         input_fields = dict(zip(declared_inputs(model), (port.name for port in ports), strict=False))
     else:
         model, input_fields = make_model(source or build_network, plan.task, plan.settings)
-    signature = checked_signature(model, plan.task, input_fields, plan.settings)
+    signature = _with_meaning(checked_signature(model, plan.task, input_fields, plan.settings), plan)
     if resumed and source is not None:
         check_same_network(model, resumed)
     if initial:
@@ -150,6 +154,22 @@ def build(
         else:
             copy_model(model, check=lambda copy: traced(copy, signature.inputs))
     return built
+
+
+def _with_meaning(signature: Signature, plan: Plan) -> Signature:
+    """The signature with the rate, and with the names and units of the columns."""
+    reader = plan.train.reader
+    metadata = metadata_of(reader.loader)
+    spec = described(reader.source_spec, metadata)
+    spec = {GOAL_PREFIX + name: field for name, field in spec.items()} | spec
+    labels = {it.name: joined_spec([Selection(it.field, it.part)], spec) for it in reader.outputs}
+    return Signature(
+        tuple(replace(it, names=spec[it.name].names, units=spec[it.name].units) for it in signature.inputs),
+        tuple(
+            replace(it, names=labels[it.name].names, units=labels[it.name].units) for it in signature.outputs
+        ),
+        metadata.rate,
+    )
 
 
 def checked_signature(

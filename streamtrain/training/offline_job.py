@@ -1,5 +1,6 @@
 """The job of `fit`: behaviour cloning, in passes over recorded episodes."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +12,9 @@ import keras
 import numpy as np
 
 from streamtrain.data.fields import fields_record
+from streamtrain.data.health.kinds import as_records
 from streamtrain.errors import EpisodeError, warn
+from streamtrain.formats.blend import column_order_of
 from streamtrain.formats.embeddings import ENCODER
 from streamtrain.models.compat import all_layers
 from streamtrain.models.twin.model import Twin, TwinPolicy
@@ -20,12 +23,13 @@ from streamtrain.planning.plan import Plan
 from streamtrain.planning.sources import own_loader_name
 from streamtrain.planning.splits import Split
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
-from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.folder import PROBLEMS, RunFolder
 from streamtrain.runs.progress import Progress
 from streamtrain.runs.record import RunRecord
-from streamtrain.storage.atomic import atomic_file
+from streamtrain.storage.atomic import atomic_file, write_text
 from streamtrain.stream.batch import Batch, blank_batch
 from streamtrain.stream.cache.episodes import Cache, make_cache
+from streamtrain.stream.changes import ChangeDetector
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.memory_guard import MemoryGuard
 from streamtrain.stream.pool import Pool
@@ -113,6 +117,7 @@ class OfflineJob(TrainingJob):
             "classes": run.record["classes"] if self.progress.position else classes,
             "sources": plan.sources,
             "fields": fields_record(plan.train.reader.source_spec),
+            "columns": column_order_of(plan.train.reader.loader),
             "own_loader": own_loader_name(plan.train.reader.loader),
             "no_loss": plan.train.reader.no_loss,
             "dataset": plan.dataset_record(),
@@ -124,6 +129,7 @@ class OfflineJob(TrainingJob):
 
     def begin(self, run: RunFolder) -> None:
         self._coverage.write(run)
+        write_text(run / PROBLEMS, json.dumps(as_records(self._plan.problems), indent=2) + "\n")
         if embeddings := self._plan.embeddings:
             with atomic_file(Checkpoints(run).encoder) as temporary:
                 shutil.copyfile(embeddings.path / ENCODER, temporary)
@@ -219,8 +225,9 @@ class OfflineJob(TrainingJob):
     def _feed_of(self, split: Split, sampler: Sampler, cache: Cache | None, training: bool) -> Feed:
         share = _TRAINING_SHARE if training else 1 - _TRAINING_SHARE
         buffer = int(self._budget.buffer * share)
+        changes = ChangeDetector(self._pool, split.reader, split.scan)
         return self._guard.add(
-            Feed(self._pool, split.reader, sampler, split.error_policy, buffer, training, cache)
+            Feed(self._pool, split.reader, sampler, split.error_policy, buffer, training, cache, changes)
         )
 
     def _cache_of(self, split: Split) -> Cache | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shlex
 import uuid
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +10,7 @@ from pathlib import Path
 import keras
 
 from streamtrain.envs.runner import EnvRunner
-from streamtrain.errors import StreamtrainError
+from streamtrain.errors import StreamtrainError, shell_word
 from streamtrain.models.diagram import draw_model
 from streamtrain.models.saving import own_layers, save_model
 from streamtrain.models.twin import parity
@@ -164,7 +163,7 @@ class TrainingSession:
             own = ", ".join(f"{name!r}: {name}" for name in own_layers(twin))
             objects = f", custom_objects={{{own}}}" if own else ""
             load = f"  streamtrain.load_policy({str(run.path)!r}{objects})"
-            export = f"  streamtrain export {shlex.quote(str(run.path))} --format litert --out DIR"
+            export = f"  streamtrain export {shell_word(str(run.path))} --format litert --out DIR"
             has_failed = verdict is not None and verdict.passed is False
             ending += "\nthe twin matches the trained model. " + (
                 f"Do not run it on a robot. To study it:\n{load}"
@@ -180,7 +179,7 @@ class TrainingSession:
         folder = str(self._run.path)
         if self._has_objects:
             return f"To resume, run your program again with\n  run_dir={folder!r}, resume=True"
-        return f"Resume with:\n  streamtrain {self._job.command} --resume --run-dir {shlex.quote(folder)}"
+        return f"Resume with:\n  streamtrain {self._job.command} --resume --run-dir {shell_word(folder)}"
 
     def _record_stop(self, status: Status, error: BaseException) -> None:
         # The disk may be what failed. The first error already says so, and must not be replaced.

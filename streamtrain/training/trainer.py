@@ -13,8 +13,16 @@ from streamtrain.data.loader import EpisodeLoader
 from streamtrain.envs.factory import env_factories, pop_env_objects
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, listing
-from streamtrain.formats.blend import source_labels
-from streamtrain.planning.fields import Fields, check_named_fields, choose_fields, warn_of_leaks
+from streamtrain.formats.blend import column_order_of, source_labels
+from streamtrain.planning.exclusions import left_out_episodes, without
+from streamtrain.planning.fields import (
+    Fields,
+    check_named_fields,
+    choose_fields,
+    warn_of_leaks,
+    without_blank_cameras,
+)
+from streamtrain.planning.findings import warn_of
 from streamtrain.planning.fit_settings import FitSettings, with_earlier_heads
 from streamtrain.planning.plan import Plan, describe, digest, make_plan
 from streamtrain.planning.recipe.rules import draft_recipe
@@ -121,7 +129,7 @@ class Trainer:
             could_start = self._settings.episodes_dir or self._settings.loader
             if dataset is None and resume and run_dir and (resumed or not could_start):
                 check_loader_given(RunFolder.open(run_dir).record, self._settings)
-            self._dataset = open_source(self._settings, dataset)
+            self._dataset = open_source(self._settings, dataset, names=self._sources.columns)
             val_data = None if validation is None else self._opened_validation(validation)
             self._settings = with_column_indices(self._settings, self._dataset)
             self._envs = env_factories(own_envs, self._settings)
@@ -130,7 +138,8 @@ class Trainer:
             self._run = RunFolder(default_dir if run_dir is None else run_dir)
             check_folders(self._run, self._settings, resume, group.is_chief)
             check_rollouts(self._settings, bool(self._envs), self._run.record.get("envs", ()))
-            self._episodes = choose_episodes(self._dataset, val_data, self._settings)
+            self._left_out = left_out_episodes(self._dataset, self._settings)
+            self._episodes = choose_episodes(self._dataset, val_data, self._settings, self._left_out)
             self._choose_model(model, twin)
             group.all_gather()  # so that all workers hear of a rejection before they scan the episodes
 
@@ -191,11 +200,14 @@ class Trainer:
 
     def _plan(self, pool: Pool, start: Checkpoint | None) -> Plan | None:
         """Scan the episodes and print the summary. Returns None if a resumed run has nothing left to do."""
+        if self._model_source is None and isinstance(self._twin_source, bool):  # a user's may need any camera
+            self._fields = without_blank_cameras(pool, self._dataset, self._fields, self._settings)
         reasons = self._apply_recipe(pool) if self._sources.needs_recipe else [self._sources.hint]
         settings, run, display = self._settings, self._run, self._display
         episodes = keep_split(self._episodes, self._dataset, run, settings) if start else self._episodes
         known = skipped_in_training(run, start)
-        plan = make_plan(pool, self._dataset.spec, episodes, self._fields, settings, display, known)
+        whole = None if start else self._dataset  # a resumed run keeps its sides
+        plan = make_plan(pool, self._dataset.spec, episodes, self._fields, settings, display, known, whole)
         self._group.check_alike(shared_facts(plan, start))
         if start:
             spec, differences = plan.train.reader.source_spec, data_differences(run, plan)
@@ -211,8 +223,12 @@ class Trainer:
                 )
                 return None
         display.say(
-            labelled(describe(plan, self._dataset, episodes, self._fields) | {"recipe": "\n".join(reasons)})
+            labelled(
+                describe(plan, self._dataset, episodes, self._fields, self._left_out)
+                | {"recipe": "\n".join(reasons)}
+            )
         )
+        warn_of(plan.problems if self._group.is_chief else ())
         return plan
 
     def _apply_recipe(self, pool: Pool) -> list[str]:
@@ -222,16 +238,20 @@ class Trainer:
         if draft is None:  # no episode can be read, and the scan will say why
             return []
         self._settings = sources.with_recipe(replace(settings, inputs=self._fields.inputs), draft.values)
-        self._fields = choose_fields(self._dataset, self._settings)
+        chosen, before = choose_fields(self._dataset, self._settings), self._fields
+        self._fields = replace(chosen, blank=before.blank, given_inputs=before.given_inputs)
         return draft.reasons
 
     def _opened_validation(self, validation: object) -> Dataset:
-        val_data = open_source(self._settings, validation)
+        val_data = open_source(self._settings, validation, names=column_order_of(self._dataset.loader))
         if source_labels(val_data.loader) != (labels := source_labels(self._dataset.loader)):
             raise StreamtrainError(
                 f"`validation` must have the sources of the training data, in order: {labels or 'one'}"
             )
-        return val_data
+        failed = left_out_episodes(
+            val_data, replace(self._settings, select=(), exclude=()), needs_marks=False
+        )
+        return without(val_data, failed)
 
     def _choose_model(self, model: Any, twin: Any) -> None:
         settings = self._settings

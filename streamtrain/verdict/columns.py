@@ -8,9 +8,10 @@ from streamtrain.data import column_roles
 from streamtrain.data.defaults import role
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.fields import Output
-from streamtrain.data.metadata import Metadata, printable
+from streamtrain.data.metadata import Metadata
 from streamtrain.data.selection import Selection
 from streamtrain.data.statistics import without_outliers
+from streamtrain.errors import printable
 from streamtrain.runtime.signature import OutputPort
 from streamtrain.verdict.demos import Demos, Recordings, judged_columns
 

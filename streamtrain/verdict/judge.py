@@ -8,7 +8,7 @@ import numpy as np
 
 from streamtrain.data.column_roles import two_valued
 from streamtrain.data.examples import label_key
-from streamtrain.data.metadata import printable
+from streamtrain.errors import printable
 from streamtrain.runs.plots import Trace, traces_of
 from streamtrain.runs.verdict import BASELINES, ColumnFigures, InputFigures, Verdict
 from streamtrain.runtime.policy import Arrays, Policy

@@ -15,7 +15,7 @@ from streamtrain.errors import StreamtrainError
 from streamtrain.formats.blend import OWN_FIELDS
 from streamtrain.formats.embeddings import embeddings_behind
 from streamtrain.planning.fields import Fields
-from streamtrain.planning.plan import idle_starts
+from streamtrain.planning.scanning import idle_starts
 from streamtrain.planning.sources import open_run_episodes
 from streamtrain.planning.splits import Split
 from streamtrain.runs.checkpoints import Checkpoints

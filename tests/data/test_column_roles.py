@@ -91,3 +91,9 @@ def test_only_columns_with_a_glitch_lose_their_statistics():
     found, clean = Moments.of(faulty).without_glitches(faulty, without_outliers(faulty)), Moments.of(rows)
     np.testing.assert_allclose(found.std[0], clean.std[0], rtol=0.01)
     assert found.high.tolist() == clean.high.tolist() and found.std[1:].tolist() == clean.std[1:].tolist()
+
+
+def test_a_glitch_of_about_one_turn_is_no_wrap():
+    joint = 90 * np.sin(np.arange(3000) / 50)[:, None]
+    joint[1500] += 360
+    assert not angle_periods([joint]).any()

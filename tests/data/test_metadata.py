@@ -110,16 +110,12 @@ def test_joined_columns_of_one_name_are_told_apart_and_unnamed_ones_are_numbered
 def test_each_source_looks_names_up_in_its_own_columns():
     sources = {"a": arm(), "b": arm(JOINTS[::-1])}
     dataset = blended(sources, {"ends": "pan,grip", "middle": "lift"})
-    assert (dataset.spec["ends"].names, dataset.spec["observation"].names) == (("pan", "grip"), ())
+    assert (dataset.spec["ends"].names, dataset.spec["observation"].names) == (("pan", "grip"), JOINTS)
     assert dataset.spec["action"].names == ("vx", "vy")
     stored = sources["a"][0]["observation"]
     np.testing.assert_array_equal(dataset["a/e0"]["ends"], stored[:, [0, 2]])
     np.testing.assert_array_equal(dataset["b/e0"]["ends"], stored[:, [2, 0]])
-    assert dataset.loader.define == {
-        "a:ends": "observation[0],observation[2]",
-        "b:ends": "observation[2],observation[0]",
-        "middle": "observation[1]",
-    }
+    assert dataset.loader.define == {"ends": "observation[0],observation[2]", "middle": "observation[1]"}
 
 
 @pytest.mark.parametrize(
@@ -142,7 +138,7 @@ def test_inspect_shows_them_with_control_characters_escaped(tmp_path, capsys):
     arguments = ["inspect", "--episodes-dir", str(tmp_path), "--workers", "0"]
     assert main(arguments) == 0
     text = capsys.readouterr().out
-    assert r"x\x1b[2J (m), y (rad)" in text and "0 to 0.5 s" in text and "--rate HZ" in text
+    assert r"x\x1b[2J (m), y (rad)" in text and "0 to 0.5 s" in text and "10 Hz" in text  # measured
     assert main([*arguments, "--json", "--rate", "12.5"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["rate"], found["fields"]["action"]["units"]) == (12.5, ["m", "rad"])

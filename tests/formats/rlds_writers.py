@@ -38,7 +38,12 @@ def example(lists, packed=True):
 
 def framed(payload):
     length = struct.pack("<Q", len(payload))
-    return length + struct.pack("<I", masked_crc32c(length)) + payload + bytes(4)
+    return (
+        length
+        + struct.pack("<I", masked_crc32c(length))
+        + payload
+        + struct.pack("<I", masked_crc32c(payload))
+    )
 
 
 def tensor(dtype, *shape, encoding="none"):

@@ -49,6 +49,7 @@ def test_used_subclass_works_in_another_process_without_heavy_imports(tmp_path, 
             return super().format(episode) | {"stamp": np.float32(7)}
 
     dataset = Dataset(Stamped(tmp_path))
+    dataset.loader.declared_metadata()  # the loader keeps its metadata, and nothing else
     before = len(cloudpickle.dumps(dataset))
     total = sum(float(array.sum()) for array in dataset[0].values())
     assert len(cloudpickle.dumps(dataset)) == before

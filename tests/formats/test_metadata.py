@@ -56,11 +56,11 @@ def test_lerobot_depth_video_is_in_metres_whatever_was_recorded(tmp_path):
     assert (found.units[CAMERA], found.names) == ("m", {})
 
 
-def test_lerobot_datasets_that_disagree_give_nothing(tmp_path):
+def test_lerobot_datasets_that_disagree_give_no_rate_and_the_first_order(tmp_path):
     write_lerobot(tmp_path / "a")
     write_lerobot(tmp_path / "b")
     edit_info(tmp_path / "b", fps=50, features={"action": {"names": ["y", "x"]}})
-    assert meaning(st.open_dataset(tmp_path), "action") == (None, (), "")
+    assert meaning(st.open_dataset(tmp_path), "action") == (None, ("x", "y"), "")
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,7 @@ def test_a_window_reads_and_decodes_only_its_own_frames(tmp_path, monkeypatch):
     frames = np.random.default_rng(0).integers(0, 256, (20, 128, 128, 3), np.uint8)
     stored = {**flags(20), "steps/image": [b"x" * 50_000] + [encoded(frame) for frame in frames[1:]]}
     write_rlds(tmp_path, {"image": image("uint8", 128, 128, 3)}, {"train": [[stored]]})
+    st.open_dataset(tmp_path).loader.load("0")  # verifies the record's checksum, once
     sizes, read_into = [], File.read_into
     monkeypatch.setattr(File, "read_into", lambda *args: (sizes.append(args[1].nbytes), read_into(*args)))
     column = st.open_dataset(tmp_path).loader.load("0").entries["image"]

@@ -29,7 +29,7 @@ def test_rollouts_come_first_last_and_at_chosen_points(fit):
     assert [(row["update"], row["env"]) for row in rollouts(run)] == [
         (str(u), env) for u in (0, 3, 4, 8, 10) for env in envs
     ]
-    default = fit(demos(), env=Line, epochs=5, **LEARNING).run_dir
+    default = fit(demos(), env=Line, epochs=5, epoch_updates=2, **LEARNING).run_dir
     assert [int(row["update"]) for row in rollouts(default)] == [0, 2, 4, 6, 8, 10]
 
 
@@ -48,6 +48,7 @@ def test_loss_and_success_peak_at_different_times_and_all_three_checkpoints_are_
     settings = {
         "learning_rate": 0.05,
         "epochs": 30,
+        "epoch_updates": 2,
         "keep_checkpoints": 1,
         "rollout_episodes": 10,
         "rollout_seed": 0,

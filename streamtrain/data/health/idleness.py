@@ -1,10 +1,12 @@
 """Measures the idle start of a demonstration. A policy that imitates such waiting may never start moving."""
 
+from functools import cache, partial
+
 import numpy as np
 
 from streamtrain.data.episode import Columns, length_of
 from streamtrain.data.examples import ExampleReader, label_key
-from streamtrain.data.fields import image_layout
+from streamtrain.data.fields import Output, image_layout
 
 _NOISE_SHARE = 0.01  # of a field's largest range in the episode
 _LEAST_IDLE_STEPS = 5
@@ -12,30 +14,51 @@ _MOST_STEPS_READ = 10_000
 
 
 def idle_steps(reader: ExampleReader, columns: Columns) -> int:
-    """The number of leading steps in which the command is constant, and either is zero or moves nothing.
+    """The number of leading steps in which the commands are constant, and either are zero or move nothing.
 
     A command that is constant but moves the robot, such as a steady velocity, is not idle.
     """
     steps = min(length_of(columns), _MOST_STEPS_READ)
-    output = reader.outputs[0]
-    if steps - output.shift <= 0 or image_layout(output.field, reader.source_spec[output.field]):
-        return 0
-    command = _rows(columns, label_key(output.name), steps - max(0, output.shift))
-    idle = _leading_constant(command)
-    switches = (np.diff(np.sort(command, axis=0), axis=0) != 0).sum(axis=0) <= 1  # two values, like a gripper
-    at_rest = np.abs(command[0]) <= _NOISE_SHARE * np.ptp(command, axis=0).max()
-    if output.kind.discrete or not at_rest.any() or not (at_rest | switches).all():
-        vectors = [name for name in reader.inputs if not image_layout(name, reader.spec[name])]
-        idle = (
-            min([idle, *(_leading_constant(_rows(columns, name, steps)) for name in vectors)])
-            if vectors
-            else 0
-        )
+    still = cache(partial(_still, reader, columns, steps))
+
+    def wait(output: Output) -> int | None:
+        """An output's own idle steps; None if it says nothing, as when it is always zero."""
+        if steps <= output.shift or image_layout(output.field, reader.source_spec[output.field]):
+            return 0 if output is reader.outputs[0] else None
+        command = _rows(columns, label_key(output.name), steps - max(0, output.shift))
+        constant = _leading_constant(command)
+        if constant < _LEAST_IDLE_STEPS:
+            return 0
+        if constant < len(command):
+            return constant if _is_zero(output, command) else min(constant, still())
+        return still() if output is reader.outputs[0] and not _is_zero(output, command) else None
+
+    waits = (found for found in map(wait, reader.outputs) if found is not None)
+    idle = next(waits, None)
+    if idle is None:
+        idle = still()
+    elif idle and (others := min(waits, default=idle)) < idle and not idle <= still() < steps:
+        idle = others  # it would be only jitter if the robot had yet to move
     return idle if idle >= _LEAST_IDLE_STEPS else 0
 
 
 def idle_start(reader: ExampleReader, key: str) -> int:
     return idle_steps(reader, reader.open(key))
+
+
+def _is_zero(output: Output, command: np.ndarray) -> bool:
+    """Whether a command starts at zero, apart from columns with only two values, like a gripper's."""
+    low, high = command.min(axis=0), command.max(axis=0)
+    at_rest = np.abs(command[0]) <= _NOISE_SHARE * (high - low).max()
+    if output.kind.discrete or not at_rest.any():
+        return False
+    return bool((at_rest | ((command == low) | (command == high)).all(axis=0)).all())
+
+
+def _still(reader: ExampleReader, columns: Columns, steps: int) -> int:
+    """The number of leading steps in which no input changes, apart from images."""
+    vectors = [name for name in reader.inputs if not image_layout(name, reader.spec[name])]
+    return min((_leading_constant(_rows(columns, name, steps)) for name in vectors), default=0)
 
 
 def _rows(columns: Columns, name: str, steps: int) -> np.ndarray:

@@ -14,3 +14,4 @@ class Problem:
     unusable: bool = False  # `fit` would stop with an error
     column: str | None = None  # its name, as `Metadata.column_names` gives it
     step: int | None = None  # the first that is affected
+    handled: bool = False  # the run's settings deal with it, so it is only a remark

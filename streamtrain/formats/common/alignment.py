@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import lru_cache
 
 import numpy as np
 
@@ -24,8 +23,6 @@ _OBSERVED = re.compile(r"(obs|observations?)[/._]", re.IGNORECASE)
 _MATRIX_SHAPES = ((3, 3), (3, 4), (4, 4))
 _LONGEST_VECTOR = 16  # the most values that a vector can have to count as per-episode by shape alone
 _SHORTEST_IMAGE_BYTES = 64
-
-_role = lru_cache(maxsize=1024)(role)
 
 
 class Rule(Enum):
@@ -90,7 +87,7 @@ def apply_plan(
 
 
 def actions_among(stored: Mapping[str, Column]) -> tuple[str, ...]:
-    named = {name: column for name, column in stored.items() if _role(name) == "action"}
+    named = {name: column for name, column in stored.items() if role(name) == "action"}
     located = {name: column for name, column in named.items() if not isinstance(column, Deferred)}
     return action_fields({name: FieldSpec(c.shape[1:], c.dtype) for name, c in located.items() if c.shape})
 
@@ -99,7 +96,7 @@ def follows_action(name: str) -> bool:
     """Whether a field is the action or its result, of which there is none for the final observation."""
     if _OBSERVED.match(name):
         return False
-    return _role(name) in ("action", "reward", "flag", "future") or name in ("is_last", "logprob")
+    return role(name) in ("action", "reward", "flag", "future") or name in ("is_last", "logprob")
 
 
 def holds_bytes(column: Column) -> bool:
@@ -122,7 +119,7 @@ def _step_rows(columns: Mapping[str, Column]) -> int:
 
 
 def _is_per_episode(name: str, column: Column, rows: int) -> bool:
-    shape, kind = column.shape, _role(name)
+    shape, kind = column.shape, role(name)
     if not shape:
         return True
     if shape[0] in (rows, rows + 1):

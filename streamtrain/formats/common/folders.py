@@ -4,13 +4,14 @@ import difflib
 import os
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from streamtrain.errors import StreamtrainError, listing
-from streamtrain.storage.files import Location, as_path, exists, folder_identity, is_folder, list_folder
+from streamtrain.storage.files import Location, as_path, exists, is_folder, list_folder, list_with_links
+from streamtrain.storage.links import Links, is_loop, leads_to_link
 
 CSV_SUFFIXES = (".csv", ".tsv")
 HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf", ".he5")
@@ -36,6 +37,9 @@ def existing(path: Location) -> Path:
         whole = as_path(whole, resolve_links=True)
     if exists(whole):
         return whole
+    if is_loop(whole):
+        link = next(part for part in (*reversed(whole.parents), whole) if is_loop(part))
+        raise StreamtrainError(f"{link} is a loop of symbolic links")
     if exists(whole, follow_links=False):
         target = as_path(whole, resolve_links=True)
         raise StreamtrainError(f"{whole} is a link to {target}, which does not exist")
@@ -63,26 +67,42 @@ def suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 
 
+def children(folder: Path) -> tuple[list[str], list[str]]:
+    """The folders, in numeric order, and the files in one folder, without hidden or half-written ones."""
+    entries = [entry for entry in list_folder(folder) if not _STRAY.search(entry[0])]
+    return in_order(name for name, is_sub in entries if is_sub), [
+        name for name, is_sub in entries if not is_sub
+    ]
+
+
 def walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
     """Yield (`""` or `"sub/folder/"`, folders, files) like `os.walk`, without hidden or half-written ones.
 
     Folders come in numeric order and may be pruned in place; files come in any order. Links are
-    followed, but never back into a folder that is being walked.
+    followed, unless they form a loop or lead to something that is listed anyway.
     """
-    pending: list[tuple[str, tuple[Hashable, ...]]] = [("", ())]
+    links, pending = Links(root, _STRAY.search), [""]
     while pending:
-        prefix, ancestors = pending.pop()
-        folder = os.path.join(root, prefix)
-        if (identity := folder_identity(folder)) in ancestors:
-            continue
+        prefix = pending.pop()
+        folder = os.path.join(root, prefix, "")
         folders: list[str] = []
         files: list[str] = []
-        for name, is_subfolder in list_folder(folder):
-            if not _STRAY.search(name):
+        linked = {}
+        for name, is_subfolder, is_link in list_with_links(folder):
+            if _STRAY.search(name):
+                continue
+            if is_link:
+                linked[name] = is_subfolder
+            elif not is_subfolder or links.enters(folder + name):
                 (folders if is_subfolder else files).append(name)
+        # Of `run` and `latest`, which leads to it, the first is kept.
+        for name in sorted(in_order(linked), key=lambda name: linked[name] and leads_to_link(folder + name)):
+            if links.follows(folder + name, linked[name]):
+                (folders if linked[name] else files).append(name)
         folders = in_order(folders)
         yield prefix, folders, files
-        pending.extend((f"{prefix}{name}/", (*ancestors, identity)) for name in reversed(folders))
+        pending.extend(f"{prefix}{name}/" for name in reversed(folders))
+    links.warn_of_skipped()
 
 
 def find_files(path: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +12,7 @@ from streamtrain.data.defaults import Defaults, role, words_of
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
 from streamtrain.data.metadata import Metadata
-from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.errors import StreamtrainError, listing, shell_word, warn
 from streamtrain.formats.base import FileLoader, choice, on_or_off
 from streamtrain.formats.common.columns import broken
 from streamtrain.formats.common.folders import CSV_SUFFIXES, Survey, find_files
@@ -110,11 +109,11 @@ class CSVLoader(FileLoader):
         example = max(inputs, key=lambda name: spec[name].size, default="FIELD")
         note = (
             "no column is named like an action or a command: name one with --outputs, "
-            f"or predict the next state with --outputs {shlex.quote(example + '@1')}"
+            f"or predict the next state with --outputs {shell_word(example + '@1')}"
         )
         return Defaults(tuple(inputs), (), notes=(note,))
 
-    def _stated_metadata(self) -> Metadata:
+    def _stated_metadata(self, part: str) -> Metadata:
         for name in self._names:
             with suppress(StreamtrainError):
                 header = read_header(File.at(self._root + name), self._dialect)

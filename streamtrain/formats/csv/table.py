@@ -5,14 +5,14 @@ import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, takewhile, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
-from streamtrain.data.limits import check_size
+from streamtrain.data.limits import check_claim, check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.csv.cells import CellError, Marks, is_missing, is_value, plain_numbers, to_array
 from streamtrain.storage.files import LFS_START, File, read_bytes, unreadable
@@ -27,6 +27,7 @@ _ZERO_RUN = "\0" * 8
 # Loggers in C may write the zero that ends each string. One between digits stays, or it would join numbers.
 _PADDING = re.compile(r"(?<![0-9])\0|\0(?![0-9])")
 _MEMORY_PER_BYTE = 12  # cells are Python strings while a file is parsed
+_MEMORY_PER_CELL = 64
 _DECLARED = re.compile(r"\"?sep=(.)\"?[,;\t]*\n", re.IGNORECASE)
 _COMMENT = re.compile(r"(#(?![A-Z]+[/!?]|N[AV]$)|%|//)+\s*")
 _UNIT = re.compile(rf"[(\[].*[)\]]|{PLAIN_UNIT}")
@@ -88,6 +89,17 @@ def read_header(file: File, dialect: Dialect) -> dict[str, str]:
         if line > layout.header.line and len(cells) <= len(names) and 2 * sum(is_unit) > len(is_unit):
             units = [cell[1:-1] if cell[:1] + cell[-1:] in ("()", "[]") else cell for cell in cells]
     return dict(zip_longest(names, units, fillvalue=""))
+
+
+def read_records(path: str, *needed: Callable[[str], bool]) -> list[dict[str, str]]:
+    """The rows of a table of text. Its header is the first row that has a name for each of `needed`."""
+    text = _text(path, None)
+    for separator in SEPARATORS.values():
+        rows = (row.cells for row in _rows(text, separator))
+        for header in islice(rows, _SAMPLED_ROWS):
+            if all(any(map(is_needed, header)) for is_needed in needed):
+                return [dict(zip(header, cells, strict=False)) for cells in rows]
+    return []
 
 
 def _text_and_layout(file: File, dialect: Dialect) -> tuple[str, _Layout]:
@@ -249,6 +261,9 @@ def _data_rows(path: str, text: str, layout: _Layout) -> list[_Row]:
         raise StreamtrainError(f"{path} has no rows of numbers")
     most_common = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
     width = len(header) if header else most_common
+    longest = max(map(len, chain.from_iterable(row.cells for row in rows)))
+    # Short rows are padded, and a column of text takes the room of its longest cell on every row.
+    check_claim(path, (len(rows),), max(_MEMORY_PER_CELL * width, 4 * longest), len(text))
     has_quotes = '"' in text
     for row in rows:
         if has_quotes and any(_swallows_rows(cell, layout) for cell in row.cells if "\n" in cell):

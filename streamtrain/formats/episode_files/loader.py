@@ -2,16 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from streamtrain.data.columns import LazyEpisode
 from streamtrain.data.defaults import Defaults, role
 from streamtrain.data.fields import Spec
+from streamtrain.data.health.failures import Mark
 from streamtrain.data.loader import Episode
 from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing, warn
@@ -33,7 +33,13 @@ from streamtrain.formats.common.folders import (
     suffix,
 )
 from streamtrain.formats.episode_files import aloha
-from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored, stored_arrays, stored_metadata
+from streamtrain.formats.filetypes.named_arrays import (
+    ARRAY_SUFFIXES,
+    Stored,
+    attribute_mark,
+    stored_arrays,
+    stored_metadata,
+)
 from streamtrain.storage.files import COLUMN_BYTES, File, Location, known
 
 _PROBED_FILES = 8  # these first files decide the `auto` options for the whole dataset
@@ -110,7 +116,7 @@ class EpisodeFilesLoader(FileLoader):
             planned = stored, plan_rows(stored, self._shift_actions)
             known.put(entry, planned, COLUMN_BYTES * (len(stored) + 3))
         stored, plan = planned
-        return LazyEpisode(apply_plan(plan, stored, file.path, self._swaps_jpeg(stored)))
+        return self._matched_by_name(key, apply_plan(plan, stored, file.path, self._swaps_jpeg(stored)))
 
     def default_fields(self, spec: Spec) -> Defaults:
         _, stored = next(self._readable(self._files), ("", {}))
@@ -120,9 +126,17 @@ class EpisodeFilesLoader(FileLoader):
             return replace(aloha.aloha_defaults(spec, defaults), notes=defaults.notes)
         return defaults
 
-    def _stated_metadata(self) -> Metadata:
-        path, _ = next(self._readable(self._files))
-        return stored_metadata(File.at(path))
+    def _metadata_parts(self) -> Sequence[str]:
+        return self._files
+
+    def _metadata_part_of(self, key: str) -> str:
+        return key
+
+    def _stated_metadata(self, part: str) -> Metadata:
+        return stored_metadata(File.at(self._root + part))
+
+    def _stored_mark(self, key: str) -> Mark | None:
+        return attribute_mark(File.at(self._root + key))
 
     def _swaps_jpeg(self, stored: Stored) -> bool:
         return aloha.is_aloha(stored) if self._jpeg_order == "auto" else self._jpeg_order == "bgr"

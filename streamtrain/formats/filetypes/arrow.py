@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.columns import ArrayColumn, Column
-from streamtrain.data.limits import check_size
+from streamtrain.data.limits import check_claim, check_size
 from streamtrain.errors import StreamtrainError, require, unknown
 from streamtrain.formats.filetypes.arrow_values import (
     innermost,
@@ -61,6 +61,7 @@ class Table:
                 self.schema, footer = reader.schema_arrow, reader.metadata
                 counts = [footer.row_group(index).num_rows for index in range(reader.num_row_groups)]
             leaves = list(_leaves(self.schema, ()))
+        check_claim(file.path, (sum(counts),), 1, file.size)
         self._footer: Any = footer
         self.starts = [0, *accumulate(counts)]
         self.types = {"/".join(path): kind for path, kind in leaves}

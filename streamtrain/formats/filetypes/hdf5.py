@@ -6,34 +6,28 @@ is tens of times faster for small arrays. Everything else goes through h5py.
 
 import json
 import math
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, lru_cache
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5g, h5p, h5s, h5t
+from h5py import h5a, h5d, h5g, h5o, h5s, h5t
 
 from streamtrain.data.columns import Column
-from streamtrain.data.limits import check_size
+from streamtrain.data.health.failures import Mark, is_outcome, stored_mark
+from streamtrain.data.limits import check_array_count, check_claim, check_depth, check_size
 from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.attributes import from_attributes, is_metadata
 from streamtrain.formats.common.columns import Deferred, RawColumn
-from streamtrain.storage.files import COLUMN_BYTES, File, known, unreadable
+from streamtrain.formats.filetypes.hdf5_handles import LIBRARY_ERRORS, name_bytes, name_text, open_handle
+from streamtrain.formats.filetypes.hdf5_sources import check_link, check_sources, has_sources
+from streamtrain.storage.files import COLUMN_BYTES, File, known
 from streamtrain.storage.index import Index
-from streamtrain.storage.lru import Lru
 
-_MAGIC = b"\x89HDF\r\n\x1a\n"
-_LIBRARY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError)
-_METADATA_CACHE_BYTES = 2**19  # as stored; the library needs many times that in memory
 _GROUP_BYTES = 700
-
-_handles = Lru(8)
-# A forked child would share each handle's file position with its parent.
-os.register_at_fork(before=_handles.clear)
 
 
 class Group:
@@ -50,11 +44,9 @@ class Group:
         if "" in facts:
             self.names = _listed(facts[""])
             return
-        with _opened(file, prefix) as handle:
-            group = h5g.open(handle, _bytes(prefix))
-            self.names = _shared(
-                tuple(_dataset_names(group, "", ((group.fileno, h5g.get_objinfo(group).objno),)))
-            )
+        with open_handle(file, prefix) as handle:
+            group = h5g.open(handle, name_bytes(prefix))
+            self.names = _shared(tuple(_Walk(f"{file.path}: {prefix.strip('/') or '/'!r}").names(group)))
         if prefix != "/":
             Index.of(file).add(prefix, "", json.dumps(self.names))
 
@@ -83,7 +75,7 @@ class Group:
 
     def locate(self, name: str) -> Column:
         """A dataset's column as it is stored, without caching. It may be a scalar, or hold byte strings."""
-        with _opened(self.file, self.prefix + name) as handle:
+        with open_handle(self.file, self.prefix + name) as handle:
             return _locate(self.file, handle, self.prefix + name)
 
     def metadata(self) -> Metadata:
@@ -91,8 +83,8 @@ class Group:
         general: dict[str, Any] = {}
         parts = self.prefix.split("/")[:-1]
         for depth in range(len(parts) + 1):
-            general |= _metadata_attributes(self.file, "/".join(parts[:depth]) or "/")
-        by_field = {name: _metadata_attributes(self.file, self.prefix + name) for name in self.names}
+            general |= _attributes(self.file, "/".join(parts[:depth]) or "/", is_metadata)
+        by_field = {name: _attributes(self.file, self.prefix + name, is_metadata) for name in self.names}
         return from_attributes(general, by_field)
 
     def _cached(self) -> "Group":
@@ -101,29 +93,34 @@ class Group:
 
 def members(file: File, group: str) -> list[str]:
     """The names directly under `group`; none if there is no such group."""
-    with _opened(file, group) as handle:
+    with open_handle(file, group) as handle:
         try:
-            opened = h5g.open(handle, _bytes(group))
+            opened = h5g.open(handle, name_bytes(group))
         except (KeyError, ValueError):
             return []
-        return [_text(name) for name in _links(opened)]
+        return [name_text(name) for name in _links(opened)]
 
 
 def attribute(file: File, group: str, name: str) -> Any:
     """An attribute of a group, with bytes as text; None if it is absent."""
-    with _opened(file, group) as handle:
-        value = h5py.Group(h5g.open(handle, _bytes(group))).attrs.get(name)
+    with open_handle(file, group) as handle:
+        value = h5py.Group(h5g.open(handle, name_bytes(group))).attrs.get(name)
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _metadata_attributes(file: File, name: str) -> dict[str, Any]:
-    found = {}
-    with suppress(StreamtrainError), _opened(file, name) as handle:
-        stored = h5py.Group(h5g.open(handle, b"/"))[_bytes(name)].attrs
-        for key in stored:
-            if isinstance(key, str) and is_metadata(key):
-                found[key] = stored[key]
-    return found
+def group_mark(file: File, group: str) -> Mark | None:
+    """How the episode in a group ended, according to the group's attributes."""
+    return stored_mark(_attributes(file, group, is_outcome), "its attributes")
+
+
+def _attributes(file: File, name: str, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
+    keys: list[bytes] = []
+    with suppress(StreamtrainError), open_handle(file, name) as handle:
+        h5a.iterate(h5o.open(handle, name_bytes(name)), keys.append)
+        if wanted := [key for key in map(name_text, keys) if is_wanted(key)]:
+            stored = h5py.Group(h5g.open(handle, b"/"))[name_bytes(name)].attrs
+            return {key: stored[key] for key in wanted}
+    return {}
 
 
 class _LibraryColumn(Column):
@@ -136,14 +133,22 @@ class _LibraryColumn(Column):
         self.dtype = stored if stored.isnative else stored.newbyteorder("=")
 
     def read_into(self, out: np.ndarray, start: int) -> None:
-        with _opened(self.file, self.name) as handle:
-            dataset = h5d.open(handle, _bytes(self.name))
+        with open_handle(self.file, self.name) as handle:
+            dataset = h5d.open(handle, name_bytes(self.name))
             if self.dtype.kind in "biuf" and self.shape and self.dtype.metadata is None:
                 rows = dataset.get_space()
                 rows.select_hyperslab((start,) + (0,) * (out.ndim - 1), out.shape)
                 dataset.read(h5s.create_simple(out.shape), rows, out)
             else:
                 out[...] = h5py.Dataset(dataset)[slice(start, start + len(out)) if self.shape else ()]
+
+
+class _BorrowedColumn(_LibraryColumn):
+    """A dataset whose values are in other files, which may vanish or change at any time."""
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        check_sources(self.file, self.name)
+        super().read_into(out, start)
 
 
 class _ChunkedColumn(_LibraryColumn):
@@ -180,13 +185,17 @@ class _ChunkedColumn(_LibraryColumn):
         def note(chunk: Any) -> None:
             offsets[chunk.chunk_offset[0] // self.chunk_rows] = chunk.byte_offset
 
-        with _opened(self.file, self.name) as handle:
-            h5d.open(handle, _bytes(self.name)).chunk_iter(note)
+        with open_handle(self.file, self.name) as handle:
+            h5d.open(handle, name_bytes(self.name)).chunk_iter(note)
         return known.put(key, offsets, COLUMN_BYTES + offsets.nbytes)
 
 
 def _locate(file: File, handle: Any, name: str) -> Column:
-    dataset = h5d.open(handle, _bytes(name))
+    try:
+        dataset = h5d.open(handle, name_bytes(name))
+    except LIBRARY_ERRORS:
+        check_link(file, handle, name)
+        raise
     shape = dataset.shape
     stored, plain = _dtype(dataset.get_type().encode())
     if shape is None:  # h5py.Empty
@@ -195,13 +204,18 @@ def _locate(file: File, handle: Any, name: str) -> Column:
         return _LibraryColumn(file, name, shape + stored.shape, np.dtype(stored.base, metadata={"array": 1}))
     label = f"{file.path}: field {name.strip('/')!r}"
     check_size(f"{label}: one row", math.prod(shape[1:]) * stored.itemsize)
-    if not plain or dataset.fileno != handle.fileno:  # behind an external link, offsets are another file's
-        return _LibraryColumn(file, name, shape, stored)
-    offset = dataset.get_offset()
+    if dataset.fileno != handle.fileno:  # behind an external link, offsets are another file's
+        return _BorrowedColumn(file, name, shape, stored)
+    offset = dataset.get_offset() if plain else None
     # After a user block, a dataset that was never written reports an offset too.
     if offset is not None and dataset.get_storage_size() == math.prod(shape) * stored.itemsize:
         return RawColumn(file, offset, shape, stored)
     settings = dataset.get_create_plist()
+    if has_sources(settings):
+        return _BorrowedColumn(file, name, shape, stored)
+    check_claim(label, shape, stored.itemsize, file.size)
+    if not plain:
+        return _LibraryColumn(file, name, shape, stored)
     chunk = settings.get_chunk() if settings.get_layout() == h5d.CHUNKED else None
     if chunk and settings.get_nfilters():  # the library inflates a whole chunk to read any part of it
         check_size(f"{label}: one chunk", math.prod(chunk) * stored.itemsize)
@@ -223,19 +237,31 @@ def _dtype(encoded: bytes) -> tuple[np.dtype, bool]:
     return np.dtype(dtype.str), stored.equal(h5t.py_create(dtype, logical=True))
 
 
-def _dataset_names(group: Any, prefix: str, ancestors: tuple[Any, ...]) -> Iterator[str]:
-    for link in _links(group):
-        try:
-            status = h5g.get_objinfo(group, link)
-        except _LIBRARY_ERRORS:  # a dangling link or a damaged header matters only if it is asked for
-            yield prefix + _text(link)
-            continue
-        if status.type == h5g.DATASET:
-            yield prefix + _text(link)
-        elif status.type == h5g.GROUP and (identity := (status.fileno, status.objno)) not in ancestors:
-            yield from _dataset_names(
-                h5g.open(group, link), f"{prefix}{_text(link)}/", (*ancestors, identity)
-            )
+class _Walk:
+    """Lists the datasets under a group. Links can lead to one group by countless paths."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._visited: set[Any] = set()
+        self._repeats = 0
+
+    def names(self, group: Any, prefix: str = "", ancestors: tuple[Any, ...] = ()) -> Iterator[str]:
+        own, links = (group.fileno, h5g.get_objinfo(group).objno), _links(group)
+        if own in ancestors:
+            return
+        self._repeats += len(links) * (own in self._visited)
+        self._visited.add(own)
+        check_array_count(f"{self._label}, in shared groups,", self._repeats)
+        check_depth(self._label, len(ancestors))
+        for link in links:
+            try:
+                kind = h5g.get_objinfo(group, link).type
+            except LIBRARY_ERRORS:  # a dangling link or a damaged header matters only if it is asked for
+                kind = h5g.DATASET
+            if kind == h5g.DATASET:
+                yield prefix + name_text(link)
+            elif kind == h5g.GROUP:
+                yield from self.names(h5g.open(group, link), f"{prefix}{name_text(link)}/", (*ancestors, own))
 
 
 def _links(group: Any) -> list[bytes]:
@@ -258,49 +284,3 @@ def _listed(text: str) -> tuple[str, ...]:
 def _indexed(file: File, facts: str) -> Column:
     dtype, offset, *shape = facts.split()
     return RawColumn(file, int(offset), tuple(map(int, shape)), np.dtype(dtype))
-
-
-def _text(name: bytes) -> str:
-    return name.decode(errors="surrogateescape")
-
-
-def _bytes(name: str) -> bytes:
-    return name.encode(errors="surrogateescape")
-
-
-@contextmanager
-def _opened(file: File, name: str) -> Iterator[Any]:
-    """Yield the HDF5 handle of `file`. The library's errors become ones that name the object `name`."""
-    handle = _handle(file)
-    try:
-        yield handle
-    except _LIBRARY_ERRORS as error:
-        raise StreamtrainError(f"{file.path}: cannot read {name.strip('/') or '/'!r} ({error})") from None
-
-
-def _handle(file: File) -> Any:
-    version, handle = _handles.get(file.identity) or (None, None)
-    if version == file:
-        return handle
-    # While any handle on a file lives, the library returns what it read before the file changed.
-    del handle
-    _handles.put(file.identity, None)
-    try:
-        handle = h5f.open(os.fsencode(file.local_path()), h5f.ACC_RDONLY, _access())
-    except OSError as error:
-        raise unreadable(file.path, "an HDF5 file", error, _MAGIC) from None
-    return _handles.put(file.identity, (file, handle))[1]
-
-
-@cache
-def _access() -> Any:
-    access = h5p.create(h5p.FILE_ACCESS)
-    access.set_file_locking(False, True)  # a recorder may hold the lock, and some file systems have none
-    # Within a process, handles of one driver must agree on mode and locking. With a driver that is not
-    # h5py's default, the user's own h5py.File on the same path neither fails nor makes ours fail.
-    access.set_fapl_stdio()
-    config = access.get_mdc_config()
-    config.set_initial_size = True
-    config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
-    access.set_mdc_config(config)
-    return access

@@ -4,13 +4,14 @@ import math
 from contextlib import suppress
 
 from streamtrain.data.columns import Column
+from streamtrain.data.health.failures import Mark
 from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.attributes import from_attributes, is_metadata
 from streamtrain.formats.common.columns import broken, read_whole
 from streamtrain.formats.common.folders import HDF5_SUFFIXES, suffix
 from streamtrain.formats.filetypes.npz import read_members
-from streamtrain.storage.files import File, read_bytes
+from streamtrain.storage.files import COLUMN_BYTES, File, known, read_bytes
 
 ARRAY_SUFFIXES = (*HDF5_SUFFIXES, ".npz")
 
@@ -37,6 +38,19 @@ def stored_arrays(file: File) -> Stored:
 
 def stored_metadata(file: File) -> Metadata:
     """What an HDF5 file's attributes say. An npz file has none, so small arrays such as `fps` stand in."""
+    return known.get((file, "metadata")) or known.put((file, "metadata"), _metadata(file), 2 * COLUMN_BYTES)
+
+
+def attribute_mark(file: File) -> Mark | None:
+    """How the episode in an HDF5 file ended, according to the file's attributes."""
+    if _is_npz(file):
+        return None
+    from streamtrain.formats.filetypes.hdf5 import group_mark
+
+    return group_mark(file, "/")
+
+
+def _metadata(file: File) -> Metadata:
     if _is_npz(file):
         stored = read_members(file)
         general = {}

@@ -1,21 +1,26 @@
 """The members of an npz file as columns. Object arrays are pickles, and are never read."""
 
+import io
 import math
 import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
-from typing import IO
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
+from itertools import chain
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
 from streamtrain.data.columns import Column
-from streamtrain.data.limits import check_size
+from streamtrain.data.limits import check_claim, check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.columns import RawColumn, broken
 from streamtrain.formats.common.spill import Store, unpacked
+from streamtrain.storage.checksums import verify_once
 from streamtrain.storage.files import COLUMN_BYTES, ZIP_HEADER, File, known, unreadable
 
 _MAGIC = b"PK"
@@ -33,6 +38,7 @@ _ERRORS = (
 )
 _DEEP_BYTES, _MOST_DEEP_READS = 2**20, 2
 _BLOCK_BYTES = 2**20
+_HEADER_BYTES = 2**14  # more than NumPy accepts
 
 
 def read_members(file: File, names: Collection[str] | None = None) -> dict[str, Column]:
@@ -73,6 +79,15 @@ def inflated_once(column: Column) -> Column:
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    start = stream.read(npy.MAGIC_LEN)
+    length = stream.read(2 if start.endswith(b"\x01\x00") else 4)
+    return _parsed_header(start + length + stream.read(min(int.from_bytes(length, "little"), _HEADER_BYTES)))
+
+
+@lru_cache(maxsize=1024)
+def _parsed_header(data: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Parsing takes longer than reading a small array, and episodes of one length have equal headers."""
+    stream = io.BytesIO(data)
     old = npy.read_magic(stream) == (1, 0)
     return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
 
@@ -85,6 +100,8 @@ def _checked_size(shape: tuple[int, ...], stored: np.dtype, available: int) -> i
 
 
 def _locate(file: File, stream: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Column:
+    # zipfile would verify a small member now. Its shape must be known, so that it is not left out unnoticed.
+    checksum, member.CRC = member.CRC, None  # type: ignore[assignment]
     with archive.open(member) as content:
         shape, fortran, stored = _header(content)
         header_bytes = content.tell()
@@ -97,11 +114,53 @@ def _locate(file: File, stream: IO[bytes], archive: zipfile.ZipFile, member: zip
     # A row is the least that is ever read, and in Fortran order it is spread over the whole member.
     least = size if fortran else math.prod(shape[1:]) * stored.itemsize
     check_size(_label(file, member.filename), least)
+    check_claim(_label(file, member.filename), shape, stored.itemsize, file.size)
     if fortran or compressed:
         return _ZippedColumn(file, member.filename, header_bytes, shape, stored, fortran)
     stream.seek(member.header_offset)
     zip_header_bytes = ZIP_HEADER.size + sum(ZIP_HEADER.unpack(stream.read(ZIP_HEADER.size)))
-    return RawColumn(file, member.header_offset + zip_header_bytes + header_bytes, shape, stored)
+    start = member.header_offset + zip_header_bytes
+    span = range(start, start + available)
+    return _StoredColumn(file, member.filename, span, checksum, start + header_bytes, shape, stored)
+
+
+class _StoredColumn(RawColumn):
+    """An uncompressed member, which takes the bytes of `span`. Its first read verifies the checksum."""
+
+    def __init__(
+        self,
+        file: File,
+        member: str,
+        span: range,
+        checksum: int,
+        offset: int,
+        shape: tuple[int, ...],
+        stored: np.dtype,
+    ) -> None:
+        super().__init__(file, offset, shape, stored)
+        self.member, self.span, self.checksum = member, span, checksum
+        self.is_verified = False
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        super().read_into(out, start)
+        if self.is_verified:
+            return
+        if self.offset + out.nbytes == self.span.stop and not self.swapped:  # all values are at hand
+            self._verify(chain(self.file.blocks(self.span.start, self.offset), [out]))
+        else:
+            verify_once(
+                self.file,
+                self.member,
+                lambda: self._verify(self.file.blocks(self.span.start, self.span.stop)),
+            )
+        self.is_verified = True
+
+    def _verify(self, blocks: Iterable[Any]) -> None:
+        checksum = 0
+        for block in blocks:
+            checksum = zlib.crc32(block, checksum)
+        if checksum != self.checksum:
+            raise StreamtrainError(_damaged(self.file, self.member, "it fails its checksum"))
 
 
 class _ZippedColumn(RawColumn):
@@ -116,6 +175,8 @@ class _ZippedColumn(RawColumn):
         self.is_plain = False
 
     def read_into(self, out: np.ndarray, start: int) -> None:
+        if self.shape and start + len(out) < self.shape[0] - 1:  # the read ends before the checksum
+            verify_once(self.file, self.member, self._verify)
         if start * self.row_bytes > _DEEP_BYTES:
             # Each read inflates all that lies before it, so windows would take quadratic time.
             key = self.file, self.member, "deep reads"
@@ -147,9 +208,14 @@ class _ZippedColumn(RawColumn):
                         raise EOFError("it ends early")
                     yield data
                 # The checksum is verified at the member's end, and a dropped final row must not hide it.
-                content.read(self.row_bytes)
+                if offset + size + self.row_bytes >= self.offset + math.prod(self.shape[:1]) * self.row_bytes:
+                    while content.read(_BLOCK_BYTES):
+                        pass
         except (*_ERRORS, KeyError) as error:
             raise StreamtrainError(_damaged(self.file, self.member, error)) from None
+
+    def _verify(self) -> None:
+        deque(self.blocks(self.offset, self.shape[0] * self.row_bytes), 0)
 
     def _fill(self, out: np.ndarray, offset: int) -> None:
         target = out.reshape(-1).view(np.uint8)
@@ -180,5 +246,5 @@ def _label(file: File, member: str) -> str:
     return f"{file.path}: array {member.removesuffix('.npy')!r}"
 
 
-def _damaged(file: File, member: str, error: Exception) -> str:
+def _damaged(file: File, member: str, error: object) -> str:
     return f"{_label(file, member)} is truncated or damaged ({error})"

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from streamtrain.data.columns import Column
 from streamtrain.data.defaults import role
-from streamtrain.data.limits import check_size
+from streamtrain.data.limits import MAX_ARRAYS, check_array_count, check_episode_count, check_size
 from streamtrain.formats.common.alignment import follows_action
 from streamtrain.formats.common.columns import broken
 from streamtrain.formats.common.spill import Store, unpacked
@@ -51,7 +52,11 @@ def _unpickled(file: File, store: Store) -> Contents:
     listed = episodes is not None
     if episodes is None:
         episodes = [top] if isinstance(top, dict) or _all_dicts(top) else []
-    parts = [dict(_columns(episode, "", file.path, store)) for episode in episodes]
+    check_episode_count(file.path, len(episodes), file.size)
+    parts = []
+    for episode in episodes:
+        parts.append(dict(islice(_columns(episode, "", file.path, store), MAX_ARRAYS + 1)))
+        check_array_count(f"an episode in {file.path}", len(parts[-1]))
     return Contents(parts if any(parts) else [], listed and any(parts))
 
 

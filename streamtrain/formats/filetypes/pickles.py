@@ -17,6 +17,7 @@ from typing import IO, Any, ClassVar, Self
 
 import numpy as np
 
+from streamtrain.data.limits import check_claim, check_expansion
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.filetypes.pickle_sizes import check_claims
 from streamtrain.storage.files import File, unreadable
@@ -34,7 +35,11 @@ def read_pickle(file: File, classes: Collection[str] = ()) -> Any:
     try:
         check_claims(file)
         with file.open() as stream:
-            return _built(_Unpickler(stream, file.path, classes).load(), {})
+            builder = _Builder()
+            value = builder.built(_Unpickler(stream, file.path, classes).load())
+        if builder.is_shared:
+            check_expansion(file.path, value, file.size)
+        return value
     except StreamtrainError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -79,6 +84,8 @@ def _from_buffer(_: Any, data: Any, dtype: Any, shape: Any, order: Any, axes: An
         data = data.encode("latin1")
     if not isinstance(data, bytes | bytearray) or not isinstance(dtype, np.dtype) or dtype.hasobject:
         raise ValueError("an array is not made of plain bytes")
+    if not data:
+        check_claim("an empty array in a pickle", shape, dtype.itemsize, 0)
     if axes is not None:
         return np.frombuffer(data, dtype).reshape(shape).transpose(axes)
     return np.frombuffer(data, dtype).reshape(shape, order=order)
@@ -144,24 +151,33 @@ class _Unpickler(pickle.Unpickler):
         return found
 
 
-def _built(value: Any, done: dict[int, Any]) -> Any:
-    """Replace every stand-in in `value` by its real value. Shared objects are built once."""
-    kind = type(value)
-    if kind in _ATOMS:
-        return value
-    if id(value) in done:
-        return done[id(value)]
-    result: Any
-    if kind in (tuple, list, set, frozenset):
-        result = kind([item if type(item) in _ATOMS else _built(item, done) for item in value])
-    elif kind is deque:
-        result = [_built(item, done) for item in value]
-    elif isinstance(value, _Call):
-        result = kind.build(_built(value.state, done), *_built(value.arguments, done))
-    elif kind in (dict, OrderedDict, defaultdict, SimpleNamespace):
-        items = dict.items(vars(value) if kind is SimpleNamespace else value)
-        result = {_built(key, done): _built(item, done) for key, item in items}
-    else:
-        return None  # a class that was named but not called, as numpy.ndarray is in every array
-    done[id(value)] = result
-    return result
+class _Builder:
+    """Replaces every stand-in by its real value. Shared objects are built once."""
+
+    def __init__(self) -> None:
+        self.is_shared = False  # a list, a dict or an array occurs more than once
+        self._done: dict[int, Any] = {}
+
+    def built(self, value: Any) -> Any:
+        kind, built = type(value), self.built
+        if kind in _ATOMS:
+            return value
+        result: Any = self._done.get(id(value))
+        if result is not None:
+            self.is_shared |= isinstance(result, dict | list | np.ndarray) or (
+                kind is tuple and len(result) > 1
+            )
+            return result
+        if kind in (tuple, list, set, frozenset):
+            result = kind([item if type(item) in _ATOMS else built(item) for item in value])
+        elif kind is deque:
+            result = [built(item) for item in value]
+        elif isinstance(value, _Call):
+            result = kind.build(built(value.state), *built(value.arguments))
+        elif kind in (dict, OrderedDict, defaultdict, SimpleNamespace):
+            items = dict.items(vars(value) if kind is SimpleNamespace else value)
+            result = {built(key): built(item) for key, item in items}
+        else:
+            return None  # a class that was named but not called, as numpy.ndarray is in every array
+        self._done[id(value)] = result
+        return result

@@ -8,13 +8,16 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.limits import check_size
 from streamtrain.errors import StreamtrainError
+from streamtrain.storage.checksums import verify_once
 from streamtrain.storage.files import COLUMN_BYTES, File, known, unreadable
 
 _HEADER = struct.Struct("<QI")  # the payload's length, and the checksum of that length
@@ -77,14 +80,16 @@ def count_records(file: File) -> tuple[int, bool]:
 
 
 def find_record(file: File, number: int) -> Record:
-    """Locate a record by skipping over the earlier ones. Their offsets are cached per process."""
+    """Locate a record and verify its checksum. The offsets of the earlier ones are cached per process."""
     starts = known.get((file, "records")) or [0]
     if len(starts) <= number + 1:
         starts = list(starts)  # another thread may be reading the cached list
         while len(starts) <= number + 1:
             starts.append(_end_of_record(file, starts[-1], len(starts) - 1))
         known.put((file, "records"), starts, COLUMN_BYTES + 40 * len(starts))
-    return Record(file, number, Span(starts[number] + _HEADER.size, starts[number + 1] - 4))
+    record = Record(file, number, Span(starts[number] + _HEADER.size, starts[number + 1] - 4))
+    verify_once(file, f"record {number}", partial(_verify, record))
+    return record
 
 
 def _end_of_record(file: File, offset: int, number: int) -> int:
@@ -102,22 +107,23 @@ def _end_of_record(file: File, offset: int, number: int) -> int:
     return offset + length + FRAMING_BYTES
 
 
-def _crc_of_byte(value: int) -> int:
-    for _ in range(8):
-        value = value >> 1 ^ (0x82F63B78 if value & 1 else 0)
-    return value
-
-
-_CRC_TABLE = [_crc_of_byte(value) for value in range(256)]
-
-
 def masked_crc32c(data: bytes) -> int:
-    """TFRecord's checksum. Fast enough for a header only."""
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc = _CRC_TABLE[(crc ^ byte) & 0xFF] ^ crc >> 8
-    crc ^= 0xFFFFFFFF
+    """TFRecord's checksum."""
+    return _masked(google_crc32c.value(data))
+
+
+def _masked(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _verify(record: Record) -> None:
+    start, stop = record.span
+    stored, crc = int(record.read(stop, stop + 4).view("<u4")[0]), 0
+    if stored:  # some hand-written writers leave it out
+        for block in record.file.blocks(start, stop):
+            crc = google_crc32c.extend(crc, block.tobytes())
+        if _masked(crc) != stored:
+            raise StreamtrainError(f"{record.label} is damaged: its contents fail their checksum")
 
 
 class Example:

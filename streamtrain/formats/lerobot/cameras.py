@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.columns import Column
+from streamtrain.data.health.kinds import VIDEO_MISMATCH
 from streamtrain.data.limits import check_size
-from streamtrain.errors import StreamtrainError
+from streamtrain.errors import DataError, StreamtrainError
 from streamtrain.formats.filetypes.images import as_frames
-from streamtrain.formats.filetypes.video import Timeline, VideoColumn, video_file
+from streamtrain.formats.filetypes.video import Timeline, VideoColumn, timeline, video_file
 from streamtrain.formats.lerobot.catalog import Catalog, inside
 from streamtrain.formats.lerobot.table import StepTable
 from streamtrain.storage.files import COLUMN_BYTES, File, known, read_bytes
@@ -18,6 +19,8 @@ from streamtrain.storage.files import COLUMN_BYTES, File, known, read_bytes
 _DEPTH_LEVELS = 4096
 _DEFAULT_DEPTH = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5}  # metres
 _CLOCK_SLACK = 1e-4  # seconds
+
+Span = tuple[float, float | None] | None  # an episode's part of a shared video, in seconds
 
 
 def images(catalog: Catalog, number: int, table: StepTable, rows: range, name: str) -> Column:
@@ -52,39 +55,71 @@ class _Files(Column):
             out[row] = read_bytes(file.path)
 
 
-def video(catalog: Catalog, number: int, table: StepTable, rows: range, match: str, name: str) -> Column:
+def video(
+    catalog: Catalog, number: int, table: StepTable, rows: range, match: str, name: str, fault: str | None
+) -> Column:
+    """A camera's frames. With a `fault` they keep their shape, and reading them raises it."""
     file = video_file(catalog.video_path(number, name))
-    span = None
-    if catalog.shares_videos:
-        start, stop = (catalog.place(number, f"videos/{name}/{end}_timestamp") for end in ("from", "to"))
-        if start is None:
-            raise StreamtrainError(f"the metadata does not say where in {file.path} episode {number} starts")
-        span = start, stop
-    choose = partial(_frames_of_rows, file, span, table, rows, match)
+    choose = partial(_frames_of_rows, file, _span(catalog, number, name), table, rows, match, fault)
     return VideoColumn(file, len(rows), choose, _depth_levels(catalog, name))
 
 
-def _frames_of_rows(
-    file: File,
-    span: tuple[float, float | None] | None,
-    table: StepTable,
-    rows: range,
-    match: str,
-    line: Timeline,
-) -> np.ndarray | range:
-    """Choose each row's frame, always within `span`: the episode's part of a shared video, in seconds."""
+def surplus_frames(catalog: Catalog, number: int, name: str) -> str | None:
+    """A message, if an episode has frames for more time than it has steps for."""
+    file, (table, rows) = video_file(catalog.video_path(number, name)), catalog.steps(number)
+    line = timeline(file)
+    start, own = _own_frames(_span(catalog, number, name), len(rows), line)
+    if len(own) <= len(rows) or len(rows) < 2:
+        return None
+    times = table.numpy("timestamp", rows.start, rows.stop).ravel()
+    if (
+        line.seconds(own[-1]) - start - times[-1]
+        < (times[-1] - times[0]) / (len(rows) - 1) - line.interval / 2
+    ):
+        return None  # the camera is faster than the steps
+    return (
+        f"{_mismatch(file, own, rows)}. They are matched by time, which is wrong if earlier steps were lost"
+    )
+
+
+def _span(catalog: Catalog, number: int, name: str) -> Span:
+    if not catalog.shares_videos:
+        return None
+    start, stop = (catalog.place(number, f"videos/{name}/{end}_timestamp") for end in ("from", "to"))
+    if start is None:
+        path = catalog.video_path(number, name)
+        raise StreamtrainError(f"the metadata does not say where in {path} episode {number} starts")
+    return start, stop
+
+
+def _own_frames(span: Span, steps: int, line: Timeline) -> tuple[float, range]:
+    """The time at which an episode starts in its video, and its frames."""
+    if span is None:
+        return 0.0, range(len(line))
     half = line.interval / 2 + _CLOCK_SLACK
-    start, own = 0.0, range(len(line))
-    if span:
-        start, first = span[0], int(line.first_from(span[0] - half))
-        stop = min(first + len(rows), len(line)) if span[1] is None else int(line.first_from(span[1] - half))
-        own = range(first, max(first, stop))
+    first = int(line.first_from(span[0] - half))
+    stop = min(first + steps, len(line)) if span[1] is None else int(line.first_from(span[1] - half))
+    return span[0], range(first, max(first, stop))
+
+
+def _mismatch(file: File, frames: range, rows: range) -> str:
+    return f"{file.path} has {len(frames)} frames for the episode's {len(rows)} steps"
+
+
+def _frames_of_rows(
+    file: File, span: Span, table: StepTable, rows: range, match: str, fault: str | None, line: Timeline
+) -> np.ndarray | range:
+    """Choose each row's frame, always within the episode's span."""
+    if fault:
+        raise DataError(VIDEO_MISMATCH, fault)
+    half = line.interval / 2 + _CLOCK_SLACK
+    start, own = _own_frames(span, len(rows), line)
     # Where the counts agree, the n-th frame is the n-th row's even if the recorder's clock drifted.
     if len(own) >= len(rows) if match == "frame" else len(own) == len(rows) and match == "auto":
         return own[: len(rows)]
-    mismatch = f"{file.path} has {len(own)} frames for the episode's {len(rows)} steps"
+    mismatch = _mismatch(file, own, rows)
     if match == "frame" or not own or "timestamp" not in table.types:
-        raise StreamtrainError(mismatch)
+        raise DataError(VIDEO_MISMATCH, mismatch)
     key = file, span, table.file, rows
     if (numbers := known.get(key)) is not None:
         return numbers
@@ -95,7 +130,9 @@ def _frames_of_rows(
     if not np.all(errors <= half):
         row = int(np.argmin(errors <= half))
         remedy = " To pair them in order, use --format-options match=frame." if len(own) >= len(rows) else ""
-        raise StreamtrainError(f"{mismatch}, and none at step {row}'s timestamp, {times[row]:.3f} s.{remedy}")
+        raise DataError(
+            VIDEO_MISMATCH, f"{mismatch}, and none at step {row}'s timestamp, {times[row]:.3f} s.{remedy}"
+        )
     return known.put(key, numbers, numbers.nbytes + COLUMN_BYTES)
 
 

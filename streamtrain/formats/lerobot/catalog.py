@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from streamtrain.data.health.failures import is_outcome, stored_mark
+from streamtrain.data.limits import check_episode_count
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.common.folders import find_files
 from streamtrain.formats.filetypes.arrow_values import pyarrow
@@ -47,6 +49,8 @@ class Catalog:
     Attributes:
         files: the data file of each episode that is present, by episode index, relative to `root`.
         absent: how many more episodes the metadata declares.
+        marks: how each episode ended, where its metadata says so.
+        videos: the fields that are stored as video.
         shares_files: whether a data file holds several episodes, as in v3.0.
     """
 
@@ -66,6 +70,9 @@ class Catalog:
         names = {name for row in rows.values() for name in row if _PLACE_COLUMN.fullmatch(name)}
         self._places = {name: np.array([_number(row.get(name)) for row in rows.values()]) for name in names}
         self._first_tasks = [_first_task(row.get("tasks")) for row in rows.values()]
+        marks = ((number, stored_mark(row, "meta/episodes")) for number, row in rows.items())
+        self.marks = {number: mark for number, mark in marks if mark}
+        self.videos = [name for name, feature in self.features.items() if feature.get("dtype") == "video"]
         total = self.info.get("total_episodes")
         self.declared = max(len(rows), total if type(total) is int else 0)
         self.files = dict(sorted(self._find_episodes().items()))
@@ -96,7 +103,19 @@ class Catalog:
         return table, rows
 
     def video_path(self, number: int, camera: str) -> str:
-        return str(self.root / self._fill("video_path", number, camera))
+        return str(self.root / self.video_name(number, camera))
+
+    def video_name(self, number: int, camera: str) -> str:
+        return self._fill("video_path", number, camera)
+
+    def places(self, name: str) -> np.ndarray:
+        """A number from the metadata of each episode in `listed`; NaN where there is none."""
+        return self._places.get(name, np.full(len(self._positions), np.nan))
+
+    @property
+    def listed(self) -> list[int]:
+        """The episodes that the metadata describes."""
+        return list(self._positions)
 
     @property
     def shares_videos(self) -> bool:
@@ -160,9 +179,10 @@ class Catalog:
         for name in names:
             try:
                 table = StepTable(File.at(folder / name))
+                check_episode_count(table.file.path, table.rows, table.file.size)
                 # The statistics, which are most of the file, are never read.
                 wanted = [
-                    field for field in table.types if _PLACE_COLUMN.fullmatch(field) or field == "tasks"
+                    it for it in table.types if _PLACE_COLUMN.fullmatch(it) or it == "tasks" or is_outcome(it)
                 ]
                 yield from pyarrow().table({field: table.whole(field) for field in wanted}).to_pylist()
             except StreamtrainError as error:

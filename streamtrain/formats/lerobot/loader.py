@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
+from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.defaults import Defaults, guess_defaults, role
 from streamtrain.data.fields import Spec, image_layout
+from streamtrain.data.health.failures import Mark
 from streamtrain.data.loader import Episode
-from streamtrain.data.metadata import Metadata, agreed
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.formats.base import FileLoader, choice, on_or_off
 from streamtrain.formats.common.columns import Deferred, broken, constant
 from streamtrain.formats.common.folders import Survey, in_order, splits_by_folder, suffix, walk
 from streamtrain.formats.filetypes.arrow_values import is_array, is_binary
-from streamtrain.formats.lerobot.cameras import images, video
+from streamtrain.formats.lerobot.cameras import images, surplus_frames, video
 from streamtrain.formats.lerobot.catalog import INFO, Catalog
 from streamtrain.formats.lerobot.metadata import catalog_metadata
+from streamtrain.formats.lerobot.shared_videos import misplaced
 from streamtrain.formats.lerobot.table import StepTable
 from streamtrain.storage.files import Location, exists, is_folder
 
@@ -59,6 +61,15 @@ class LeRobotLoader(FileLoader):
                 self._errors[name] = str(error)
         if not self._catalogs:
             raise StreamtrainError(next(iter(self._errors.values()), f"found no {INFO} at {self.path}"))
+        self._metadata_by_part = {
+            prefix: catalog_metadata(catalog) for prefix, catalog in self._catalogs.items()
+        }
+        self._misplaced = {
+            (f"{prefix}{number}", camera): message
+            for prefix, catalog in self._catalogs.items()
+            for camera in catalog.videos * catalog.shares_videos
+            for number, message in misplaced(catalog, camera).items()
+        }
         absent = sum(catalog.absent for catalog in self._catalogs.values())
         if not any(catalog.files for catalog in self._catalogs.values()):
             raise StreamtrainError(
@@ -101,8 +112,7 @@ class LeRobotLoader(FileLoader):
     def load(self, key: str) -> Episode:
         if key in self._errors:
             raise StreamtrainError(self._errors[key])
-        folder, slash, index = key.rpartition("/")
-        catalog, number = self._catalogs[folder + slash], int(index)
+        catalog, number = self._place(key)
         table, rows = catalog.steps(number)
         if not rows:
             raise StreamtrainError(f"it is empty: {table.file.path} has no rows")
@@ -118,12 +128,12 @@ class LeRobotLoader(FileLoader):
                 columns[name] = Deferred(stored, name)
         for name, kind in kinds.items():
             if kind == "video":
-                columns[name] = Deferred(partial(video, catalog, number, table, rows, self._match), name)
+                columns[name] = Deferred(partial(self._video, key, table, rows), name)
             elif kind == "image" and name not in columns:
                 columns[name] = broken(f"{table.file.path} has no column {name!r}, which {INFO} declares")
         if self._instructions:
             columns.setdefault("task", Deferred(partial(_instructions, catalog, table, rows), number))
-        return LazyEpisode(columns)
+        return self._matched_by_name(key, columns)
 
     def default_fields(self, spec: Spec) -> Defaults:
         allowed = {name: field for name, field in spec.items() if not _NEVER_INPUT.match(name)}
@@ -139,9 +149,32 @@ class LeRobotLoader(FileLoader):
         note = f"This dataset stores no action. To predict the next state, pass --outputs {state}@1"
         return Defaults(inputs, (), notes=(note,))
 
-    def declared_metadata(self) -> Metadata:
-        # LeRobot computes its timestamps from `fps`, so they have nothing to add.
-        return agreed([catalog_metadata(catalog) for catalog in self._catalogs.values()])
+    def _place(self, key: str) -> tuple[Catalog, int]:
+        return self._catalogs[self._metadata_part_of(key)], int(key.rpartition("/")[2])
+
+    def _metadata_parts(self) -> Sequence[str]:
+        return list(self._catalogs)
+
+    def _metadata_part_of(self, key: str) -> str:
+        return key[: key.rfind("/") + 1]
+
+    def _stated_metadata(self, part: str) -> Metadata:
+        return self._metadata_by_part[part]
+
+    def _stored_mark(self, key: str) -> Mark | None:
+        catalog, number = self._place(key)
+        return catalog.marks.get(number)
+
+    def _video(self, key: str, table: StepTable, rows: range, camera: str) -> Column:
+        return video(*self._place(key), table, rows, self._match, camera, self._misplaced.get((key, camera)))
+
+    def _surplus_frames(self, key: str, camera: str) -> str | None:
+        catalog, number = self._place(key)
+        return (
+            surplus_frames(catalog, number, camera)
+            if self._match == "auto" and camera in catalog.videos
+            else None
+        )
 
     def _is_one_file(self) -> bool:
         """Whether `path` is a data file, in which case only its episodes are read."""

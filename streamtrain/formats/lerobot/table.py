@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.data.limits import check_size
+from streamtrain.data.limits import check_episode_count, check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.spill import spill, spills
 from streamtrain.formats.filetypes.arrow import BATCH_BYTES, Table
@@ -52,6 +52,7 @@ class StepTable(Table):
         if len(numbers) != self.rows or numbers.dtype.kind not in "iuf" or not np.isfinite(numbers).all():
             raise StreamtrainError(f"{self.label('episode_index')} must hold one number for each row")
         starts = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist()] if self.rows else []
+        check_episode_count(self.file.path, len(starts), self.file.size)
         found: dict[int, range | None] = {}
         for start, stop in zip(starts, [*starts[1:], self.rows], strict=False):
             number = int(numbers[start])

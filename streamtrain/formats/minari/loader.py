@@ -3,17 +3,19 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode, Mapped, Rows
+from streamtrain.data.columns import ArrayColumn, Column, Mapped, Rows
 from streamtrain.data.defaults import Defaults
 from streamtrain.data.fields import FieldSpec, Spec
+from streamtrain.data.health.failures import Mark, field_mark, is_outcome, strongest
 from streamtrain.data.loader import Episode
-from streamtrain.data.metadata import Metadata, agreed
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.base import FileLoader
 from streamtrain.formats.common.alignment import decoded
@@ -21,7 +23,7 @@ from streamtrain.formats.common.columns import Deferred, Repeated, as_text
 from streamtrain.formats.common.folders import Survey, in_order
 from streamtrain.formats.filetypes.arrow import Table
 from streamtrain.formats.filetypes.arrow_values import is_array
-from streamtrain.formats.filetypes.hdf5 import Group
+from streamtrain.formats.filetypes.hdf5 import Group, group_mark
 from streamtrain.formats.filetypes.images import as_frames
 from streamtrain.formats.minari.catalog import Space, find_stores, holds_minari
 from streamtrain.storage.files import File, Location
@@ -62,13 +64,7 @@ class MinariLoader(FileLoader):
         ]
 
     def load(self, key: str) -> Episode:
-        name, _, number = key.rpartition("/")
-        store = self._stores[name]
-        if store.main_file:
-            group = Group.at(File.at(store.main_file), f"{store.episodes[number]}/")
-            return _episode(_Hdf5Fields(group, store.spaces))
-        table = Table.at(File.at(os.path.join(store.folder, store.episodes[number])))
-        return _episode(_ArrowFields(table, store.spaces))
+        return self._matched_by_name(key, _episode(self._fields(key)))
 
     def default_fields(self, spec: Spec) -> Defaults:
         spaces = next(iter(self._stores.values())).spaces
@@ -85,8 +81,32 @@ class MinariLoader(FileLoader):
         outputs = [name + _head(spaces.get(name), spec[name]) for name in actions]
         return Defaults(tuple(inputs), tuple(outputs), notes=tuple(notes))
 
-    def _stated_metadata(self) -> Metadata:
-        return agreed([store.metadata for store in self._stores.values()])
+    def _fields(self, key: str) -> "_Hdf5Fields | _ArrowFields":
+        name, _, number = key.rpartition("/")
+        store = self._stores[name]
+        if store.main_file:
+            return _Hdf5Fields(Group.at(File.at(store.main_file), f"{store.episodes[number]}/"), store.spaces)
+        return _ArrowFields(
+            Table.at(File.at(os.path.join(store.folder, store.episodes[number]))), store.spaces
+        )
+
+    def _metadata_parts(self) -> Sequence[str]:
+        return list(self._stores)
+
+    def _metadata_part_of(self, key: str) -> str:
+        return key.rpartition("/")[0]
+
+    def _stated_metadata(self, part: str) -> Metadata:
+        return self._stores[part].metadata
+
+    def _stored_mark(self, key: str) -> Mark | None:
+        """Success is often reported only with the final observation, which the episode's fields lack."""
+        fields = self._fields(key)
+        names = list(filter(is_outcome, fields.names))
+        mark = field_mark({name: fields.column(name, fields.length() + 1) for name in names})
+        if isinstance(fields, _Hdf5Fields):
+            return strongest(mark, group_mark(fields.group.file, fields.group.prefix))
+        return mark
 
 
 class _Hdf5Fields:
@@ -135,7 +155,7 @@ class _ArrowFields:
         return ArrayColumn(column.read()) if name.startswith("infos/") else column
 
 
-def _episode(fields: _Hdf5Fields | _ArrowFields) -> LazyEpisode:
+def _episode(fields: _Hdf5Fields | _ArrowFields) -> dict[str, Column]:
     length = fields.length()
     make = partial(fields.column, length=length)
     columns: dict[str, Column] = {}
@@ -149,7 +169,7 @@ def _episode(fields: _Hdf5Fields | _ArrowFields) -> LazyEpisode:
                     columns[name] = column
     if "rewards" in columns:
         columns["rewards"] = Deferred(_as_floats, columns["rewards"])
-    return LazyEpisode(columns)
+    return columns
 
 
 def _as_floats(rewards: Column) -> Column:

@@ -125,7 +125,7 @@ class RLBenchLoader(FileLoader):
             notes.append("No joint or gripper values were recorded. Name the label with --outputs.")
         return Defaults(tuple(inputs), outputs, _HISTORY_STEPS, tuple(notes))
 
-    def _stated_metadata(self) -> Metadata:
+    def _stated_metadata(self, part: str) -> Metadata:
         """RLBench's files name nothing, but its layout is fixed."""
         names = {field: _POSE for arm in _ARMS for field in _of(arm, "gripper_pose")}
         units = {field: own for arm in _ARMS for name, own in _UNITS.items() for field in _of(arm, name)}

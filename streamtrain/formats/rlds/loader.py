@@ -12,6 +12,7 @@ from typing import Any
 from streamtrain.data.columns import Column, LazyEpisode
 from streamtrain.data.defaults import Defaults, action_fields, role
 from streamtrain.data.fields import Spec
+from streamtrain.data.health.failures import Mark, is_outcome, stored_mark
 from streamtrain.data.loader import Episode
 from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing
@@ -112,7 +113,12 @@ class RLDSLoader(FileLoader):
         inputs = [name for name in inputs if name not in absent]
         return Defaults(tuple(inputs), tuple(outputs), notes=tuple(notes), no_loss=no_loss)
 
-    def _stated_metadata(self) -> Metadata:
+    def _stored_mark(self, key: str) -> Mark | None:
+        names = [name for name in self._features if not name.startswith(_STEPS) and is_outcome(name)]
+        values = {name: self._per_episode(self._example(key), 1, name).read() for name in names}
+        return stored_mark(values, "the episode's metadata")
+
+    def _stated_metadata(self, part: str) -> Metadata:
         """RLDS describes its features only in prose, but an episode's own values may include the rate."""
         example = next(self._first_examples())
         whole = (name for name in self._features if not name.startswith(_STEPS))

@@ -9,20 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
+from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.defaults import Defaults, guess_defaults, role
 from streamtrain.data.fields import Spec, image_layout
+from streamtrain.data.health.failures import Mark
 from streamtrain.data.loader import Episode
-from streamtrain.data.metadata import Metadata, agreed
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader, switch
 from streamtrain.formats.common.alignment import Rule, apply_plan, decoded, plan_rows
 from streamtrain.formats.common.columns import Deferred, as_text, read_whole
 from streamtrain.formats.common.default_fields import no_action_note
 from streamtrain.formats.common.folders import HDF5_SUFFIXES, Survey, find_files, in_order
-from streamtrain.formats.filetypes.hdf5 import Group, attribute, members
+from streamtrain.formats.filetypes.hdf5 import Group, attribute, group_mark, members
 from streamtrain.formats.robomimic import libero
-from streamtrain.storage.files import File, Location
+from streamtrain.storage.files import COLUMN_BYTES, File, Location, known
 
 _PROBED_FILES = 16
 _DEMO = re.compile(r"demo_?\d+")
@@ -112,10 +113,7 @@ class RobomimicLoader(FileLoader):
         return splits
 
     def load(self, key: str) -> Episode:
-        if len(self._demos) == 1:
-            name, demo = next(iter(self._demos)), key
-        else:
-            name, _, demo = (key, "", "") if key in self._demos else key.rpartition("/")
+        name, demo = self._place(key)
         file = File.at(self._root + name)
         if not demo:
             members(file, "data")  # raises what is wrong with the file
@@ -128,7 +126,7 @@ class RobomimicLoader(FileLoader):
         flip, shift = self._corrections(group)
         if flip:
             columns |= _transformed(libero.upright, {n: c for n, c in columns.items() if _OBSERVED.match(n)})
-        return LazyEpisode(_transformed(libero.shifted, columns) if shift else columns)
+        return self._matched_by_name(key, _transformed(libero.shifted, columns) if shift else columns)
 
     def default_fields(self, spec: Spec) -> Defaults:
         allowed = {name: field for name, field in spec.items() if not _NEVER_INPUT.match(name)}
@@ -149,9 +147,28 @@ class RobomimicLoader(FileLoader):
             chosen, outputs, notes=(*self._notes(), *(() if outputs else (no_action_note(chosen),)))
         )
 
-    def _stated_metadata(self) -> Metadata:
-        firsts = [(name, demos[0]) for name, demos in self._demos.items() if demos][:_PROBED_FILES]
-        return agreed([Group.at(File.at(self._root + n), f"data/{demo}/").metadata() for n, demo in firsts])
+    def _place(self, key: str) -> tuple[str, str]:
+        """The file and the demo. A file that cannot be read has no demo."""
+        if len(self._demos) == 1:
+            return next(iter(self._demos)), key
+        name, _, demo = (key, "", "") if key in self._demos else key.rpartition("/")
+        return name, demo
+
+    def _metadata_parts(self) -> Sequence[str]:
+        return list(self._demos)
+
+    def _metadata_part_of(self, key: str) -> str:
+        return self._place(key)[0]
+
+    def _stated_metadata(self, part: str) -> Metadata:
+        file = File.at(self._root + part)
+        if (found := known.get((file, "demo metadata"))) is None:
+            found = Group.at(file, f"data/{self._demos[part][0]}/").metadata()
+        return known.put((file, "demo metadata"), found, 2 * COLUMN_BYTES)
+
+    def _stored_mark(self, key: str) -> Mark | None:
+        name, demo = self._place(key)
+        return group_mark(File.at(self._root + name), f"data/{demo}")
 
     def _corrections(self, group: Group) -> tuple[bool, bool]:
         """Whether to turn a demo's frames upright, and whether to shift its rows."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.columns import Column
-from streamtrain.data.limits import check_size
+from streamtrain.data.limits import check_claim, check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.spill import spill, spills
 from streamtrain.formats.zarr.codecs import check_codecs, decode_v2, decode_v3
@@ -58,6 +58,8 @@ class ZarrArray(Column):
         if self.stored.kind not in "biufSUO" or not self.stored.itemsize:
             raise StreamtrainError(f"{label} holds neither numbers nor text")
         check_size(f"a chunk of {label}", math.prod(self.chunks) * self.stored.itemsize)
+        if not math.prod(self.shape):  # otherwise its chunks must be there
+            check_claim(label, self.shape, self.stored.itemsize, 0)
         self.dtype = self.stored.newbyteorder("=")
 
     def read_into(self, out: np.ndarray, start: int) -> None:

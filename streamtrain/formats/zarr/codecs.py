@@ -81,6 +81,14 @@ def decode_v2(
 
 def decode_v3(data: bytes, header: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:
     """Decode a Zarr 3 chunk. zarr gets an in-memory array of this one chunk, so it opens no file."""
+    match header["codecs"]:  # the usual ones are decoded here, where their output has a limit
+        case [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": name}] if (
+            name in _COMPRESSORS
+        ):
+            if isinstance(header["data_type"], str):
+                return decode_v2(
+                    data, [{"id": name}], shape, np.dtype(header["data_type"]).newbyteorder("<"), "C"
+                )
     zarr = require("zarr", "zarr", _PURPOSE)
     alone = {name: header[name] for name in ("data_type", "chunk_grid", "fill_value", "codecs")}
     alone |= {"zarr_format": 3, "node_type": "array", "shape": shape, "chunk_key_encoding": {"name": "v2"}}

@@ -3,17 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from streamtrain.data.columns import Column, LazyEpisode, Rows
+from streamtrain.data.columns import Column, Rows
 from streamtrain.data.defaults import Defaults, guess_defaults, role
 from streamtrain.data.fields import Spec, image_layout
+from streamtrain.data.health.failures import Mark, stored_mark
+from streamtrain.data.limits import check_claim, check_episode_count
 from streamtrain.data.loader import Episode
-from streamtrain.data.metadata import Metadata, agreed
+from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.base import FileLoader, choice
 from streamtrain.formats.common.attributes import from_attributes
@@ -21,8 +23,8 @@ from streamtrain.formats.common.columns import Deferred, Repeated, as_text, brok
 from streamtrain.formats.common.folders import Survey, in_order, splits_by_folder, suffix, walk
 from streamtrain.formats.zarr.array import ZarrArray, open_array
 from streamtrain.formats.zarr.attributes import attributes
-from streamtrain.formats.zarr.store import ENDS, FolderStore, Store, ZipStore, zip_stores
-from streamtrain.formats.zarr.videos import camera_column, cameras_in
+from streamtrain.formats.zarr.store import ENDS, HEADERS, FolderStore, Store, ZipStore, zip_stores
+from streamtrain.formats.zarr.videos import camera_column, cameras_in, surplus_frames
 from streamtrain.storage.files import Location, exists, is_folder
 
 _PROBED_ZIPS = 8
@@ -30,6 +32,7 @@ _PROBED_ZIPS = 8
 # last pose on all its rows.
 _NEVER_INPUT = re.compile(r"n_contacts|stage|.*demo_(start|end)_pose")
 _UMI_ACTION = re.compile(r"robot\d+_(eef_pos|eef_rot_axis_angle|gripper_width)")
+_OUTCOME_ARRAYS = ("success", "successes", "is_success", "episode_success", "failed")
 _CACHE_NAME = re.compile(r"[0-9a-f]{32}\.zarr")
 
 
@@ -104,8 +107,7 @@ class ZarrLoader(FileLoader):
     def load(self, key: str) -> Episode:
         if key in self._errors:
             raise StreamtrainError(self._errors[key])
-        name, _, number = key.rpartition("/")
-        return LazyEpisode(self._buffers[name or next(iter(self._buffers))].episode(int(number)))
+        return self._matched_by_name(key, self._buffers[self._metadata_part_of(key)].episode(_number(key)))
 
     def default_fields(self, spec: Spec) -> Defaults:
         constant = {name for buffer in self._buffers.values() for name in buffer.per_episode}
@@ -123,8 +125,25 @@ class ZarrLoader(FileLoader):
         )
         return Defaults(inputs, (), notes=(note,))
 
-    def _stated_metadata(self) -> Metadata:
-        return agreed([buffer.metadata() for buffer in self._buffers.values()])
+    def _metadata_parts(self) -> Sequence[str]:
+        return list(self._buffers)
+
+    def _metadata_part_of(self, key: str) -> str:
+        return key.rpartition("/")[0] or next(iter(self._buffers))
+
+    def _stated_metadata(self, part: str) -> Metadata:
+        return self._buffers[part].metadata
+
+    def _stored_mark(self, key: str) -> Mark | None:
+        outcomes, number = self._buffers[self._metadata_part_of(key)].outcomes, _number(key)
+        return stored_mark({name: it.read(number, number + 1) for name, it in outcomes.items()}, "meta")
+
+    def _surplus_frames(self, key: str, camera: str) -> str | None:
+        buffer, number = self._buffers[self._metadata_part_of(key)], _number(key)
+        if camera not in buffer.cameras or "timestamp" not in buffer.arrays:
+            return None
+        path = f"{buffer.videos}/{number}/{buffer.cameras[camera]}"
+        return surplus_frames(path, buffer.episode(number)["timestamp"])
 
     def _drop_copies(self) -> None:
         """Leave out a zip whose episodes are also in a folder, such as a download or a recording's cache."""
@@ -195,6 +214,17 @@ class _Buffer:
             columns.setdefault(name, Deferred(make, f"{self.videos}/{number}/{file}"))
         return columns
 
+    @cached_property
+    def outcomes(self) -> dict[str, ZarrArray]:
+        """The arrays under `meta/` that say how each episode ended."""
+        nodes = (f"meta/{name}" for name in _OUTCOME_ARRAYS)
+        stored = (node for node in nodes if any(self.store.version(f"{node}/{it}") for it in HEADERS))
+        arrays = filter(None, (open_array(self.store, node, fill_missing=True) for node in stored))
+        return {
+            array.node.removeprefix("meta/"): array for array in arrays if array.shape[:1] == self.ends.shape
+        }
+
+    @cached_property
     def metadata(self) -> Metadata:
         groups = attributes(self.store, "") | attributes(self.store, "meta") | attributes(self.store, "data")
         by_field = {name: attributes(self.store, array.node) for name, array in self.arrays.items()}
@@ -209,10 +239,15 @@ class _Buffer:
         return bool(related) and np.array_equal(self.ends, folder.ends)
 
 
+def _number(key: str) -> int:
+    return int(key.rpartition("/")[2])
+
+
 def _episode_ends(store: Store) -> np.ndarray:
     array = open_array(store, ENDS)
     if array is None or len(array.shape) != 1 or array.dtype.kind not in "iuf":
         raise StreamtrainError(f"{store.name(ENDS)} must be a list of row numbers")
+    check_claim(store.name(ENDS), array.shape, array.dtype.itemsize, 0)
     ends = array.read()
     if not len(ends):
         raise StreamtrainError(f"{store.name(ENDS)} is empty: no episode was recorded")
@@ -220,6 +255,7 @@ def _episode_ends(store: Store) -> np.ndarray:
         raise StreamtrainError(
             f"{store.name(ENDS)} must hold cumulative row counts, not {listing(ends[:100], 8)}"
         )
+    check_episode_count(f"{store.name(ENDS)}, in empty episodes alone,", int((np.diff(ends) == 0).sum()), 0)
     return ends.astype(np.int64)
 
 

@@ -14,11 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from streamtrain.data.limits import check_size
+from streamtrain.data.limits import check_array_count, check_size
 from streamtrain.errors import StreamtrainError
-from streamtrain.formats.common.folders import suffix, walk
+from streamtrain.formats.common.folders import children, suffix
 from streamtrain.storage.files import ZIP_HEADER, File, as_path, exists, is_folder, read_bytes, unreadable
-from streamtrain.storage.versions import note_file
 
 ENDS = "meta/episode_ends"
 HEADERS = (".zarray", "zarr.json")  # of Zarr 2 and 3
@@ -48,12 +47,12 @@ class FolderStore:
     def nodes(self) -> list[str]:
         """The arrays under `data/`, and perhaps groups. An array's many files are never listed."""
         found, pending = [], ["data"] if is_folder(self.path / "data") else []
-        while pending:
-            node = pending.pop()
+        for count, node in enumerate(pending):  # the list grows on the way
+            check_array_count(self.name("data"), count)
             if self._is_array(node):
                 found.append(node)
                 continue
-            _, folders, files = next(walk(self.path / node))
+            folders, files = children(self.path / node)
             pending += [f"{node}/{folder}" for folder in folders if not self._loops(node, folder)]
             if node != "data" and any(name[0].isdigit() for name in files):
                 found.append(node)  # chunks without their header: a copy that skipped hidden files
@@ -89,7 +88,12 @@ class ZipStore:
         return f"{self.path}/{self.prefix}{key}"
 
     def version(self, key: str) -> Hashable | None:
-        note_file(self.path)
+        if (file := File.at(self.path)) != self.file:  # its members may have moved
+            vars(self).update(
+                next((vars(it) for it in zip_stores(self.path) if it.prefix == self.prefix), {})
+            )
+            if file != self.file:
+                raise StreamtrainError(f"{self.path} has changed since the dataset was opened")
         return None if self._find(key) is None else (self.file, self.prefix, key)
 
     def read(self, key: str) -> bytes:

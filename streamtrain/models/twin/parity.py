@@ -212,7 +212,7 @@ def rebind(signature: Signature, model: keras.Model, own: keras.Model) -> Signat
     for port in signature.outputs:
         found = theirs[0] if len(theirs) == 1 else matching(port.name, theirs)
         outputs.append(port if found is None else replace(port, key=found if keyed else theirs.index(found)))
-    return Signature(tuple(ports[name] for name in names if name), tuple(outputs))
+    return replace(signature, inputs=tuple(ports[name] for name in names if name), outputs=tuple(outputs))
 
 
 def steps_in(sequence: Arrays) -> int:

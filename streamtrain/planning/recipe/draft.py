@@ -7,8 +7,9 @@ from typing import Any
 
 from streamtrain.data.examples import GOAL_PREFIX, ExampleReader, label_key
 from streamtrain.data.fields import Output, image_layout
-from streamtrain.data.metadata import Metadata, printable
+from streamtrain.data.metadata import Metadata
 from streamtrain.data.sample import Sample
+from streamtrain.errors import printable
 from streamtrain.formats.embeddings import embeddings_behind
 from streamtrain.settings.definitions import Settings
 from streamtrain.settings.resolve import overridden

@@ -13,7 +13,7 @@ import pytest
 
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats import open_dataset
-from streamtrain.formats.filetypes import hdf5
+from streamtrain.formats.filetypes import hdf5, hdf5_handles
 from streamtrain.formats.filetypes.images import PngFiles, decode_rgb
 from streamtrain.formats.filetypes.npz import read_members
 from streamtrain.storage import files
@@ -69,7 +69,7 @@ def test_chunks_written_out_of_order_and_interleaved(tmp_path, libver):
 def test_uncompressed_rows_are_read_without_the_library(tmp_path, monkeypatch, chunks, dtype):
     writers.write_hdf5(tmp_path / "a.h5", {"x": numbers(dtype)}, chunks=chunks)
     located(tmp_path / "a.h5").read()
-    monkeypatch.setattr(hdf5, "_handle", None)
+    monkeypatch.setattr(hdf5_handles, "_handle", None)
     assert_every_window(located(tmp_path / "a.h5"), numbers(dtype))
 
 
@@ -178,7 +178,7 @@ def test_lru_evicts_the_least_recently_used():
     ("shape", "options", "message"),
     [
         ((3, 2**40), {"chunks": (1, 8)}, "one row"),
-        ((2**40, 1), {"chunks": (1, 1)}, "index of the chunks"),
+        ((2**22, 1), {"chunks": (1, 1)}, "index of the chunks"),
         ((2**22, 1), {"chunks": (2**22, 1), "compression": "gzip"}, "one chunk"),
     ],
 )

@@ -1,0 +1,199 @@
+"""Finds how an episode ended in the small text files beside it: one for each episode, or a table of many."""
+
+import csv
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from streamtrain.data.episode import flattened
+from streamtrain.data.health.failures import Evidence, Mark, is_outcome, outcome, stored_mark
+from streamtrain.data.limits import check_expansion
+from streamtrain.errors import StreamtrainError
+from streamtrain.formats.common.folders import CSV_SUFFIXES, in_order, suffix
+from streamtrain.formats.csv.table import read_records
+from streamtrain.storage.files import File, is_folder, list_folder, read_bytes
+from streamtrain.storage.text import decode
+
+_OWN_SUFFIXES = (".json", ".yaml", ".yml")
+_SUFFIXES = (*_OWN_SUFFIXES, ".jsonl", *CSV_SUFFIXES)
+_LARGEST_BYTES, _LARGEST_YAML_BYTES = 32 << 20, 256 << 10
+_MOST_TABLES = 16  # in one folder
+_NUMBER = re.compile(r"[0-9]+")
+_OUTCOME_WORDS = re.compile(rb"succe|fail")
+_KEY_COLUMN = re.compile(
+    r"(episode|ep|demo|traj|trajectory|file)([_ ]?(id|index|idx|number|no|name|key|path))?|id|key|name|path",
+    re.IGNORECASE,
+)
+
+
+@dataclass
+class _Contents:
+    """What one file says: of the episode that it belongs to, or of the episodes that it names."""
+
+    whole: Mark | None = None
+    by_name: dict[str, Mark] = field(default_factory=dict)  # without a suffix
+    by_number: dict[int, Mark] = field(default_factory=dict)
+
+    def add(self, episode: object, mark: Mark | None) -> None:
+        if mark and isinstance(episode, str | int):
+            name = _stem(str(episode).strip().replace("\\", "/"))
+            # A log of steps has many rows for an episode, and one success is enough.
+            self.by_name[name] = max(mark, self.by_name.get(name, mark))
+            if "/" not in name and (number := _only_number(name)) is not None:
+                self.by_number[number] = self.by_name[name]
+
+    def of(self, key: str) -> Mark | None:
+        """The mark of the episode whose key, counted from this file's folder, is `key`."""
+        folder, _, name = _stem(key).rpartition("/")
+        own = _stem(key) if _NUMBER.search(name) or not folder else folder  # as in episode_7/steps.npz
+        number = None if "/" in own else _only_number(own)
+        found = self.by_name.get(_stem(key)) or self.by_name.get(own)
+        return found or (None if number is None else self.by_number.get(number))
+
+
+class _Folder:
+    def __init__(self, path: Path, episodes: Collection[str], prefix: str) -> None:
+        self.path = path
+        entries: list[tuple[str, bool]] = []
+        with suppress(StreamtrainError):
+            entries = list(list_folder(path))
+        self.folders = {name for name, is_subfolder in entries if is_subfolder}
+        files = [name for name, is_subfolder in entries if not is_subfolder and not name.startswith(".")]
+        self.texts = {name for name in files if _is_text(name) and prefix + name not in episodes}
+        self.data_stems = {_stem(name) for name in files if name not in self.texts} if self.texts else set()
+        tables = (name for name in self.texts if not _NUMBER.search(name) and "stats" not in name)
+        self.general = in_order(tables)[:_MOST_TABLES]
+        self._kept: dict[str, _Contents] = {}
+
+    def contents(self, name: str) -> _Contents:
+        if name not in self._kept:  # of the files of single episodes, only the latest is kept
+            self._kept = {other: it for other, it in self._kept.items() if other in self.general}
+            self._kept[name] = _read(self.path / name)
+        return self._kept[name]
+
+
+class Sidecars:
+    """The sidecar files of the dataset at `path`. Only the folders of the latest episode are remembered."""
+
+    def __init__(self, path: Path, keys: Collection[str]) -> None:
+        self._only_file = "" if is_folder(path) else path.name
+        self._root = path.parent if self._only_file else path
+        self._episodes = {key for key in keys if _is_text(key)}
+        self._folders: dict[str, _Folder] = {}
+
+    def mark(self, key: str) -> Mark | None:
+        if self._only_file and key != self._only_file:
+            key = f"{self._only_file}/{key}"
+        known, self._folders = self._folders, {}
+        prefix, found = "", None
+        for name in [*key.split("/"), ""]:
+            folder = self._folder(prefix, known)
+            rest = key.removeprefix(prefix) if name else ""
+            found = self._in_folder(folder, rest, is_own=_is_own_folder(prefix, rest)) or found
+            if "meta" in folder.folders and name != "meta":
+                found = self._in_folder(self._folder(f"{prefix}meta/", known), rest, is_own=False) or found
+            if name not in folder.folders:
+                break
+            prefix += f"{name}/"
+        return found
+
+    def _folder(self, prefix: str, known: Mapping[str, _Folder]) -> _Folder:
+        self._folders[prefix] = known.get(prefix) or _Folder(self._root / prefix, self._episodes, prefix)
+        return self._folders[prefix]
+
+    def _in_folder(self, folder: _Folder, key: str, is_own: bool) -> Mark | None:
+        if not folder.texts:
+            return None
+        name, _, inner = key.partition("/")
+        stems = dict.fromkeys((_stem(name), name, f"{_stem(name)}_meta", f"{_stem(name)}.meta"))
+        for text in (stem + ending for stem in stems for ending in _SUFFIXES):
+            if text in folder.texts:
+                contents = folder.contents(text)
+                if mark := (contents.of(inner) if inner else None) or contents.whole:
+                    return mark
+        in_file = _stem(name) in folder.data_stems
+        for text in folder.general:
+            if in_file and _stem(text) in folder.data_stems:  # it belongs to another file
+                continue
+            contents = folder.contents(text)
+            mark = contents.of(key) or (contents.of(inner) if self._only_file and inner else None)
+            if mark := mark or (contents.whole if is_own else None):
+                return mark
+        return None
+
+
+def _is_text(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def _is_own_folder(prefix: str, rest: str) -> bool:
+    """Whether a folder holds one episode: it is numbered, and the episode's file in it is not."""
+    is_numbered = _NUMBER.search(os.path.basename(prefix[:-1]))
+    return bool(is_numbered) and "/" not in rest and not _NUMBER.search(_stem(rest))
+
+
+def _read(path: Path) -> _Contents:
+    found = _Contents()
+    # Any other file may lie beside the episodes, so one that cannot be parsed is no error.
+    with suppress(StreamtrainError, ValueError, RecursionError, csv.Error, yaml.YAMLError):
+        kind = suffix(path.name)
+        if File.at(path).size > (_LARGEST_YAML_BYTES if kind in (".yaml", ".yml") else _LARGEST_BYTES):
+            return found
+        data = read_bytes(path)
+        if is_outcome(_stem(path.name)) or _OUTCOME_WORDS.search(data.replace(b"\0", b"").lower()):
+            _collect(found, _parsed(path, data), _stem(path.name), path.name)
+    return found
+
+
+def _parsed(path: Path, data: bytes) -> Any:
+    if (kind := suffix(path.name)) in CSV_SUFFIXES:
+        return read_records(str(path), lambda name: bool(_KEY_COLUMN.fullmatch(name)), is_outcome)
+    text = decode(data).removeprefix("\ufeff")
+    if kind == ".json":
+        return json.loads(text)
+    if kind == ".jsonl":
+        return [json.loads(line) for line in text.splitlines() if line.strip()]
+    value = yaml.load(text, yaml.BaseLoader)
+    check_expansion(str(path), value, len(data))
+    return value
+
+
+def _collect(found: _Contents, value: Any, name: str, file: str) -> None:
+    """Add the marks in `value`, which is stored under `name`."""
+    if isinstance(value, list):
+        listed = outcome(name.removesuffix("_episodes").removesuffix("_demos"), True)
+        for item in value:
+            if isinstance(item, dict):
+                found.add(next(_keys_in(item), None), stored_mark(dict(flattened(item)), file))
+            elif listed is False and not isinstance(item, bool):  # as in {"failed": ["episode_3"]}
+                found.add(item, Mark(Evidence.STORED, False, f"the list in {file}"))
+    elif isinstance(value, dict):
+        for key, item in ((str(key), item) for key, item in value.items()):
+            if not _NUMBER.search(key):
+                found.whole = found.whole or stored_mark({key: item}, file)
+                _collect(found, item, key, file)
+            elif isinstance(item, dict):
+                found.add(key, stored_mark(dict(flattened(item)), file))
+            else:  # as in {"episode_3": "failed"}, or {"episode_3": false} under the name `success`
+                found.add(key, stored_mark({name: item, "outcome": item}, file))
+
+
+def _keys_in(record: Mapping[Any, Any]) -> Iterator[Any]:
+    names = [name for name in record if _KEY_COLUMN.fullmatch(str(name).strip())]
+    return (record[name] for name in sorted(names, key=lambda name: name.lower() in ("id", "name")))
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\.[A-Za-z]\w*$", "", name)
+
+
+def _only_number(name: str) -> int | None:
+    numbers = _NUMBER.findall(name)
+    return int(numbers[0][:18]) if len(numbers) == 1 else None
