@@ -4,6 +4,7 @@ from streamtrain.models import startup  # noqa: F401  (first, because it prepare
 
 # isort: split
 from streamtrain.models.blueprint import Blueprint
+from streamtrain.models.layers import keypoints  # noqa: F401  (registers its layer)
 from streamtrain.models.layers.core import FrameHistory, PerStep
 from streamtrain.models.twin.model import Twin
 
