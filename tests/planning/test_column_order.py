@@ -149,7 +149,7 @@ def test_only_a_definition_with_a_label_counts_columns_as_they_are_stored(define
 def test_declared_units_are_compared_column_by_column(units, count):
     sources = {"a": Arm(JOINTS, ["rad", "rad", "m"]), "b": Arm(OTHER_ORDER, units)}
     found = problems_of(open_source(Settings(workers=0), sources), "mixed units")
-    assert [it["column"] for it in found] == ["elbow"] * count
+    assert [it["column"] for it in found] == ["elbow"] * count * 3
 
 
 @pytest.fixture(scope="module")

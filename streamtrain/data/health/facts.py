@@ -67,7 +67,7 @@ class FactTally:
         self._marks: dict[str, Mark] = {}
         self._distinct_marks: dict[Mark, Mark] = {}  # so that episodes share them
         self._rates: dict[Rate, Tally] = {}
-        self._differences: dict[Difference, Tally] = {}
+        self._differences: dict[Difference, list[str]] = {}
         self._problems: list[Problem] = []
 
     def add(self, key: str, facts: Facts) -> None:
@@ -77,15 +77,15 @@ class FactTally:
         if facts.rate:
             self._rates.setdefault(facts.rate, Tally(key)).count += 1
         for difference in facts.differences:
-            self._differences.setdefault(difference, Tally(key)).count += 1
+            self._differences.setdefault(difference, []).append(key)
         self._problems += (replace(problem, episode=key) for problem in facts.problems)
 
     def problems(self) -> list[Problem]:
         checks = {sources.COLUMN_ORDER: sources.column_order, sources.MIXED_UNITS: sources.mixed_units}
-        differences = [
-            checks[difference.kind](difference, episodes, self._spec)
-            for difference, episodes in self._differences.items()
-            if difference.field in self._spec
-        ]
+        differences: list[Problem] = []
+        for difference, keys in self._differences.items():
+            if difference.field in self._spec:
+                problem = checks[difference.kind](difference, self._spec)
+                differences += (replace(problem, episode=key) for key in keys)
         failed = failures.failed(failures.trusted(self._marks), self._count)
         return [*differences, *sources.mixed_rates(self._rates), *failed, *self._problems]

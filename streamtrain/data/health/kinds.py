@@ -81,7 +81,7 @@ KINDS = {
     "short": Kind("It may be an aborted recording.", f"If so, {_LEAVE_OUT}"),
     "idle start": Kind("A policy may learn to wait for ever.", "Leave those steps out with --trim-idle."),
     "column order": Kind(
-        "The sources name their columns differently.",
+        "Columns are joined by their names.",
         f"Give the robot's values in the first source's order. Match other names with --define, {_SKIP}",
         is_remark=True,
     ),

@@ -60,28 +60,26 @@ def _spelled(unit: str) -> str:
     return "/".join(_SPELLINGS.get(word, _SPELLINGS.get(word.removesuffix("s"), word)) for word in words)
 
 
-def column_order(difference: Difference, episodes: Tally, spec: Spec) -> Problem:
+def column_order(difference: Difference, spec: Spec) -> Problem:
     _, field, own, first = difference
     message = (
-        f"field {field!r} has the columns {listing(own)} in {episodes}. "
+        f"field {field!r} has the columns {listing(own)}. "
         f"They are matched by name, and read as {listing(first)}"
     )
     alike = [name for name, it in spec.items() if it.shape == (len(own),) and not it.names]
     if alike:
         message += f". Without names, and so joined by position: {listing(alike, 5)}"
     column = next(name for name, wanted in zip(own, first, strict=True) if name != wanted)
-    return Problem(episodes.first, COLUMN_ORDER, field, message, column=column)
+    return Problem(None, COLUMN_ORDER, field, message, column=column)
 
 
-def mixed_units(difference: Difference, episodes: Tally, spec: Spec) -> Problem:
+def mixed_units(difference: Difference, spec: Spec) -> Problem:
     _, field, own, first = difference
     place = _first_other_unit(own, first) or 0
     names = spec[field].names
     column = None if len(own) == 1 else names[place] if len(names) == len(own) else f"{field}[{place}]"
-    message = (
-        f"field {field!r} is declared in {own[place]} in {episodes}, but in {first[place]} in earlier ones"
-    )
-    return Problem(episodes.first, MIXED_UNITS, field, message, column=column)
+    message = f"field {field!r} is declared in {own[place]} here, but in {first[place]} in the first episodes"
+    return Problem(None, MIXED_UNITS, field, message, column=column)
 
 
 def mixed_rates(rates: Mapping[Rate, Tally]) -> list[Problem]:
