@@ -200,3 +200,63 @@ def test_many_problems_fit_a_screen_worst_first_and_print_no_escape_code():
     stalled, short = grouped(as_records(problems), "warning", "see all")
     assert stalled.startswith("stalled, in 5,000 episodes") and "4,997 more" in short
     assert len(short.splitlines()) == 6 and "\x1b" not in short
+
+
+@pytest.mark.parametrize("noise", [0, 1e-3])
+@pytest.mark.parametrize("glitch", [0, 65535])
+@pytest.mark.parametrize("wait", [0, 20])
+def test_small_moves_beside_a_gripper_or_a_glitch_are_not_idle(noise, glitch, wait):
+    episodes, rng = teleoperated(3), np.random.default_rng(0)
+    for episode in episodes:
+        moves = 0.003 + 0.002 * episode["action"][:, :3] + rng.normal(0, noise, (100, 3))
+        moves[:wait] = 0
+        episode["state"] = np.cumsum(moves, axis=0) - moves
+        episode["action"] = np.column_stack([moves, np.where(np.arange(100) < 60, -1, 1)])
+        episode["action"][80, 0] += glitch
+        del episode["rotation"]
+    idle = [text for kind, text in found(episodes, "kind", "message") if kind == "idle start"]
+    assert len(idle) == (3 if wait else 0)
+    assert all(wait <= int(text.split()[2]) <= wait + 2 for text in idle)
+
+
+def test_an_unnamed_switch_and_common_contacts_are_no_outliers():
+    episodes, rng = teleoperated(40), np.random.default_rng(0)
+    for episode in episodes:
+        episode["state"] = np.column_stack(
+            [episode["state"][:, :5] / 20, np.zeros(100), rng.normal(0, 0.01, 100)]
+        )
+    episodes[0]["state"][50:53, 5] = 1
+    for episode in episodes[:8]:
+        episode["state"][70:73, 6] = 12
+    assert found(episodes) == []
+
+
+def test_a_parked_arm_is_not_in_other_units():
+    episodes, rng = teleoperated(12), np.random.default_rng(0)
+    for number, (episode, other) in enumerate(zip(episodes, teleoperated(12, seed=1), strict=True)):
+        second = rng.normal(0.3, 0.1, (100, 5)) if number < 4 else np.degrees(other["state"][:, :5])
+        episode["state"] = np.hstack([np.degrees(episode["state"][:, :5]), second])
+    assert found(episodes) == []
+
+
+def test_a_sign_flip_in_four_separate_fields():
+    episodes = teleoperated()
+    episodes[5]["rotation"][60:] *= -1
+    for episode in episodes:
+        episode |= dict(zip(("obs/qw", "obs/qx", "obs/qy", "obs/qz"), episode.pop("rotation").T, strict=True))
+    assert found(episodes) == [("e5", "sign flip", "obs/qw", 60)]
+    assert "--define" in found(episodes, "message")[0][0]
+
+
+def test_the_advice_for_a_copied_action_keeps_the_other_outputs():
+    episodes = teleoperated()
+    for episode in episodes:
+        episode["action/base"], episode["action/joints"] = episode.pop("action")[:, :2], episode["state"]
+    assert found(episodes, "message")[0][0].endswith("--outputs action/base action/joints@1")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_value_too_large_for_float32_is_reported_without_a_numpy_warning():
+    episodes = teleoperated()
+    episodes[2]["state"][30, 1] = 1e300
+    assert {episode for (episode,) in found(episodes, "episode")} == {"e2"}

@@ -109,7 +109,8 @@ def test_every_file_of_many_is_matched(tmp_path):
     write_npz(tmp_path, [{"obs": rows(it), "action": rows(it), "action_names": it} for it in orders])
     dataset = st.open_dataset(tmp_path, ["obs", "action"])
     np.testing.assert_array_equal(dataset[1]["action"], rows(JOINTS))
-    assert "joined by position: obs" in problems_of(dataset, "column order")[0]["message"]
+    (problem,) = problems_of(dataset, "column order")
+    assert "joined by position: obs" in problem["message"] and problem["severity"] == "warning"
 
 
 def test_csv_files_with_their_headers_in_another_order(tmp_path):

@@ -90,3 +90,46 @@ def test_a_task_with_few_possible_episodes_has_no_copies():
     mazes = [{"cell": np.arange(6) + number % 2, "action": np.arange(6) % 2} for number in range(12)]
     assert {it["severity"] for it in problems_of(st.Dataset(InMemory(mazes)), "duplicate")} == {"remark"}
     assert len(planned(st.Dataset(InMemory(mazes)), val_fraction=0.25).validation.scan.keys) == 3
+
+
+@pytest.mark.parametrize("steering", [0, 0.2])
+def test_the_same_states_seen_by_another_camera_are_no_copies(tmp_path, steering):
+    episodes = teleoperated(4, 30, camera=True)
+    write_npz(tmp_path / "centre", episodes)
+    seen = [it | {"image": np.roll(it["image"], 8, 2), "action": it["action"] + steering} for it in episodes]
+    write_npz(tmp_path / "left", seen)
+    assert problems_of(st.open_dataset(tmp_path), "duplicate") == []
+
+
+def test_a_measure_of_progress_does_not_make_episodes_the_same_demos(tmp_path):
+    for seed, name in enumerate(("monday", "tuesday")):
+        actions = [teleoperated(1, length, seed)[0]["action"] for length in (30, 31, 32)]
+        write_npz(tmp_path / name, [{"obs": np.linspace(0, 1, len(it)), "action": it} for it in actions])
+    assert problems_of(st.open_dataset(tmp_path), "duplicate") == []
+
+
+def test_other_actions_in_files_side_by_side_are_a_warning(tmp_path):
+    for number, it in enumerate(teleoperated(3, 20)):
+        np.savez(tmp_path / f"ep{number}.npz", **it)
+        np.savez(tmp_path / f"ep{number}_delta.npz", **it | {"action": it["action"] - it["state"]})
+    found = problems_of(st.open_dataset(tmp_path), "duplicate")
+    assert [(it["episode"], it["severity"]) for it in found] == [
+        (f"ep{number}_delta.npz", "warning") for number in range(3)
+    ]
+
+
+def test_four_conventions_of_the_actions_leave_one_usable(tmp_path):
+    for scale, name in enumerate("abcd", 1):
+        write_npz(tmp_path / name, [it | {"action": scale * it["action"]} for it in teleoperated(3, 20)])
+    assert len(st.open_dataset(tmp_path).statistics()["unusable"]) == 9
+
+
+def test_the_backup_of_a_training_folder_is_named(tmp_path):
+    for name in ("train", "train_old"):
+        write_npz(tmp_path / name, teleoperated(3, 20))
+    assert "train and train_old overlap" in problems_of(st.open_dataset(tmp_path), "duplicate")[0]["message"]
+
+
+def test_equal_clocks_make_no_copies():
+    clocks = [{"timestamp": np.arange(20) / 30, "frame_index": np.arange(20)}] * 3
+    assert problems_of(st.Dataset(InMemory(clocks)), "duplicate") == []

@@ -8,7 +8,6 @@ import pytest
 
 import streamtrain as st
 from streamtrain.cli.main import main
-from streamtrain.errors import StreamtrainWarning
 from streamtrain.planning.exclusions import left_out_episodes, without
 from streamtrain.planning.sources import open_source
 from streamtrain.settings.definitions import Settings
@@ -115,6 +114,23 @@ def test_minari_reports_success_with_the_final_observation(tmp_path, storage):
     assert_finds_the_failures(st.open_dataset(tmp_path))
 
 
+@pytest.mark.parametrize(
+    "masks", [{"success": ["demo_0", "demo_2"]}, {"failed": ["demo_1", "demo_3"], "better": ["demo_1"]}]
+)
+def test_a_robomimic_mask_marks_them(tmp_path, masks):
+    writers.write_robomimic(tmp_path / "demo.hdf5", dict.fromkeys(range(4), 5), masks)
+    assert_finds_the_failures(st.open_dataset(tmp_path))
+
+
+def test_the_path_of_the_recording_marks_them_in_rlds(tmp_path):
+    steps = rlds_writers.flags(3) | {"steps/action": np.zeros(3)}
+    paths = (f"/lab/{'success' if good else 'failure'}/2024-01-05/trajectory.h5" for good in OUTCOMES)
+    records = [steps | {"episode_metadata/file_path": [path.encode()]} for path in paths]
+    whole = {"episode_metadata": rlds_writers.group({"file_path": rlds_writers.tensor("string")})}
+    rlds_writers.write_rlds(tmp_path, {"action": rlds_writers.tensor("float32")}, {"train": [records]}, whole)
+    assert_finds_the_failures(st.open_dataset(tmp_path))
+
+
 def test_values_for_each_episode_mark_them(tmp_path):
     root = write_buffer(tmp_path / "push.zarr", ends=[3, 6, 9, 12])
     add(root, "meta/success", np.array(OUTCOMES))
@@ -145,8 +161,7 @@ def test_a_field_that_the_recorder_does_not_fill_marks_nothing(tmp_path):
     with pytest.raises(st.StreamtrainError, match=r"'success' is never true.*--exclude"):
         kept(unfilled, successes_only=True)
     write_npz(tmp_path / "b", plain(success=at_the_end))
-    with pytest.warns(StreamtrainWarning, match="never true in 4 episodes"):
-        assert len(kept(st.open_dataset(tmp_path), successes_only=True)) == 6
+    assert kept(st.open_dataset(tmp_path), successes_only=True) == ["b/episode_0.npz", "b/episode_2.npz"]
 
 
 @pytest.mark.parametrize(

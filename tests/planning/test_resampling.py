@@ -117,3 +117,9 @@ def test_a_run_keeps_its_rate_for_the_policy_and_for_evaluation(fit, tmp_path, c
     assert len(open_run_episodes(RunFolder.open(run), {})[0]["fast/0"]["action"]) == 10
     with pytest.raises(st.StreamtrainError, match=r"--resample was 10\.0, now 5\.0"):
         st.Trainer(run_dir=run, resume=True, resample=5).fit()
+
+
+def test_a_rate_far_above_the_recorded_one_is_refused(tmp_path):
+    timed_npz(tmp_path, 10)
+    with pytest.raises(st.StreamtrainError, match="limit of 100 times the recorded 10 Hz"):
+        opened(tmp_path, resample=1e6)[0]

@@ -21,6 +21,7 @@ _NOISE, _FLICKER, _BLACK = (
 )  # in levels of 255: of one cell, of the whole picture, and the brightest
 _NOISE_SHARE = 0.002  # of the range of a depth image or a mask
 _LEAST_FRAMES, _LEAST_STEPS = 3, 10  # of a freeze that is not the whole episode
+_PREVIEW_SIDE, _PREVIEW_NOISE = 4, 4  # cells, and levels of 255
 _MOVED = 0.2  # of a field's usual spread
 _LEAST_TRAVEL = 0.02  # in the field's units, and as a share of its magnitude; less is a sensor's noise
 
@@ -61,6 +62,24 @@ class SampledFrames(Column):
         return np.nan_to_num(cells, posinf=0, neginf=0) if self.dtype.kind == "f" else cells
 
 
+def preview(thumbnails: np.ndarray, dtype: np.dtype) -> bytes:
+    """The brightness of a few areas of the first and the last frame."""
+    grey = thumbnails[[0, -1]].mean(axis=3)
+    for axis in (1, 2):
+        starts = np.unique(np.arange(_PREVIEW_SIDE) * grey.shape[axis] // _PREVIEW_SIDE)
+        sizes = np.diff(starts, append=grey.shape[axis]).reshape(-1, *[1] * (2 - axis))
+        grey = np.add.reduceat(grey, starts, axis) / sizes
+    if dtype != np.uint8:
+        grey = 255 * np.abs(grey) / (np.abs(grey).max() or 1)
+    return grey.astype(np.uint8).tobytes()
+
+
+def look_alike(one: bytes, other: bytes) -> bool:
+    """Whether two previews differ by no more than lossy video explains."""
+    pairs = zip(one, other, strict=True)
+    return len(one) == len(other) and all(abs(mine - theirs) <= _PREVIEW_NOISE for mine, theirs in pairs)
+
+
 class Comparison:
     """Compares the thumbnails of one camera, allowing for the noise of lossy video."""
 
@@ -81,8 +100,10 @@ class Comparison:
         return bool(np.abs(thumbnails).max() <= _BLACK * self._level * self._is_photo)
 
 
-def find(layout: Layout, field: str, frames: SampledFrames, columns: Columns) -> Iterator[Suspect]:
-    thumbnails, steps = frames.thumbnails(), frames.steps
+def find(
+    layout: Layout, field: str, frames: SampledFrames, thumbnails: np.ndarray, columns: Columns
+) -> Iterator[Suspect]:
+    steps = frames.steps
     comparison = Comparison(thumbnails, frames.dtype)
     first = last = start = 0
     for place in comparison.same(thumbnails[1:], thumbnails[:-1]).nonzero()[0].tolist():

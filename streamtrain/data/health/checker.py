@@ -119,9 +119,13 @@ class Checker:
                 for check in _BLOCK_CHECKS:
                     seen.note(check.__name__, check.find(layout, block))
             # These read what training may never need. If that is damaged, it is for its reader to say so.
+            previews = b""
             for name in layout.cameras:
                 if isinstance(frames := columns[name], cameras.SampledFrames) and _is_readable(frames):
-                    seen.note(cameras.__name__, cameras.find(layout, name, frames, columns))
+                    thumbnails = frames.thumbnails()
+                    seen.note(cameras.__name__, cameras.find(layout, name, frames, thumbnails, columns))
+                    previews += cameras.preview(thumbnails, frames.dtype)
+            seen.fingerprint = seen.fingerprint and seen.fingerprint._replace(previews=previews)
             for name in layout.clocks:
                 with suppress(Exception):
                     clock = columns_of(entries, [name])[name]
@@ -154,7 +158,8 @@ class Findings:
 
     def add(self, key: str, digest: str, seen: Observations) -> None:
         self._facts.add(key, seen.facts)
-        self._duplicates.add(key, digest, seen.fingerprint)
+        if self._layout.spec:  # clocks and counters alone are equal in many episodes
+            self._duplicates.add(key, digest, seen.fingerprint)
         self._usual.add(key, seen.length, seen.profile)
         self._problems += seen.problems
         for place, suspect in seen.suspects.items():

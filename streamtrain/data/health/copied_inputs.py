@@ -1,14 +1,16 @@
 """`copy of input`: a label that equals an input of the same step, instead of saying where to go next."""
 
+import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from streamtrain.data.defaults import role
+from streamtrain.data.fields import Output
 from streamtrain.data.health.layout import Block, Layout, Suspect, Suspects
 from streamtrain.data.health.problems import Problem
 from streamtrain.data.health.usual import Usual
-from streamtrain.data.selection import Selection
 
 _GAP = 0.1  # of the label's mean move. A target that is reached in one step has a gap of 1
 _LEAST_STEPS = 4
@@ -47,18 +49,26 @@ def judge(layout: Layout, suspects: Suspects, usual: Usual) -> Iterator[Problem]
     by_output: dict[float, dict[str, Suspect]] = {}
     for key, suspect in suspects:
         by_output.setdefault(suspect.figures[0], {}).setdefault(key, suspect)
+    usually = {number for number, found in by_output.items() if 2 * len(found) > len(usual.profiled)}
+    shifted = (replace(it, shift=1) if number in usually else it for number, it in enumerate(layout.outputs))
+    advice = f". Use --outputs {shlex.join(_as_typed(it, layout) for it in shifted)}"
     for found in by_output.values():
         everywhere = len(found) == len(usual.profiled) > 1
-        is_usual = 2 * len(found) > len(usual.profiled)
         for key, (field, column, step, _, figures, _) in found.items():
             assert column is not None
             number, state, count = map(int, figures)
-            label = Selection(field, layout.outputs[number].part)
             message = (
                 f"{count} column(s) of {field!r} equal the input {layout.fields[state]!r} of the same step"
-                f"{', in every episode' * everywhere}{f'. Use --outputs {label}@1' * is_usual}"
+                f"{', in every episode' * everywhere}{advice * (number in usually)}"
             )
             episode = None if everywhere else key
             yield Problem(episode, "copy of input", field, message, column=layout.names[column], step=step)
             if everywhere:
                 break
+
+
+def _as_typed(output: Output, layout: Layout) -> str:
+    """An output's text, with its head only if that is not the default."""
+    short = str(output).removesuffix(f":{output.head}")
+    is_default = output.field in layout.spec and Output.parse(short, layout.spec).head == output.head
+    return short if is_default else str(output)

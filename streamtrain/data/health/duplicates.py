@@ -1,6 +1,7 @@
 """`duplicate`: episodes that are read more than once, as exact copies or with other labels."""
 
 import hashlib
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -9,24 +10,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamtrain.data.health.cameras import look_alike
 from streamtrain.data.health.layout import Block, Layout
 from streamtrain.data.health.problems import Problem
 from streamtrain.errors import listing
 
 # Values that more episodes share come from the task, such as a clock or one of a few possible mazes.
 _MOST_COPIES = 3
+_MOST_VARIANTS = 16  # of one recording, such as the views of several cameras
 _LEAST_FRACTIONS = 8  # this many distinct fractional values are measurements, which do not repeat by chance
 _VALUES_COUNTED = 64
 _BACKUP = re.compile(r"(?<![a-z])(old|backup|bak|copy|orig|original|tmp)(?![a-z])", re.IGNORECASE)
-_SPLIT = re.compile(r"(?<![a-z])(train|training|val|valid|validation|test)(?![a-z])", re.IGNORECASE)
+_SPLIT = re.compile(r"(?<![a-z])(train|training|val|valid|validation|test)(?![a-z])")
 
 
 class Fingerprint(NamedTuple):
-    """Digests of an episode's vector fields. Images are left out, since editing a video encodes it again."""
+    """Digests of an episode's vector fields, and tiny previews of its images."""
 
     inputs: bytes
     labels: bytes
     is_measured: bool  # the inputs hold measurements, so that they cannot be equal by chance
+    previews: bytes = b""  # compared loosely, since editing a video encodes it again
 
 
 def fingerprint(layout: Layout, block: Block, before: Fingerprint | None) -> Fingerprint:
@@ -35,7 +39,8 @@ def fingerprint(layout: Layout, block: Block, before: Fingerprint | None) -> Fin
     states, commands = (
         block.values[columns].astype(np.float32) for columns in (layout.states, layout.commands)
     )
-    some = states[block.largest[layout.states] > 0].ravel()
+    is_uneven = block.largest > 1.01 * block.mean_move  # unlike a constant or a measure of progress
+    some = states[is_uneven[layout.states]].ravel()
     some = some[:: max(1, len(some) // _VALUES_COUNTED) | 1]
     return Fingerprint(
         hashlib.blake2b(states.data, digest_size=12, key=before.inputs).digest(),
@@ -63,7 +68,7 @@ class Duplicates:
     def problems(self) -> Iterator[Problem]:
         copies = self.copies()
         for one, other, keys in self._overlaps(copies):
-            if not (_SPLIT.search(one) or _SPLIT.search(other)):
+            if _SPLIT.findall(one.lower()) == _SPLIT.findall(other.lower()):  # else see `overlap_problems`
                 message = f"{one} and {other} overlap in {len(keys)} episodes. {_advice(one)}"
                 yield Problem(None, "duplicate", None, message)
         copied = {group[0] for group in copies}
@@ -73,7 +78,12 @@ class Duplicates:
             yield from (
                 Problem(it, "duplicate", None, message, handled=original not in copied) for it in others
             )
-        for one, other, keys in self._overlaps(self._relabelled()):
+        yield from self._relabelling_problems()
+
+    def _relabelling_problems(self) -> Iterator[Problem]:
+        groups, unusable = self._relabelled(), set[str]()
+        for one, other, keys in self._overlaps(groups):
+            unusable.update(keys)
             message = (
                 f"{one} and {other} hold the same {len(keys)} demos with different actions, "
                 f"such as absolute ones and differences. {_advice(one)}"
@@ -81,30 +91,47 @@ class Duplicates:
             yield Problem(None, "duplicate", None, message, unusable=True)
             for key, original in keys.items():
                 yield Problem(key, "duplicate", None, f"it has the inputs of {original}", unusable=True)
+        for original, *others in (group for group in groups if len(group) <= _MOST_COPIES):
+            message = f"it has the inputs of {original}, but other actions"
+            for key in others:
+                if key not in unusable and self._known[key].labels != self._known[original].labels:
+                    yield Problem(key, "duplicate", None, message)
+
+    @cached_property
+    def _known(self) -> dict[str, Fingerprint]:
+        return {key: found for key, (_, found) in self._episodes.items() if found}
+
+    def _same_views(self, groups: Iterable[list[str]]) -> Iterator[list[str]]:
+        """Divide each group into those of its episodes whose images look alike."""
+        for group in groups:
+            while 1 < len(group) <= _MOST_VARIANTS:
+                first = self._known[group[0]].previews
+                alike = [key for key in group if look_alike(first, self._known[key].previews)]
+                group = [key for key in group if key not in alike]
+                if len(alike) > 1:
+                    yield alike
 
     def _is_measured(self, key: str) -> bool:
-        return (found := self._episodes[key][1]) is not None and found.is_measured
+        return key in self._known and self._known[key].is_measured
 
     @cached_property
     def _equal(self) -> list[list[str]]:
         """Equal vectors suffice if they are measurements, or if two folders share many of them."""
-        alike = _groups((key, found) for key, (_, found) in self._episodes.items() if found)
-        alike = [group for group in alike if len(group) <= _MOST_COPIES]
+        equal = _groups((key, (found.inputs, found.labels)) for key, found in self._known.items())
+        alike = [group for group in self._same_views(equal) if len(group) <= _MOST_COPIES]
         shared = {key for _, _, keys in self._overlaps(alike) for key in keys.values()}
-        trusted = {
-            key for group in alike if self._is_measured(group[0]) or group[0] in shared for key in group
-        }
-        return _groups(
-            (key, found if key in trusted else digest) for key, (digest, found) in self._episodes.items()
-        )
+        trusted = (group for group in alike if self._is_measured(group[0]) or group[0] in shared)
+        numbers = {key: number for number, group in enumerate(trusted) for key in group}
+        return _groups((key, numbers.get(key, digest)) for key, (digest, _) in self._episodes.items())
 
     def _relabelled(self) -> list[list[str]]:
         """The groups with the same inputs and different labels."""
-        known = {key: found for key, (_, found) in self._episodes.items() if found and found.is_measured}
+        equal = _groups((key, found.inputs) for key, found in self._known.items() if found.is_measured)
         return [
             group
-            for group in _groups((key, found.inputs) for key, found in known.items())
-            if len(group) <= _MOST_COPIES and len({known[key].labels for key in group}) > 1
+            for group in self._same_views(equal)
+            if len({self._known[key].labels for key in group}) > 1
+            and (len(group) <= _MOST_COPIES or len(set(map(os.path.dirname, group))) == len(group))
         ]
 
     def _overlaps(self, groups: Iterable[Sequence[str]]) -> Iterator[tuple[str, str, dict[str, str]]]:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from enum import IntEnum, auto
@@ -32,8 +31,6 @@ _ENDS_FAILED = re.compile(
 )
 _STARTS_FAILED = re.compile(r"failed[_\-. ](?:demo|ep|traj|run|rollout|attempt|trial).*", re.IGNORECASE)
 _BLOCK_ROWS = 1 << 16
-# A flag that never rises in this many episodes of one folder was probably not filled in by their recorder.
-_LEAST_UNFILLED = 4
 
 
 class Evidence(IntEnum):
@@ -135,22 +132,9 @@ def strongest(*marks: Mark | None) -> Mark | None:
 
 
 def trusted(marks: Mapping[str, Mark]) -> dict[str, Mark]:
-    """The marks without those of a success field that the recorder did not fill in.
-
-    Such a field is never true. If it is a flag that rises in other episodes, each folder is judged alone.
-    """
-    of_fields = {key: mark for key, mark in marks.items() if _is_of_field(mark)}
-    filled = {mark.name for mark in of_fields.values() if mark.succeeded}
-    rising = {mark.name for mark in of_fields.values() if mark.evidence is Evidence.FLAG}
-    folders = Counter(os.path.dirname(key) for key in of_fields)
-    for key in (key for key, mark in of_fields.items() if mark.succeeded):
-        folders[os.path.dirname(key)] = 0
-
-    def is_unfilled(key: str, mark: Mark) -> bool:
-        in_folder = mark.name in rising and folders[os.path.dirname(key)] >= _LEAST_UNFILLED
-        return key in of_fields and (mark.name not in filled or in_folder)
-
-    return {key: mark for key, mark in marks.items() if not is_unfilled(key, mark)}
+    """The marks without those of a success field that is never true, and so was probably not filled in."""
+    filled = {mark.name for mark in marks.values() if mark.succeeded}
+    return {key: mark for key, mark in marks.items() if mark.name in filled or not _is_of_field(mark)}
 
 
 def _is_of_field(mark: Mark) -> bool:

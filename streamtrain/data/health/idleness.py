@@ -9,6 +9,8 @@ from streamtrain.data.examples import ExampleReader, label_key
 from streamtrain.data.fields import Output, image_layout
 
 _NOISE_SHARE = 0.01  # of a field's largest range in the episode
+_OWN_SHARE = 0.1  # of the range of a column that follows a path, however small that is
+_PATH_STEPS = 5  # the range of such a column, in its largest steps
 _LEAST_IDLE_STEPS = 5
 _MOST_STEPS_READ = 10_000
 
@@ -30,7 +32,8 @@ def idle_steps(reader: ExampleReader, columns: Columns) -> int:
         if constant < _LEAST_IDLE_STEPS:
             return 0
         if constant < len(command):
-            return constant if _is_zero(output, command) else min(constant, still())
+            is_zero = _is_zero(output, command) and _is_quieter(command, constant)
+            return constant if is_zero else min(constant, still())
         return still() if output is reader.outputs[0] and not _is_zero(output, command) else None
 
     waits = (found for found in map(wait, reader.outputs) if found is not None)
@@ -48,11 +51,20 @@ def idle_start(reader: ExampleReader, key: str) -> int:
 
 def _is_zero(output: Output, command: np.ndarray) -> bool:
     """Whether a command starts at zero, apart from columns with only two values, like a gripper's."""
-    low, high = command.min(axis=0), command.max(axis=0)
-    at_rest = np.abs(command[0]) <= _NOISE_SHARE * (high - low).max()
+    at_rest = np.abs(command[0]) <= _NOISE_SHARE * np.ptp(command, axis=0).max()
     if output.kind.discrete or not at_rest.any():
         return False
-    return bool((at_rest | ((command == low) | (command == high)).all(axis=0)).all())
+    return bool((at_rest | _is_two_valued(command)).all())
+
+
+def _is_quieter(command: np.ndarray, steps: int) -> bool:
+    """Whether the first commands are far smaller than the rest, and not only than a gripper's or a glitch."""
+    sizes = np.abs(command[:, ~_is_two_valued(command)]).max(axis=1, initial=0)
+    return bool(np.quantile(sizes[:steps], 0.75) <= _OWN_SHARE * np.quantile(sizes[steps:], 0.75))
+
+
+def _is_two_valued(rows: np.ndarray) -> np.ndarray:
+    return ((rows == rows.min(axis=0)) | (rows == rows.max(axis=0))).all(axis=0)
 
 
 def _still(reader: ExampleReader, columns: Columns, steps: int) -> int:
@@ -66,5 +78,9 @@ def _rows(columns: Columns, name: str, steps: int) -> np.ndarray:
 
 
 def _leading_constant(rows: np.ndarray) -> int:
-    moved = (np.abs(rows - rows[0]) > _NOISE_SHARE * np.ptp(rows, axis=0).max()).any(axis=1)
+    ranges, distances = np.ptp(rows, axis=0), np.abs(rows - rows[0])
+    moved = (distances > _NOISE_SHARE * ranges.max()).any(axis=1)
+    if not moved[:_LEAST_IDLE_STEPS].any():
+        is_path = ranges > _PATH_STEPS * np.abs(np.diff(rows, axis=0)).max(axis=0, initial=0)
+        moved |= (distances > _OWN_SHARE * ranges)[:, is_path].any(axis=1)
     return int(np.argmax(moved)) if moved.any() else len(rows)

@@ -83,7 +83,6 @@ KINDS = {
     "column order": Kind(
         "Columns are joined by their names.",
         f"Give the robot's values in the first source's order. Match other names with --define, {_SKIP}",
-        is_remark=True,
     ),
     "constant": Kind(
         "They tell the policy nothing.", "If they should change, check the sensor.", is_remark=True

@@ -72,6 +72,17 @@ class Layout:
         field = self.fields[column]
         return f"column {self.names[column]} of {field!r}" if self.spec[field].names else self.names[column]
 
+    def neighbours(self, column: int) -> slice:
+        """The columns of a column's field or, if it is a single number, of the adjacent such fields."""
+        part = self.vectors[self.fields[column]]
+        start, stop = part.start, part.stop
+        if stop - start == 1:
+            while start and self.spec[self.fields[start - 1]].size == 1:
+                start -= 1
+            while stop < len(self.fields) and self.spec[self.fields[stop]].size == 1:
+                stop += 1
+        return slice(start, stop)
+
     def place(self, column: int) -> int:
         """The index of a block's column within its own field."""
         return column - self.vectors[self.fields[column]].start

@@ -93,6 +93,11 @@ def _odd_episodes(layout: Layout, field: str, usual: Usual) -> Iterator[tuple[st
             odd = (distances > np.log2(_LEAST_RATIO)) & (distances < np.log2(_MOST_RATIO))
             if not odd.any():
                 continue
+            # A parked arm jitters where a working one travels. Other units would keep the kind of motion.
+            motions = usual.motions(column)
+            odd &= motions * np.median(motions[~odd]) >= 0
+            if not odd.any():
+                continue
             votes[side] += odd
             sums[side, odd] += (octaves - centre)[odd]
             first[side, odd] = column

@@ -1,5 +1,6 @@
 """`outlier`: a value that jumps far away and comes back, or that is absurdly large, such as an error code."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -61,8 +62,9 @@ def _is_rotation(value: float, before: float, ordinary: float) -> bool:
 
 def judge(layout: Layout, suspects: Suspects, usual: Usual) -> Iterator[Problem]:
     found: dict[tuple[str, str, int], list[Suspect]] = {}
+    episodes = Counter(suspect.column for _, suspect in suspects)
     for key, suspect in suspects:
-        if _is_outlier(layout, suspect, usual):
+        if _is_outlier(layout, suspect, usual, episodes[suspect.column] > max(3, len(usual.profiled) / 10)):
             found.setdefault((key, suspect.field, suspect.step), []).append(suspect)
     for (key, field, step), (first, *others) in found.items():
         assert first.column is not None
@@ -74,8 +76,8 @@ def judge(layout: Layout, suspects: Suspects, usual: Usual) -> Iterator[Problem]
         yield Problem(key, "outlier", field, message, column=layout.names[first.column], step=step)
 
 
-def _is_outlier(layout: Layout, suspect: Suspect, usual: Usual) -> bool:
-    column, jump, (value, _, ordinary, returns) = suspect.column, suspect.size, suspect.figures
+def _is_outlier(layout: Layout, suspect: Suspect, usual: Usual, is_common: bool) -> bool:
+    column, jump, (value, before, ordinary, returns) = suspect.column, suspect.size, suspect.figures
     assert column is not None
     part = layout.vectors[suspect.field]
     if abs(value) >= max(_LEAST_ABSURD, _ABSURD * usual.magnitude[part].max()):
@@ -88,6 +90,7 @@ def _is_outlier(layout: Layout, suspect: Suspect, usual: Usual) -> bool:
         return False  # the robot may settle after a reset
     if usual.spread[column] > 4 * ordinary > 0:  # the column follows a path
         return bool(jump > usual.spread[column] / 2)
-    # It rests or only jitters, like a gripper before it snaps shut. Only the other columns give a scale.
-    is_gripper = GRIPPER.search(layout.describe(column))
-    return not is_gripper and bool(0 < _JUMP * usual.spread[part].max() < jump)
+    # It rests or only jitters, like a gripper before it snaps shut, or a force before a contact.
+    # Only the other columns give a scale.
+    is_gripper = GRIPPER.search(layout.describe(column)) or {value, before} <= {-1, 0, 1}
+    return not (is_gripper or is_common) and bool(0 < _JUMP * usual.spread[part].max() < jump)

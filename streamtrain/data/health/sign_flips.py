@@ -16,8 +16,7 @@ _OPPOSITE = -0.95  # the dot product of two steps
 
 def find(layout: Layout, block: Block) -> Iterator[Suspect]:
     jumping = ((block.largest > _LEAST_JUMP) & (block.magnitude < 1.02)).nonzero()[0].tolist()
-    for field in dict.fromkeys(layout.fields[column] for column in jumping):
-        part = layout.vectors[field]
+    for part in {part.start: part for part in map(layout.neighbours, jumping)}.values():
         if part.stop - part.start < 4:
             continue
         values = block.values[part]
@@ -27,7 +26,9 @@ def find(layout: Layout, block: Block) -> Iterator[Suspect]:
         for start in flips.any(axis=1).nonzero()[0].tolist():
             step = int(steps[flips[start].argmax()]) + 1
             rows = values[:, max(0, step - _STEPS_AROUND) : step + _STEPS_AROUND].T.copy()
-            yield Suspect(field, part.start + start, block.start + step, 1, (), rows)
+            yield Suspect(
+                layout.fields[part.start + start], part.start + start, block.start + step, 1, (), rows
+            )
 
 
 def _sums_of_four(values: np.ndarray) -> np.ndarray:
@@ -35,17 +36,26 @@ def _sums_of_four(values: np.ndarray) -> np.ndarray:
 
 
 def judge(layout: Layout, suspects: Suspects, usual: Usual) -> Iterator[Problem]:
-    sequences: dict[str, list[np.ndarray]] = {}
+    sequences: dict[int, list[np.ndarray]] = {}
     for _, suspect in suspects:
-        if suspect.rows is not None:
-            sequences.setdefault(suspect.field, []).append(suspect.rows)
+        if suspect.rows is not None and suspect.column is not None:
+            sequences.setdefault(layout.neighbours(suspect.column).start, []).append(suspect.rows)
     starts = {
-        field: quaternion_starts(parts, layout.spec[field].names or [field] * parts[0].shape[1])
-        for field, parts in sequences.items()
+        first + start
+        for first, parts in sequences.items()
+        for start in quaternion_starts(parts, layout.names[layout.neighbours(first)])
     }
     for key, (field, column, step, *_) in suspects:
-        if column is not None and (start := layout.place(column)) in starts[field]:
+        if column is None or column not in starts:
+            continue
+        if layout.spec[field].size == 1:
+            fields = ", ".join(layout.fields[column : column + 4])
+            message = (
+                f"the quaternion {fields} changes sign at step {step}. Join its fields with --define first"
+            )
+        else:
+            start = layout.place(column)
             message = (
                 f"the quaternion in columns {start}:{start + 4} of {field!r} changes sign at step {step}"
             )
-            yield Problem(key, "sign flip", field, message, column=layout.names[column], step=step)
+        yield Problem(key, "sign flip", field, message, column=layout.names[column], step=step)

@@ -70,7 +70,7 @@ def column_order(difference: Difference, spec: Spec) -> Problem:
     if alike:
         message += f". Without names, and so joined by position: {listing(alike, 5)}"
     column = next(name for name, wanted in zip(own, first, strict=True) if name != wanted)
-    return Problem(None, COLUMN_ORDER, field, message, column=column)
+    return Problem(None, COLUMN_ORDER, field, message, column=column, handled=not alike)
 
 
 def mixed_units(difference: Difference, spec: Spec) -> Problem:

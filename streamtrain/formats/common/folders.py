@@ -75,11 +75,12 @@ def children(folder: Path) -> tuple[list[str], list[str]]:
     ]
 
 
-def walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+def walk(root: Path, quiet: bool = False) -> Iterator[tuple[str, list[str], list[str]]]:
     """Yield (`""` or `"sub/folder/"`, folders, files) like `os.walk`, without hidden or half-written ones.
 
     Folders come in numeric order and may be pruned in place; files come in any order. Links are
-    followed, unless they form a loop or lead to something that is listed anyway.
+    followed, unless they form a loop or lead to something that is listed anyway. That gives a warning,
+    unless the walk is `quiet`.
     """
     links, pending = Links(root, _STRAY.search), [""]
     while pending:
@@ -102,7 +103,8 @@ def walk(root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
         folders = in_order(folders)
         yield prefix, folders, files
         pending.extend(f"{prefix}{name}/" for name in reversed(folders))
-    links.warn_of_skipped()
+    if not quiet:
+        links.warn_of_skipped()
 
 
 def find_files(path: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:
@@ -145,7 +147,7 @@ class Survey:
         if not is_folder(path):
             return cls(path, (path,))
         found: list[Path] = []
-        for prefix, folders, files in islice(walk(path), _SAMPLED_FOLDERS):
+        for prefix, folders, files in islice(walk(path, quiet=True), _SAMPLED_FOLDERS):
             folders[:] = _sampled(folders, (_NUMBER.sub("0", name) for name in folders))
             files.sort()
             found += (path / prefix / name for name in _sampled(files, map(suffix, files)))

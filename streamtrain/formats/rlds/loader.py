@@ -12,7 +12,7 @@ from typing import Any
 from streamtrain.data.columns import Column, LazyEpisode
 from streamtrain.data.defaults import Defaults, action_fields, role
 from streamtrain.data.fields import Spec
-from streamtrain.data.health.failures import Mark, is_outcome, stored_mark
+from streamtrain.data.health.failures import Mark, is_outcome, name_mark, stored_mark
 from streamtrain.data.loader import Episode
 from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing
@@ -29,6 +29,7 @@ from streamtrain.storage.files import File, Location, exists, is_folder
 
 _STEPS = "steps/"
 _SHARD = re.compile(r"\.(tfrecord|parquet|array_record|riegeli)-[0-9]+(-of-[0-9]+)?$", re.IGNORECASE)
+_RECORDING_PATH = "episode_metadata/file_path"  # DROID sorts its recordings into success/ and failure/
 _PROBED_EPISODES = 5
 # Observations in some Open X datasets that restate the command, or tell how the episode will end.
 _LEAKS_LABEL = re.compile(r"_to_go$|commanded|sequence_length")
@@ -114,9 +115,11 @@ class RLDSLoader(FileLoader):
         return Defaults(tuple(inputs), tuple(outputs), notes=tuple(notes), no_loss=no_loss)
 
     def _stored_mark(self, key: str) -> Mark | None:
-        names = [name for name in self._features if not name.startswith(_STEPS) and is_outcome(name)]
+        whole = (name for name in self._features if not name.startswith(_STEPS))
+        names = [name for name in whole if is_outcome(name) or name == _RECORDING_PATH]
         values = {name: self._per_episode(self._example(key), 1, name).read() for name in names}
-        return stored_mark(values, "the episode's metadata")
+        path = str(values[_RECORDING_PATH].item()) if _RECORDING_PATH in values else ""
+        return stored_mark(values, "the episode's metadata") or name_mark(path.split("/"))
 
     def _stated_metadata(self, part: str) -> Metadata:
         """RLDS describes its features only in prose, but an episode's own values may include the rate."""

@@ -12,7 +12,7 @@ import numpy as np
 from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.defaults import Defaults, guess_defaults, role
 from streamtrain.data.fields import Spec, image_layout
-from streamtrain.data.health.failures import Mark
+from streamtrain.data.health.failures import Evidence, Mark, is_outcome, outcome
 from streamtrain.data.loader import Episode
 from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing, warn
@@ -168,7 +168,13 @@ class RobomimicLoader(FileLoader):
 
     def _stored_mark(self, key: str) -> Mark | None:
         name, demo = self._place(key)
-        return group_mark(File.at(self._root + name), f"data/{demo}")
+        file = File.at(self._root + name)
+        if mark := group_mark(file, f"data/{demo}"):
+            return mark
+        marks = known.get((file, "mask marks"))
+        if marks is None:
+            marks = known.put((file, "mask marks"), _mask_marks(file, self._demos[name]), COLUMN_BYTES)
+        return marks.get(demo)
 
     def _corrections(self, group: Group) -> tuple[bool, bool]:
         """Whether to turn a demo's frames upright, and whether to shift its rows."""
@@ -230,6 +236,18 @@ def _masks(file: File) -> dict[str, list[str]]:
         return {}
     group = Group.at(file, "mask/")
     return {name: read_whole(as_text(group.locate(name))).ravel().tolist() for name in group.names}
+
+
+def _mask_marks(file: File, demos: Sequence[str]) -> dict[str, Mark]:
+    """The marks that masks such as `success` and `failed` give. A demo that none lists has the other mark."""
+    listed: dict[str, Mark] = {}
+    unlisted: dict[str, Mark] = {}
+    for name, named in _masks(file).items() if any(map(is_outcome, members(file, "mask"))) else ():
+        if (succeeded := outcome(name, True)) is not None:
+            mark = Mark(Evidence.STORED, succeeded, f"the mask {name!r}")
+            listed |= dict.fromkeys(named, mark)
+            unlisted |= dict.fromkeys(demos, mark._replace(succeeded=not succeeded))
+    return unlisted | listed
 
 
 def _per_step(group: Group, name: str) -> Column:
