@@ -26,7 +26,7 @@ from streamtrain.formats.common.column_order import (
     new_orders,
 )
 from streamtrain.formats.common.columns import Deferred
-from streamtrain.formats.common.resampling import resampled, resampling_note
+from streamtrain.formats.common.resampling import MOST_REPEATS, resampled, resampling_note
 from streamtrain.formats.common.source_fields import source_fields
 
 SOURCE_FIELD = "source_index"  # which source a step comes from, where there are several
@@ -228,6 +228,11 @@ class Blend(WrapperLoader):
 
     def _rate_of(self, number: int, key: str, entries: Mapping[str, Any]) -> float:
         if rate := episode_rate(self.loaders[number], self._rates[number], key, entries):
+            if self._rate and self._rate > MOST_REPEATS * rate.hertz:
+                raise StreamtrainError(
+                    f"--resample {self._rate:g} is past the limit of {MOST_REPEATS} times "
+                    f"the recorded {rate.hertz:g} Hz"
+                )
             return rate.hertz
         source = f"source {self.present[number]}" if len(self.labels) > 1 else "the data"
         raise StreamtrainError(

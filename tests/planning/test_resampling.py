@@ -122,4 +122,4 @@ def test_a_run_keeps_its_rate_for_the_policy_and_for_evaluation(fit, tmp_path, c
 def test_a_rate_far_above_the_recorded_one_is_refused(tmp_path):
     timed_npz(tmp_path, 10)
     with pytest.raises(st.StreamtrainError, match="limit of 100 times the recorded 10 Hz"):
-        opened(tmp_path, resample=1e6)[0]
+        opened(tmp_path, resample=1e6)

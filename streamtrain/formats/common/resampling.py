@@ -11,11 +11,12 @@ from streamtrain.data.columns import Column
 from streamtrain.data.defaults import CLOCK, role
 from streamtrain.data.episode import as_column
 from streamtrain.data.metadata import is_same_rate
-from streamtrain.errors import DataError, StreamtrainError
+from streamtrain.errors import DataError
 from streamtrain.formats.common.columns import Deferred
 
+MOST_REPEATS = 100  # of one recorded step
+
 _ROUNDING = 1e-9  # steps
-_MOST_REPEATS = 100  # of one recorded step
 _BLOCK_BYTES = 4 << 20  # of recorded rows, held at a time
 _LARGE_ROW_BYTES = 2 << 10  # such rows are probably frames, so those between two steps are not read
 
@@ -33,10 +34,6 @@ def resampled(entries: Mapping[str, Any], rate: float, target: float) -> dict[st
     """A flat episode at `target` steps per second instead of `rate`. Nothing is read yet."""
     if is_same_rate(rate, target):
         return dict(entries)
-    if target > _MOST_REPEATS * rate:
-        raise StreamtrainError(
-            f"--resample {target:g} is past the limit of {_MOST_REPEATS} times the recorded {rate:g} Hz"
-        )
     per_step = [name for name, value in entries.items() if _has_rows(value)]
     actions = (name for name in per_step if role(name) == "action")
     action = min(actions, key=len, default=None)
