@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -43,10 +44,8 @@ class SampledFrames(Column):
             if start <= step < start + len(out) and step not in self._kept:
                 frame = out[step - start]
                 frame = frame.transpose(1, 2, 0) if self._layout == "CHW" else np.atleast_3d(frame)
-                for axis in (0, 1):
-                    count = min(_PIXELS, frame.shape[axis] // _CELL * _CELL)
-                    frame = frame.take(np.arange(count) * frame.shape[axis] // count, axis)
-                self._kept[step] = frame
+                rows, columns = _kept_pixels(frame.shape[0]), _kept_pixels(frame.shape[1])
+                self._kept[step] = frame.take(rows, 0).take(columns, 1)
 
     def read_missing(self) -> None:
         for step in self.steps:
@@ -62,13 +61,24 @@ class SampledFrames(Column):
         return np.nan_to_num(cells, posinf=0, neginf=0) if self.dtype.kind == "f" else cells
 
 
+@lru_cache
+def _kept_pixels(side: int) -> np.ndarray:
+    count = min(_PIXELS, side // _CELL * _CELL)
+    return np.arange(count) * side // count
+
+
+@lru_cache
+def _area_weights(side: int) -> np.ndarray:
+    """`[areas, side]`: multiplying by this averages the cells of each area of a preview."""
+    areas = np.arange(side) * _PREVIEW_SIDE // side
+    belongs = np.unique(areas)[:, None] == areas
+    return belongs / belongs.sum(axis=1, keepdims=True)
+
+
 def preview(thumbnails: np.ndarray, dtype: np.dtype) -> bytes:
     """The brightness of a few areas of the first and the last frame."""
-    grey = thumbnails[[0, -1]].mean(axis=3)
-    for axis in (1, 2):
-        starts = np.unique(np.arange(_PREVIEW_SIDE) * grey.shape[axis] // _PREVIEW_SIDE)
-        sizes = np.diff(starts, append=grey.shape[axis]).reshape(-1, *[1] * (2 - axis))
-        grey = np.add.reduceat(grey, starts, axis) / sizes
+    _, height, width, _ = thumbnails.shape
+    grey = _area_weights(height) @ thumbnails[[0, -1]].mean(axis=3) @ _area_weights(width).T
     if dtype != np.uint8:
         grey = 255 * np.abs(grey) / (np.abs(grey).max() or 1)
     return grey.astype(np.uint8).tobytes()
