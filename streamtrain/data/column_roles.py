@@ -101,8 +101,13 @@ def two_valued(sequences: Sequences) -> dict[int, tuple[float, float]]:
     if not len(rows):
         return {}
     low, high = rows.min(axis=0), rows.max(axis=0)
-    found = ((rows == low) | (rows == high)).all(axis=0) & (low < high)
+    found = only_extremes(rows) & (low < high)
     return {int(column): (float(low[column]), float(high[column])) for column in np.flatnonzero(found)}
+
+
+def only_extremes(rows: np.ndarray) -> np.ndarray:
+    """For each column, whether it holds only its lowest and its highest value. A constant one does."""
+    return ((rows == rows.min(axis=0)) | (rows == rows.max(axis=0))).all(axis=0)
 
 
 def followed_columns(

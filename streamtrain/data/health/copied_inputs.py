@@ -1,6 +1,5 @@
 """`copy of input`: a label that equals an input of the same step, instead of saying where to go next."""
 
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from streamtrain.data.fields import Output
 from streamtrain.data.health.layout import Block, Layout, Suspect, Suspects
 from streamtrain.data.health.problems import Problem
 from streamtrain.data.health.usual import Usual
+from streamtrain.errors import shell_word
 
 _GAP = 0.1  # of the label's mean move. A target that is reached in one step has a gap of 1
 _LEAST_STEPS = 4
@@ -51,7 +51,7 @@ def judge(layout: Layout, suspects: Suspects, usual: Usual) -> Iterator[Problem]
         by_output.setdefault(suspect.figures[0], {}).setdefault(key, suspect)
     usually = {number for number, found in by_output.items() if 2 * len(found) > len(usual.profiled)}
     shifted = (replace(it, shift=1) if number in usually else it for number, it in enumerate(layout.outputs))
-    advice = f". Use --outputs {shlex.join(_as_typed(it, layout) for it in shifted)}"
+    advice = f". Use --outputs {' '.join(shell_word(_as_typed(it, layout)) for it in shifted)}"
     for found in by_output.values():
         everywhere = len(found) == len(usual.profiled) > 1
         for key, (field, column, step, _, figures, _) in found.items():

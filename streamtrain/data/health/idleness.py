@@ -4,6 +4,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from streamtrain.data.column_roles import only_extremes
 from streamtrain.data.episode import Columns, length_of
 from streamtrain.data.examples import ExampleReader, label_key
 from streamtrain.data.fields import Output, image_layout
@@ -54,17 +55,13 @@ def _is_zero(output: Output, command: np.ndarray) -> bool:
     at_rest = np.abs(command[0]) <= _NOISE_SHARE * np.ptp(command, axis=0).max()
     if output.kind.discrete or not at_rest.any():
         return False
-    return bool((at_rest | _is_two_valued(command)).all())
+    return bool((at_rest | only_extremes(command)).all())
 
 
 def _is_quieter(command: np.ndarray, steps: int) -> bool:
     """Whether the first commands are far smaller than the rest, and not only than a gripper's or a glitch."""
-    sizes = np.abs(command[:, ~_is_two_valued(command)]).max(axis=1, initial=0)
+    sizes = np.abs(command[:, ~only_extremes(command)]).max(axis=1, initial=0)
     return bool(np.quantile(sizes[:steps], 0.75) <= _OWN_SHARE * np.quantile(sizes[steps:], 0.75))
-
-
-def _is_two_valued(rows: np.ndarray) -> np.ndarray:
-    return ((rows == rows.min(axis=0)) | (rows == rows.max(axis=0))).all(axis=0)
 
 
 def _still(reader: ExampleReader, columns: Columns, steps: int) -> int:

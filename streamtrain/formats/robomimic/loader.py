@@ -164,7 +164,8 @@ class RobomimicLoader(FileLoader):
         file = File.at(self._root + part)
         if (found := known.get((file, "demo metadata"))) is None:
             found = Group.at(file, f"data/{self._demos[part][0]}/").metadata()
-        return known.put((file, "demo metadata"), found, 2 * COLUMN_BYTES)
+            known.put((file, "demo metadata"), found, 2 * COLUMN_BYTES)
+        return found
 
     def _stored_mark(self, key: str) -> Mark | None:
         name, demo = self._place(key)
