@@ -110,16 +110,20 @@ def own_traceback(error: BaseException) -> str:
     return "".join(trace.format()).rstrip()
 
 
+def install_command(extra: str) -> str:
+    metadata = importlib.import_module("importlib.metadata")  # too slow for every loader to import
+    # Name the package only if it is installed. Otherwise pip would look for it in an index.
+    is_installed = any(metadata.distributions(name="streamtrain"))
+    project = "streamtrain" if is_installed else os.path.dirname(os.path.dirname(__file__))
+    return f'pip install "{project}[{extra}]"'
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        metadata = importlib.import_module("importlib.metadata")  # too slow for every loader to import
-        # Name the package only if it is installed. Otherwise pip would look for it in an index.
-        is_installed = any(metadata.distributions(name="streamtrain"))
-        project = "streamtrain" if is_installed else os.path.dirname(os.path.dirname(__file__))
         raise StreamtrainError(
             f"{purpose} needs {module.partition('.')[0]}, which could not be imported ({error}). "
-            f'Run: pip install "{project}[{extra}]"'
+            f"Run: {install_command(extra)}"
         ) from error

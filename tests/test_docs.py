@@ -143,6 +143,7 @@ NEEDS = {
     "loaders": {},
     "models": {"demos": {"state": (8,), "camera": (16, 16, 3), "action": (2,)}},
     "online": {},
+    "performance": {},
     "recipe": {"demos": CARTPOLE},
     "reliability": {"demos": CARTPOLE},
     "rollouts": {"demos": CARTPOLE},

@@ -29,6 +29,8 @@ COMMANDS = {
     "dagger": "train online with DAgger: an expert labels the states that the policy visits",
     "ppo": "train online with PPO, from scratch or from an earlier run",
     "dqn": "train online with DQN, for discrete actions",
+    "cache": "list or clear what is kept between runs",
+    "doctor": "check this installation, for a bug report",
 }
 
 

@@ -12,6 +12,7 @@ from streamtrain.data.limits import MAX_STEPS
 from streamtrain.data.loader import EpisodeLoader, is_built_in, overrides
 from streamtrain.data.seeding import generators_seeded
 from streamtrain.errors import DataError, EpisodeError, StreamtrainError, listing, own_traceback
+from streamtrain.storage.versions import note_file
 
 Columns = dict[str, Column]
 Description = tuple[Spec, dict[str, EpisodeError]]
@@ -22,6 +23,13 @@ def formatted(loader: EpisodeLoader, key: str) -> Mapping[str, Any]:
     formats = overrides(loader, "format")
     episode = _checked(loader.load(key), "load", formats)
     return _unwrapped(_checked(loader.format(_mutable_copy(episode)), "format") if formats else episode)
+
+
+def tracked(loader: EpisodeLoader, key: str) -> Mapping[str, Any]:
+    """Like `formatted`, but first record the files that the loader lists for the episode."""
+    for path in loader.list_files(key):
+        note_file(path)
+    return formatted(loader, key)
 
 
 def open_episode(

@@ -84,7 +84,11 @@ class ExampleReader(Reader):
             self.loader, self.source_spec, inputs, outputs, self.no_loss, self._goals, self._random_goals
         )
         reader.idle = self.idle
-        return reader
+        return reader.with_shrinker(self.shrinker)
+
+    def source_of(self, name: str) -> str:
+        goal = name.removeprefix(GOAL_PREFIX)
+        return goal if goal in self._goals else name
 
     def counted_rows(self, name: str, columns: Columns) -> np.ndarray | None:
         return columns[self._validity[name]].read() if name in self._validity else None

@@ -24,7 +24,13 @@ class EpisodeLoader:
     A copy of the loader is sent to each loader process. So keep paths in it rather than open files,
     and use NumPy rather than TensorFlow. The class may live in a script or a notebook, and need not
     call `super().__init__()`.
+
+    Attributes:
+        cache_version: set this in a class with its own `load` or `format`, to let later runs reuse its
+            results. Change it whenever that code changes. An own `load` also needs `list_files`.
     """
+
+    cache_version: str | int | None = None
 
     def list_episodes(self) -> Iterable[str]:
         """The keys of all episodes: distinct strings, the same in every run."""
@@ -84,6 +90,28 @@ def has_built_in_load(loader: EpisodeLoader) -> bool:
     )
 
 
+def is_repeatable(loader: EpisodeLoader) -> bool:
+    """Whether `load` is known to give the same values for as long as its files stay the same."""
+    return has_built_in_load(loader) or is_versioned(loader)
+
+
+def is_versioned(loader: EpisodeLoader) -> bool:
+    """Whether the code of `load` and `format` is built in, or has a `cache_version` that covers it."""
+    return all(map(_is_versioned, inner_loaders(loader)))
+
+
+def _is_versioned(loader: EpisodeLoader) -> bool:
+    if not (has_built_in_load(loader) or overrides(loader, "list_files")):
+        return False
+    for own in (loader, *type(loader).__mro__):  # a parent's version says nothing of a subclass's code
+        if vars(own).get("cache_version") is not None:
+            return True
+        is_users = own is loader or not own.__module__.startswith("streamtrain.")
+        if is_users and vars(own).keys() & {"load", "format"}:
+            return False
+    return True
+
+
 def overrides(loader: EpisodeLoader, method: str) -> bool:
     """Whether the loader has its own version of one of `EpisodeLoader`'s methods."""
     default = getattr(EpisodeLoader, method)
@@ -92,7 +120,7 @@ def overrides(loader: EpisodeLoader, method: str) -> bool:
     )
 
 
-_INITIAL = "_initial_attributes"
+INITIAL = "_initial_attributes"
 
 
 def remember_attributes(loader: EpisodeLoader) -> None:
@@ -103,13 +131,13 @@ def remember_attributes(loader: EpisodeLoader) -> None:
         for name, value in attributes.items()
         if value is None or (isinstance(value, dict | list | set) and not value)
     }
-    attributes.setdefault(_INITIAL, (set(attributes), empty))
+    attributes.setdefault(INITIAL, (set(attributes), empty))
 
 
 def picklable_attributes(loader: EpisodeLoader, can_pickle: Callable[[object], bool]) -> dict[str, Any]:
     """A loader's attributes, without the files and connections that `load` has opened in this process."""
     attributes = dict(vars(loader))
-    known, empty = attributes.pop(_INITIAL, (set(attributes), {}))
+    known, empty = attributes.pop(INITIAL, (set(attributes), {}))
     for name, value in list(attributes.items()):
         if name in empty and not can_pickle(value):
             attributes[name] = empty[name]

@@ -1,19 +1,31 @@
 """`Reader`: opens the numeric fields of an episode and checks them against the dataset's spec."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from streamtrain.data.episode import Columns, as_episode_error, check_against, open_episode
+from streamtrain.data.episode import (
+    Columns,
+    as_episode_error,
+    check_against,
+    columns_of,
+    flattened,
+    formatted,
+    open_episode,
+)
 from streamtrain.data.fields import Spec
 from streamtrain.data.limits import check_size
 from streamtrain.data.loader import EpisodeLoader, overrides
+from streamtrain.data.shrinking import Shrinker
 from streamtrain.errors import StreamtrainError
 
 
 class Reader:
     """Opens episodes as unread columns that all match `spec`."""
+
+    shrinker = Shrinker({})
 
     def __init__(self, loader: EpisodeLoader, spec: Spec) -> None:
         self.loader = loader
@@ -33,11 +45,39 @@ class Reader:
         """Whether the result of `open` depends on its `rng`."""
         return overrides(self.loader, "augment")
 
+    def with_shrinker(self, shrinker: Shrinker) -> Self:
+        """A copy that gives the shrinker's fields shrunk, and no others."""
+        reader = copy.copy(self)
+        reader.shrinker = shrinker
+        results = {name: it.source for name, it in self.shrinker.shrinkings.items()}
+        results |= {name: it.result for name, it in shrinker.shrinkings.items()}
+        reader.spec = {name: results.get(self.source_of(name), field) for name, field in self.spec.items()}
+        return reader
+
+    def source_of(self, name: str) -> str:
+        """The field whose frames a column holds."""
+        return name
+
+    def entries(self, key: str, may_augment: bool) -> Mapping[str, Any]:
+        """Load and format an episode. Its frames are shrunk, unless `augment` has yet to see them."""
+        entries, shrinker = formatted(self.loader, key), self.shrinker
+        if not shrinker.shrinkings or (may_augment and overrides(self.loader, "augment")):
+            return entries
+        return dict(flattened(entries)) | {
+            name: shrinker.cached(key, name, shrinker.shrunk(name, source))
+            for name, source in columns_of(entries, list(shrinker.shrinkings)).items()
+        }
+
     def open(
         self, key: str, rng: np.random.Generator | None = None, entries: Mapping[str, Any] | None = None
     ) -> Columns:
         """Open an episode, augmented if `rng` is given. Callers wrap exceptions with `episode.blame`."""
-        columns = self._derive(open_episode(self.loader, key, self.fields, rng, entries), key, rng)
+        entries = self.entries(key, rng is not None) if entries is None else entries
+        columns = open_episode(self.loader, key, self.fields, rng, entries)
+        for name, shrinking in self.shrinker.shrinkings.items():
+            if columns[name].shape[1:] != shrinking.result.shape:
+                columns[name] = self.shrinker.shrunk(name, columns[name])
+        columns = self._derive(columns, key, rng)
         check_against(columns, self.spec)
         return columns
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streamtrain.data.columns import Column
-from streamtrain.data.episode import columns_of, formatted, length_of
+from streamtrain.data.episode import columns_of, length_of, tracked
 from streamtrain.data.fields import FieldSpec, image_layout
 from streamtrain.data.health.checker import Checker, Observations
 from streamtrain.data.reader import Reader
+from streamtrain.data.shrinking import Shrinker
 from streamtrain.data.statistics import Moments, Statistics, merge_into
 from streamtrain.errors import StreamtrainError
-from streamtrain.storage.versions import Stamp, note_file, recording
+from streamtrain.storage.versions import Stamp, Stamps, recording
 
 _BLOCK_VALUES = 1 << 20  # values read at a time, so that an episode may be larger than memory
-_MOST_FILES = 32  # watched for changes, of an episode with a file for each step
 
 
 @dataclass(frozen=True)
@@ -26,26 +26,66 @@ class Summary:
     statistics: Statistics  # per element; for images per channel, and none for uint8 images
     held_bytes: int = 0  # memory taken by the result of `load` and `format`, including unused fields
     observations: Observations | None = None
-    files: Sequence[tuple[str, Stamp]] = ()  # those that were read, or some if they are many
+    files: Sequence[tuple[str, Stamp]] = ()  # those that were read
 
 
-def summarize(reader: Reader, key: str, checker: Checker | None = None) -> Summary:
+def summarize(
+    reader: Reader, key: str, checker: Checker | None = None, shrinker: Shrinker | None = None
+) -> Summary:
     """Read an episode in blocks, reject NaN and infinity, and let `checker` look at it.
 
     uint8 images need no statistics and are slow to decode, so only three of their frames are in the digest.
+    With a `shrinker`, all frames are decoded for it to store, and the others are taken as they pass.
     """
     with recording() as stamps:
-        for path in reader.loader.list_files(key):
-            note_file(path)
-        summary = _summary(reader, key, checker)
-    return replace(summary, files=list(stamps.items())[:: len(stamps) // _MOST_FILES + 1])
+        summary = _summary(reader, key, checker, shrinker, stamps)
+    return replace(summary, files=list(stamps.items()))
 
 
-def _summary(reader: Reader, key: str, checker: Checker | None) -> Summary:
-    entries = formatted(reader.loader, key)
+def store_frames(shrinker: Shrinker, reader: Reader, key: str) -> int:
+    """Let the shrinker store an episode's frames, and return the episode's length."""
+    with recording() as stamps:
+        entries = tracked(reader.loader, key)
+        length = length_of(reader.open(key, None, entries))
+        if shrinker.shrinkings:
+            shrinker.store(key, columns_of(entries, reader.fields), stamps)
+    return length
+
+
+class _DigestedFrames(Column):
+    """A camera's column that keeps the frames for the digest when they are read, to save a seek for each."""
+
+    def __init__(self, source: Column) -> None:
+        self.source, self.shape, self.dtype = source, source.shape, source.dtype
+        self.is_plain = source.is_plain
+        self._kept: dict[int, np.ndarray] = {}
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        if len(out) == 1 and start in self._kept:
+            out[0] = self._kept[start]
+            return
+        self.source.read_into(out, start)
+        for step in _digested_steps(self):
+            if start <= step < start + len(out):
+                self._kept[step] = out[step - start].copy()
+
+
+def _digested_steps(column: Column) -> list[int]:
+    return sorted({0, column.shape[0] // 2, column.shape[0] - 1})
+
+
+def _summary(
+    reader: Reader, key: str, checker: Checker | None, shrinker: Shrinker | None, stamps: Stamps
+) -> Summary:
+    entries = tracked(reader.loader, key)
     held_bytes = _held_bytes(entries)
-    if checker:
-        entries = {**entries, **checker.watch(columns_of(entries, reader.fields))}
+    cameras = list(shrinker.shrinkings) if shrinker else []
+    if checker or cameras:
+        own = columns_of(entries, reader.fields)
+        own |= {name: _DigestedFrames(own[name]) for name in cameras}
+        entries = {**entries, **(own := checker.watch(own) if checker else own)}
+        if shrinker:
+            shrinker.store(key, own, stamps)
     columns = reader.open(key, None, entries)
     digest = hashlib.blake2b(digest_size=8)
     statistics: Statistics = {}
@@ -53,7 +93,7 @@ def _summary(reader: Reader, key: str, checker: Checker | None) -> Summary:
         field = reader.spec[name]
         layout = image_layout(name, field)
         if layout and field.dtype == np.uint8 and not reader.is_label(name):
-            for step in sorted({0, column.shape[0] // 2, column.shape[0] - 1}):
+            for step in _digested_steps(column):
                 digest.update(column.read(step, step + 1).data)
             continue
         counted = reader.counted_rows(name, columns)

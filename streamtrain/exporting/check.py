@@ -47,6 +47,7 @@ class Check:
         found = parity.raw_outputs(self._model, self._signature, list(distinct.values()))
         return [found[list(distinct).index(id(sequence))] for sequence in self._sequences]
 
+    @parity.full_precision()
     def of_runner(self, folder: Path, exact: bool = True) -> dict[str, Any]:
         """Check an export through its own runner.py. Unless `exact`, only measure the error."""
         try:
@@ -60,6 +61,7 @@ class Check:
             raise StreamtrainError(f"the export fails in its runtime: {str(error).strip()[:600]}") from error
         return self._report(played, exact)
 
+    @parity.full_precision()
     def of_h5(self, folder: Path, twin_file: str, code: Mapping[str, Any]) -> dict[str, Any]:
         played = list(map(player_of(load_model(folder / twin_file, **code)), self._sequences))
         stored = load_model(folder / SEQUENCE_MODEL, **code)

@@ -54,6 +54,7 @@ class FileLoader(EpisodeLoader):
     """
 
     format_name: ClassVar[str] = "custom"
+    _listing: ClassVar[str] = ""  # an attribute that only lists the episodes, and shapes no frame
 
     def __init__(self, path: Location, **options: Any) -> None:
         self.path = existing(path)

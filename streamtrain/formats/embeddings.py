@@ -31,13 +31,21 @@ class Camera:
     shape: tuple[int, ...]
     layout: str
     size: tuple[int, int]
+    antialias: bool
 
 
 def cameras_in(record: Mapping[str, Any]) -> dict[str, Camera]:
     return {
-        name: Camera(tuple(camera["shape"]), camera["layout"], (camera["size"][0], camera["size"][1]))
-        for name, camera in record.items()
+        name: Camera(
+            tuple(it["shape"]), it["layout"], (it["size"][0], it["size"][1]), it.get("antialias", False)
+        )
+        for name, it in record.items()
     }
+
+
+def method_of(record: Mapping[str, Any]) -> tuple[str, dict[str, Camera]]:
+    """All that decides an image's features, from the record of embeddings."""
+    return record["encoder_digest"], cameras_in(record["cameras"])
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -109,7 +117,7 @@ def embeddings_behind(loader: EpisodeLoader) -> EmbeddingsLoader | None:
     """The `EmbeddingsLoader` inside `loader`, if any. Mixed sources must share the encoder and cameras."""
     found = [leaf for leaf in inner_loaders(loader) if isinstance(leaf, EmbeddingsLoader)]
     for other in found[1:]:
-        if any(other.record[part] != found[0].record[part] for part in ("encoder_digest", "cameras")):
+        if method_of(other.record) != method_of(found[0].record):
             raise StreamtrainError(
                 f"{found[0].path} and {other.path} differ in their encoder or their cameras"
             )

@@ -1,17 +1,20 @@
 """Faster implementations of built-in Keras layers, used while tracing. The model itself does not change."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from streamtrain.models.compat import all_layers, overriding
+from streamtrain.models.compat import all_layers, overriding, taking_any_shape
 from streamtrain.models.fused_rnn import recur
 from streamtrain.models.interception import intercepting, layers_of
-from streamtrain.models.layers.core import fold, unfold
+from streamtrain.models.layers.core import PerStep, fold, unfold
+from streamtrain.models.layers.pretrained import Pretrained
 
 _HEAVY = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
 _KINDS = {keras.layers.LSTM: "lstm", keras.layers.GRU: "gru"}
@@ -22,13 +25,41 @@ def accelerated(model: keras.Model, precision: str, chunk: int) -> Iterator[None
     """Use the faster layers within the block. `chunk` is passed to `recur`. On a GPU, RNNs keep cuDNN."""
     layers = all_layers(model)
     with ExitStack() as stack:
+        stack.enter_context(taking_any_shape(model))
         if precision != "float32":
             stack.enter_context(_computing_in(precision, layers))
-        if not tf.config.get_visible_devices("GPU"):
+        if tf.config.get_visible_devices("GPU"):
+            encoders = [layer.layer for layer in layers if type(layer) is PerStep]
+            stack.enter_context(intercepting(filter(_can_pad, encoders), _with_rounded_rows))
+        else:
             dense = [layer for layer in layers if type(layer) is keras.layers.Dense]
             stack.enter_context(intercepting(filter(_can_fuse, layers), partial(_recurrent, chunk)))
             stack.enter_context(intercepting(dense, _dense))
         yield
+
+
+@cache
+def prepare_xla() -> None:
+    """Make XLA multiply matrices with Eigen. Its newer CPU library is slower for the sizes in a policy.
+
+    XLA reads its flags once, and aborts on one that it does not know. So this is done only for the version
+    that it was measured on, and the variable is not left for other programs to find.
+    """
+    if tf.__version__.startswith("2.22.") and "XLA_FLAGS" not in os.environ:
+        os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
+        try:
+            with tf.device("CPU"):
+                tf.function(tf.negative, jit_compile=True, autograph=False)(tf.ones(1))
+        finally:
+            del os.environ["XLA_FLAGS"]
+
+
+def cheaper_noise() -> AbstractContextManager[None]:
+    """Within the block, random layers use Threefry. Only XLA has it, and XLA's Philox is slow on a CPU."""
+    names = ("stateless_normal", "stateless_uniform")
+    return overriding(
+        [tf.random], lambda it: {name: partial(getattr(it, name), alg="threefry") for name in names}
+    )
 
 
 def padding_single_images(model: keras.Model) -> AbstractContextManager[None]:
@@ -36,12 +67,7 @@ def padding_single_images(model: keras.Model) -> AbstractContextManager[None]:
 
     With AVX2, oneDNN has only its reference code for a batch of one, which is about fifty times slower.
     """
-    convolving = [
-        layer
-        for layer in layers_of(model, keras.layers.TimeDistributed)
-        if any(len(weight.shape) >= 4 for weight in layer.weights)
-    ]
-    return intercepting(convolving, _padded_to_two)
+    return intercepting(filter(_convolves, layers_of(model, keras.layers.TimeDistributed)), _padded_to_two)
 
 
 def _padded_to_two(
@@ -51,6 +77,33 @@ def _padded_to_two(
     padded = tf.concat([inputs, inputs[: tf.maximum(2 - rows, 0)]], axis=0)
     outputs = call(padded, *args, **kwargs)[:rows]
     return tf.ensure_shape(outputs, [*inputs.shape[:2], *outputs.shape[2:]])
+
+
+def _can_pad(encoder: keras.Layer) -> bool:
+    """Whether an encoder convolves, and is known to treat each row by itself."""
+    parts = [encoder] if isinstance(encoder, Pretrained) else all_layers(encoder)
+    is_known = all(type(it).__module__.startswith(("keras.", "streamtrain.")) for it in parts)
+    mixes = any(isinstance(it, keras.layers.BatchNormalization) or it.activity_regularizer for it in parts)
+    return is_known and not mixes and _convolves(encoder)
+
+
+def _convolves(layer: keras.Layer) -> bool:
+    return any(len(weight.shape) >= 4 for weight in layer.weights)
+
+
+def rounded_rows(count: Any) -> Any:
+    """The next of eight sizes in each doubling, which is at most an eighth more."""
+    step = 2 ** tf.reduce_sum(tf.cast(count > 2 ** np.arange(4, 31, dtype=np.int32), tf.int32))
+    return -(-count // step) * step
+
+
+def _with_rounded_rows(
+    layer: keras.Layer, call: Callable[..., Any], rows: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """cuDNN times its algorithms again for each new shape, and the number of real steps varies by batch."""
+    count = tf.shape(rows)[0]
+    padded = tf.pad(rows, [[0, rounded_rows(count) - count]] + [[0, 0]] * (len(rows.shape) - 1))
+    return call(tf.ensure_shape(padded, [None, *rows.shape[1:]]), *args, **kwargs)[:count]
 
 
 def _can_fuse(layer: keras.Layer) -> bool:

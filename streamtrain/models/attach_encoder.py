@@ -11,7 +11,8 @@ import tensorflow as tf
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.formats.embeddings import Camera
 from streamtrain.models.binding import call_model, raw_inputs
-from streamtrain.models.layers.core import PerStep, Picture
+from streamtrain.models.layers.core import PerStep
+from streamtrain.models.layers.picture import Picture
 from streamtrain.models.layers.pretrained import Pretrained
 from streamtrain.models.saving import load_model, save_model
 from streamtrain.runtime.policy import Arrays
@@ -30,7 +31,7 @@ def _stored_encoder(path: Path) -> PerStep:
 
 def _features(frames: Any, camera: Camera, encoder: PerStep) -> Any:
     """Encode `[B, T, ...]` images. `embed` and the deployed policy share this, so they cannot disagree."""
-    return encoder(Picture(camera.layout, camera.size)(frames))
+    return encoder(Picture(camera.layout, camera.size, antialias=camera.antialias)(frames))
 
 
 def encoding_function(cameras: Mapping[str, Camera], encoder_file: Path) -> Callable[[Arrays], Arrays]:

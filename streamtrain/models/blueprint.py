@@ -9,6 +9,7 @@ import numpy as np
 
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.fields import FieldSpec, image_layout, is_colour, shrunk
+from streamtrain.data.shrinking import is_mask
 from streamtrain.data.statistics import Moments
 from streamtrain.data.task import Task, method_for, warn_of_constant_columns
 from streamtrain.errors import StreamtrainError
@@ -16,7 +17,8 @@ from streamtrain.models import scaling
 from streamtrain.models.heads.base import HeadBuilder, head_class
 from streamtrain.models.heads.decoded import build_decoded
 from streamtrain.models.layers.augmentation import Augment
-from streamtrain.models.layers.core import Ids, Normalize, PerStep, Picture, StepShape
+from streamtrain.models.layers.core import Ids, Normalize, PerStep, StepShape
+from streamtrain.models.layers.picture import ColourContrast, Picture
 from streamtrain.models.layers.pretrained import load_encoder
 from streamtrain.models.layers.state import Rotations, Whiten
 from streamtrain.settings.definitions import Settings
@@ -118,7 +120,9 @@ class Blueprint:
 
     def _resized(self, name: str, field: FieldSpec, layout: str) -> Any:
         size = shrunk(field, layout, self.settings.image_size)
-        layer = Picture(layout, size, "mask" in name.lower(), name=self.layer_name(f"{name}_resize"))
+        layer = Picture(
+            layout, size, is_mask(name), self.settings.antialias, name=self.layer_name(f"{name}_resize")
+        )
         return layer(self._input(name, field, "float32"))
 
     def _augment(self) -> None:
@@ -154,11 +158,28 @@ class Blueprint:
 
     def _normalized(self, name: str, frames: Any) -> Any:
         layer_name = self.layer_name(f"{name}_normalize")
+        if (
+            self.settings.color_contrast
+            and self._method(name) != "none"
+            and (white := self._white(name, frames))
+        ):
+            return ColourContrast(white, name=layer_name)(frames)
         if (moments := self._task.statistics.get(name)) is not None:
             return scaling.normalizer(moments, self._method(name), layer_name, "float32")(frames)
         if self._method(name) == "none":
             return frames
         return Normalize((), name=layer_name).set_statistics(mean=127.5, gain=1 / 127.5, limit=1.0)(frames)
+
+    def _white(self, name: str, frames: Any) -> float | None:
+        """The value of a white pixel, if the field holds colours: as uint8, or as floats up to 1 or 255."""
+        moments = self._task.statistics.get(name)
+        if frames.shape[-1] != 3 or is_mask(name):
+            return None
+        if moments is None:
+            return 255.0
+        is_colours = self._task.inputs[name].dtype.kind == "f" and "depth" not in name.lower()
+        fitting = (it for it in (1.0, 255.0) if it / 8 < moments.high.max() <= it and moments.low.min() >= 0)
+        return next(fitting, None) if is_colours else None
 
 
 def whitening(blueprint: Blueprint) -> tuple[list[str], Whiten] | None:

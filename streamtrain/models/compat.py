@@ -5,8 +5,9 @@ names are checked at import, and tests/models/test_compat.py shows that each sti
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pkgutil import resolve_name
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -17,16 +18,19 @@ from streamtrain.errors import StreamtrainError
 _TESTED_VERSIONS = "Keras 3.15 and 3.16 on TensorFlow 2.22"
 _CONSTANTS = "tensorflow.python.framework.convert_to_constants"
 _CONTEXT = "tensorflow.python.eager.context"
+_FUNCTIONS = "tensorflow.python.eager.polymorphic_function.concrete_function"
 _SLURM = "tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver"
 
 # By owner: a module or class, or one of the sample objects that `check_names` makes.
 PRIVATE_NAMES = {
-    "layer": ("_flatten_layers", "_layers", "_seed_generators", "_inbound_nodes"),
+    "layer": ("_flatten_layers", "_layers", "_seed_generators", "_inbound_nodes", "_outbound_nodes"),
     "tensor": ("_keras_history",),
     "context": ("_context_handle",),
+    "names that Adam uses": ("_momentums", "_velocities"),
     "keras:Variable": ("_initialize",),
-    "keras:Optimizer": ("_all_reduce_sum_gradients",),
+    "keras:Optimizer": ("_all_reduce_sum_gradients", "_get_variable_index"),
     "keras:callbacks.EarlyStopping": ("_set_monitor_op",),
+    f"{_FUNCTIONS}:ConcreteFunction": ("_call_flat",),
     _CONSTANTS: ("convert_variables_to_constants_v2",),
     _SLURM: ("expand_hostlist", "expand_tasks_per_node"),
 }
@@ -39,6 +43,9 @@ def check_names() -> None:
         "layer": lambda: layer,
         "tensor": lambda: layer(keras.KerasTensor((1,), name="sample")),
         "context": lambda: resolve_name(_CONTEXT).context(),
+        "names that Adam uses": lambda: SimpleNamespace(  # building one would create tensors
+            **dict.fromkeys(keras.optimizers.Adam.update_step.__code__.co_names)
+        ),
     }
     for owner, names in PRIVATE_NAMES.items():
         try:
@@ -96,6 +103,17 @@ def producer(tensor: keras.KerasTensor) -> tuple[keras.Operation, int, list[kera
     return operation, call, operation._inbound_nodes[call].input_tensors
 
 
+def consumers(tensor: keras.KerasTensor) -> list[keras.Operation]:
+    """The operations that were called on a model's symbolic input."""
+    return [node.operation for node in producer(tensor)[0]._outbound_nodes]
+
+
+def taking_any_shape(model: keras.Layer) -> AbstractContextManager[None]:
+    """Within the block, functional models do not check their inputs' shapes, so frames may come shrunk."""
+    functional = [layer for layer in all_layers(model) if isinstance(layer, keras.Function)]
+    return overriding(functional, lambda _: {"_manual_input_spec": None})
+
+
 def recreate_variables(model: keras.Model) -> None:
     """Give each variable a new `tf.Variable` of the same value, under the current distribution strategy."""
     for variable in model.variables:
@@ -108,6 +126,18 @@ def recreate_variables(model: keras.Model) -> None:
 def skip_gradient_reduction(optimizer: keras.Optimizer) -> None:
     """Stop the optimiser from summing gradients across devices, for a caller that has summed them."""
     vars(optimizer)["_all_reduce_sum_gradients"] = list
+
+
+def adam_moments(optimizer: keras.optimizers.Adam, variable: keras.Variable) -> tuple[Any, Any]:
+    """The running means of a variable's gradient and of its square."""
+    index = optimizer._get_variable_index(variable)
+    return optimizer._momentums[index], optimizer._velocities[index]
+
+
+def without_checks(function: Any) -> Callable[..., Any]:
+    """Call a concrete function without matching tensors to its signature, which takes a millisecond."""
+    captured = function.captured_inputs
+    return lambda *arguments: function._call_flat(tf.nest.flatten(arguments), captured)
 
 
 def set_monitor_op(callback: keras.callbacks.Callback) -> None:

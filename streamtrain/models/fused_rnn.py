@@ -5,7 +5,7 @@ gradients are single large products. Sequences here are `[T, B, ...]`.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import tensorflow as tf
@@ -23,18 +23,24 @@ def recur(kind: str, sequences: Any, weights: Tensors, chunk: int) -> Any:
         chunk: the number of steps that XLA compiles as one loop, or 0 for no XLA. It is fixed, so that a new
             sequence length causes no new compilation.
     """
+    if not chunk:
+        return _layer(kind, sequences, weights, chunk)
+    rows, steps = tf.shape(sequences)[0], tf.shape(sequences)[1]
+    padded = tf.pad(sequences, [[0, rows % 2], [0, -steps % chunk], [0, 0]])
+    # A compiled loop uses one core, so the two halves of the batch run side by side.
+    return tf.concat([_layer(kind, half, weights, chunk) for half in tf.split(padded, 2)], 0)[:rows, :steps]
+
+
+def _layer(kind: str, sequences: Any, weights: Tensors, chunk: int) -> Any:
     kernel, recurrent, bias = weights
-    batch, steps = tf.shape(sequences)[0], tf.shape(sequences)[1]
-    inputs = tf.transpose(sequences, [1, 0, 2])
-    if chunk:
-        inputs = tf.pad(inputs, [[0, -steps % chunk], [0, 0], [0, 0]])
+    batch, inputs = tf.shape(sequences)[0], tf.transpose(sequences, [1, 0, 2])
     projected = tf.nn.bias_add(tf.matmul(_flat(inputs), kernel), bias if kind == "lstm" else bias[0])
     projected = tf.reshape(projected, [-1, batch, kernel.shape[1]])
     if kind == "lstm":
         hidden = tf.custom_gradient(lambda *tensors: _lstm(chunk, *tensors))(projected, recurrent)
     else:
         hidden = tf.custom_gradient(lambda *tensors: _gru(chunk, *tensors))(projected, recurrent, bias[1])
-    return tf.transpose(hidden[:steps], [1, 0, 2])
+    return tf.transpose(hidden, [1, 0, 2])
 
 
 def _lstm(chunk: int, projected: Any, kernel: Any) -> tuple[Any, Callable[[Any], Any]]:
@@ -135,17 +141,21 @@ def _scan(
     backwards: bool = False,
 ) -> Tensors:
     """Run `cell` over time and stack its `outputs` results, in compiled chunks unless `chunk` is 0."""
+    if not chunk:
+        return _loop(partial(cell, weights), carry, inputs, outputs, backwards)[1]
+    batch = tf.shape(inputs[0])[1]
+    chunks = [tf.reshape(part, [-1, chunk, batch, part.shape[-1]]) for part in inputs]
+    compiled = partial(_compiled_loop(cell, outputs, backwards), weights)
+    _, results = _loop(compiled, carry, chunks, outputs, backwards)
+    return [tf.reshape(part, [-1, batch, part.shape[-1]]) for part in results]
 
+
+@cache
+def _compiled_loop(cell: Cell, outputs: int, backwards: bool) -> Cell:
     def run(weights: Tensors, carry: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
         return _loop(partial(cell, weights), carry, inputs, outputs, backwards)
 
-    if not chunk:
-        return run(weights, carry, inputs)[1]
-    batch = tf.shape(inputs[0])[1]
-    chunks = [tf.reshape(part, [-1, chunk, batch, part.shape[-1]]) for part in inputs]
-    compiled = partial(tf.function(run, jit_compile=True, autograph=False), weights)
-    _, results = _loop(compiled, carry, chunks, outputs, backwards)
-    return [tf.reshape(part, [-1, batch, part.shape[-1]]) for part in results]
+    return tf.function(run, jit_compile=True, autograph=False)
 
 
 def _loop(

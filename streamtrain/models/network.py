@@ -14,6 +14,7 @@ from streamtrain.models.layers.state import StateDropout
 _MEMORIES = {"lstm": layers.LSTM, "gru": layers.GRU}
 _LAST_MAP_SIDE = 6  # a camera's feature map is halved until its longer side is at most this
 _FIRST_MAP_SIDE = 22  # roughly, for keypoints
+_RESIDUAL_BLOCKS, _RESIDUAL_VARIANCE = 2, 0.2  # each starts by changing its input only a little
 _KEYPOINTS = 32
 _KEYPOINT_GAIN = 3.0  # so that positions vary about as much as normalised vectors do
 
@@ -83,9 +84,11 @@ def _with_history(blueprint: Blueprint, name: str, parts: list[Any]) -> Any:
 def _camera(blueprint: Blueprint, names: list[str]) -> Any:
     name, settings = names[0], blueprint.settings
     frames = _with_history(blueprint, name, [blueprint.pictures[each] for each in names])
-    encoding = _keypoint_layers if settings.pooling == "keypoints" else _flattening_layers
-    stack = [keras.Input(frames.shape[2:]), *encoding(max(frames.shape[2:4]))]
-    encoder = keras.Sequential(stack, name=blueprint.layer_name(f"{name}_cnn"))
+    frame, layer_name = keras.Input(frames.shape[2:]), blueprint.layer_name(f"{name}_cnn")
+    if settings.pooling == "keypoints":
+        encoder = keras.Model(frame, _keypoints(frame), name=layer_name)
+    else:
+        encoder = keras.Sequential([frame, *_flattening_layers(max(frames.shape[2:4]))], name=layer_name)
     return PerStep(encoder, name=blueprint.layer_name(f"{name}_encoder"))(frames)
 
 
@@ -104,16 +107,15 @@ def _flattening_layers(side: int) -> list[keras.Layer]:
     ]
 
 
-def _keypoint_layers(side: int) -> list[keras.Layer]:
+def _keypoints(frames: Any) -> Any:
     """An encoder that gives positions, which is what manipulation needs and few demonstrations can teach."""
-    patch = max(1, round(side / _FIRST_MAP_SIDE))
+    patch = max(1, round(max(frames.shape[1:3]) / _FIRST_MAP_SIDE))
     relu = {"padding": "same", "activation": "relu", "kernel_initializer": "he_normal"}
-    return [
-        layers.Conv2D(32, patch, strides=patch, **relu),
-        layers.Conv2D(32, 3, **relu),
-        layers.Conv2D(48, 3, strides=2, **relu),
-        layers.Conv2D(48, 3, **relu),
-        layers.Conv2D(_KEYPOINTS, 1, kernel_initializer="he_normal"),
-        Keypoints(),
-        layers.Rescaling(_KEYPOINT_GAIN),
-    ]
+    maps = layers.Conv2D(32, patch, strides=patch, **relu)(frames)
+    maps = layers.Conv2D(48, 3, strides=2, **relu)(maps)
+    for _ in range(_RESIDUAL_BLOCKS):
+        small = keras.initializers.VarianceScaling(_RESIDUAL_VARIANCE)
+        change = layers.Conv2D(48, 3, padding="same", kernel_initializer=small)(maps)
+        maps = layers.ReLU()(layers.Add()([maps, change]))
+    maps = layers.Conv2D(_KEYPOINTS, 1, kernel_initializer="he_normal")(maps)
+    return layers.Rescaling(_KEYPOINT_GAIN)(Keypoints()(maps))

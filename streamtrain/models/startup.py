@@ -46,6 +46,9 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+# By default TensorFlow takes nearly all of a GPU's memory. It reads this when it first uses the GPU.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
 if "tensorflow" not in sys.modules:
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

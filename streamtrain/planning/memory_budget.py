@@ -52,11 +52,13 @@ def divide_budget(
     samplers: Sequence[Sampler],
     watch: RamWatch,
     workers: int,
-    default_network: bool,
+    activations_in_ram: bool,
 ) -> MemoryBudget:
     """Divide the RAM that is left after the program and one update. Reject a batch that cannot fit at all.
 
-    The activations of a user's own model are unknown, so only the RAM watch guards against those.
+    Args:
+        activations_in_ram: False on a GPU, and for a user's own model, whose activations are unknown. Only
+            the RAM watch guards against those.
     """
     reader = splits[0].reader
     length, key = max(
@@ -64,7 +66,7 @@ def divide_budget(
     )
     steps = max(sampler.max_rows * (sampler.longest or 0) for sampler in samplers)
     batch = steps * reader.step_bytes
-    needed = 2 * batch + (steps * working_bytes(reader, settings) if default_network else 0)
+    needed = 2 * batch + (steps * working_bytes(reader, settings) if activations_in_ram else 0)
     used = watch.measure().used + _COMPILATION_BYTES
     room = watch.budget - used
     budget = f"the memory budget of {format_bytes(watch.budget)}"

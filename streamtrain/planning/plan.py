@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,7 +36,7 @@ from streamtrain.stream.scan import map_episodes
 
 _LARGEST_WHOLE_BATCH_BYTES = 2 << 30  # with activations; above this, images are trained on in windows
 _DEFAULT_WINDOW = 32
-_LEAST_STEPS_TO_COMPILE = 20_000
+_LEAST_STEPS_TO_COMPILE, _LEAST_STEPS_TO_COMPILE_ALL = 20_000, 5000
 _CHUNKS, _DEFAULT_CHUNK = range(8, 26), 10
 _SAMPLE_STEPS, _SAMPLE_BYTES = 48, 16 << 20
 
@@ -69,6 +69,10 @@ class Plan:
         """The loader of the embeddings, if any input is an encoder's features."""
         return embeddings_behind(self.train.reader.loader) if self.task.embedded else None
 
+    def shrinking(self, names: Collection[str]) -> "Plan":
+        """A copy whose loaders shrink the frames of these fields, as far as the scan has prepared that."""
+        return replace(self, train=self.train.shrinking(names), validation=self.validation.shrinking(names))
+
     def recurrent_chunk(self) -> int:
         """The number of recurrent steps that XLA compiles at a time; 0 if that costs more than it saves.
 
@@ -82,6 +86,22 @@ class Plan:
             if self.settings.window
             else _DEFAULT_CHUNK
         )
+
+    def fixed_shape(self) -> tuple[int, int] | None:
+        """The rows and the window of a batch, if XLA should compile the default network's whole update.
+
+        XLA is slower than TensorFlow's own kernels for convolutions and recurrent layers, and compiling takes
+        seconds. As for `recurrent_chunk`, the choice does not depend on the run's length.
+        """
+        settings, reader = self.settings, self.train.reader
+        is_dense = settings.memory == "none" and not any(
+            image_layout(*it) for it in reader.source_spec.items()
+        )
+        is_large = sum(self.train.scan.lengths) >= _LEAST_STEPS_TO_COMPILE_ALL
+        if not (settings.compile and settings.window and is_dense and is_large):
+            return None
+        sampler = self.train.sampler(settings, shuffle=True)
+        return sampler.max_rows, min(settings.window, sampler.longest or 1)
 
     def layout(self) -> str:
         """A digest of all that decides which steps batch k holds."""
@@ -107,9 +127,12 @@ def make_plan(
     display: Display,
     known: Mapping[str, Summary],
     whole: Dataset | None = None,
+    shrinks: bool = False,
 ) -> Plan:
     """Scan the episodes in the pool, as `scan_splits` does, and make the task."""
-    train, validation, problems = scan_splits(pool, spec, episodes, fields, settings, display, known, whole)
+    train, validation, problems = scan_splits(
+        pool, spec, episodes, fields, settings, display, known, whole, shrinks
+    )
     if not train.scan.keys:
         raise StreamtrainError("every training episode is unusable")
     if not validation.scan.keys and settings.val_fraction != 0:

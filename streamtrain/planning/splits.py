@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.defaults import VALIDATION_NAMES
 from streamtrain.data.examples import ExampleReader
+from streamtrain.data.reader import Reader
+from streamtrain.data.shrinking import Shrinker
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.blend import source_labels, source_of
 from streamtrain.planning.exclusions import without
@@ -144,6 +146,11 @@ class Split:
     error_policy: ErrorPolicy
     asked: list[str]  # all keys, including those of unusable episodes
     scan: DatasetScan
+    shrinker: Shrinker = Reader.shrinker  # of the cameras that the model may let the loaders shrink
+
+    def shrinking(self, names: Collection[str]) -> "Split":
+        """A copy whose reader gives those of the named cameras shrunk."""
+        return replace(self, reader=self.reader.with_shrinker(self.shrinker.only(names)))
 
     def sampler(self, settings: Settings, shuffle: bool, rank: int = 0, ranks: int = 1) -> Sampler:
         """The sampler for worker `rank` of `ranks`. Without `shuffle` it gives each step exactly once."""

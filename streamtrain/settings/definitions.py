@@ -151,6 +151,11 @@ class Settings(Options):
 
     image_size: int = option(128, _IMAGES, "N", least=8, role=NETWORK, commands=TRAINING | {"embed"},
         help="shrink images to at most N pixels on their longer side")
+    antialias: bool = option(True, _IMAGES, role=NETWORK, legacy=False, commands=TRAINING | {"embed"},
+        help="shrink images by averaging over areas; --no-antialias samples them bilinearly, "
+        "and the loaders then neither shrink nor store them (default: antialias)")
+    color_contrast: bool = option(False, _IMAGES, role=NETWORK,
+        help="amplify each pixel's difference from its frame's mean colour, so that small objects stand out")
     pooling: str = option("flatten", _IMAGES, choices=("flatten", "keypoints"), role=NETWORK,
         help="how the default image encoder ends: in a dense layer on its whole map, or a spatial softmax")
     encoder: str | None = option(None, _IMAGES, "PRESET|FILE.keras",
@@ -284,6 +289,11 @@ class Settings(Options):
         help="train on all GPUs and the machines in TF_CONFIG (auto), on srun's tasks, or on one device")
     cpu_only: bool = option(False, _RESOURCES, role=PLACEMENT, commands=TRAINING,
         help="do not use any GPU")
+    compile: bool = option(True, _RESOURCES, legacy=False,
+        help="compile the whole update with XLA where that is faster: for windows, with neither cameras nor "
+        "recurrent layers (default: compile)")
+    deterministic: bool = option(False, _RESOURCES, commands=TRAINING,
+        help="use only deterministic GPU kernels, which are slower, so that runs and resumes repeat exactly")
     memory_limit: int | None = option(None, _RESOURCES, "SIZE", parse=parse_bytes, least=1,
         role=FREE, commands=TRAINING,
         help="RAM budget for all processes of the run, such as 2GiB (default: 80% of RAM)")
@@ -291,7 +301,8 @@ class Settings(Options):
         role=FREE, commands=TRAINING,
         help="RAM for prefetched batches (default: a part of the RAM budget)")
     cache: int | None = option(None, _RESOURCES, "SIZE", parse=parse_bytes, least=0, role=FREE,
-        help="size of the cache of decoded episodes; 0 for none (default: used where it helps)")
+        help="size of this run's cache of decoded episodes; 0 for none, and for nothing kept between runs "
+        "(default: used where it helps)")
     cache_dir: str | None = option(None, _RESOURCES, "DIR", role=FREE,
         help="keep the cache of decoded episodes in this folder instead of in RAM")
     load_timeout: float | None = option(None, _RESOURCES, "TIME", parse=parse_seconds, above=0,

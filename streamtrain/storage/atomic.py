@@ -116,6 +116,10 @@ def _remove_abandoned(path: Path) -> None:
                         shutil.rmtree(temporary, ignore_errors=True)
 
 
+def is_temporary(path: Path) -> bool:
+    return path.name.startswith(_TEMPORARY_PREFIX)
+
+
 def remove_temporary_files(folder: Path) -> None:
     """Delete the temporary files that killed processes left. No other process may be writing to `folder`."""
     for temporary in list(folder.rglob(f"{_TEMPORARY_PREFIX}*")):

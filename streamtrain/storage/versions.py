@@ -1,21 +1,26 @@
 """Recording which files were read, so that a cache can tell when its entries are stale."""
 
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from streamtrain.storage.remote import describe, is_url
+from streamtrain.storage.remote import describe, filesystem, is_url
 
 Stamp = tuple[int | str, ...] | None
 Stamps = dict[str, Stamp]
+
+LISTING = "/*"  # after a folder's path, in place of a file's
 
 _recording: ContextVar[Stamps | None] = ContextVar("recording", default=None)
 
 
 def stamp(path: str) -> Stamp:
-    """A value that changes whenever the file is modified, replaced or removed."""
+    """A value that changes whenever the file is modified, replaced or removed; see also `note_listing`."""
     try:
+        if path.endswith(LISTING):
+            return (zlib.crc32(repr(sorted(_file_names(path.removesuffix(LISTING)))).encode()),)
         if is_url(path):
             return describe(path)
         status = os.stat(path)
@@ -24,11 +29,35 @@ def stamp(path: str) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
+def shows_changes(found: Stamp) -> bool:
+    """False for a remote file whose server gives nothing but its size."""
+    return not found or found[-1] != ""
+
+
+def _file_names(folder: str) -> list[str]:
+    if is_url(folder):
+        return [it["name"] for it in filesystem(folder).ls(folder, detail=True) if it["type"] != "directory"]
+    with os.scandir(folder) as entries:
+        return [it.name for it in entries if not it.is_dir(follow_symlinks=False)]
+
+
 def note_file(path: str | os.PathLike[str]) -> None:
     """Record a file's stamp; call this before reading it. Outside a `recording()` block it does nothing."""
     stamps = _recording.get()
     if stamps is not None and (name := os.fspath(path)) not in stamps:
         stamps[name] = stamp(name)
+
+
+def note_listing(folder: str | os.PathLike[str]) -> None:
+    """Record which files a folder has. Its own stamp would also change with each new run folder in it."""
+    note_file(os.fspath(folder) + LISTING)
+
+
+def note_stamps(stamps: Stamps) -> None:
+    """Record files that were read earlier, for a result that is being reused."""
+    if (outer := _recording.get()) is not None:
+        for name, saved in stamps.items():
+            outer.setdefault(name, saved)
 
 
 @contextmanager
@@ -39,3 +68,4 @@ def recording() -> Iterator[Stamps]:
         yield stamps
     finally:
         _recording.reset(token)
+        note_stamps(stamps)

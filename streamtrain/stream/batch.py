@@ -1,6 +1,7 @@
 """The `Batch` class, and the layout of a batch's arrays in a slot."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +24,13 @@ class Batch(Mapping[str, np.ndarray]):
     """
 
     def __init__(
-        self, arrays: dict[str, np.ndarray], segments: Sequence[Segment], lengths: Sequence[int]
+        self,
+        arrays: dict[str, np.ndarray],
+        segments: Sequence[Segment],
+        lengths: Sequence[int],
+        staged: Any = None,
     ) -> None:
+        self._staged = staged
         self._arrays = arrays
         self._segments = segments
         self.mask = np.arange(next(iter(arrays.values())).shape[1]) < np.array(lengths)[:, None]
@@ -86,3 +92,8 @@ def aligned_copy(memory: np.ndarray) -> np.ndarray:
 
 def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
+
+
+def staged(batch: Batch) -> Any:
+    """What its `Feed`'s `stage` made of the batch, if that ran in time."""
+    return batch._staged

@@ -6,9 +6,11 @@ from typing import Self
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.reader import Reader
+from streamtrain.data.shrinking import shrinkings
 from streamtrain.errors import StreamtrainError, check_whole, unknown
 from streamtrain.stream.batch import Batch
 from streamtrain.stream.cache.episodes import make_cache
+from streamtrain.stream.cache.frames import make_shrinker
 from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.feed import Feed, default_buffer_bytes
 from streamtrain.stream.pool import Pool
@@ -39,6 +41,8 @@ class EpisodeStream:
         stride: steps between the starts of windows. Default: `window`, so that none overlap.
         burn_in: earlier steps to put before each window, which `batch.loss_mask` leaves out.
         pad: if false, an episode's last window starts earlier, so that it needs no padding.
+        image_size: shrink images to at most this many pixels on their longer side, as `fit` does. Unless
+            `cache_bytes` is 0, they are all decoded before the first batch, and kept on disk for later runs.
     """
 
     def __init__(
@@ -61,11 +65,13 @@ class EpisodeStream:
         stride: int | None = None,
         burn_in: int = 0,
         pad: bool = True,
+        image_size: int | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise StreamtrainError(f"EpisodeStream needs a Dataset or open_dataset(...), not {dataset!r}")
         _check_counts(1, batch_size=batch_size, window=window, buffer_bytes=buffer_bytes, stride=stride)
         _check_counts(0, epochs=epochs, workers=workers, seed=seed, cache_bytes=cache_bytes, burn_in=burn_in)
+        _check_counts(8, image_size=image_size)
         check_windows(window, stride, burn_in, pad)
         if on_error not in ("raise", "skip"):
             raise StreamtrainError(unknown("on_error", on_error, ("raise", "skip")))
@@ -77,9 +83,12 @@ class EpisodeStream:
             if not keys:
                 return
             reader = Reader(dataset.loader, find_spec(self._pool, dataset))
-            if window or by_length:
-                measured = episode_lengths(self._pool, reader, keys, self._error_policy)
+            cameras = shrinkings(reader.spec, image_size) if image_size else {}
+            shrinker = make_shrinker(reader.loader, cameras, cached=cache_bytes != 0)
+            if window or by_length or cameras:
+                measured = episode_lengths(self._pool, reader, keys, self._error_policy, shrinker)
                 keys, lengths = list(measured), list(measured.values())
+            reader = reader.with_shrinker(shrinker)
             sampler = Sampler(
                 keys,
                 batch_size,

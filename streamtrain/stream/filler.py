@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamtrain.data.episode import Columns, as_episode_error, length_of
+from streamtrain.data.fields import Spec
 from streamtrain.data.limits import check_size
 from streamtrain.data.reader import Reader
 from streamtrain.data.seeding import episode_generator
@@ -23,6 +24,13 @@ class BatchRequest(NamedTuple):
     slot: int
     segments: list[Segment]
     epoch: int
+
+    def arrays(self, slots: list[Slot], spec: Spec, steps: int) -> dict[str, np.ndarray]:
+        """The `[B, steps, ...]` arrays in this request's slot, to be filled."""
+        rows = len(self.segments)
+        return field_views(
+            slots[self.slot].view(batch_bytes(spec, rows, steps), to_fill=True), spec, rows, steps
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the segments as plain tuples, which is much faster than named ones."""
@@ -73,17 +81,17 @@ class BatchFiller:
         lengths = [length_of(columns) for columns in episodes]
         self._announce(request.segments[lengths.index(max(lengths))].key)
         check_size(f"its {max(lengths):,} steps", max(lengths) * self._reader.step_bytes)
-        arrays = self._arrays(request, max(lengths))
+        arrays = request.arrays(self._slots, self._reader.spec, max(lengths))
         for row, segment in enumerate(request.segments):
             self._announce(segment.key)
-            _copy(episodes[row], 0, lengths[row], arrays, row)
+            copy_steps(episodes[row], 0, lengths[row], arrays, row)
             episodes[row] = {}  # free each episode once it is copied, to limit peak memory
         return BatchShape(max(lengths), lengths)
 
     def _fill_windows(self, request: BatchRequest, steps: int) -> BatchShape:
         """Fill the rows episode by episode, so that each is loaded once and only one is open at a time."""
         steps = steps or max((segment.stop or 0) - segment.start for segment in request.segments)
-        arrays = self._arrays(request, steps)
+        arrays = request.arrays(self._slots, self._reader.spec, steps)
         lengths = [0] * len(request.segments)
         key = None
         columns: Columns = {}
@@ -100,13 +108,8 @@ class BatchFiller:
                     "episode."
                 )
             lengths[row] = segment.stop - segment.start
-            _copy(columns, segment.start, lengths[row], arrays, row)
+            copy_steps(columns, segment.start, lengths[row], arrays, row)
         return BatchShape(steps, lengths)
-
-    def _arrays(self, request: BatchRequest, steps: int) -> dict[str, np.ndarray]:
-        spec, rows = self._reader.spec, len(request.segments)
-        memory = self._slots[request.slot].view(batch_bytes(spec, rows, steps), to_fill=True)
-        return field_views(memory, spec, rows, steps)
 
     def _announce(self, key: str) -> None:
         self._current_key = key
@@ -123,7 +126,8 @@ class BatchFiller:
         return self._reader.open(key, rng, entries)
 
 
-def _copy(columns: Columns, start: int, length: int, arrays: dict[str, np.ndarray], row: int) -> None:
+def copy_steps(columns: Columns, start: int, length: int, arrays: dict[str, np.ndarray], row: int) -> None:
+    """Read steps of an episode into one row of `[B, T, ...]` arrays, and pad the row."""
     for name, column in columns.items():
         array = arrays[name]
         out = array[row, :length]

@@ -1,7 +1,8 @@
 """Reacts to memory pressure, so that a run slows down or stops cleanly before the system kills it.
 
-At high pressure the guard empties the in-memory caches, stops prefetching and frees idle slots. At low
-pressure it turns both back on, with caches of half their former size. If pressure stays critical, it raises.
+At high pressure the guard empties the in-memory caches, drops the step tables, stops prefetching and frees
+idle slots. At low pressure it turns prefetching back on, and the caches at half their former size. If
+pressure stays critical, it raises.
 """
 
 import ctypes
@@ -40,6 +41,7 @@ class MemoryGuard:
     def add(self, feed: Feed) -> Feed:
         self._feeds.add(feed)
         feed.low_memory = self._low_memory
+        feed.table = None if self._low_memory else feed.table
         if feed.cache and feed.cache.in_memory and feed.cache not in self._caches:
             self._caches.append(feed.cache)
             self.watch.unmapped.append(feed.cache.arena)
@@ -81,6 +83,7 @@ class MemoryGuard:
             _trim_heap()
         self._set_low_memory(True)
         for feed in self._feeds:
+            feed.table = None
             feed.release()
 
 

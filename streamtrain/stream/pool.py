@@ -18,6 +18,8 @@ from contextlib import contextmanager, suppress
 from multiprocessing.reduction import send_handle
 from typing import Any, NamedTuple, Self, TypeVar
 
+import psutil
+
 from streamtrain.errors import EpisodeError, StreamtrainError, warn
 from streamtrain.stream import pickling
 from streamtrain.stream.platform import usable_cores
@@ -74,6 +76,7 @@ class Pool:
     ) -> None:
         self.workers = workers = default_workers() if workers is None else workers
         self._checks: list[Callable[[], None]] = []
+        self._cpu_seconds: dict[int, float] = {}
         self._calls: _CallQueue = queue.SimpleQueue()
         self._functions: _Functions = weakref.WeakValueDictionary()
         self._supervisors = [
@@ -91,6 +94,14 @@ class Pool:
     def replacements(self) -> int:
         """How many processes have died and been replaced."""
         return sum(supervisor.deaths for supervisor in self._supervisors)
+
+    def cpu_seconds(self) -> float:
+        """The CPU time that the processes have taken. One that has ended counts as it was last seen."""
+        for process in filter(None, [supervisor.process for supervisor in self._supervisors]):
+            with suppress(psutil.Error):
+                seconds = sum(psutil.Process(process.pid).cpu_times()[:4])  # with its own children
+                self._cpu_seconds[process.pid] = seconds
+        return sum(self._cpu_seconds.values())
 
     def register(self, local: Callable[[Any], Any]) -> WorkerFunction:
         function = WorkerFunction(local, pickled=self.workers > 0)

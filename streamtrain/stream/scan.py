@@ -8,15 +8,16 @@ from itertools import islice
 from typing import TypeVar
 
 from streamtrain.data.dataset import Dataset, resolve_spec
-from streamtrain.data.episode import Description, as_episode_error, describe_episode, length_of
+from streamtrain.data.episode import Description, as_episode_error, describe_episode
 from streamtrain.data.fields import Spec
 from streamtrain.data.health.checker import Findings
 from streamtrain.data.loader import EpisodeLoader, is_built_in
 from streamtrain.data.reader import Reader, map_here
+from streamtrain.data.shrinking import Shrinker
 from streamtrain.data.statistics import Statistics, merge_into
-from streamtrain.data.summary import Summary, summarize
+from streamtrain.data.summary import Summary, store_frames, summarize
 from streamtrain.errors import EpisodeError
-from streamtrain.storage.versions import Stamp
+from streamtrain.storage.versions import LISTING, Stamp, Stamps
 from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.worker import announce
@@ -25,6 +26,7 @@ Result = TypeVar("Result")
 AnyReader = TypeVar("AnyReader", bound=Reader)
 
 _MAX_CHUNK_EPISODES = 32
+_MOST_FILES = 32  # watched for changes, of an episode with a file for each step
 
 
 @dataclass
@@ -37,6 +39,7 @@ class DatasetScan:
     statistics: Statistics = field(default_factory=dict)
     heaviest: tuple[int, str] = (0, "")  # bytes and key of the episode that takes the most memory to load
     files: dict[str, tuple[Stamp, list[str]]] = field(default_factory=dict)  # each with its episodes' keys
+    stamps: Stamps = field(default_factory=dict)  # of all that was read; `files` has only those to watch
 
 
 def scan(
@@ -47,14 +50,15 @@ def scan(
     advance: Callable[[], None],
     known: Mapping[str, Summary | EpisodeError] | None = None,
     findings: Findings | None = None,
+    shrinker: Shrinker | None = None,
 ) -> DatasetScan:
     """Check every episode and gather statistics. Episodes in `known` are not read. `advance` counts each.
 
-    With `findings`, the health checks run in the same pass, and add to it.
+    With `findings`, the health checks run in the same pass, and add to it. A `shrinker` stores the frames.
     """
     result = DatasetScan()
     known = known or {}
-    function = partial(summarize, checker=findings.checker if findings else None)
+    function = partial(summarize, checker=findings.checker if findings else None, shrinker=shrinker)
     found = map_episodes(pool, reader, [key for key in keys if key not in known], function)
     for key in keys:
         summary = known.get(key) or next(found)[1]
@@ -67,6 +71,9 @@ def scan(
             result.heaviest = max(result.heaviest, (summary.held_bytes, key))
             merge_into(result.statistics, summary.statistics)
             for path, found_stamp in summary.files:
+                result.stamps.setdefault(path, found_stamp)
+            watched = [it for it in summary.files if not it[0].endswith(LISTING)]
+            for path, found_stamp in watched[:: len(watched) // _MOST_FILES + 1]:
                 result.files.setdefault(path, (found_stamp, []))[1].append(key)
             if findings and summary.observations:
                 findings.add(key, summary.digest, summary.observations)
@@ -91,16 +98,29 @@ def _describe(loader: EpisodeLoader, key: str) -> Description:
 
 
 def episode_lengths(
-    pool: Pool, reader: Reader, keys: Sequence[str], error_policy: ErrorPolicy
+    pool: Pool, reader: Reader, keys: Sequence[str], error_policy: ErrorPolicy, shrinker: Shrinker
 ) -> dict[str, int]:
-    """The length of every usable episode. Built-in readers find it without reading any field."""
+    """The length of every usable episode. No field is read, apart from the frames that `shrinker` stores."""
     lengths = {}
-    for key, length in map_episodes(pool, reader, keys, _length):
+    for key, length in map_episodes(pool, reader, keys, partial(store_frames, shrinker)):
         if isinstance(length, EpisodeError):
             error_policy.report(length)
         else:
             lengths[key] = length
     return lengths
+
+
+def store_missing_frames(
+    pool: Pool,
+    reader: Reader,
+    keys: Sequence[str],
+    shrinker: Shrinker,
+    advance: Callable[[], None],
+) -> None:
+    """Let `shrinker` store the frames that it lacks. Errors are left for the batch that needs the episode."""
+    if missing := list(filter(shrinker.lacks, keys)):
+        for _ in map_episodes(pool, reader, missing, partial(store_frames, shrinker)):
+            advance()
 
 
 def map_episodes(
@@ -124,10 +144,6 @@ def map_episodes(
                 future = pool.submit(registered, [key for key in chunk if key not in results])
         yield from ((key, results[key]) for key in chunk)
         pending.extend(islice(submitted, 1))
-
-
-def _length(reader: Reader, key: str) -> int:
-    return length_of(reader.open(key))
 
 
 def _apply_to_chunk(

@@ -1,5 +1,6 @@
 """The behaviour cloning loss: a weighted sum of the heads' losses on their labels."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,9 @@ class BehaviorCloningLoss(Objective):
         signature: Signature,
         loss_weights: Mapping[str, float],
         sources: Sequence[str] = (),
+        fixed_shape: tuple[int, int] | None = None,
     ) -> None:
+        self.fixed_shape = fixed_shape
         self._model = model
         self._signature = signature
         self._sources = sources
@@ -55,33 +58,48 @@ class BehaviorCloningLoss(Objective):
         terms, predictions = {}, {}
         for name, head in self._heads.items():
             # Steps are selected rather than weighted by zero, since zero times NaN is NaN.
-            places = tf.where(batch[TARGET] & batch[valid_key(name)])
+            places, counted = _places(
+                batch[TARGET] & batch[valid_key(name)], self.fixed_shape if training else None
+            )
             rows, label = places[:, 0], tf.gather_nd(batch[label_key(name)], places)
             present = (
                 _present(tf.gather_nd(batch[reach_key(name)], places), label) if head.port.chunk else None
             )
             losses = head.loss(tf.gather_nd(outputs[name], places), label, present, training)
-            terms[f"{name}_loss"] = Term(losses, rows)
+            terms[f"{name}_loss"] = Term(losses, rows, counted)
             for number, source in enumerate(self._sources):
                 own = tf.gather_nd(batch[SOURCE_FIELD], places) == number
-                terms[f"{name}_loss/{source}"] = Term(losses[own], rows[own])
+                terms[f"{name}_loss/{source}"] = (
+                    Term(losses[own], rows[own]) if counted is None else Term(losses, rows, counted & own)
+                )
             if training and not head.metric_in_training:
                 terms[f"{name}_{head.metric_name}"] = Term(losses[:0], rows[:0])
                 continue
-            chosen = _chosen(head, outputs[name], places)
+            chosen = _chosen(head, outputs[name], places, counted)
             metric = step_means(head.metric(tf.gather_nd(chosen, places), label), present)
-            terms[f"{name}_{head.metric_name}"] = Term(metric, rows)
+            terms[f"{name}_{head.metric_name}"] = Term(metric, rows, counted)
             predictions[name] = chosen[:, :, 0] if head.port.chunk else chosen
         return terms, predictions
 
 
+def _places(mask: Any, fixed_shape: tuple[int, int] | None) -> tuple[Any, Any]:
+    """The `[N, 2]` places where a mask is true. For a fixed N the first is repeated, but not counted."""
+    if fixed_shape is None:
+        return tf.where(mask), None
+    flat, steps = tf.reshape(mask, [-1]), tf.shape(mask)[1]
+    order = tf.argsort(tf.cast(~flat, tf.int32), stable=True)[: math.prod(fixed_shape)]
+    counted = tf.gather(flat, order)
+    order = tf.where(counted, order, order[0])
+    return tf.cast(tf.stack([order // steps, order % steps], axis=1), tf.int64), counted
+
+
 def _present(reach: Any, label: Any) -> Any:
     """True on the elements of each chunk that lie within the episode."""
-    within = tf.range(label.shape[1]) < tf.cast(reach, tf.int32)[:, None]
+    within = tf.range(label.shape[1]) < tf.maximum(tf.cast(reach, tf.int32), 1)[:, None]
     return tf.broadcast_to(within[(..., *[None] * (len(label.shape) - 2))], tf.shape(label))
 
 
-def _chosen(head: Head, raw: Any, places: Any) -> Any:
+def _chosen(head: Head, raw: Any, places: Any, counted: Any) -> Any:
     """The `[B, T, ...]` predictions. Fixed noise is drawn only for `places`, so padding has no effect."""
     port = head.port.noise
     if port is None:
@@ -89,5 +107,7 @@ def _chosen(head: Head, raw: Any, places: Any) -> Any:
     draws = getattr(tf.random, f"stateless_{port.distribution}")(
         [tf.shape(places)[0], *port.shape], seed=(2, 0)
     )
+    if counted is not None:  # or the draws of a repeated place would be added up
+        draws *= tf.cast(counted, draws.dtype)[(..., *[None] * len(port.shape))]
     noise = tf.scatter_nd(places, draws, tf.concat([tf.shape(raw, tf.int64)[:2], port.shape], axis=0))
     return unfold(head.to_action(head.choose(fold(raw), tf.reshape(noise, [-1, *port.shape]))), raw)

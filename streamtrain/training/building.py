@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ from streamtrain.data.fields import Spec
 from streamtrain.data.metadata import described, metadata_of
 from streamtrain.data.named_columns import joined_spec
 from streamtrain.data.selection import Selection
+from streamtrain.data.shrinking import Shrinking
 from streamtrain.data.task import Task
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.formats.embeddings import ENCODER, cameras_in
@@ -25,6 +26,7 @@ from streamtrain.models.heads.base import heads_of
 from streamtrain.models.interception import layers_of
 from streamtrain.models.layers.augmentation import Augment
 from streamtrain.models.layers.core import Denormalize, FrameHistory, Ids, Normalize, replace_time_distributed
+from streamtrain.models.layers.picture import only_shrinks
 from streamtrain.models.layers.pretrained import Pretrained
 from streamtrain.models.network import build_network
 from streamtrain.models.saving import copy_model, load_model
@@ -66,6 +68,21 @@ class BuiltModel:
         if self.own_twin is None:
             return Twin(*self.deployed)
         return Twin(self.own_twin, parity.rebind(self.signature, self.model, self.own_twin), keeps_state=True)
+
+    def shrinkable(self, shrinkings: Mapping[str, Shrinking]) -> list[str]:
+        """The image fields that the model shrinks before anything else, so a loader may do it instead."""
+        if self.own_twin is not None:  # the verdict gives it the same frames
+            return []
+        inputs = dict(zip(self.signature.inputs, declared_inputs(self.model).values(), strict=False))
+        shrunk = {
+            port.name
+            for port, tensor in inputs.items()
+            if only_shrinks(tensor, shrinkings.get(port.name.removeprefix(GOAL_PREFIX)))
+        }
+        others = {
+            port.name.removeprefix(GOAL_PREFIX) for port in self.signature.inputs if port.name not in shrunk
+        }
+        return sorted({*shrunk, *(name.removeprefix(GOAL_PREFIX) for name in shrunk)} - others)
 
     def refresh_own_twin(self) -> None:
         if self.own_twin is not None:

@@ -30,6 +30,7 @@ class TrainingJob(ABC):
         chunk: the number of recurrent steps that XLA compiles at a time; 0 for none.
         columns: the columns of history.csv that `results` fills.
         row_every: updates between rows of history.csv within a long epoch.
+        unread_seconds: how long the loop may go on updating before it reads the losses and checks them.
         is_savable: False while `batches` is changing state that a checkpoint must hold consistently.
         milestones: names for the next checkpoint, which is then due at once and never pruned.
     """
@@ -42,6 +43,7 @@ class TrainingJob(ABC):
     row_every: int | None = None
     columns: Sequence[str] = ()
     validates = False
+    unread_seconds = 0.0
     epochs: int | None = None
     policy: Policy | None = None  # the policy that an online job acts with, which rollouts reuse
 

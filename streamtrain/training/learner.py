@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.training import state
@@ -16,6 +17,8 @@ class Learner:
 
     def __init__(self, job: TrainingJob, model: keras.Model, start: Checkpoint | None) -> None:
         settings, objective = job.settings, job.objective
+        if settings.deterministic:
+            tf.config.experimental.enable_op_determinism()
         trained = model if objective.trained is None else objective.trained
         self.model = model
         self.average = MovingAverage(model, settings.ema)
@@ -33,6 +36,7 @@ class Learner:
                 settings.precision,
                 job.chunk,
                 self.average,
+                background=job.unread_seconds > 0,
             )
         self._variables = state.training_variables(model, self.optimizer)
         for owner, variables in (("objective", objective.own_variables), ("average", self.average.variables)):

@@ -16,7 +16,6 @@ from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.stream.batch import Batch
-from streamtrain.stream.watch import RamWatch
 from streamtrain.training import state
 from streamtrain.training.checkpointer import Checkpointer
 from streamtrain.training.distributed.worker_loop import LOAD, UPDATE, VALIDATE
@@ -27,6 +26,7 @@ from streamtrain.training.logs.monitor import Monitor
 from streamtrain.training.optimization import rate_factor
 from streamtrain.training.periodic_rollouts import PeriodicRollouts
 from streamtrain.training.signals import SignalledError
+from streamtrain.training.step import Update
 
 
 class Loop:
@@ -35,7 +35,7 @@ class Loop:
         job: TrainingJob,
         model: keras.Model,
         run: RunFolder,
-        watch: RamWatch,
+        monitor: Monitor,
         display: Display,
         start: Checkpoint | None,
         rollouts: PeriodicRollouts | None,
@@ -52,10 +52,12 @@ class Loop:
         self.progress = job.progress
         self._run = run
         self._start = start
-        self._monitor = Monitor(watch, run.record.get("seconds", {}) if start else {})
+        self._monitor = monitor
         self._display = display
         self._loss = math.nan
         self._logs: dict[str, float] = {}
+        self._unread: list[tuple[Update, int, list[str]]] = []  # with each update's number and episodes
+        self._read_at = -math.inf
 
     def train(self, callbacks: Sequence[keras.callbacks.Callback], deadline: float) -> None:
         """Train until the run is complete, or until `time.monotonic()` reaches `deadline`."""
@@ -97,6 +99,7 @@ class Loop:
         best = self.progress.best
         self._close_epoch_if_due()
         if self._rollouts and self._rollouts.are_due(self.progress, self._job.epochs):
+            self._read_results()
             with self._saving_if_stopped():
                 self._roll_out(self._rollouts)
         return self.progress.best is not best
@@ -107,6 +110,7 @@ class Loop:
         self._history.write_rollouts(rows)
 
     def _save(self) -> None:
+        self._read_results()
         with self._monitor.spending("checkpoints"):
             self._run.record["seconds"] = self._monitor.seconds()
             self.checkpointer.save(self._history, self._callback_states)
@@ -129,8 +133,10 @@ class Loop:
         place = progress.place
         if place == 0:
             self._callbacks.on_epoch_begin(progress.epochs)
-        elif self._job.row_every and place % self._job.row_every == 0 and progress.row_sums:
-            self._write_row({})
+        elif self._job.row_every and place % self._job.row_every == 0:
+            self._read_results()
+            if progress.row_sums:
+                self._write_row({})
         if batch is not None:
             self._update(batch, place)
         progress.position += 1
@@ -148,24 +154,35 @@ class Loop:
             return
         factor = rate_factor(self._settings, progress.update, progress.done(self._settings))
         if self._group.size > 1:
-            self._group.broadcast([UPDATE, self._learner.learning_rate, factor])
+            rate = self._learner.learning_rate if self._callbacks.callbacks else None
+            self._group.broadcast([UPDATE, rate, factor])
         with self._monitor.spending("updates"), self._group.watching():
             result = self._learner.step(batch, factor)
-        if not (math.isfinite(result.loss) and math.isfinite(result.gradient_norm)):
-            raise StreamtrainError(
-                f"the loss is not finite at update {progress.update + 1} (loss {result.loss:g}, gradient "
-                f"norm {result.gradient_norm:g}), on these episodes: "
-                f"{listing(dict.fromkeys(batch.episode_keys), 64)}. "
-                "Check them and augment() for extreme values, or lower --learning-rate."
-            )
+        self._unread.append((result, progress.update + 1, batch.episode_keys))
+        if self._callbacks.callbacks or time.monotonic() - self._read_at >= self._job.unread_seconds:
+            self._read_results()
         progress.update += 1
         progress.rate_factor = factor
-        progress.row_sums = history.added(progress.row_sums, result)
-        progress.epoch_sums = history.added(progress.epoch_sums, result)
         self._job.note_update()
-        self._loss = result.loss
         if self._callbacks.callbacks:
             self._callbacks.on_train_batch_end(place, self._objective.means(result.totals))
+
+    def _read_results(self) -> None:
+        """Wait for the updates so far, check them and add them up. Nothing is shown or saved before this."""
+        progress, unread, self._unread = self.progress, self._unread, []
+        with self._monitor.spending("updates"), self._group.watching():
+            losses = [result.loss for result, _, _ in unread]
+        for loss, (result, number, keys) in zip(losses, unread, strict=True):
+            if not (math.isfinite(loss) and math.isfinite(result.gradient_norm)):
+                raise StreamtrainError(
+                    f"the loss is not finite at update {number} (loss {loss:g}, gradient "
+                    f"norm {result.gradient_norm:g}), on these episodes: {listing(dict.fromkeys(keys), 64)}. "
+                    "Check them and augment() for extreme values, or lower --learning-rate."
+                )
+            progress.row_sums = history.added(progress.row_sums, result)
+            progress.epoch_sums = history.added(progress.epoch_sums, result)
+            self._loss = loss
+        self._read_at = time.monotonic()
 
     def _means(self, sums: list[float]) -> dict[str, float]:
         rate = self._learner.learning_rate * self.progress.rate_factor
@@ -180,6 +197,7 @@ class Loop:
     def _close_epoch_if_due(self) -> None:
         progress = self.progress
         if progress.epoch_is_complete:
+            self._read_results()
             with self._saving_if_stopped():
                 validation = self._validate()
             self._close_epoch(validation)

@@ -13,6 +13,8 @@ import numpy as np
 
 from streamtrain.data.fields import fields_record
 from streamtrain.data.health.kinds import as_records
+from streamtrain.data.loader import is_repeatable
+from streamtrain.data.shrinking import Shrinker
 from streamtrain.errors import EpisodeError, warn
 from streamtrain.formats.blend import column_order_of
 from streamtrain.formats.embeddings import ENCODER
@@ -29,6 +31,7 @@ from streamtrain.runs.record import RunRecord
 from streamtrain.storage.atomic import atomic_file, write_text
 from streamtrain.stream.batch import Batch, blank_batch
 from streamtrain.stream.cache.episodes import Cache, make_cache
+from streamtrain.stream.cache.steps import StepTable, make_table
 from streamtrain.stream.changes import ChangeDetector
 from streamtrain.stream.feed import Feed
 from streamtrain.stream.memory_guard import MemoryGuard
@@ -44,7 +47,7 @@ from streamtrain.training.logs.coverage import Coverage, Entry
 from streamtrain.training.logs.monitor import Monitor
 from streamtrain.training.signals import SignalledError
 from streamtrain.training.state import ArrayLists
-from streamtrain.training.step import MeasureStep
+from streamtrain.training.step import MeasureStep, copied_to
 from streamtrain.units import format_bytes
 from streamtrain.verdict.demos import Recordings
 from streamtrain.verdict.judge import NO_TWIN, Judgement, guarded, judge
@@ -56,6 +59,7 @@ _ENDLESS = 2**62
 class OfflineJob(TrainingJob):
     command = "fit"
     row_every = 100
+    unread_seconds = 0.5
 
     def __init__(
         self,
@@ -73,17 +77,21 @@ class OfflineJob(TrainingJob):
         self._pool = pool
         self._guard = guard
         samplers = [self._worker_sampler(split) for split in plan.splits if split.scan.keys]
-        self._budget = divide_budget(
-            settings, plan.splits, samplers, guard.watch, pool.workers, built.is_default
-        )
+        in_ram = built.is_default and not devices.gpu_count()
+        self._budget = divide_budget(settings, plan.splits, samplers, guard.watch, pool.workers, in_ram)
         self._feed = self._worker_feed(plan.train)
         self._coverage = Coverage(plan)
         self._entries: list[Entry] = []  # of the latest batch
         self._reported_skips = {split.name: set(split.error_policy.skipped) for split in plan.splits}
         self.validates = bool(plan.validation.scan.keys)
         self._validation = self._worker_feed(plan.validation) if self.validates else None
+        compiles = built.is_default and self.strategy.num_replicas_in_sync == 1
         self.objective = BehaviorCloningLoss(
-            built.model, built.signature, settings.loss_weights, plan.sources
+            built.model,
+            built.signature,
+            settings.loss_weights,
+            plan.sources,
+            plan.fixed_shape() if compiles else None,
         )
         self.spec = plan.train.reader.spec
         self.chunk = plan.recurrent_chunk()
@@ -99,14 +107,13 @@ class OfflineJob(TrainingJob):
         length = next(
             f"{count} {name}" for name in ("updates", "steps", "epochs") if (count := getattr(settings, name))
         )
-        cached = "; decoded episodes are cached" if self._feed.cache else ""
+        cached = "; decoded episodes are cached" if self._feed.cache or self._feed.table else ""
         rows = f"windows of {settings.window} steps" if settings.window else "whole episodes"
         return {
             "training": f"{length}, {self._plan.updates_per_epoch} update(s) an epoch, "
             f"batches of {settings.batch_size} {rows}; "
             f"{settings.optimizer} {settings.learning_rate:g} {settings.schedule}; "
             f"{self._pool.workers} loader(s)",
-            "devices": devices.describe(self.strategy, self.group),
             "RAM": f"budget {format_bytes(self._guard.watch.budget)}{cached}",
         }
 
@@ -168,7 +175,7 @@ class OfflineJob(TrainingJob):
         earlier.release()
         # The chief evaluates every row itself, in batches no larger than one worker's, to stay in budget.
         sampler = split.sampler(replace(self.settings, batch_size=earlier.sampler.max_rows), shuffle=False)
-        feed = self._feed_of(split, sampler, earlier.cache, training=False)
+        feed = self._feed_of(split, sampler, earlier.cache, earlier.table, training=False)
         evaluation = evaluate_fully(measure, feed)
         feed.release()
         judgement = guarded(partial(self._judge, policy, split), (SignalledError,)) if policy else NO_TWIN
@@ -179,7 +186,9 @@ class OfflineJob(TrainingJob):
     def _judge(self, policy: TwinPolicy, split: Split) -> Judgement:
         plan = self._plan
         if plan.embeddings:  # that policy takes images, and the episodes hold their features
-            policy = TwinPolicy(Twin(self._built.model, self._built.signature))
+            policy = TwinPolicy(Twin(self._built.model, self._built.signature), spec=self.spec)
+        elif any(self.spec[port.name].shape != port.shape for port in policy.signature.inputs):
+            policy = TwinPolicy(policy._twin, spec=self.spec)
         episodes, training = (
             Recordings.of_split(self._pool, it, plan.task.embedded) for it in (split, plan.train)
         )
@@ -218,22 +227,41 @@ class OfflineJob(TrainingJob):
 
     def _worker_feed(self, split: Split) -> Feed:
         """This worker's rows of each batch."""
-        return self._feed_of(
-            split, self._worker_sampler(split), self._cache_of(split), split is self._plan.train
-        )
+        sampler, training = self._worker_sampler(split), split is self._plan.train
+        table = self._table_of(split, sampler, training)
+        return self._feed_of(split, sampler, self._cache_of(split), table, training)
 
-    def _feed_of(self, split: Split, sampler: Sampler, cache: Cache | None, training: bool) -> Feed:
+    def _feed_of(
+        self, split: Split, sampler: Sampler, cache: Cache | None, table: StepTable | None, training: bool
+    ) -> Feed:
         share = _TRAINING_SHARE if training else 1 - _TRAINING_SHARE
         buffer = int(self._budget.buffer * share)
-        changes = ChangeDetector(self._pool, split.reader, split.scan)
+        changes = ChangeDetector(self._pool, split.reader.with_shrinker(Shrinker({})), split.scan)
+        gpu = devices.only_gpu(self.strategy)
+        stage = partial(copied_to, gpu) if gpu and training else None
+        policy = split.error_policy
         return self._guard.add(
-            Feed(self._pool, split.reader, sampler, split.error_policy, buffer, training, cache, changes)
+            Feed(self._pool, split.reader, sampler, policy, buffer, training, cache, changes, table, stage)
         )
+
+    def _share_of(self, split: Split) -> float:
+        return sum(split.scan.lengths) / sum(sum(other.scan.lengths) for other in self._plan.splits)
+
+    def _table_of(self, split: Split, sampler: Sampler, training: bool) -> StepTable | None:
+        """The split's table, which takes the place of its cache in memory while it lasts."""
+        size, reader = self.settings.cache, split.reader
+        if (
+            self.settings.cache_dir
+            or (training and reader.is_random)
+            or not (size or is_repeatable(reader.loader))
+        ):
+            return None
+        room = self._budget.cache if size is None else min(size, self._budget.cache)
+        return make_table(self._pool, reader, sampler, split.scan.lengths, int(room * self._share_of(split)))
 
     def _cache_of(self, split: Split) -> Cache | None:
         """The split's cache, which gets a part of the space in proportion to its steps."""
-        settings = self.settings
-        share = sum(split.scan.lengths) / sum(sum(other.scan.lengths) for other in self._plan.splits)
+        settings, share = self.settings, self._share_of(split)
         size = settings.cache
         if size and not settings.cache_dir:
             size = min(size, self._budget.cache)

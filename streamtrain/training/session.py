@@ -10,7 +10,7 @@ from pathlib import Path
 import keras
 
 from streamtrain.envs.runner import EnvRunner
-from streamtrain.errors import StreamtrainError, shell_word
+from streamtrain.errors import StreamtrainError, shell_word, warn
 from streamtrain.models.diagram import draw_model
 from streamtrain.models.saving import own_layers, save_model
 from streamtrain.models.twin import parity
@@ -27,7 +27,9 @@ from streamtrain.storage.atomic import atomic_file, write_text
 from streamtrain.stream.memory_guard import MemoryGuard
 from streamtrain.stream.pool import Pool
 from streamtrain.training.building import BuiltModel, outline
+from streamtrain.training.distributed import devices
 from streamtrain.training.job import TrainingJob
+from streamtrain.training.logs.monitor import Monitor
 from streamtrain.training.loop import Loop
 from streamtrain.training.periodic_rollouts import PeriodicRollouts
 from streamtrain.training.signals import SignalledError, Signals, exception_for
@@ -66,11 +68,13 @@ class TrainingSession:
         self._display = display
         self._start = start
         self._has_objects = has_objects
-        self._loop = Loop(job, built.model, run, guard.watch, display, start, rollouts)
+        self._monitor = Monitor(pool, guard.watch, run.record.get("seconds", {}) if start else {})
+        self._loop = Loop(job, built.model, run, self._monitor, display, start, rollouts)
 
     def _summary(self) -> dict[str, str]:
         return {
             "model": self._built.describe(self._job.settings),
+            "devices": devices.describe(self._job.strategy, self._job.group),
             **self._job.describe(),
             "run": f"{self._run.path}{f', resumed at update {self._start.update}' if self._start else ''}",
             "note": self._changed_versions(),
@@ -91,11 +95,15 @@ class TrainingSession:
 
     def run(self, callbacks: Sequence[keras.callbacks.Callback], deadline: float) -> Twin | None:
         self._display.say(labelled(self._summary()))
+        if not self._job.settings.cpu_only and (advice := devices.advice()):
+            warn(advice)
         signals = Signals()
         try:
             with signals.held(), self._pool.checking(signals.check):
                 self._begin()
                 self._loop.train(callbacks, deadline)
+                if conclusion := self._monitor.conclusion():
+                    self._display.say(conclusion)
                 return self._finish()
         except SignalledError as stop:
             self._record_stop("interrupted", stop)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,38 +13,70 @@ import tensorflow as tf
 
 from streamtrain.data.fields import Spec
 from streamtrain.errors import StreamtrainError, listing
-from streamtrain.models.acceleration import accelerated
-from streamtrain.models.compat import skip_gradient_reduction
+from streamtrain.models.acceleration import accelerated, cheaper_noise, prepare_xla
+from streamtrain.models.compat import skip_gradient_reduction, without_checks
 from streamtrain.models.layers.padding import ignoring_padding, real_steps
-from streamtrain.stream.batch import Batch
-from streamtrain.training.distributed.devices import average_batch_statistics, per_device_seeds
+from streamtrain.stream.batch import Batch, staged
+from streamtrain.training.distributed.devices import average_batch_statistics, gpu_count, per_device_seeds
 from streamtrain.training.ema import MovingAverage
 from streamtrain.training.objective import REAL, TARGET, Objective
+from streamtrain.training.optimization import apply_gradients
 
 _PASS_BYTES = 8 << 20  # of inputs per pass. A camera's activations take forty times as much.
+_BACKGROUND_BYTES = 8 << 20  # a larger batch is not worth keeping while the next one is held too
 
 
-class Update(NamedTuple):
-    totals: np.ndarray  # [2, terms]: sums and counts
-    loss: float  # with the model's own penalties
-    gradient_norm: float  # before clipping
+class Update:
+    """The results of an update. They stay on the device until one is read, which waits for the update."""
+
+    def __init__(self, packed: Callable[[], Any]) -> None:
+        self._packed = packed
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        return self._packed().numpy()
+
+    @property
+    def loss(self) -> float:
+        """With the model's own penalties."""
+        return float(self._values[0])
+
+    @property
+    def gradient_norm(self) -> float:
+        """Before clipping."""
+        return float(self._values[1])
+
+    @property
+    def totals(self) -> np.ndarray:
+        """`[2, terms]`: sums and counts."""
+        return self._values[2:].reshape(2, -1)
+
+
+def _shared(arrays: Mapping[str, np.ndarray]) -> list[Any]:
+    return [tf.experimental.dlpack.from_dlpack(array.__dlpack__()) for array in arrays.values()]
+
+
+def copied_to(device: str, arrays: Mapping[str, np.ndarray]) -> list[Any]:
+    """A `Feed`'s `stage`: copies the next batch to the device while it works on the present one."""
+    with tf.device(device):
+        return [tf.identity(tensor) for tensor in _shared(arrays)]
 
 
 def as_tensors(batch: Batch) -> list[Any]:
     """The batch as tensors that share its memory. Its shared-memory slot is not reused while they exist."""
-    shared = [tf.experimental.dlpack.from_dlpack(array.__dlpack__()) for array in batch.values()]
-    return [*shared, tf.constant(batch.mask), tf.constant(batch.loss_mask)]
+    return [*(staged(batch) or _shared(batch)), tf.constant(batch.mask), tf.constant(batch.loss_mask)]
 
 
-def _compiled(function: Callable[..., Any], spec: Spec, *extra: tf.TensorSpec) -> Any:
-    """Compile `function(batch, *extra)` for any B and T, so that it is traced only once."""
+def _compiled(function: Callable[..., Any], spec: Spec, *extra: tf.TensorSpec, xla: bool = False) -> Any:
+    """Trace `function(batch, *extra)` once, for any B and T. XLA compiles it again for each B and T."""
     specs = {name: tf.TensorSpec((None, None, *field.shape), field.dtype) for name, field in spec.items()}
     specs |= dict.fromkeys((REAL, TARGET), tf.TensorSpec((None, None), tf.bool))
 
     def by_name(tensors: list[Any], *rest: Any) -> Any:
         return function(dict(zip(specs, tensors, strict=True)), *rest)
 
-    return tf.function(by_name, input_signature=[list(specs.values()), *extra], autograph=False)
+    signature = [list(specs.values()), *extra]
+    return tf.function(by_name, input_signature=signature, autograph=False, jit_compile=xla or None)
 
 
 def cause_of(error: tf.errors.OpError) -> str:
@@ -70,6 +103,10 @@ class TrainStep:
 
     Each machine passes its own rows of the batch. Each term is divided by its count over all devices, so
     the result depends neither on padding nor on how the batch is split.
+
+    Args:
+        background: on one CPU, run a small batch's update in a thread, while the caller gets the next batch
+            ready. Read the last `Update` before touching the weights.
     """
 
     def __init__(
@@ -82,6 +119,7 @@ class TrainStep:
         precision: str = "float32",
         chunk: int = 0,
         average: MovingAverage | None = None,
+        background: bool = False,
     ) -> None:
         self._average = average
         self._model = model
@@ -93,12 +131,44 @@ class TrainStep:
         self._is_distributed = self._strategy.num_replicas_in_sync > 1
         # We sum the gradients over devices before clipping them. Keras would sum them a second time.
         skip_gradient_reduction(optimizer)
-        self.compiled = _compiled(self._update, spec, tf.TensorSpec((), tf.float32))
+        self.compiled = _compiled(
+            self._update, spec, tf.TensorSpec((), tf.float32), xla=bool(objective.fixed_shape)
+        )
+        if objective.fixed_shape or chunk:
+            prepare_xla()
+        is_alone = not (tf.distribute.has_strategy() or gpu_count())
+        self._thread = ThreadPoolExecutor(1, "streamtrain-update") if background and is_alone else None
+        self._running: Future[Any] | None = None
+
+    @cached_property
+    def _traced(self) -> Callable[..., Any]:
+        with cheaper_noise() if self._objective.fixed_shape else nullcontext():
+            return without_checks(self.compiled.get_concrete_function())
 
     def __call__(self, batch: Batch, rate_factor: float = 1.0) -> Update:
-        with _naming_episodes(batch):
-            packed = self.compiled(as_tensors(batch), tf.constant(rate_factor, tf.float32)).numpy()
-        return Update(packed[2:].reshape(2, -1), *packed[:2].tolist())
+        tensors, fixed = as_tensors(batch), self._objective.fixed_shape
+        if missing := fixed and fixed[0] - len(batch.mask):  # a short batch would be compiled again
+            tensors = [tf.concat([it, tf.zeros((missing, *it.shape[1:]), it.dtype)], 0) for it in tensors]
+        function = self.compiled if tf.config.functions_run_eagerly() else self._traced
+        run = partial(self._run, batch, function, tensors, tf.constant(rate_factor, tf.float32))
+        if self._running:
+            self._running.result()
+        if self._thread and sum(array.nbytes for array in batch.values()) <= _BACKGROUND_BYTES:
+            self._running = self._thread.submit(run)
+            return Update(self._running.result)
+        packed = run()
+        return Update(lambda: packed)
+
+    def _run(self, batch: Batch, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            with _naming_episodes(batch):
+                return function(*arguments)
+        except (tf.errors.UnimplementedError, tf.errors.InternalError, tf.errors.NotFoundError) as error:
+            cause, fixed = cause_of(error), self._objective.fixed_shape
+            flag = "--no-deterministic" if "determin" in cause.lower() else "--no-compile" if fixed else None
+            if flag is None:
+                raise
+            raise StreamtrainError(f"TensorFlow cannot run the update: {cause}. Try {flag}.") from error
 
     def _update(self, batch: dict[str, Any], rate_factor: Any) -> Any:
         strategy, model = self._strategy, self._model
@@ -125,9 +195,9 @@ class TrainStep:
             with real_steps(batch[REAL]):
                 terms, _ = self._objective(batch, training=True)
             penalties = [tf.cast(tf.reduce_sum(penalty), tf.float64) for penalty in self._model.losses]
-            sums = [tf.reduce_sum(tf.cast(terms[name].values, tf.float64)) for name in weights]
+            sums, sizes = zip(*(terms[name].sum_and_count() for name in weights), strict=True)
             rows = tf.math.count_nonzero(tf.reduce_any(batch[TARGET], axis=1), dtype=tf.int32)
-            own = tf.cast([*(tf.size(terms[name].values) for name in weights), rows], tf.float64)
+            own = tf.cast([*sizes, rows], tf.float64)
             counts = replica.all_reduce("sum", own)
             share = own[-1] / tf.maximum(counts[-1], 1)  # Keras takes a penalty as a mean over the rows
             parts = [
@@ -141,7 +211,7 @@ class TrainStep:
         gradients = replica.all_reduce("sum", [tf.convert_to_tensor(it) for it in found if it is not None])
         norm = tf.linalg.global_norm(gradients)
         scale = self._clip_norm / tf.maximum(norm, self._clip_norm) if self._clip_norm else 1.0
-        self._optimizer.apply([gradient * scale for gradient in gradients], variables)
+        apply_gradients(self._optimizer, [gradient * scale for gradient in gradients], variables)
         if self._is_distributed:
             average_batch_statistics(self._model, share)
         totals = replica.all_reduce("sum", tf.stack([loss, *sums]))

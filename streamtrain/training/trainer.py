@@ -182,7 +182,8 @@ class Trainer:
         group, start, pool, guard = self._group, startup.checkpoint, startup.pool, startup.guard
         devices.reject_a_scope()
         built = build(plan, self._model_source, self._twin_source, self._run if start else None, initial)
-        job = OfflineJob(plan, built, pool, guard, start, group)
+        shrunk = plan.shrinking(built.shrinkable(plan.train.shrinker.shrinkings))
+        job = OfflineJob(shrunk, built, pool, guard, start, group)
         network = digest([outline(built.model), [list(weight.shape) for weight in built.model.weights]])
         group.check_alike({"the digest of its network": network, "its number of GPUs": devices.gpu_count()})
         with devices.mirrored(built.model, job.strategy), ExitStack() as stack:
@@ -207,7 +208,10 @@ class Trainer:
         episodes = keep_split(self._episodes, self._dataset, run, settings) if start else self._episodes
         known = skipped_in_training(run, start)
         whole = None if start else self._dataset  # a resumed run keeps its sides
-        plan = make_plan(pool, self._dataset.spec, episodes, self._fields, settings, display, known, whole)
+        shrinks = not hasattr(self._model_source, "weights")  # only a model made from a blueprint resizes
+        plan = make_plan(
+            pool, self._dataset.spec, episodes, self._fields, settings, display, known, whole, shrinks
+        )
         self._group.check_alike(shared_facts(plan, start))
         if start:
             spec, differences = plan.train.reader.source_spec, data_differences(run, plan)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,8 @@ def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> 
     earlier = read_record(out) if (out / RECORD).exists() else None
     if earlier is None and not (out / ENCODER).exists():
         RunFolder(out).check_unused("--out")
+    if earlier and not any("antialias" in camera for camera in earlier["cameras"].values()):
+        cameras = {name: replace(camera, antialias=False) for name, camera in cameras.items()}  # as it began
 
     from streamtrain.models.attach_encoder import save_encoder
     from streamtrain.models.layers.pretrained import load_encoder
@@ -127,7 +129,8 @@ def _cameras(spec: Spec, settings: Settings, default_inputs: tuple[str, ...]) ->
     cameras = {}
     for name in settings.inputs or default_inputs:
         if (layout := image_layout(name, spec[name])) and is_colour(name, spec[name]):
-            cameras[name] = Camera(spec[name].shape, layout, shrunk(spec[name], layout, settings.image_size))
+            size = shrunk(spec[name], layout, settings.image_size)
+            cameras[name] = Camera(spec[name].shape, layout, size, settings.antialias)
     if not cameras:
         colour = [name for name, field in spec.items() if is_colour(name, field)]
         remedy = f"Choose --inputs from: {listing(colour)}" if colour else "The dataset has none."

@@ -13,7 +13,7 @@ from streamtrain.data.summary import Summary, summarize
 from streamtrain.data.task import check_label
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.blend import OWN_FIELDS
-from streamtrain.formats.embeddings import embeddings_behind
+from streamtrain.formats.embeddings import cameras_in, embeddings_behind, method_of
 from streamtrain.planning.fields import Fields
 from streamtrain.planning.scanning import idle_starts
 from streamtrain.planning.sources import open_run_episodes
@@ -141,10 +141,14 @@ class StoredRun:
         }
         check_numeric(spec, dataset.spec)
         embeddings, digest = embeddings_behind(dataset.loader), record.get("encoder_digest")
-        if digest and not (embeddings and embeddings.record["encoder_digest"] == digest):
+        used = {name: it for name, it in cameras_in(record.get("cameras", {})).items() if name in spec}
+        own_digest, own_cameras = method_of(embeddings.record) if embeddings else (None, {})
+        if digest and not (own_digest == digest and used.items() <= own_cameras.items()):
+            size = max((max(camera.size) for camera in used.values()), default=settings.image_size)
+            flags = f"--image-size {size}" + " --no-antialias" * any(not it.antialias for it in used.values())
             raise StreamtrainError(
                 f"the run was trained on an encoder's features, and these episodes do not hold them. "
-                f"Make them with: streamtrain embed --encoder {record['encoder']}"
+                f"Make them with: streamtrain embed --encoder {record['encoder']} {flags}"
             )
         fields = Fields.of_run(settings, spec, record["no_loss"] if record["no_loss"] in spec else None)
         reader = fields.reader(dataset.loader, spec)

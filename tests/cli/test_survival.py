@@ -167,6 +167,9 @@ def test_a_dataset_ten_times_the_budget_trains_within_it(python, tmp_path):
     assert sum(lengths) * 480 * 640 * 3 > 10 * limit
     flags = ["fit", "--episodes-dir", "data", "--memory-limit", limit, "--image-size", 16]
     flags += ["--memory", "none", "--epochs", 1]
+    shrunk = python.run_command(*flags, "--window", 0, "--run-dir", "shrunk", cwd=tmp_path)
+    assert shrunk.returncode == 0 and RunFolder.open(tmp_path / "shrunk").record["peak_ram"] < limit
+    flags += ["--no-antialias"]  # so that batches hold whole frames
     rejected = python.run_command(*flags, "--window", 0, "--run-dir", "run", cwd=tmp_path)
     assert rejected.returncode == 2 and not (tmp_path / "run").exists()
     assert all(word in rejected.stderr for word in ("--window", "--batch-size", "episode_0.hdf5"))

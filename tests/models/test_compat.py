@@ -93,6 +93,20 @@ def test_a_symbolic_tensor_leads_to_the_call_that_made_it():
     assert (operation, call) == (layer, 1) and source is once
 
 
+def test_a_symbolic_input_leads_to_the_layers_that_take_it():
+    inputs, takers = keras.Input((2,)), [layers.Dense(2), layers.Identity()]
+    layers.Dense(1)(takers[0](inputs) + takers[1](inputs))
+    assert compat.consumers(inputs) == takers
+
+
+def test_a_model_takes_another_shape_until_the_block_ends():
+    model = keras.Model(inputs := keras.Input((3,)), layers.ReLU()(inputs))
+    with compat.taking_any_shape(model):
+        assert model(ONES).shape == (1, 2)
+    with pytest.raises(ValueError, match="incompatible"):
+        model(ONES)
+
+
 def test_a_callback_fixes_its_direction_once():
     callback = keras.callbacks.EarlyStopping("val_error", min_delta=0.5, mode="min")
     callback.set_model(summing())
@@ -108,6 +122,14 @@ def test_a_frozen_function_has_no_variables_and_can_be_pruned():
     frozen = compat.frozen(function.get_concrete_function(*[tf.TensorSpec(())] * 2))
     scale.assign(0.0)
     assert frozen.prune(frozen.inputs[0], frozen.outputs[0])(tf.constant(3.0)) == 6
+
+
+def test_a_function_without_checks_still_updates_its_variables():
+    total = tf.Variable(1.0)
+    function = tf.function(lambda pair, scale: total.assign_add(sum(pair) * scale) * 2, autograph=False)
+    arguments = [tf.constant(2.0), tf.constant(3.0)], tf.constant(10.0)
+    call = compat.without_checks(function.get_concrete_function(*arguments))
+    assert [call(*arguments) for _ in range(2)] == [102, 202]
 
 
 def test_slurm_hosts_keep_their_order():

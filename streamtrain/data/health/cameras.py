@@ -32,6 +32,7 @@ class SampledFrames(Column):
 
     def __init__(self, source: Column, layout: str, count: int) -> None:
         self.source, self.shape, self.dtype = source, source.shape, source.dtype
+        self.is_plain = source.is_plain
         self.steps = sorted(
             {min(it * self.shape[0] // (count - 1), self.shape[0] - 1) for it in range(count)}
         )

@@ -20,6 +20,7 @@ from streamtrain.formats.common.folders import CSV_SUFFIXES, in_order, suffix
 from streamtrain.formats.csv.table import read_records
 from streamtrain.storage.files import File, is_folder, list_folder, read_bytes
 from streamtrain.storage.text import decode
+from streamtrain.storage.versions import note_listing
 
 _OWN_SUFFIXES = (".json", ".yaml", ".yml")
 _SUFFIXES = (*_OWN_SUFFIXES, ".jsonl", *CSV_SUFFIXES)
@@ -62,6 +63,8 @@ class _Folder:
     def __init__(self, path: Path, episodes: Collection[str], prefix: str) -> None:
         self.path = path
         entries: list[tuple[str, bool]] = []
+        note_listing(path)
+        note_listing(path / "meta")
         with suppress(StreamtrainError):
             entries = list(list_folder(path))
         self.folders = {name for name, is_subfolder in entries if is_subfolder}

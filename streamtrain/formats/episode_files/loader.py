@@ -63,6 +63,7 @@ class EpisodeFilesLoader(FileLoader):
     """
 
     format_name = "episodes"
+    _listing = "_files"
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ The HDF5 library is asked once for a dataset's offset. Uncompressed rows are the
 is tens of times faster for small arrays. Everything else goes through h5py.
 """
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -11,9 +12,10 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+import deflate
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5o, h5s, h5t
+from h5py import h5a, h5d, h5g, h5o, h5s, h5t, h5z
 
 from streamtrain.data.columns import Column
 from streamtrain.data.health.failures import Mark, is_outcome, stored_mark
@@ -28,6 +30,7 @@ from streamtrain.storage.files import COLUMN_BYTES, File, known
 from streamtrain.storage.index import Index
 
 _GROUP_BYTES = 700
+_LEAST_INFLATED_BYTES = 4096  # in a chunk; for smaller ones, a loop in Python costs more than it saves
 
 
 class Group:
@@ -151,6 +154,38 @@ class _BorrowedColumn(_LibraryColumn):
         super().read_into(out, start)
 
 
+class _GzipColumn(_LibraryColumn):
+    """Chunks with no filter but gzip. libdeflate inflates them about twice as fast as the library does."""
+
+    def __init__(
+        self, file: File, name: str, shape: tuple[int, ...], stored: np.dtype, chunk: tuple[int, ...]
+    ) -> None:
+        super().__init__(file, name, shape, stored)
+        self.chunk = chunk
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        try:
+            with open_handle(self.file, self.name) as handle:
+                self._inflate(h5d.open(handle, name_bytes(self.name)), out, start)
+        except (StreamtrainError, deflate.DeflateError):  # the library fills a gap, or names the damage
+            super().read_into(out, start)
+
+    def _inflate(self, dataset: Any, out: np.ndarray, start: int) -> None:
+        size = math.prod(self.chunk) * self.dtype.itemsize
+        buffer, origin = np.empty(2 * size, np.uint8), (start, *[0] * (out.ndim - 1))
+        axes = list(zip(origin, out.shape, self.chunk, strict=True))
+        for corner in itertools.product(
+            *(range(at - at % side, at + count, side) for at, count, side in axes)
+        ):
+            is_unfiltered, stored = dataset.read_direct_chunk(corner, out=buffer)
+            values = stored if is_unfiltered else deflate.zlib_decompress(stored, size)
+            first = corner[0] - start
+            part = np.frombuffer(values, self.dtype).reshape(self.chunk)[max(0, -first) :]
+            target = out[tuple(map(slice, (max(0, first), *corner[1:]), [None] * out.ndim))]
+            shared = tuple(map(slice, map(min, part.shape, target.shape)))
+            target[shared] = part[shared]
+
+
 class _ChunkedColumn(_LibraryColumn):
     """Uncompressed chunks of whole rows, such as one frame each. They are read by offset."""
 
@@ -196,7 +231,7 @@ def _locate(file: File, handle: Any, name: str) -> Column:
     except LIBRARY_ERRORS:
         check_link(file, handle, name)
         raise
-    shape = dataset.shape
+    shape = dataset.get_space().shape
     stored, plain = _dtype(dataset.get_type().encode())
     if shape is None:  # h5py.Empty
         return _LibraryColumn(file, name, (0,), np.dtype("V1"))
@@ -219,6 +254,9 @@ def _locate(file: File, handle: Any, name: str) -> Column:
     chunk = settings.get_chunk() if settings.get_layout() == h5d.CHUNKED else None
     if chunk and settings.get_nfilters():  # the library inflates a whole chunk to read any part of it
         check_size(f"{label}: one chunk", math.prod(chunk) * stored.itemsize)
+        is_gzip = settings.get_nfilters() == 1 and settings.get_filter(0)[0] == h5z.FILTER_DEFLATE
+        if is_gzip and stored.isnative and math.prod(chunk) * stored.itemsize >= _LEAST_INFLATED_BYTES:
+            return _GzipColumn(file, name, shape, stored, chunk)
     elif chunk and stored.isnative:
         # Releases of the library disagree on whether a chunk's offset counts the user block.
         reliable = hasattr(dataset, "chunk_iter") and not handle.get_create_plist().get_userblock()

@@ -10,6 +10,7 @@ from streamtrain.data.columns import Column
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.filetypes import images
 from streamtrain.storage.files import list_folder
+from streamtrain.storage.versions import note_listing
 
 _FRAME = re.compile(r"(?P<prefix>(?:rgb|depth|mask)_)?(?P<number>[0-9]+)(?P<suffix>\.png)", re.IGNORECASE)
 _DEPTH_STEPS = np.float32(2**24 - 1)
@@ -50,6 +51,7 @@ class Metres(Column):
 
 
 def _paths(folder: str, length: int) -> Callable[[int], str]:
+    note_listing(folder)
     matches = [match for name, _ in list_folder(folder) if (match := _FRAME.fullmatch(name))]
     matches.sort(key=lambda match: int(match["number"]))
     if len(matches) == length:  # however they are numbered

@@ -50,6 +50,7 @@ class RLBenchLoader(FileLoader):
     """
 
     format_name = "rlbench"
+    _listing = "_episodes"
 
     def __init__(
         self,

@@ -18,10 +18,10 @@ from streamtrain.data.limits import check_array_count, check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.folders import children, suffix
 from streamtrain.storage.files import ZIP_HEADER, File, as_path, exists, is_folder, read_bytes, unreadable
+from streamtrain.storage.versions import note_file
 
 ENDS = "meta/episode_ends"
 HEADERS = (".zarray", "zarr.json")  # of Zarr 2 and 3
-
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError)
 _MEMBER = np.dtype([("offset", "i8"), ("packed", "i8"), ("size", "i8"), ("crc", "u4"), ("method", "u2")])
 _ROOT = re.compile(rf"((?:.*/)?){ENDS}/(?:\.zarray|zarr\.json)")
@@ -38,6 +38,7 @@ class FolderStore:
 
     def version(self, key: str) -> Hashable | None:
         """The cache key for a file's content, or None if the file is absent."""
+        note_file(self.name(key))  # an absent chunk may still arrive
         return File.at(self.name(key)) if exists(self.name(key)) else None
 
     def read(self, key: str) -> bytes:

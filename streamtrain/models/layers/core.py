@@ -77,36 +77,6 @@ class FrameHistory(keras.Layer):
         return {**super().get_config(), "frames": self.frames}
 
 
-@serializable
-class Picture(keras.Layer):
-    """Converts and resizes images of any layout and dtype to float `[B, T, height, width, channels]`."""
-
-    def __init__(self, layout: str, size: tuple[int, int], nearest: bool = False, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.layout = layout
-        self.size = tuple(size)
-        self.nearest = nearest  # for segmentation masks, whose ids must not be interpolated
-
-    def call(self, inputs: Any) -> Any:
-        frames = fold(inputs)
-        if frames.dtype != tf.uint8:  # uint8 is resized as it is, so that no large float copy is made
-            frames = tf.cast(frames, tf.float32)
-        if self.layout == "HW":
-            frames = frames[..., None]
-        elif self.layout == "CHW":
-            frames = tf.transpose(frames, [0, 2, 3, 1])
-        if tuple(frames.shape[1:3]) != self.size:
-            frames = tf.image.resize(frames, self.size, "nearest" if self.nearest else "bilinear")
-        return unfold(tf.cast(frames, tf.float32), inputs)
-
-    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
-        channels = {"HW": 1, "CHW": input_shape[2], "HWC": input_shape[-1]}[self.layout]
-        return (*input_shape[:2], *self.size, channels)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "layout": self.layout, "size": self.size, "nearest": self.nearest}
-
-
 class _Scaling(keras.Layer):
     """Stores statistics as non-trainable weights of dtype `precision`, so they are saved with the model."""
 

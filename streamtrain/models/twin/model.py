@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from streamtrain.data.fields import Spec
 from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.acceleration import padding_single_images
 from streamtrain.models.binding import build_for, own_signature, predict
-from streamtrain.models.compat import all_layers
+from streamtrain.models.compat import all_layers, taking_any_shape
 from streamtrain.models.layers.core import replace_time_distributed, serializable
 from streamtrain.models.saving import copy_model
 from streamtrain.models.twin import parity
@@ -153,23 +155,34 @@ class TwinPolicy(Policy):
 
     Args:
         raw: also give each raw output, as `NAME (raw)`.
+        spec: the inputs as a reader gives them, if it has shrunk the frames as the twin would.
     """
 
-    def __init__(self, twin: Twin, raw: bool = False) -> None:
+    def __init__(self, twin: Twin, raw: bool = False, spec: Spec | None = None) -> None:
+        signature = twin.signature
+        if spec:
+            ports = (
+                replace(it, shape=spec[it.name].shape, dtype=spec[it.name].dtype.name)
+                for it in signature.inputs
+            )
+            signature = replace(signature, inputs=tuple(ports))
         self._twin = twin
         self._names = [
             port.name + suffix for suffix in ("", RAW_SUFFIX)[: 1 + raw] for port in twin.signature.outputs
         ]
         count = 1 if twin._keeps_state else None
-        self._given = step_specs(twin.signature, count)
+        self._given = step_specs(signature, count)
 
         def serve(*tensors: Any) -> tuple[list[Any], list[Any]]:
             step = twin._step(dict(zip(self._given, tensors, strict=False)), tensors[len(self._given) :])
             return [*step.actions.values(), *(step.raw.values() if raw else ())], step.state
 
         state = [tf.TensorSpec((count, *part.shape[1:]), part.dtype) for part in twin._memory]
-        self._act = tf.function(serve, autograph=False).get_concrete_function(*self._given.values(), *state)
-        super().__init__(twin.signature)
+        with taking_any_shape(twin.model):
+            self._act = tf.function(serve, autograph=False).get_concrete_function(
+                *self._given.values(), *state
+            )
+        super().__init__(signature)
         self._warm_up()
 
     @property
@@ -236,7 +249,7 @@ def derive_twin(
             returned twin has those values, so discard it.
         player: makes the function that runs the twin for the check.
     """
-    # On the CPU, since a GPU may multiply in less than float32.
+    # On the CPU, where a single step is faster.
     with tf.device("CPU"), parity.randomized_zeros(model) if untrained else nullcontext():
         probes = parity.probes(model, signature, episode, thorough=untrained or episode is None)
         if own is not None:

@@ -107,6 +107,18 @@ class Difference(NamedTuple):
         )
 
 
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Within the block, a GPU does not round float32 factors to TF32, whose errors would fail a check."""
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
+
+
+@full_precision()
 def check(
     model: keras.Model,
     signature: Signature,
@@ -148,7 +160,7 @@ def raw_outputs(model: keras.Model, signature: Signature, sequences: Sequence[Ar
 
 @contextmanager
 def _on_the_cpu(model: keras.Model) -> Iterator[None]:
-    """A GPU may multiply in less than float32, and Keras calls cuDNN whichever device is selected."""
+    """Keras calls cuDNN whichever device is selected."""
     recurrent = [layer for layer in all_layers(model) if hasattr(layer, "use_cudnn")]
     with overriding(recurrent, lambda _: {"use_cudnn": False}), tf.device("CPU"):
         yield

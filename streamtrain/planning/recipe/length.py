@@ -14,11 +14,11 @@ from streamtrain.planning.recipe.draft import Draft
 
 EPOCHS = 20
 
-_MOST_SECONDS, _MOST_SECONDS_WITH_CAMERAS = 450, 1400
-_LEAST_SECONDS, _SECONDS_PER_STEP, _SECONDS_PER_FRAME = 25, 0.02, 0.06  # small data gets less than the most
+_MOST_SECONDS, _MOST_SECONDS_WITH_CAMERAS = 450, 1500
+_LEAST_SECONDS, _SECONDS_PER_STEP, _SECONDS_PER_FRAME = 25, 0.02, 0.07  # small data gets less than the most
 _UPDATES_PER_ROOT_STEP = 60
 _AMBIGUOUS_FACTOR = 3  # a distribution takes longer to learn than one answer
-_CAMERA_PASSES, _CAMERA_PASSES_FOR_CLASSES = 60, 30  # a class needs less precision than a position
+_CAMERA_PASSES, _CAMERA_PASSES_FOR_CLASSES = 80, 30  # a class needs less precision than a position
 _LEAST_UPDATES = 200
 
 _STEPS_PER_BATCH, _FRAMES_PER_BATCH, _RECURRENT_STEPS_PER_BATCH = 256, 64, 512
@@ -27,8 +27,8 @@ _LONGEST_WHOLE, _LONGEST_WHOLE_WITH_CAMERAS = 1000, 200  # steps of an episode t
 _SECONDS_PER_UPDATE = 4e-3
 _SECONDS_PER_PRODUCT = 6 / 80e9  # one multiplication and addition, forwards and backwards
 _SECONDS_PER_RECURRENT_STEP = 1e-4
-_SECONDS_PER_BYTE = 2e-9  # to load and resize
-_PRODUCTS_PER_PIXEL = {"keypoints": 1250, "flatten": 2500, "frozen": 12_000, "tuned": 36_000}
+_SECONDS_PER_BYTE = 5e-10  # to load
+_PRODUCTS_PER_PIXEL = {"keypoints": 1150, "flatten": 2500, "frozen": 12_000, "tuned": 36_000}
 
 
 def choose_batches(draft: Draft) -> None:
@@ -67,10 +67,12 @@ def choose_length(draft: Draft, is_ambiguous: bool) -> None:
         draft.choose("", epochs=epochs)
         draft.choose("", epoch_updates=_rounded(wanted / EPOCHS))
         updates = draft["epochs"] * draft["epoch_updates"]
+    # An encoder that is learned from few demonstrations overfits without more noise and decay.
+    learns_keypoints = draft.cameras and draft["pooling"] == "keypoints" and not draft["encoder"]
     for name, value in (
         ("optimizer", "adamw"),
-        ("weight_decay", 0.01),
-        ("learning_rate", 2e-3),
+        ("weight_decay", 0.1 if learns_keypoints else 0.01),
+        ("learning_rate", 4e-3 if learns_keypoints else 2e-3),
         ("schedule", "cosine"),
         ("warmup", min(200, updates // 10)),
         ("ema", round(1 - 1 / min(max(updates / 20, 10), 1000), 4)),
@@ -107,11 +109,13 @@ def _rounded(count: float) -> int:
 
 def _seconds_per_update(draft: Draft, steps: float, span: float) -> float:
     spec, units, history = draft.reader.spec, draft["units"], draft["history"] or 1
-    products, width = 0.0, 0
+    products, width, loaded = 0.0, 0, float(draft.reader.step_bytes)
     for name in draft.reader.inputs:
         if layout := image_layout(name, spec[name]):
             pretrained = "tuned" if draft["finetune"] else "frozen"
-            pixels = math.prod(shrunk(spec[name], layout, draft["image_size"])) * (draft["crop"] or 1) ** 2
+            kept, whole = (math.prod(shrunk(spec[name], layout, it)) for it in (draft["image_size"], 1 << 30))
+            loaded -= spec[name].step_bytes * (1 - kept / whole) * draft["antialias"]
+            pixels = kept * (draft["crop"] or 1) ** 2
             products += pixels * _PRODUCTS_PER_PIXEL[pretrained if draft["encoder"] else draft["pooling"]]
         else:
             width += spec[name].size * history * (draft["id_size"] if name in draft["ids"] else 1)
@@ -136,5 +140,5 @@ def _seconds_per_update(draft: Draft, steps: float, span: float) -> float:
         _SECONDS_PER_UPDATE
         + products * _SECONDS_PER_PRODUCT
         + recurrent * draft["layers"] * span * _SECONDS_PER_RECURRENT_STEP
-        + read * draft.reader.step_bytes * _SECONDS_PER_BYTE
+        + read * loaded * _SECONDS_PER_BYTE
     )

@@ -9,8 +9,8 @@ from streamtrain.planning.recipe.probe import Probe
 _MOST_WHITENED = 256  # columns
 _LONGEST_MEMORY = 200  # steps
 _HISTORY_NOISE = 0.1
-_STATE_DROPOUT = 0.2
-_IMAGE_SIZE, _CROP = 96, 0.9
+_STATE_DROPOUT = 0.1
+_IMAGE_SIZE, _CROP = 96, 0.85
 _CAMERA_DRAWS, _DENOISER_STEPS = 4, 5
 _DENOISER_NOISE = 0.7  # less than in training, which avoids rare actions and still gets out of a stall
 _WIDE_CHUNK = 1000  # numbers in a chunk, above which the denoiser is widened
@@ -46,6 +46,7 @@ def choose_inputs(draft: Draft, default_history: int) -> None:
     if draft.cameras and draft.continuous:
         draft.choose("", image_size=_IMAGE_SIZE)
         draft.choose("", crop=_CROP)
+        draft.choose("", color_contrast=not draft["encoder"])
         encoder = "pretrained features" if draft["encoder"] else "keypoints"
         reason = f"images: {encoder} from random crops at up to {draft['image_size']} pixels"
         draft.choose(reason, pooling="keypoints")

@@ -15,14 +15,13 @@ import pickle
 import shutil
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamtrain.data.columns import ArrayColumn, Column
-from streamtrain.data.episode import formatted
-from streamtrain.data.loader import EpisodeLoader, has_built_in_load
+from streamtrain.data.loader import is_repeatable
 from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.columns import Deferred
@@ -62,10 +61,10 @@ def make_cache(
 
 
 def _is_worth_caching(reader: Reader, key: str) -> bool:
-    if not has_built_in_load(reader.loader):
+    if not is_repeatable(reader.loader):
         return False
     try:
-        entries = formatted(reader.loader, key)
+        entries = reader.entries(key, may_augment=False)
         values = [entries[name] for name in reader.fields]
         return not all(isinstance(value, np.generic) or getattr(value, "is_plain", False) for value in values)
     except Exception:  # reported when the episode is streamed
@@ -79,42 +78,41 @@ class Cache:
         self.capacity = capacity
         self.in_memory = in_memory
         self.arena = Arena(slot, _OFFSET.size * len(keys), capacity)
-        self._loader = reader.loader
-        self._fields = reader.fields
+        self._reader = reader
         self._table = {key: Arena.START + _OFFSET.size * number for number, key in enumerate(keys)}
 
     def entries(self, key: str, epoch: int, every_field: bool) -> Mapping[str, Any]:
-        """The episode as `formatted` returns it. Without `every_field`, unneeded fields may be absent."""
-        episode = _CachedEpisode(self.arena, self._loader, key, self._table[key])
+        """The episode as `Reader.entries` gives it. Without `every_field`, unneeded ones may be absent."""
+        load = partial(self._load, key, every_field)
+        episode = _CachedEpisode(self.arena, load, self._table[key])
         with _AS_MISS:
             if found := episode.find(epoch):
                 return found
         uncached = episode.uncached
         with _AS_MISS:
-            return episode.insert(epoch, self._fields, every_field) or uncached
+            return episode.insert(epoch, self._reader.fields, every_field) or uncached
         return uncached
+
+    def _load(self, key: str, may_augment: bool) -> Mapping[str, Any]:
+        for path in self._reader.loader.list_files(key):
+            note_file(path)
+        return self._reader.entries(key, may_augment)
 
 
 class _CachedEpisode:
     """One process's access to one episode's entry. The episode is loaded only on a miss."""
 
-    def __init__(self, arena: Arena, loader: EpisodeLoader, key: str, table_offset: int) -> None:
+    def __init__(self, arena: Arena, load: Callable[[], Mapping[str, Any]], table_offset: int) -> None:
         self._arena = arena
         self._table_offset = table_offset
-        self._loader = loader
-        self._key = key
+        self._load = load
         self._generation = arena.generation
         self._entry = 0
         self._unsaved_stamps: Stamps = {}
 
     @cached_property
     def uncached(self) -> Mapping[str, Any]:
-        def load() -> Mapping[str, Any]:
-            for path in self._loader.list_files(self._key):
-                note_file(path)
-            return formatted(self._loader, self._key)
-
-        return self._recording_files(load)
+        return self._recording_files(self._load)
 
     def find(self, epoch: int) -> dict[str, Any] | None:
         arena = self._arena

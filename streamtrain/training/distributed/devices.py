@@ -12,7 +12,9 @@ from streamtrain.errors import StreamtrainError
 from streamtrain.models.compat import overriding, recreate_variables, seed_generators
 from streamtrain.models.interception import layers_of
 from streamtrain.settings.definitions import Settings
+from streamtrain.stream.platform import usable_cores
 from streamtrain.training.distributed.group import WorkerGroup
+from streamtrain.training.gpu import unused_card_advice
 
 
 def hide_gpus() -> None:
@@ -52,11 +54,30 @@ def gpu_count() -> int:
     return len(tf.config.get_visible_devices("GPU"))
 
 
+def only_gpu(strategy: tf.distribute.Strategy) -> str | None:
+    """The name of the GPU that gets whole batches, if there is one."""
+    return "GPU:0" if gpu_count() and strategy.num_replicas_in_sync == 1 else None
+
+
+def names(most: int | None = None) -> str:
+    """The first `most` GPUs that TensorFlow may use, or else the CPU."""
+    gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU")[:most])
+    return (
+        ", ".join(f"GPU {it.get('device_name', '')}".strip() for it in gpus)
+        or f"CPU, {usable_cores()} core(s)"
+    )
+
+
+def advice() -> str:
+    """What to do about an NVIDIA card that TensorFlow has not found. Empty if there is none."""
+    return "" if tf.config.list_physical_devices("GPU") else unused_card_advice()
+
+
 def describe(strategy: tf.distribute.Strategy, group: WorkerGroup) -> str:
-    """Describe the devices for the run's summary. A single CPU gives an empty string."""
+    """Describe the devices for the run's summary."""
     count, has_gpus = strategy.num_replicas_in_sync, bool(gpu_count())
     if count == 1:
-        return "1 GPU" * has_gpus
+        return names(1)
     machines = f" on {group.size} workers" * (group.size > 1)
     return f"{count} {'GPUs' if has_gpus else 'CPUs'}{machines}, which share each batch"
 

@@ -18,7 +18,7 @@ def follow(
 ) -> None:
     """Carry out the chief's commands. Returns once the chief has written the final files."""
     learner, signals = Learner(job, model, start), Signals()
-    batches = job.batches(Monitor(watch, {}))
+    batches = job.batches(Monitor(pool, watch, {}))
     with signals.held(), pool.checking(signals.check):
         while command := job.group.broadcast():
             if command[0] == LOAD:
@@ -27,7 +27,8 @@ def follow(
                 batch = next(batches)
             elif command[0] == UPDATE:
                 assert batch is not None
-                learner.optimizer.learning_rate = command[1]  # the chief's callbacks may have changed it
+                if command[1] is not None:  # the chief's callbacks may have changed it
+                    learner.optimizer.learning_rate = command[1]
                 learner.step(batch, command[2])
             else:
                 with learner.average.applied():
