@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 from harness import simulators
-from harness.closed_loop import record_demos, require_package, study_parser
+from harness.closed_loop import record_demos, replay_with_camera, require_package, study_parser
 from harness.minigrid_experts import MemoryExpert, door_key_expert
 from harness.output import run_main
 
@@ -32,6 +32,7 @@ from streamtrain.runs.display import aligned
 # The rules were not developed on the last two, which were drawn at random from those that the expert solves.
 META_WORLD = ("pick-place", "button-press-wall", "hammer")
 _GRID = {"success": "return>0", "horizon": 100}
+_ALOHA, _FEW_AT_ONCE = ("gym_aloha", "gym-aloha mujoco==3.3.0"), {"parallel": 4}
 _PUSH_T = ("gym_pusht", "gym-pusht 'pymunk<7'")
 
 
@@ -45,6 +46,7 @@ class Task:
     fields: tuple[str, ...] = ()  # the flags that name the fields
     rollout: Mapping[str, Any] = field(default_factory=dict)
     scored: bool = False  # by the mean of each episode's best reward, as well as by success
+    camera: str | None = None  # one that the given demos lack, so they are replayed to draw it
 
 
 def meta_world_task(name: str) -> Task:
@@ -72,11 +74,15 @@ TASKS = {
         scored=True,
     ),
     "aloha-cube": Task(
-        ("gym_aloha", "gym-aloha mujoco==3.3.0"),
-        simulators.aloha_cube,
+        _ALOHA, simulators.aloha_cube, "aloha", ("--inputs", "qpos", "env_state"), _FEW_AT_ONCE
+    ),
+    "aloha-pixels": Task(
+        _ALOHA,
+        partial(simulators.aloha_cube, camera=True),
         "aloha",
-        ("--inputs", "qpos", "env_state"),
-        {"parallel": 4},
+        ("--inputs", "top", "qpos"),
+        _FEW_AT_ONCE,
+        camera="top",
     ),
     **{f"metaworld:{name}": meta_world_task(name) for name in META_WORLD},
     "memory": Task(
@@ -112,12 +118,13 @@ def task_named(name: str) -> Task:
 
 def demos_of(name: str, task: Task, arguments: argparse.Namespace, folder: Path) -> Path:
     require_package(*task.package)
+    demos = folder / f"{name.replace(':', '-')}-demos"
     if not isinstance(task.demos, str):
-        task.demos(demos := folder / f"{name.replace(':', '-')}-demos")
+        task.demos(demos)
         return demos
     if (given := getattr(arguments, task.demos)) is None:
         raise st.StreamtrainError(f"{name} needs its demos: --{task.demos.replace('_', '-')} PATH")
-    return given
+    return replay_with_camera(given, demos, task.env(), task.camera) if task.camera else given
 
 
 def train_and_roll_out(task: Task, demos: Path, run: Path, seed: int, arguments: argparse.Namespace) -> dict:

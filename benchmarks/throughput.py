@@ -2,6 +2,7 @@
 
     python benchmarks/throughput.py [--workloads png jpeg] [--contenders streamtrain torch] [--quick]
     python benchmarks/throughput.py --episodes-dir demos/ [--model file.py:function] [--window 16]
+    python benchmarks/throughput.py --lerobot lerobot-env/bin/python
 
 Without your data it writes the standard workloads (about 3 GB) and compares loaders on them, from a warm
 page cache. Every trial is a fresh process with an empty index, the loaders alternate, and medians are shown.
@@ -12,12 +13,15 @@ that batches loaded before timing starts do not inflate it. This leaves out star
 timed too, from before the dataset is opened.
 
 It needs the `all` extra. torch and Grain are compared if they are installed: pip install torch grain
+
+With --lerobot it compares with LeRobot's loader instead, on random windows of two 640x480 cameras. LeRobot
+needs Python 3.12 and an environment of its own; conda-forge has it for the CPU.
 """
 
 import argparse
 import sys
 
-from harness import comparison_report, workloads
+from harness import comparison_report, lerobot_comparison, workloads
 from harness.comparison import compare
 from harness.isolation import ForkServers
 from harness.loaders import LOADERS
@@ -42,6 +46,7 @@ def parse() -> argparse.Namespace:
         type=int,
         help="streamtrain's loader processes in the comparison (default: as for fit)",
     )
+    add("--lerobot", metavar="PYTHON", help="compare with LeRobot, which this Python has installed")
     add_settings(parser, only=(*SOURCE_SETTINGS, *USER_SETTINGS))
     return parser.parse(sys.argv[1:])
 
@@ -74,6 +79,15 @@ def compare_loaders(servers: ForkServers, arguments: argparse.Namespace) -> int:
     return int(any(result["failures"] or result["mismatches"] for result in results.values()))
 
 
+def compare_with_lerobot(servers: ForkServers, arguments: argparse.Namespace) -> int:
+    video = workloads.standard(arguments.data_dir, arguments.quick)["video"]
+    repeats = arguments.repeats or (1 if arguments.quick else 3)
+    result = lerobot_comparison.compare(servers, arguments.lerobot, video, repeats, arguments.quick)
+    save(arguments.out / "lerobot.json", result)
+    print(lerobot_comparison.report(result))
+    return 0
+
+
 def tune_on_own_data(servers: ForkServers, arguments: argparse.Namespace) -> int:
     from harness.tuning import advice, tune
 
@@ -92,7 +106,7 @@ def main() -> int:
     arguments = parse()
     job = tune_on_own_data if arguments.episodes_dir or arguments.loader else compare_loaders
     with ForkServers() as servers:
-        return job(servers, arguments)
+        return (compare_with_lerobot if arguments.lerobot else job)(servers, arguments)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Baselines for training.py: the default network in torch, and in Keras with one `fit` call per batch."""
+"""A baseline for training.py: the default network in Keras, with one `fit` call per batch."""
 
 import time
 from contextlib import closing
@@ -8,36 +8,10 @@ import numpy as np
 
 from harness.other_loaders import queue_pool
 from harness.readers import PlainReader, epoch_order
-from harness.updates import median_seconds
 from harness.workloads import Workload
 from streamtrain.stream.platform import usable_cores
 
 _WIDTH = 128
-
-
-def torch_update(episodes: dict[str, np.ndarray], memory: str, seconds: float) -> float:
-    """Time one torch update, in seconds, on `observation`, `action` and `grip`, each `[B, T, ...]`."""
-    import torch
-    from torch import nn
-
-    observation, action, grip = (torch.tensor(episodes[name]).float() for name in episodes)
-    dense = nn.Linear(observation.shape[-1], _WIDTH)
-    recurrent = {"lstm": nn.LSTM, "gru": nn.GRU}[memory](_WIDTH, _WIDTH, batch_first=True)
-    heads = nn.Linear(_WIDTH, action.shape[-1]), nn.Linear(_WIDTH, 1)
-    weights = list(nn.ModuleList([dense, recurrent, *heads]).parameters())
-    optimizer = torch.optim.Adam(weights)
-
-    def update() -> float:
-        features, _ = recurrent(dense(observation).relu())
-        loss = nn.functional.mse_loss(heads[0](features), action)
-        loss += nn.functional.binary_cross_entropy_with_logits(heads[1](features)[..., 0], grip)
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        return loss.item()
-
-    return median_seconds(update, seconds)
 
 
 def fit_per_batch(workload: Workload, epochs: int, image_size: int) -> dict[str, float]:

@@ -10,6 +10,7 @@ import numpy as np
 
 import streamtrain as st
 from streamtrain.envs.writer import episode_files
+from streamtrain.storage.atomic import atomic_file
 
 
 def study_parser(description: str | None) -> argparse.ArgumentParser:
@@ -58,4 +59,31 @@ def record_demos(
             action = env.action_space.sample() if rng.random() < noise else label
             observation, reward, terminated, truncated, info = env.step(action)
             over = bool(writer.step(label, observation, reward, terminated, truncated or info.get("success")))
+    return folder
+
+
+def replay_with_camera(demos: Path, folder: Path, env: Any, camera: str) -> Path:
+    """Replay each demo's actions from the seed that is its number, and keep what the environment shows.
+
+    The camera is stored as JPEG in HDF5, as ALOHA's recorder does. Episodes already in the folder are kept.
+    """
+    import h5py
+    import simplejpeg
+
+    dataset = st.open_dataset(demos, fields=["action"])
+    for seed, key in enumerate(dataset.episode_keys):
+        if (path := folder / f"episode_{seed}.hdf5").exists():
+            continue
+        actions, steps = dataset[key]["action"], []
+        observation, _ = env.reset(seed=seed)
+        for action in actions:
+            steps.append(observation | {camera: simplejpeg.encode_jpeg(observation[camera], 90)})
+            observation, *_ = env.step(action)
+        with atomic_file(path) as temporary, h5py.File(temporary, "w") as file:
+            file["action"] = actions
+            for name in observation:
+                rows = np.array([step[name] for step in steps])
+                file[name] = (
+                    rows.view(np.uint8).reshape(len(rows), -1) if name == camera else rows.astype("f4")
+                )
     return folder

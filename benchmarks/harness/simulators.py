@@ -24,21 +24,30 @@ def push_t_pixels() -> Any:
     )
 
 
-def aloha_cube() -> Any:
-    """gym-aloha's cube transfer from state. It would otherwise draw three cameras at every step."""
-    os.environ.setdefault("MUJOCO_GL", "disable")
+def aloha_cube(camera: bool = False) -> Any:
+    """gym-aloha's cube transfer: the joints, and the cube's pose or else the top camera.
+
+    It would draw three cameras at every step. Here it draws at most one, without shadows or multisampling,
+    since software rendering takes most of the time.
+    """
+    os.environ.setdefault("MUJOCO_GL", "osmesa" if camera else "disable")
+    os.environ.setdefault("LP_NUM_THREADS", "0")  # the simulator processes are the parallelism
+    os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails at exit
     import gymnasium
     from gym_aloha.env import AlohaEnv
 
     env = AlohaEnv("transfer_cube", obs_type="pixels_agent_pos")
     env.action_space = gymnasium.spaces.Box(-np.pi, np.pi, (14,))  # it declares 1, which its demos exceed
     physics = env._env.physics
-    physics.render = lambda **_: np.zeros(0)
+    physics.model.light_castshadow[:] = physics.model.vis.quality.offsamples = 0
+    draw, physics.render = physics.render, lambda **_: np.zeros(0)
 
-    def state(seen: Any) -> dict[str, np.ndarray]:
+    def observe(seen: Any) -> dict[str, np.ndarray]:
+        if camera:
+            return {"qpos": seen["agent_pos"], "top": draw(480, 640, camera_id="top").copy()}
         return {"qpos": seen["agent_pos"], "env_state": physics.data.qpos[16:].copy()}
 
-    return gymnasium.wrappers.TransformObservation(gymnasium.wrappers.TimeLimit(env, 400), state, None)
+    return gymnasium.wrappers.TransformObservation(gymnasium.wrappers.TimeLimit(env, 400), observe, None)
 
 
 def meta_world(task: str) -> Any:

@@ -1,15 +1,14 @@
 """The studies of training.py. Each returns the rows of its table, and its docstring is the table's title."""
 
 import statistics
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
-
-from harness import baseline_training, training_trials
+from harness import baseline_training, training_trials, update_cases
+from harness.command_trials import fitting, importing
 from harness.isolation import ForkServers
 from harness.loaders import time_streamtrain
 from harness.workloads import Workload
@@ -42,25 +41,27 @@ def _median(results: tuple[Any, ...]) -> Any:
 
 
 def update(context: StudyContext) -> Rows:
-    """Time of one update (Dense 128, LSTM or GRU 128, two heads) on a [16, 100, 40] batch"""
-    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    episodes = {
-        "observation": normal((16, 100, 40)),
-        "action": normal((16, 100, 7)),
-        "grip": normal((16, 100)) > 0,
-    }
-    sides = [("tensorflow", training_trials.update)] + [("torch", baseline_training.torch_update)] * bool(
-        find_spec("torch")
-    )
+    """Time of one update inside fit, against torch on the same network with its batch in memory"""
+    sides = [("tensorflow", update_cases.time_update)] + [("torch", _torch_update)] * bool(find_spec("torch"))
     rows = {}
-    for memory in ("lstm", "gru"):
-        ours, *torch = context.alternating(*((*side, episodes, memory, context.seconds) for side in sides))
-        rows[memory] = {
-            "ours, ms": 1000 * ours,
-            "torch, ms": 1000 * torch[0] if torch else "not installed",
-            "ours / torch": ours / torch[0] if torch else None,
+    for name, case in update_cases.CASES.items():
+        ours, *torch = context.alternating(*((*side, name, context.seconds) for side in sides))
+        if (
+            torch and abs(torch[0]["parameters"] / ours["parameters"] - 1) > 0.01
+        ):  # torch's LSTM has two biases
+            raise AssertionError(f"the {name} networks differ: ours {ours}, torch's {torch[0]}")
+        rows[f"{name}, {case.rows} x {case.steps} steps"] = {
+            "ours, ms": 1000 * ours["seconds"],
+            "torch, ms": 1000 * torch[0]["seconds"] if torch else "not installed",
+            "ours / torch": ours["seconds"] / torch[0]["seconds"] if torch else None,
         }
     return rows
+
+
+def _torch_update(name: str, seconds: float) -> dict[str, float]:
+    from harness.torch_networks import time_update
+
+    return time_update(name, 2 * seconds)
 
 
 def fit(context: StudyContext) -> Rows:
@@ -86,6 +87,49 @@ def fit(context: StudyContext) -> Rows:
             "speed-up of updates": theirs["seconds_per_update"] / ours["seconds_per_update"],
         }
     return rows
+
+
+def overhead(context: StudyContext) -> Rows:
+    """Time of the fit command on 50 demos apart from its updates, against importing TensorFlow"""
+    workload, rows = written(replace(context.workloads["low-dim"], episodes=50)), {}
+    for name, flags in (("plain, 10 epochs", "--recipe plain --epochs 10"), ("automatic", "--effort 0.05")):
+        rounds = []
+        for _ in range(context.repeats):
+            with tempfile.TemporaryDirectory() as home:
+                rounds.append((fitting(workload, home, *flags.split(), updates=False), importing()))
+        ours, imports = map(statistics.median, zip(*rounds, strict=True))
+        rows[name] = {"fit, s": ours, "import, s": imports, "fit / import": ours / imports}
+    return rows
+
+
+def cameras(context: StudyContext) -> Rows:
+    """Time of the fit command on video of 640x480, against raw frames that already have the network's size"""
+    video = replace(context.workloads["video"], episodes=16, is_wide=True)
+    large, small = (
+        written(replace(video, name=name, side=side))
+        for name, side in (("video", 5 * video.side), ("raw", 96))
+    )
+    flags, rounds = ("--updates", str(max(2, round(500 * context.seconds)))), []
+    for _ in range(context.repeats):
+        with tempfile.TemporaryDirectory() as home:
+            rounds.append([fitting(workload, home, *flags) for workload in (large, large, small)])
+    first, second, plain = map(statistics.median, zip(*rounds, strict=True))
+    return {
+        name: {"video, s": seconds, "small frames, s": plain, "ratio": seconds / plain}
+        for name, seconds in (("first run", first), ("second run", second))
+    }
+
+
+def repeat(context: StudyContext) -> Rows:
+    """Time of the fit command to its first update on very many episodes, the first time and again"""
+    few = context.workloads["low-dim"]
+    workload, rounds = written(replace(few, episodes=25 * few.episodes)), []
+    flags = "--epoch-updates", "1", "--val-fraction", "0"  # so that the first epoch's line marks the update
+    for _ in range(context.repeats):
+        with tempfile.TemporaryDirectory() as home:
+            rounds.append([fitting(workload, home, *flags, until="epoch 1/") for _ in range(2)])
+    first, again = map(statistics.median, zip(*rounds, strict=True))
+    return {f"{workload.episodes:,} episodes": {"first, s": first, "again, s": again, "ratio": again / first}}
 
 
 def wait(context: StudyContext) -> Rows:
@@ -169,5 +213,6 @@ def padding(context: StudyContext) -> Rows:
 
 
 STUDIES: dict[str, Callable[[StudyContext], Rows]] = {
-    study.__name__: study for study in (update, fit, wait, supply, windows, scale, idle, padding)
+    study.__name__: study
+    for study in (update, fit, overhead, cameras, repeat, wait, supply, windows, scale, idle, padding)
 }

@@ -17,30 +17,9 @@ from harness.workloads import Workload, at_most
 from streamtrain.settings.definitions import Settings
 from streamtrain.stream.platform import usable_cores
 
-_EPISODES = 200  # as in a small real dataset: for a tiny one, `fit` does not compile its recurrent loop
-
-
-class _Rows(st.EpisodeLoader):
-    """Serves the rows of `[B, T, ...]` arrays as episodes, repeating them as needed."""
-
-    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
-        self.arrays = arrays
-
-    def list_episodes(self) -> list[str]:
-        return [str(number) for number in range(_EPISODES)]
-
-    def load(self, key: str) -> dict[str, np.ndarray]:
-        return {name: array[int(key) % len(array)] for name, array in self.arrays.items()}
-
 
 def _task(workload: Workload) -> dict[str, Any]:
     return {"inputs": workload.fields[:-1], "outputs": workload.fields[-1:], "history": 1}
-
-
-def update(episodes: dict[str, np.ndarray], memory: str, seconds: float) -> float:
-    settings = Settings(inputs=("observation",), outputs=("action", "grip"), memory=memory)
-    [timing] = time_updates(st.Dataset(_Rows(episodes)), settings, [len(episodes["action"])], seconds)
-    return timing["seconds"]
 
 
 def model_rate(workload: Workload, batch_size: int, window: int, seconds: float) -> float:

@@ -22,7 +22,8 @@ class Workload:
 
     Attributes:
         vectors: the width of each float32 field. The last one is the action.
-        cameras: the uint8 fields, each `side` x `side` x 3.
+        cameras: the uint8 fields, whose frames are `side` pixels wide.
+        is_wide: whether frames are 4 by 3, like a camera's, and not square.
         lengths: the minimum and maximum number of steps in an episode.
     """
 
@@ -33,11 +34,19 @@ class Workload:
     cameras: tuple[str, ...] = ()
     lengths: tuple[int, int] = (60, 200)
     side: int = 128
+    is_wide: bool = False
     folder: Path = DEFAULT_FOLDER
 
     @property
     def path(self) -> Path:
-        return self.folder / "{}-{}x{}-{}-{}px".format(self.name, self.episodes, *self.lengths, self.side)
+        return self.folder / "{}-{}x{}-{}-{}x{}px".format(
+            self.name, self.episodes, *self.lengths, *self.frame
+        )
+
+    @property
+    def frame(self) -> tuple[int, int]:
+        """The height and the width."""
+        return self.side * 3 // 4 if self.is_wide else self.side, self.side
 
     @property
     def fields(self) -> list[str]:

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from functools import cache, partial
 from pathlib import Path
@@ -24,7 +24,7 @@ _FPS = 30
 
 
 @cache
-def _clip(side: int) -> np.ndarray:
+def clip(size: tuple[int, int]) -> np.ndarray:
     """Render a looping clip of a shaded scene with moving discs and sensor noise.
 
     Episodes are cut from it, so each frame is encoded once. They share no files, and no decoder
@@ -32,21 +32,21 @@ def _clip(side: int) -> np.ndarray:
     """
     rng = np.random.default_rng(0)
     coarse = Image.fromarray(rng.integers(40, 216, (6, 6, 3), dtype=np.uint8))
-    scene = np.asarray(coarse.resize((side, side), Image.Resampling.BICUBIC), np.float32)
-    y, x = np.mgrid[:side, :side] / side
+    scene = np.asarray(coarse.resize(size[::-1], Image.Resampling.BICUBIC), np.float32)
+    y, x = np.mgrid[: size[0], : size[1]] / size[1]
     discs = rng.random((5, 6))
-    frames = np.empty((_CLIP_FRAMES, side, side, 3), np.uint8)
+    frames = np.empty((_CLIP_FRAMES, *size, 3), np.uint8)
     for number, frame in enumerate(frames):
         image, turn = scene.copy(), 2 * np.pi * number / _CLIP_FRAMES
-        for *colour, across, down, size in discs:
+        for *colour, across, down, radius in discs:
             middle = 0.5 + 0.35 * np.cos(turn + 6 * across), 0.5 + 0.35 * np.sin(2 * turn + 6 * down)
-            image[np.hypot(x - middle[0], y - middle[1]) < 0.05 + 0.1 * size] = 255 * np.array(colour)
+            image[np.hypot(x - middle[0], y - middle[1]) < 0.05 + 0.1 * radius] = 255 * np.array(colour)
         frame[...] = np.clip(image + rng.normal(0, _NOISE_LEVELS, image.shape), 0, 255)
     return frames
 
 
 @cache
-def _encoded(side: int, kind: str) -> list[bytes]:
+def _encoded(size: tuple[int, int], kind: str) -> list[bytes]:
     def encode(frame: np.ndarray) -> bytes:
         if kind == "gzip":
             return zlib.compress(frame.tobytes(), 4)
@@ -54,7 +54,7 @@ def _encoded(side: int, kind: str) -> list[bytes]:
         Image.fromarray(frame).save(file, kind, quality=90)
         return file.getvalue()
 
-    return [encode(frame) for frame in _clip(side)]
+    return [encode(frame) for frame in clip(size)]
 
 
 def _episodes(workload: Workload) -> Iterator[tuple[int, dict[str, np.ndarray], dict[str, np.ndarray]]]:
@@ -69,19 +69,19 @@ def _episodes(workload: Workload) -> Iterator[tuple[int, dict[str, np.ndarray], 
 
 
 def _episode_files(kind: str, workload: Workload, root: Path) -> None:
-    side = workload.side
+    size = workload.frame
     for number, vectors, cameras in _episodes(workload):
         with h5py.File(root / f"episode_{number}.hdf5", "w") as file:
             file.update(vectors)
             for name, rows in cameras.items():
                 if kind == "raw":
-                    file[name] = _clip(side)[rows]
+                    file[name] = clip(size)[rows]
                     continue
-                frames = [_encoded(side, kind)[row] for row in rows]
+                frames = [_encoded(size, kind)[row] for row in rows]
                 if kind == "jpeg":  # rows padded with zeros, as ALOHA's recorder writes them
                     file[name] = np.array(frames).view(np.uint8).reshape(len(rows), -1)
                     continue
-                shape = (side, side, 3)
+                shape = (*size, 3)
                 stored = file.create_dataset(
                     name, (len(rows), *shape), np.uint8, chunks=(1, *shape), compression="gzip"
                 )
@@ -101,7 +101,7 @@ def _rlbench(workload: Workload, root: Path) -> None:
         for name, rows in cameras.items():
             (folder / name).mkdir(parents=True)
             for step, row in enumerate(rows):
-                (folder / name / f"{step}.png").write_bytes(_encoded(workload.side, "png")[row])
+                (folder / name / f"{step}.png").write_bytes(_encoded(workload.frame, "png")[row])
         steps = [dict(zip(vectors, values, strict=True)) for values in zip(*vectors.values(), strict=True)]
         (folder / "low_dim_obs.pkl").write_bytes(pickle.dumps(steps))
 
@@ -127,9 +127,9 @@ def _lerobot(workload: Workload, root: Path) -> None:
         }
         pq.write_table(pa.table(columns), root / f"data/chunk-000/episode_{number:06}.parquet")
         for name, rows in cameras.items():
-            _video(root / f"videos/chunk-000/{name}/episode_{number:06}.mp4", _clip(workload.side)[rows])
+            _video(root / f"videos/chunk-000/{name}/episode_{number:06}.mp4", clip(workload.frame)[rows])
     features = {name: {"dtype": "float32", "shape": [width]} for name, width in workload.vectors.items()}
-    features |= {name: {"dtype": "video", "shape": [workload.side] * 2 + [3]} for name in workload.cameras}
+    features |= {name: {"dtype": "video", "shape": [*workload.frame, 3]} for name in workload.cameras}
     info = {
         "codebase_version": "v2.1",
         "fps": _FPS,
@@ -169,14 +169,14 @@ _WRITERS = {
 }
 
 
-def written(workload: Workload) -> Workload:
+def written(workload: Workload, write: Callable[[Workload, Path], None] | None = None) -> Workload:
     """Write the workload's files unless they exist. Its folder appears only when it is complete."""
     if not workload.path.exists():
         print(f"writing {workload.path}", file=sys.stderr)
         workload.folder.mkdir(parents=True, exist_ok=True)
         temporary = Path(tempfile.mkdtemp(dir=workload.folder))
         try:
-            _WRITERS[workload.name](workload, temporary)
+            (write or _WRITERS[workload.name])(workload, temporary)
             temporary.rename(workload.path)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
