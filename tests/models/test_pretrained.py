@@ -62,7 +62,7 @@ def embed(data, backbone, out, *more):
     return main(["embed", *map(str, flags)])
 
 
-def test_a_policy_trained_on_embeddings_takes_images(fit, backbone, tmp_path):
+def test_a_policy_trained_on_embeddings_takes_images(fit, backbone, tmp_path, capsys):
     episodes, out = two_cameras(), tmp_path / "embedded"
     assert embed(write_npz(tmp_path / "demos", episodes), backbone, out) == 0
     features = st.open_dataset(out)["episode_0.npz"]
@@ -71,6 +71,11 @@ def test_a_policy_trained_on_embeddings_takes_images(fit, backbone, tmp_path):
     trainer = fit(out, updates=3, history=2, memory="none")
     given = {name.replace("/", "_"): rows[None] for name, rows in features.items() if name != "action"}
     expected = trainer.model(given)["action"][0]
+    assert embed(tmp_path / "demos", backbone, tmp_path / "sharp", "--no-antialias") == 0
+    assert main(["evaluate", str(trainer.run_dir), "--episodes-dir", str(tmp_path / "sharp")]) == 2
+    assert f"streamtrain embed --encoder {backbone} --image-size 32" in " ".join(
+        capsys.readouterr().err.split()
+    )
     shutil.rmtree(out)
     backbone.unlink()
     for checkpoint in (None, "last"):

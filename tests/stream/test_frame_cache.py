@@ -130,6 +130,12 @@ def test_code_without_a_version_of_its_own_is_not_cached_between_runs(camera, ho
     assert not list(home.rglob("*.frames"))
 
 
+def test_frames_that_cannot_be_kept_are_decoded_only_for_their_batches(camera, home, monkeypatch):
+    monkeypatch.setattr("streamtrain.storage.versions.stamp", lambda path: (1, ""))  # a size, and no ETag
+    assert uncached(camera) == cached(camera) and camera.decoded() == Camera.FRAMES
+    assert not list(home.rglob("*.frames"))
+
+
 def test_augment_still_sees_whole_frames(camera):
     class Cutting(Camera):
         def augment(self, episode, rng):

@@ -15,7 +15,7 @@ from streamtrain.data.loader import EpisodeLoader
 from streamtrain.data.shrinking import Shrinker, Shrinking
 from streamtrain.storage.cache import DatasetCache
 from streamtrain.storage.files import digest
-from streamtrain.storage.versions import Stamps, recording
+from streamtrain.storage.versions import Stamps, recording, shows_changes
 from streamtrain.stream.cache.keys import cache_of, key_of
 from streamtrain.stream.worker import announce
 
@@ -46,6 +46,8 @@ class FrameCache(Shrinker):
         return not all([self._cache.touch(self._name(key, name)) for name in self.shrinkings])  # noqa: C419
 
     def store(self, key: str, columns: Columns, stamps: Stamps) -> None:
+        if not all(map(shows_changes, stamps.values())):
+            return
         for name, shrinking in self.shrinkings.items():
             source, entry = columns[name], self._name(key, name)
             is_worth_it = shrinking.changes_size or not source.is_plain
