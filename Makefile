@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 FROM ?= wheel or sdist or git
 BIN := $(VENV)/bin
+# The tests of `serve` use openpi's own client. It pins an older NumPy, so its dependencies are in `dev`.
+OPENPI := openpi-client==0.1.2
 
 # Python compiles only the modules that it imports, and once. pip would compile several times as many.
 unexport PYTHONDONTWRITEBYTECODE
@@ -34,5 +36,6 @@ $(BIN)/python:
 
 $(VENV)/.installed-%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet --no-deps $(OPENPI))
 	$(BIN)/python -c "import streamtrain.models"
 	touch $@

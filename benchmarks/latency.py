@@ -1,5 +1,6 @@
 """Measure one whole `policy(observation)` call of the default network, an LSTM of 128 units.
 
+Then the mean step of a flow policy that executes 8 actions a chunk, and of its whole model at every step.
 The runtimes are timed in turn, within one process. It needs the `litert` and `onnx` extras.
 """
 
@@ -17,18 +18,18 @@ from harness.output import table
 
 import streamtrain as st
 
-INPUTS, OUTPUTS = 40, 8
+INPUTS, OUTPUTS, EXECUTED = 40, 8, 8
 FORMATS = {"LiteRT": "litert", "ONNX Runtime": "onnx", "SavedModel": "savedmodel"}
 Call = Callable[[np.ndarray], Any]
 
 
-def trained(folder: Path) -> Path:
+def trained(folder: Path, **settings: Any) -> Path:
     rng = np.random.default_rng(0)
-    (folder / "episodes").mkdir()
+    (folder / "episodes").mkdir(parents=True)
     for number in range(4):
         rows = rng.normal(size=(100, INPUTS)).astype(np.float32)
         np.savez(folder / "episodes" / f"{number}.npz", observation=rows, action=rows[:, :OUTPUTS])
-    settings = {"memory": "lstm", "units": 128, "updates": 10, "workers": 0, "val_fraction": 0}
+    settings |= {"updates": 10, "workers": 0, "val_fraction": 0}
     return st.Trainer(folder / "episodes", run_dir=folder / "run", quiet=True, **settings).fit()
 
 
@@ -53,6 +54,22 @@ def runtimes(run: Path) -> dict[str, Call]:
     for name, kind in FORMATS.items():
         st.export(run, kind, run.parent / kind)
         calls[name] = through(st.load_policy(run.parent / kind))
+    return calls
+
+
+def chunked_runtimes(run: Path) -> dict[str, Call]:
+    """Each function takes the steps of one chunk."""
+
+    def through(policy: Any) -> Call:
+        return lambda row: [policy({"observation": row}) for _ in range(EXECUTED)]
+
+    calls = {}
+    for name, kind in {"run folder": "run", **FORMATS}.items():
+        if kind != "run":
+            st.export(run, kind, run.parent / kind, limits="data")
+        whole = st.load_policy(run.parent / kind)
+        whole._between = whole._whole
+        calls |= {name: through(st.load_policy(run.parent / kind)), f"{name}, whole": through(whole)}
     return calls
 
 
@@ -93,21 +110,49 @@ def main() -> None:
     arguments = parser.parse_args()
     rows = np.random.default_rng(1).normal(size=(1000, INPUTS)).astype(np.float32)
     with tempfile.TemporaryDirectory(prefix="streamtrain-") as folder:
-        calls = runtimes(trained(Path(folder)))
+        calls = runtimes(trained(Path(folder), memory="lstm", units=128))
         results = timed(calls, rows, arguments.repeats, arguments.seconds)
         grown = {
             name: memory_growth(calls[name], rows, arguments.steps) for name in ("LiteRT", "ONNX Runtime")
         }
+        flow = trained(
+            Path(folder, "flow"),
+            memory="none",
+            history=2,
+            outputs=["action:flow"],
+            chunk=16,
+            execute=EXECUTED,
+        )
+        chunks = timed(chunked_runtimes(flow), rows, arguments.repeats, arguments.seconds / 2)
+    means = {name: result["median_ms"] / EXECUTED for name, result in chunks.items()}
+    steps = {
+        name: {
+            "mean_ms": means[name],
+            "whole_ms": (whole := means[f"{name}, whole"]),
+            "ratio": means[name] / whole,
+        }
+        for name in ("run folder", *FORMATS)
+    }
     for result in results.values():
         for baseline in ("model.predict", "tf.function"):
             result[f"faster than {baseline}"] = results[baseline]["median_ms"] / result["median_ms"]
     if arguments.json:
         print(
-            json.dumps({"latency": results, "steps": arguments.steps, "memory_growth_bytes": grown}, indent=2)
+            json.dumps(
+                {"latency": results, "flow": steps, "steps": arguments.steps, "memory_growth_bytes": grown},
+                indent=2,
+            )
         )
         return
     header = ["", *results["LiteRT"]]
     print(table("One step", header, [[name, *result.values()] for name, result in results.items()]))
+    print(
+        table(
+            "A flow policy's step",
+            ["", *steps["LiteRT"]],
+            [[name, *it.values()] for name, it in steps.items()],
+        )
+    )
     for name, size in grown.items():
         print(f"{name}: memory changed by {size / 1024:.0f} KiB over {arguments.steps:,} steps")
 

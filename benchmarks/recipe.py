@@ -1,7 +1,7 @@
 """What `fit` achieves with no settings but the fields: trains on each task, and rolls out in its simulator.
 
 Push-T and ALOHA need their demos, and are left out without them. The other demos are recorded here.
-Any other Meta-World task can be named too, as metaworld:NAME.
+Any other Meta-World task can be named too, as metaworld:NAME or metaworld-pixels:NAME.
 """
 
 import argparse
@@ -49,19 +49,22 @@ class Task:
     camera: str | None = None  # one that the given demos lack, so they are replayed to draw it
 
 
-def meta_world_task(name: str) -> Task:
+def meta_world_task(name: str, pixels: bool = False) -> Task:
     def record(folder: Path) -> None:
         from metaworld.policies import ENV_POLICY_MAP
 
         expert = ENV_POLICY_MAP[f"{name}-v3"]()
-        with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "Constant"
-            )  # the warning that the expert's commands are clipped
-            record_demos(folder, env(), lambda _, state: np.clip(expert.get_action(state.copy()), -1, 1), 50)
 
-    env = partial(simulators.meta_world, name)
-    return Task(("metaworld", "metaworld"), env, record, rollout={"stop_on_success": True, "parallel": 4})
+        def act(_: Any, seen: Any) -> np.ndarray:
+            return np.clip(expert.get_action((seen["state"] if pixels else seen).copy()), -1, 1)
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Constant")  # that the expert's commands are clipped
+            record_demos(folder, env(), act, 50)
+
+    env = partial(simulators.meta_world_pixels if pixels else simulators.meta_world, name)
+    fields = ("--inputs", "observation/image", "observation/hand") if pixels else ()
+    return Task(("metaworld", "metaworld"), env, record, fields, {"stop_on_success": True, "parallel": 4})
 
 
 TASKS = {
@@ -85,6 +88,7 @@ TASKS = {
         camera="top",
     ),
     **{f"metaworld:{name}": meta_world_task(name) for name in META_WORLD},
+    "metaworld-pixels:hammer": meta_world_task("hammer", pixels=True),
     "memory": Task(
         ("minigrid", "minigrid"),
         simulators.minigrid_memory,
@@ -109,8 +113,8 @@ TASKS = {
 
 
 def task_named(name: str) -> Task:
-    if name.startswith("metaworld:"):
-        return meta_world_task(name.removeprefix("metaworld:"))
+    if name.startswith(("metaworld:", "metaworld-pixels:")):
+        return meta_world_task(name.partition(":")[2], pixels=name.startswith("metaworld-"))
     if name not in TASKS:
         raise st.StreamtrainError(f"there is no task {name!r}. The tasks: {', '.join(TASKS)}")
     return TASKS[name]

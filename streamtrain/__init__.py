@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from streamtrain.formats.detection import open_dataset
     from streamtrain.models.network import build_network
     from streamtrain.models.twin.model import stateful_twin
+    from streamtrain.runtime.client import connect
+    from streamtrain.runtime.controller import Controller
     from streamtrain.stream.episode_stream import EpisodeStream
     from streamtrain.training.loading import load_policy
     from streamtrain.training.trainer import Trainer
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 # Names are resolved on first use, so that `import streamtrain` never imports TensorFlow.
 _HOMES = {
+    "Controller": "runtime.controller",
     "Dataset": "data.dataset",
     "EpisodeLoader": "data.loader",
     "EpisodeStream": "stream.episode_stream",
@@ -33,6 +36,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "build_network": "models.network",
     "collect": "workflows.collect",
+    "connect": "runtime.client",
     "dagger": "algorithms.train",
     "dqn": "algorithms.train",
     "export": "exporting.export",
@@ -44,6 +48,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Controller",
     "Dataset",
     "EpisodeLoader",
     "EpisodeStream",
@@ -53,6 +58,7 @@ __all__ = [
     "Trainer",
     "build_network",
     "collect",
+    "connect",
     "dagger",
     "dqn",
     "export",

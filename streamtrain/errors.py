@@ -127,3 +127,12 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module.partition('.')[0]}, which could not be imported ({error}). "
             f"Run: {install_command(extra)}"
         ) from error
+
+
+def import_package(module: str, package: str | None, purpose: str) -> Any:
+    """As `require`, for code that also runs where streamtrain is not installed."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        remedy = f"Run: pip install {package}" if package else "Install it as it was for training."
+        raise StreamtrainError(f"{purpose} needs {package or module} ({error}). {remedy}") from error

@@ -86,3 +86,27 @@ def private_network():
         user = ["--user", "--preserve-credentials"] if os.getuid() else []
         entering = ["nsenter", "--target", str(holder.pid), "--net", *user]
         yield entering if holder.stdout.readline() and _works(entering) else None
+
+
+WITHOUT_TENSORFLOW = """
+import sys
+sys.modules.update(tensorflow=None, keras=None)
+from streamtrain.cli.main import main
+sys.exit(main())
+"""
+
+
+@contextlib.contextmanager
+def serving(policy, *flags, program=("-c", WITHOUT_TENSORFLOW)):
+    """Yield the process of `streamtrain serve` on a free port, with its `url` and `port`."""
+    command = [sys.executable, *program, "serve", policy, "--port", "0", *flags]
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            server.url = next((it.split()[1] for it in server.stdout if it.startswith("serving")), None)
+            assert server.url, server.stderr.read()
+            server.port = int(server.url.rpartition(":")[2])
+            yield server
+        finally:
+            server.kill()

@@ -17,9 +17,10 @@ GIVEN = {
     "Batch": "streamtrain.stream.batch",
     "Blueprint": "streamtrain.models",
     "ExportedPolicy": "streamtrain.runtime.exported",
+    "RemotePolicy": "streamtrain.runtime.client",
     "Survey": "streamtrain.formats",
     "Twin": "streamtrain.models",
-    "TwinPolicy": "streamtrain.models.twin.model",
+    "TwinPolicy": "streamtrain.models.twin.policy",
 }
 
 

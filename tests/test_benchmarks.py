@@ -135,3 +135,10 @@ def test_the_latency_benchmark_times_every_runtime(run):
     results = json.loads(run("latency.py", *flags))["latency"]
     assert {"model.predict", "tf.function", "LiteRT", "ONNX Runtime"} < set(results)
     assert all(0 < row["median_ms"] <= row["p99_ms"] for row in results.values())
+
+
+@pytest.mark.long
+def test_the_serving_benchmark_times_both_clients(run):
+    results = json.loads(run("serving.py", "--seconds", "0.1", "--calls", "20", "--drops", "20", "--json"))
+    assert [len(rows) for rows in results["times"].values()] == [3, 3]
+    assert list(results["memory_growth_bytes"]) == ["20 calls", "20 dropped connections"]

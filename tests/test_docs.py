@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from streamtrain.settings.definitions import Settings
 from streamtrain.settings.options import flag
 from tests.episodes import write_npz
 from tests.formats.writers import write_aloha, write_rlbench, write_robomimic
+from tests.processes import serving
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -152,11 +154,13 @@ NEEDS = {
         "lab/day3": {"qpos": (9,), "gripper": (1,), "command": (2,)},
     },
     "scaling": {"demos": CARTPOLE},
+    "serving": {},
     "training": {"demos": ARM | {"actions": (2,)}, "other": CARTPOLE},
     "troubleshooting": {"demos": CARTPOLE},
+    "tutorial": {},
     "verdict": {},
 }
-NEED_A_RUN = ("deployment", "models", "rollouts", "training", "verdict")
+NEED_A_RUN = ("deployment", "models", "rollouts", "serving", "training", "verdict")
 
 
 @pytest.fixture(scope="module")
@@ -206,13 +210,22 @@ def test_the_page_runs(name, tmp_path, monkeypatch, capsys, request):
     for file, source in FILES.items():
         (tmp_path / file).write_text(source)
     names, ran = predefined_names(), 0
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    if name == "serving":
+        st.export("runs/reach", "onnx", "reach-policy")
+    servers, port = ExitStack(), "8000"
+    request.addfinalizer(servers.close)
     for language, text in blocks(PAGES[name]):
         if language == "python":
-            exec(text, names)
+            exec(text.replace(":8000", f":{port}"), names)
             ran += 1
         for command in commands(text) if language == "sh" else ():
             flags = SHORTENING_FLAGS.get(command[0], "").split()
-            assert main([*command, *flags]) == 0, capsys.readouterr().err
+            if command[0] == "serve":
+                port = servers.enter_context(serving(command[1])).port
+            else:
+                assert main([*command, *flags]) == 0, capsys.readouterr().err
             ran += 1
     assert ran
-    sys.modules.pop("runner", None)
+    for module in ("runner", "simulated_arm"):
+        sys.modules.pop(module, None)

@@ -24,15 +24,19 @@ def push_t_pixels() -> Any:
     )
 
 
+def _render_in_software(needed: bool) -> None:
+    os.environ.setdefault("MUJOCO_GL", "osmesa" if needed else "disable")
+    os.environ.setdefault("LP_NUM_THREADS", "0")  # the simulator processes are the parallelism
+    os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails at exit
+
+
 def aloha_cube(camera: bool = False) -> Any:
     """gym-aloha's cube transfer: the joints, and the cube's pose or else the top camera.
 
     It would draw three cameras at every step. Here it draws at most one, without shadows or multisampling,
     since software rendering takes most of the time.
     """
-    os.environ.setdefault("MUJOCO_GL", "osmesa" if camera else "disable")
-    os.environ.setdefault("LP_NUM_THREADS", "0")  # the simulator processes are the parallelism
-    os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails at exit
+    _render_in_software(camera)
     import gymnasium
     from gym_aloha.env import AlohaEnv
 
@@ -63,6 +67,24 @@ def meta_world(task: str) -> Any:
     env = ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{task}-v3-goal-observable"](seed=0)
     env._freeze_rand_vec, env.seeded_rand_vec = False, True
     return Seeded(env)
+
+
+def meta_world_pixels(task: str) -> Any:
+    """The task from a camera at the table's corner, with the hand's position and opening."""
+    _render_in_software(True)
+    import gymnasium
+    import mujoco
+
+    env = meta_world(task)
+    model, data = env.unwrapped.model, env.unwrapped.data
+    model.light_castshadow[:] = model.vis.quality.offsamples = model.mat_reflectance[:] = 0
+    renderer = mujoco.Renderer(model, 128, 128)
+
+    def observe(state: np.ndarray) -> dict[str, np.ndarray]:
+        renderer.update_scene(data, "corner")
+        return {"image": renderer.render(), "hand": state[:4], "state": state}
+
+    return gymnasium.wrappers.TransformObservation(env, observe, None)
 
 
 def minigrid_memory() -> Any:

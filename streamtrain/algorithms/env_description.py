@@ -15,8 +15,7 @@ from streamtrain.envs.mapping import OBSERVATION, ObservationMapper
 from streamtrain.envs.runner import EnvRunner, NoPolicy
 from streamtrain.envs.simulator import EpisodeConfig
 from streamtrain.errors import StreamtrainError, require
-from streamtrain.runtime.policy import Arrays
-from streamtrain.runtime.signature import InputPort
+from streamtrain.runtime.signature import Arrays, InputPort
 from streamtrain.settings.definitions import Settings
 
 _EPISODES, _HORIZON, _FIRST_SEED = 8, 50, 400_000

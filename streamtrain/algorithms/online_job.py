@@ -18,7 +18,7 @@ from streamtrain.data.reader import Reader
 from streamtrain.envs.action_source import ACTION, ActionSource
 from streamtrain.envs.simulator import EpisodeConfig, Outcome
 from streamtrain.errors import StreamtrainError
-from streamtrain.models.twin.model import TwinPolicy
+from streamtrain.models.twin.policy import TwinPolicy
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.folder import REPLAY, RunFolder
 from streamtrain.runs.record import RunRecord

@@ -9,12 +9,16 @@ from streamtrain.cli.flags import (
     STORED_MODEL,
     Parser,
     add_checkpoint_flag,
+    add_limits_flag,
     add_settings,
     given_settings,
     results_alone_on_stdout,
 )
-from streamtrain.exporting.export import FORMATS, QUANTIZATIONS, export
+from streamtrain.exporting.export import QUANTIZATIONS, export
+from streamtrain.planning.limits import limits_text
 from streamtrain.runs.display import aligned, columns_text, labelled
+from streamtrain.runtime.description import FORMATS, signature_in
+from streamtrain.runtime.signature import Signature
 from streamtrain.settings.definitions import settings_of
 from streamtrain.units import format_bytes
 
@@ -32,6 +36,12 @@ def add_flags(parser: Parser) -> None:
         metavar="|".join(QUANTIZATIONS),
         help="store the weights in this smaller number type; litert only",
     )
+    add_limits_flag(parser)
+    parser.add_argument(
+        "--raw-fields",
+        action="store_true",
+        help="let the policy apply the run's --define, so that the robot passes the fields as recorded",
+    )
     parser.add_argument("--json", action="store_true", help="print the export's policy.json")
     add_settings(
         parser,
@@ -48,6 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.out,
             checkpoint=arguments.checkpoint,
             quantize=arguments.quantize,
+            limits=arguments.limits,
+            raw_fields=arguments.raw_fields,
             quiet=False,
             **given_settings(arguments),
         )
@@ -67,6 +79,7 @@ def _summary(description: dict[str, Any], out: Path) -> str:
         for name, error in check["errors"].items()
     )
     size, kind = format_bytes(model.expanduser().stat().st_size), "real" if check["real"] else "random"
+    is_h5 = description["format"] == "h5"
     resets = check["episodes"] - 1
     return labelled(
         {
@@ -76,9 +89,17 @@ def _summary(description: dict[str, Any], out: Path) -> str:
                 for port in description["inputs"]
             ),
             "rate": f"{description['rate']:g} Hz" if description["rate"] else "",
-            "define": "\n".join(f"{name}={text}" for name, text in description["origin"]["define"].items()),
+            "define": _definitions(description),
+            "limits": limits_text(Signature.from_json(description) if is_h5 else signature_in(description)),
             "checked": f"against the model, on {check['steps']} {kind} steps and {resets} reset(s)",
             "differs": aligned(errors),
             "run it": f"st.load_policy({str(out)!r}), or on the robot through {out / 'runner.py'}",
         }
     )
+
+
+def _definitions(description: dict[str, Any]) -> str:
+    if own := description["define"]:
+        return "\n".join(f"{name}={text} (the policy does this)" for name, text in own.items())
+    lines = [f"{name}={text}" for name, text in description["origin"]["define"].items()]
+    return "\n".join([*lines, "Make these on the robot, or export with --raw-fields."] if lines else [])

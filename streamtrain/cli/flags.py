@@ -124,6 +124,15 @@ def add_checkpoint_flag(parser: Parser) -> None:
     )
 
 
+def add_limits_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--limits",
+        metavar="data|none|FILE",
+        help="keep commands within the demonstrated range and change per step, or within the robot's own "
+        "limits in a file (default: data for a run of the automatic recipe, else none)",
+    )
+
+
 def run_keywords(
     arguments: argparse.Namespace, from_file: Mapping[str, Any], names: Sequence[str]
 ) -> dict[str, Any]:

@@ -24,6 +24,7 @@ COMMANDS = {
     "compare": "show how runs differ, in their settings and their verdicts",
     "rollout": "measure a policy's success in a Gymnasium environment",
     "export": "convert a policy to LiteRT, ONNX, SavedModel or HDF5, and check it",
+    "serve": "serve a policy to a robot on another computer, over a websocket",
     "embed": "precompute a frozen encoder's features for a dataset's images",
     "collect": "record episodes of an expert or a policy",
     "dagger": "train online with DAgger: an expert labels the states that the policy visits",

@@ -51,6 +51,21 @@ def add_flags(parser: Parser) -> None:
         "--save-episodes", metavar="DIR", help="save the episodes in this folder, as files that fit reads"
     )
     parser.add_argument("--render", action="store_true", help="show the episodes as they run")
+    parser.add_argument(
+        "--latency",
+        metavar="MS",
+        type=float,
+        help="simulate plans that take this long, rounded up to whole steps",
+    )
+    parser.add_argument(
+        "--overlap",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="with --latency, move on while a plan is made, instead of waiting for it (default: overlap)",
+    )
+    parser.add_argument(
+        "--rate", metavar="HZ", type=float, help="steps per second, for --latency (default: the policy's)"
+    )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     add_settings(parser, settings_of("rollout"), helps=STORED_MODEL)
 
@@ -73,6 +88,8 @@ def run(arguments: argparse.Namespace) -> None:
             out=out,
             save_episodes=arguments.save_episodes,
             render=arguments.render,
+            latency=arguments.latency,
+            overlap=arguments.overlap,
             quiet=False,
             **given_settings(arguments),
         )

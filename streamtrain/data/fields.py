@@ -10,14 +10,12 @@ import numpy as np
 
 from streamtrain.data.coding import Coding
 from streamtrain.data.head_kinds import HEAD_KINDS, HeadKind
+from streamtrain.data.resizing import layout_of
 from streamtrain.data.selection import Selection
 from streamtrain.errors import StreamtrainError, unknown
 
 MOST_COLUMNS = 512  # a larger field, such as an embedding or a point cloud, is neither sampled nor checked
 
-_SMALLEST_IMAGE = 16  # pixels per side; anything smaller is a grid of numbers
-_MOST_CHANNELS = 15
-_IMAGE_WORDS = re.compile(r"depth|mask|image|img|rgb|pixel|cam|frame", re.IGNORECASE)
 _OUTPUT = re.compile(
     r"(?:(?P<name>[^=]+)=)?(?P<source>[^=@]+?)(?:@(?P<shift>[+-]?\d+))?(?::(?P<head>[^:\[\]@]+))?"
 )
@@ -62,16 +60,7 @@ def fields_record(spec: Spec) -> dict[str, dict[str, object]]:
 
 def image_layout(name: str, field: FieldSpec) -> str | None:
     """`HWC`, `CHW` or `HW` if the field holds images, else None."""
-    large = [side >= _SMALLEST_IMAGE for side in field.shape]
-    if not field.is_numeric:
-        return None
-    if len(large) == 3 and large[0] and large[1] and field.shape[2] <= _MOST_CHANNELS:
-        return "HWC"
-    if len(large) == 3 and large[1] and large[2] and field.shape[0] <= _MOST_CHANNELS:
-        return "CHW"
-    if large == [True, True] and (field.dtype == np.uint8 or _IMAGE_WORDS.search(name)):
-        return "HW"
-    return None
+    return layout_of(name, field.shape, field.dtype) if field.is_numeric else None
 
 
 def shrunk(field: FieldSpec, layout: str, longest: int) -> tuple[int, int]:

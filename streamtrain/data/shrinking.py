@@ -1,13 +1,8 @@
-"""Shrinks images by averaging over areas, in a loader, to the very pixels that the model's own layer gives.
-
-The weights are whole numbers that add up to `TOTAL`, and integer images are rounded after each axis. So every
-sum of 8-bit or 16-bit pixels is exact in float32, whichever library or device computes it.
-"""
+"""Shrinks images in a loader, to the very pixels that the model's own layer gives."""
 
 import copy
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -15,25 +10,10 @@ import numpy as np
 from streamtrain.data.columns import Column
 from streamtrain.data.episode import Columns, check_against
 from streamtrain.data.fields import FieldSpec, Spec, image_layout, shrunk
+from streamtrain.data.resizing import is_mask, resized
 from streamtrain.storage.versions import Stamps
 
-TOTAL = 256
-
 _BLOCK_BYTES = 4 << 20  # of full-size frames that are held at a time
-
-
-@lru_cache
-def taps(source: int, target: int, nearest: bool) -> tuple[np.ndarray, np.ndarray]:
-    """For one axis, the `[taps, target]` source pixels that make up each new pixel, and their weights."""
-    new = np.arange(target)
-    if nearest:
-        return ((2 * new + 1) * source // (2 * target))[None], np.full((1, target), TOTAL)
-    first = new * source // target
-    count = int((-(-(new + 1) * source // target) - first).max())
-    edges = first + np.arange(count + 1)[:, None]
-    covered = np.clip(edges * target - new * source, 0, source)  # of the new pixel, up to each edge
-    weights = np.diff((2 * TOTAL * covered + source) // (2 * source), axis=0)
-    return np.minimum(edges[:-1], source - 1), weights
 
 
 @dataclass(frozen=True)
@@ -63,30 +43,7 @@ class Shrinking:
         return self.result.shape != self.source.shape
 
     def __call__(self, frame: np.ndarray) -> np.ndarray:
-        if self.layout == "CHW":
-            return np.stack([self._channels_last(plane) for plane in frame])
-        return self._channels_last(frame)
-
-    def _channels_last(self, frame: np.ndarray) -> np.ndarray:
-        """Each axis is brought to the front, so that a tap copies whole rows."""
-        height, width = self.size
-        rows = self._rows(frame.reshape(len(frame), -1), height)
-        columns = self._rows(np.ascontiguousarray(rows.T).reshape(frame.shape[1], -1), width)
-        return columns.reshape(-1, height).T.reshape(height, width, *frame.shape[2:])
-
-    def _rows(self, rows: np.ndarray, count: int) -> np.ndarray:
-        if len(rows) == count:
-            return rows
-        places, weights = taps(len(rows), count, self.nearest)
-        if self.nearest:
-            return rows[places[0]]
-        kind = np.uint16 if rows.dtype == np.uint8 else np.float32
-        total = np.einsum("tr,trc->rc", weights.astype(kind), rows[places].astype(kind))
-        return total / TOTAL if rows.dtype.kind == "f" else ((total + TOTAL // 2) // TOTAL).astype(rows.dtype)
-
-
-def is_mask(name: str) -> bool:
-    return "mask" in name.lower()
+        return resized(frame, self.layout, self.size, self.nearest)
 
 
 def shrinkings(spec: Spec, longest: int) -> dict[str, Shrinking]:

@@ -40,7 +40,7 @@ class Task:
     statistics: Statistics  # of the training split; uint8 images have none
     embedded: frozenset[str] = frozenset()  # the inputs that hold an encoder's features instead of an image
     codings: Mapping[str, Coding] = field(default_factory=dict)  # of the inputs that hold rotations
-    sample: Sample | None = None  # only if a setting needs it
+    sample: Sample | None = None  # only if an output is continuous, or a setting needs it
 
 
 def define_task(

@@ -12,7 +12,7 @@ from streamtrain import user_code
 from streamtrain.data.defaults import MASK
 from streamtrain.envs.mapping import flat_arrays, non_finite, to_action
 from streamtrain.errors import StreamtrainError
-from streamtrain.runtime.policy import RAW_SUFFIX, Arrays
+from streamtrain.runtime.signature import RAW_SUFFIX, Arrays
 
 ACTION, EXECUTED, GUIDED = "action", "executed_action", "guided"
 

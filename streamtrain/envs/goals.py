@@ -6,8 +6,7 @@ from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.blend import blended
 from streamtrain.formats.detection import open_dataset
-from streamtrain.runtime.policy import Arrays
-from streamtrain.runtime.signature import Signature
+from streamtrain.runtime.signature import Arrays, Signature
 from streamtrain.settings.definitions import Settings
 
 

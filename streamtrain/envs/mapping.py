@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -12,8 +13,8 @@ from streamtrain.data.defaults import MASK, role
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.selection import Selection, joined, parse_joined
 from streamtrain.errors import StreamtrainError, listing, unknown
-from streamtrain.runtime.policy import Arrays, checked
-from streamtrain.runtime.signature import Signature
+from streamtrain.runtime.observations import ObservationAdapter
+from streamtrain.runtime.signature import Arrays, Signature
 
 OBSERVATION = "observation"
 
@@ -55,6 +56,7 @@ class ObservationMapper:
         for name in given.keys() - set(names) if signature.outputs else ():
             raise StreamtrainError(f"--observations: {unknown('input', name, names)}")
         self._signature = signature
+        self._adapter = ObservationAdapter(replace(signature, define={}))
         self._given = given
         self._defined = defined
         self._found: dict[str, Sequence[Selection]] = {}
@@ -64,7 +66,7 @@ class ObservationMapper:
         """Return the policy's inputs for one step, as a batch of one."""
         values = self._inputs(self._fields(observation, info), goal) | goal
         try:
-            return checked(self._signature, values)
+            return self._adapter(values)
         except StreamtrainError as error:
             if non_finite(values):
                 raise DivergedError(error) from None

@@ -7,7 +7,7 @@ import numpy as np
 
 from streamtrain.data.defaults import MASK
 from streamtrain.errors import StreamtrainError, listing
-from streamtrain.runtime.policy import Arrays
+from streamtrain.runtime.signature import Arrays
 
 
 class Recording:

@@ -61,6 +61,8 @@ def summarize(env: str, outcomes: Sequence[Outcome], rules: Sequence[Rule]) -> d
         "measures": measures,
         "errors": sum(outcome.error is not None for outcome in outcomes),
         "crashes": sum(outcome.crash is not None for outcome in outcomes),
+        "limited_steps": sum(outcome.limited for outcome in outcomes),
+        "held_steps": sum(outcome.held for outcome in outcomes),
         "outcomes": [
             {
                 "seed": outcome.seed,
@@ -92,5 +94,12 @@ def format_result(result: Mapping[str, Any]) -> str:
     parts.append("return {:.4g} ({:.4g} to {:.4g})".format(result["mean_return"], *result["return_interval"]))
     parts.append(f"length {result['mean_length']:.4g}")
     failures = {"errors": "simulator error(s)", "crashes": "crash(es)", "restarts": "process(es) replaced"}
-    parts += [f"{result[name]} {text}" for name, text in failures.items() if result[name]]
-    return f"{result['env']}, {result['episodes']} episodes: {', '.join(parts)}"
+    failures |= {"limited_steps": "step(s) changed by a limit", "held_steps": "step(s) without an action"}
+    parts += [f"{result[name]} {text}" for name, text in failures.items() if result.get(name)]
+    delay = result.get("latency")
+    how = (
+        f", plans {delay['steps']} step(s) late, {'overlapping' if delay['overlap'] else 'waiting'}"
+        if delay
+        else ""
+    )
+    return f"{result['env']}, {result['episodes']} episodes{how}: {', '.join(parts)}"

@@ -17,13 +17,14 @@ import numpy as np
 from streamtrain.envs.action_source import Expert
 from streamtrain.envs.factory import EnvFactory
 from streamtrain.envs.goals import read_goals
+from streamtrain.envs.latency import DelayedEpisode, Latency
 from streamtrain.envs.results import summarize
 from streamtrain.envs.simulator import EpisodeConfig, Outcome, Reply, Simulator, StepRequest, episode_name
 from streamtrain.envs.success import WHOLE_EPISODE_KEYS, parse_rules
 from streamtrain.envs.video import require_codec
 from streamtrain.errors import EpisodeError, StreamtrainError
-from streamtrain.runtime.policy import Arrays, Policy, State, draw_noise, noise_generator
-from streamtrain.runtime.signature import InputPort, Signature
+from streamtrain.runtime.policy import Answer, Policy, State, answer_in, draw_noise, noise_generator
+from streamtrain.runtime.signature import Arrays, InputPort, Signature
 from streamtrain.settings.definitions import Settings
 from streamtrain.stream.pool import Pool, PoolRole, WorkerFunction, default_workers
 
@@ -35,7 +36,9 @@ class _EnvSlot:
     config: EpisodeConfig
     signature: Signature
     rng: np.random.Generator
+    delayed: DelayedEpisode | None
     reply: Reply | None = None
+    limited: int = 0
     steps: list[Arrays] = field(default_factory=list)
 
 
@@ -59,6 +62,7 @@ class EnvRunner:
         check: called at every step; it stops the episodes by raising.
         live: show the episodes as they run, one at a time.
         expert: used by episodes whose `ActionSource` asks for one.
+        latency: how late each plan is. Default: the policy is called at each step, and takes no time.
     """
 
     def __init__(
@@ -68,10 +72,12 @@ class EnvRunner:
         check: Callable[[], None] = lambda: None,
         live: bool = False,
         expert: Expert | None = None,
+        latency: Latency | None = None,
     ) -> None:
         self.name = factory.name
         self._simulator = Simulator(factory, settings, live, expert)
         self._settings = settings
+        self._latency = latency
         self._rules = parse_rules(settings.success)
         if settings.stop_on_success and self._rules and self._rules[0].key in WHOLE_EPISODE_KEYS:
             raise StreamtrainError(
@@ -153,23 +159,37 @@ class EnvRunner:
             for number in range(count):
                 if number not in slots and waiting:
                     config = waiting.popleft()
-                    slots[number] = _EnvSlot(config, policy.signature, noise_generator(config.seed))
+                    delayed = DelayedEpisode(policy.signature, self._latency) if self._latency else None
+                    slots[number] = _EnvSlot(config, policy.signature, noise_generator(config.seed), delayed)
             self._step_envs(slots)
             rows = [blank] * count
             for number, slot in list(slots.items()):
                 assert slot.reply is not None
                 if slot.reply.inputs is None:
                     del slots[number]
-                    yield slot.reply.outcome
+                    yield replace(
+                        slot.reply.outcome,
+                        limited=slot.limited,
+                        held=slot.delayed.held if slot.delayed else 0,
+                    )
                 else:
                     rows[number] = slot.reply.inputs | draw_noise(policy.signature, slot.rng)
             if slots:
                 beginning = [number in slots and not slots[number].steps for number in range(count)]
-                state = _reset_rows(policy, state, beginning)
+                state = (
+                    _with_rows(state, policy._initial_state(count), beginning) if any(beginning) else state
+                )
                 inputs = {name: np.concatenate([row[name] for row in rows]) for name in blank}
-                outputs, state = policy._step(inputs, state)
-                for number, slot in slots.items():
-                    slot.steps.append({name: values[number].copy() for name, values in outputs.items()})
+                if self._latency:
+                    episodes = {number: slot.delayed for number, slot in slots.items() if slot.delayed}
+                    answers, state = _step_delayed(policy, inputs, state, episodes)
+                else:
+                    step = policy._step if policy._is_due(state) else policy._step_between
+                    results, state = step(inputs, state)
+                    answers = {number: answer_in(results, number) for number in slots}
+                for number, (outputs, limited) in answers.items():
+                    slots[number].steps.append({name: values.copy() for name, values in outputs.items()})
+                    slots[number].limited += bool(limited)
 
     def __enter__(self) -> Self:
         return self
@@ -221,10 +241,37 @@ def _crash_reply(slot: _EnvSlot, error: EpisodeError) -> Reply:
     return Reply(replace(so_far, crash=error.reason), None)
 
 
-def _reset_rows(policy: Policy, state: State, beginning: Sequence[bool]) -> State:
-    if not any(beginning):
-        return state
+def _step_delayed(
+    policy: Policy, inputs: Arrays, state: State, episodes: dict[int, DelayedEpisode]
+) -> tuple[dict[int, Answer], State]:
+    """The command of each row's episode, from plans that arrive late, and the next state."""
+    for episode in episodes.values():
+        episode.begin_step()
+    has_chunks, waiting = (
+        policy.signature.horizon > 1,
+        [row for row, it in episodes.items() if not it.observes],
+    )
+    if len(waiting) == len(episodes):  # a twin with its own state must not be stepped either
+        return {row: episode.command(None) for row, episode in episodes.items()}, state
+    plans = not has_chunks or any(episode.wants_plan for episode in episodes.values())
+    results, following = (policy._step if plans else policy._step_between)(inputs, state)
+    answers = {}
+    for row, episode in episodes.items():
+        plan = None
+        if episode.wants_plan and has_chunks:
+            plan = policy._plan_in(results, row, inputs, episode.is_first)
+        elif episode.wants_plan:
+            plan = answer_in(results, row).as_plan()
+        answers[row] = episode.command(plan)
+    count = len(next(iter(inputs.values())))
+    return answers, _with_rows(
+        following, state, np.isin(range(count), waiting).tolist()
+    ) if waiting else following
+
+
+def _with_rows(state: State, other: State, chosen: Sequence[bool]) -> State:
+    """The state, with the chosen rows taken from another."""
     return [
-        np.where(np.reshape(beginning, [-1, *[1] * (len(part.shape) - 1)]), first, part)
-        for first, part in zip(policy._initial_state(len(beginning)), state, strict=True)
+        np.where(np.reshape(chosen, [-1, *[1] * (len(part.shape) - 1)]), new, part)
+        for new, part in zip(other, state, strict=True)
     ]

@@ -29,8 +29,7 @@ from streamtrain.envs.recording import Recording
 from streamtrain.envs.success import SuccessTracker, parse_rules
 from streamtrain.envs.video import VideoWriter
 from streamtrain.errors import StreamtrainError, own_traceback
-from streamtrain.runtime.policy import Arrays
-from streamtrain.runtime.signature import Signature
+from streamtrain.runtime.signature import Arrays, Signature
 from streamtrain.settings.definitions import Settings
 from streamtrain.storage.atomic import write_arrays
 from streamtrain.stream.worker import announce
@@ -71,6 +70,8 @@ class Outcome:
     crash: str | None = None  # how its process died, if it did
     guided: int = 0  # steps on which the expert's action was used
     agreed: int = 0  # steps on which the policy chose the same action as the expert
+    limited: int = 0  # steps on which a limit changed the command
+    held: int = 0  # steps that had no action, since a plan was late
     episode: Arrays | None = None  # its recording, if it had an `action_source` and ended without error
 
 

@@ -18,7 +18,7 @@ from streamtrain.envs.recording import Recording
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.common.alignment import apply_plan, plan_rows
 from streamtrain.formats.filetypes.npz import read_members
-from streamtrain.runtime.policy import Arrays
+from streamtrain.runtime.signature import Arrays
 from streamtrain.storage.atomic import locking, write_arrays, writing
 from streamtrain.storage.files import File
 

@@ -2,6 +2,7 @@
 
 import runpy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,15 @@ from streamtrain.errors import StreamtrainError
 from streamtrain.exporting.converters import SEQUENCE_MODEL
 from streamtrain.exporting.episodes import LEAST_STEPS, LONGEST
 from streamtrain.exporting.runner import RUNNER
+from streamtrain.models.heads.base import class_of
 from streamtrain.models.saving import load_model
 from streamtrain.models.startup import quietly
 from streamtrain.models.twin import parity
 from streamtrain.models.twin.memory import steps_to_check
 from streamtrain.models.twin.model import player_of
 from streamtrain.models.twin.parity import Played
-from streamtrain.models.twin.reference import expected_actions
-from streamtrain.runtime.policy import Arrays
-from streamtrain.runtime.signature import Signature
+from streamtrain.models.twin.reference import expected_actions, expected_plans
+from streamtrain.runtime.signature import Arrays, Signature
 
 TOLERANCE = 1e-4  # ten times the twin's, since another runtime sums in another order
 
@@ -50,16 +51,45 @@ class Check:
     @parity.full_precision()
     def of_runner(self, folder: Path, exact: bool = True) -> dict[str, Any]:
         """Check an export through its own runner.py. Unless `exact`, only measure the error."""
+        plans: Arrays = {}
         try:
             with quietly():
-                policy = runpy.run_path(str(folder / RUNNER))["load_policy"](folder, raw=True)
+                load = runpy.run_path(str(folder / RUNNER))["load_policy"]
+                policy = self._on_inputs(load(folder, raw=True))
             played = [
                 parity.played_by(policy, self._signature, sequence, seed)
                 for seed, sequence in enumerate(self._sequences)
             ]
+            if any(port.chunk for port in self._signature.outputs):
+                with quietly():
+                    policy = self._on_inputs(load(folder))
+                played = [self._played_fast(policy, it, seed) for seed, it in enumerate(played)]
+                policy.reset(0)
+                plans = policy.plan({name: rows[0] for name, rows in self._sequences[0].items()})
         except Exception as error:  # each runtime raises its own kinds
             raise StreamtrainError(f"the export fails in its runtime: {str(error).strip()[:600]}") from error
-        return self._report(played, exact)
+        report = self._report(played, exact)
+        if exact and plans:
+            self._require_same_plans(played[0], plans)
+        return report
+
+    def _on_inputs(self, policy: Any) -> Any:
+        """The episodes hold the model's inputs, rather than the fields that those are defined from."""
+        policy.signature = replace(policy.signature, define={})
+        return policy._configure(None, False, False, None)
+
+    def _played_fast(self, policy: Any, played: Played, seed: int) -> Played:
+        """With the actions of a robot's policy, which runs a second model between two chunks."""
+        steps = parity.outputs_by_step(policy, self._sequences[seed], seed)
+        return played._replace(
+            actions={name: np.stack([it[name] for it in steps]) for name in played.actions}
+        )
+
+    def _require_same_plans(self, played: Played, plans: Arrays) -> None:
+        expected = expected_plans(self._model, self._signature, played.raw, played.given)
+        for port in (it for it in self._signature.outputs if it.chunk):
+            size = parity.action_gap(self._model, port, expected[port.name], plans[port.name])
+            _require(parity.Difference("plan", port.name, size, max(TOLERANCE, class_of(port).tolerance)))
 
     @parity.full_precision()
     def of_h5(self, folder: Path, twin_file: str, code: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,8 +101,7 @@ class Check:
     def _require_match(self, expected: Sequence[Arrays], played: Sequence[Played]) -> None:
         for raw, episode in zip(expected, played, strict=True):
             for found in parity.differences(self._model, self._signature, raw, episode, TOLERANCE):
-                if found.is_excessive:
-                    raise StreamtrainError(f"the export does not match the model, so it is not kept: {found}")
+                _require(found)
 
     def _report(self, played: Sequence[Played], exact: bool) -> dict[str, Any]:
         if exact:
@@ -96,6 +125,11 @@ class Check:
                 else {"largest": float(error.max()), "mean": float(error.mean())}
             )
         return {"steps": len(found), "episodes": len(played), "real": self._is_real, "errors": errors}
+
+
+def _require(found: parity.Difference) -> None:
+    if found.is_excessive:
+        raise StreamtrainError(f"the export does not match the model, so it is not kept: {found}")
 
 
 def _largest_gap(expected: np.ndarray, found: np.ndarray) -> float:

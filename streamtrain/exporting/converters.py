@@ -22,46 +22,36 @@ from streamtrain.runtime.signature import Signature
 SEQUENCE_MODEL = "model.h5"
 
 _ONNX_OPSET = 17
+_SAVED_MODEL = "saved_model.pb"
 
 
 def write_litert(twin: Twin, folder: Path, quantize: str | None = None) -> dict[str, Any]:
     from streamtrain.exporting.float16 import with_float16_weights
 
-    with _converting("LiteRT"), tempfile.TemporaryDirectory() as scratch:
+    def write(function: Any, file: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            _save(function, Path(scratch, _SAVED_MODEL))
+            converter = tf.lite.TFLiteConverter.from_saved_model(scratch)
+            converter.canonicalizing_inf_as_min_max_float = False
+            converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+            converter.optimizations = [tf.lite.Optimize.DEFAULT] if quantize == "int8" else []
+            content = converter.convert()
+        file.write_bytes(with_float16_weights(content) if quantize == "float16" else content)
+
+    with _converting("LiteRT"):
         graph = step_graph(twin, partial(lowered, rules=FOR_LITERT, every_dtype=False))
-        _save(graph, scratch)
-        converter = tf.lite.TFLiteConverter.from_saved_model(scratch)
-        converter.canonicalizing_inf_as_min_max_float = False
-        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
-        converter.optimizations = [tf.lite.Optimize.DEFAULT] if quantize == "int8" else []
-        content = converter.convert()
-    (folder / "policy.tflite").write_bytes(
-        with_float16_weights(content) if quantize == "float16" else content
-    )
-    return {"model": "policy.tflite", **graph.description}
+        return _written(graph, write, folder, "policy.tflite", "between.tflite")
 
 
 def write_onnx(twin: Twin, folder: Path) -> dict[str, Any]:
     with _converting("ONNX"):
-        import onnx
-        import tf2onnx
-
         graph = step_graph(twin, partial(lowered, rules=FOR_ONNX, every_dtype=True))
-        model, _ = tf2onnx.convert.from_function(graph.function, graph.function.input_signature, _ONNX_OPSET)
-    # tf2onnx copies operations that it does not know into the result, and only logs that.
-    if unsupported := {
-        node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type, node.domain)
-    }:
-        raise _unsupported_error("ONNX", unsupported)
-    (folder / "policy.onnx").write_bytes(model.SerializeToString())
-    return {"model": "policy.onnx", **graph.description}
+        return _written(graph, _save_onnx, folder, "policy.onnx", "between.onnx")
 
 
 def write_saved_model(twin: Twin, folder: Path) -> dict[str, Any]:
     with _converting("a SavedModel"):
-        graph = step_graph(twin, None)
-        _save(graph, str(folder))
-    return {"model": "saved_model.pb", **graph.description}
+        return _written(step_graph(twin, None), _save, folder, _SAVED_MODEL, f"between/{_SAVED_MODEL}")
 
 
 def write_h5(twin: Twin, folder: Path, model: keras.Model, signature: Signature) -> dict[str, Any]:
@@ -72,6 +62,8 @@ def write_h5(twin: Twin, folder: Path, model: keras.Model, signature: Signature)
     return {
         "model": "twin.h5",
         "rate": signature.rate,
+        "remembers": twin._remembers,
+        "define": dict(twin.signature.define),
         "inputs": ports["inputs"],
         "outputs": ports["outputs"],
     }
@@ -84,9 +76,33 @@ WRITERS: dict[str, Callable[[Twin, Path], dict[str, Any]]] = {
 }
 
 
-def _save(graph: StepGraph, folder: str) -> None:
+def _written(
+    graph: StepGraph, write: Callable[[Any, Path], None], folder: Path, model: str, between: str
+) -> dict[str, Any]:
+    write(graph.function, folder / model)
+    entries = {"model": model, **graph.description, "between": None}
+    if graph.between:
+        write(graph.between, folder / between)
+        entries["between"] = {"model": between, "tensors": [it.name for it in graph.between.input_signature]}
+    return entries
+
+
+def _save(function: Any, file: Path) -> None:
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(tf.Module(), folder, graph.function.get_concrete_function(), options)
+    tf.saved_model.save(tf.Module(), str(file.parent), function.get_concrete_function(), options)
+
+
+def _save_onnx(function: Any, file: Path) -> None:
+    import onnx
+    import tf2onnx
+
+    model, _ = tf2onnx.convert.from_function(function, function.input_signature, _ONNX_OPSET)
+    # tf2onnx copies operations that it does not know into the result, and only logs that.
+    if unsupported := {
+        node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type, node.domain)
+    }:
+        raise _unsupported_error("ONNX", unsupported)
+    file.write_bytes(model.SerializeToString())
 
 
 @contextmanager

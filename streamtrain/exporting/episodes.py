@@ -13,8 +13,8 @@ from streamtrain.data.fields import check_numeric
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.planning.sources import open_run_episodes
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runtime.policy import Arrays, checked
-from streamtrain.runtime.signature import Signature
+from streamtrain.runtime.observations import ObservationAdapter
+from streamtrain.runtime.signature import Arrays, Signature
 from streamtrain.storage.tables import read_csv
 
 LEAST_STEPS = 200
@@ -50,15 +50,13 @@ def _sequences(run: RunFolder, signature: Signature, dataset: Dataset) -> Iterat
     inputs = [name for name in names if name not in {GOAL_PREFIX + goal for goal in goals}]
     check_numeric([*inputs, *goals], dataset.spec)
     reader = ExampleReader(dataset.loader, dataset.spec, inputs, [], goals=goals)
+    checked = ObservationAdapter(signature)
     skipped = {row["episode"] for row in read_csv(run / "episodes.csv") if row["skipped"]}
     for key in [key for key in dataset.episode_keys if key not in skipped] or dataset.episode_keys:
         try:
             columns = reader.open(key)
             rows = {name: columns[name].read(0, min(length_of(columns), LONGEST)) for name in names}
-            steps = [
-                checked(signature, dict(zip(rows, step, strict=True)))
-                for step in zip(*rows.values(), strict=True)
-            ]
+            steps = [checked(dict(zip(rows, step, strict=True))) for step in zip(*rows.values(), strict=True)]
         except Exception as error:
             raise as_episode_error(dataset.loader, key, error) from error
         yield {name: np.concatenate([step[name] for step in steps]) for name in names}

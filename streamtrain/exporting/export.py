@@ -4,24 +4,26 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from streamtrain.errors import StreamtrainError, require, unknown
+from streamtrain.data.examples import GOAL_PREFIX
+from streamtrain.errors import StreamtrainError, require, unknown, warn
 from streamtrain.exporting.episodes import real_sequences
 from streamtrain.exporting.runner import RUNNER, runner_source
+from streamtrain.planning.limits import LimitsChoice, limited_outputs, with_limits
 from streamtrain.planning.sources import with_absolute_paths
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder, versions
-from streamtrain.runtime.exported import DESCRIPTION, FORMAT_VERSION
+from streamtrain.runtime.description import DESCRIPTION, FORMAT_VERSION, FORMATS, digest_of
 from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.settings.options import without_none
 from streamtrain.storage.atomic import atomic_folder
 from streamtrain.training.loading import code_of, model_source, run_with_twin
 
-FORMATS = ("litert", "onnx", "savedmodel", "h5")
 QUANTIZATIONS = ("float16", "int8")
 
 _NEEDED = {"litert": ["ai_edge_litert"], "onnx": ["onnxruntime", "tf2onnx"]}
@@ -34,6 +36,8 @@ def export(
     *,
     checkpoint: str | int | None = None,
     quantize: str | None = None,
+    limits: LimitsChoice | None = None,
+    raw_fields: bool = False,
     dataset: Any = None,
     custom_objects: Mapping[str, Any] | None = None,
     safe_mode: bool = True,
@@ -49,6 +53,9 @@ def export(
         out: a new or empty folder.
         checkpoint, custom_objects, safe_mode: as for `load_policy`.
         quantize: `float16` or `int8` weights, for `litert`.
+        limits: `data` keeps commands within the demonstrated range and change per step, a file gives the
+            robot's own limits, and `none` sets none. Default: `data` for the automatic recipe, else `none`.
+        raw_fields: the policy applies the run's `--define` itself, and so takes the fields as recorded.
         dataset: episodes to check on, as for `Trainer`. Default: the run's own, if they are available.
         settings: any other flag of `streamtrain export`, spelled with underscores.
     """
@@ -56,6 +63,8 @@ def export(
     Settings.check_names(settings, settings_of("export"))
     folder = run_with_twin(run)
     chosen = Checkpoints(folder).chosen(checkpoint)
+    limited = limited_outputs(folder, limits)
+    define = _definitions(folder) if raw_fields else {}
     target = RunFolder(out)
     target.check_unused("--out")
     if isinstance(dataset, str | os.PathLike | list | tuple):
@@ -77,15 +86,22 @@ def export(
         "safe_mode": safe_mode and code["safe_mode"],
     }
     model, signature = deployed(folder, stored_model(folder, chosen, **code))
-    check = Check(model, signature, real_sequences(folder, signature, dataset, given))
+    check = Check(model, with_limits(signature, limited), real_sequences(folder, signature, dataset, given))
     twin = stored_twin(folder, chosen, **code, loaded=(model, signature))
+    if limited or define:
+        twin = twin._with_signature(replace(with_limits(twin.signature, limited), define=define))
     Display(quiet, stderr=True).say(f"converting to {format}, and checking the result")
     origin = _origin(folder, checkpoint, chosen.update if chosen else None)
     with atomic_folder(target.path, last=DESCRIPTION) as temporary:
 
         def described(entries: dict[str, Any], weights: str = "float32") -> dict[str, Any]:
-            heading = {"format_version": FORMAT_VERSION, "format": format, "weights": weights}
-            return _store(temporary, heading | entries | {"origin": origin, "sha256": _digests(temporary)})
+            heading = {
+                "format_version": FORMAT_VERSION if define else 1,
+                "format": format,
+                "weights": weights,
+            }
+            checksums = {"sha256": _digests(temporary), "digest": digest_of(entries)}
+            return _store(temporary, heading | entries | {"origin": origin} | checksums)
 
         (temporary / RUNNER).write_text(runner_source(), "utf-8")
         if format == "h5":
@@ -107,6 +123,25 @@ def _check_choices(format: str, quantize: str | None) -> None:
         raise StreamtrainError(f"--quantize: {unknown('value', str(quantize), QUANTIZATIONS)}")
     if quantize and format != "litert":
         raise StreamtrainError("--quantize needs --format litert")
+
+
+def _definitions(run: RunFolder) -> dict[str, str]:
+    """The run's `--define` for the policy's inputs, on which all of its sources must agree."""
+    define, found = run.settings.define, {}
+    labels = run.record.get("sources") or [max((name.rpartition(":")[0] for name in define), default="")]
+    for name in (port["name"] for port in run.record["signature"]["inputs"]):
+        field = name.removeprefix(GOAL_PREFIX)
+        texts = {define.get(f"{label}:{field}", define.get(field)) for label in labels}
+        if len(texts) > 1:
+            raise StreamtrainError(
+                f"--raw-fields: the run's sources define {field} in different ways, so it is not clear which "
+                "fields the robot has. Leave the flag out, and make that input on the robot."
+            )
+        if (text := texts.pop()) and name == field:
+            found[name] = text
+    if not found:
+        warn("--raw-fields changes nothing, since the run's --define makes none of the policy's inputs")
+    return found
 
 
 def _origin(run: RunFolder, checkpoint: str | int | None, update: int | None) -> dict[str, Any]:

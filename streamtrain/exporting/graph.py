@@ -1,9 +1,9 @@
 """Freezes a twin's step into one function of named tensors, which takes and returns all of its state."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from streamtrain.models import compat
 from streamtrain.models.interception import layers_of
+from streamtrain.models.twin.actions import countdowns
 from streamtrain.models.twin.model import Step, Twin, step_specs
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
@@ -19,8 +20,17 @@ Lower = Callable[[Sequence[Any]], Sequence[Any]]
 
 @dataclass(frozen=True)
 class StepGraph:
-    function: Any  # a tf.function from the tensors of its `input_signature` to a dict of tensors
+    """Each function is a tf.function from the tensors of its `input_signature` to a dict of tensors."""
+
+    function: Any
+    between: Any | None  # for the steps that take no new chunk, if there are chunks
     description: dict[str, Any]  # the inputs, noise, outputs and state of policy.json
+
+
+class _Frozen(NamedTuple):
+    function: Any  # from all observations, noise and state
+    results: dict[tuple[str, str], Any]  # by the output's name, and the key under it in policy.json
+    state: list[Any]
 
 
 def step_graph(twin: Twin, lower: Lower | None) -> StepGraph:
@@ -29,27 +39,39 @@ def step_graph(twin: Twin, lower: Lower | None) -> StepGraph:
     own = _own_state(twin, given)
     state = [tf.TensorSpec(part.shape, part.dtype) for part in twin._memory]
     state += [tf.TensorSpec((1, *part.shape), part.dtype) for part in own]
-    chosen: list[str] = []  # the outputs whose action is not simply their raw value
+    counts = countdowns(signature, len(twin._memory))
 
-    def flat_step(*tensors: Any) -> list[Any]:
-        step = _step(twin, dict(zip(given, tensors, strict=False)), tensors[len(given) :], own, lower is None)
-        chosen[:] = [name for name, raw in step.raw.items() if raw is not step.actions[name]]
-        return [*step.actions.values(), *map(step.raw.get, chosen), *step.state]
+    def frozen(between: bool) -> _Frozen:
+        keys: list[tuple[str, str]] = []
 
-    # Within one step every length is known, and the converters do better without loops.
-    with compat.overriding(layers_of(twin.model, keras.layers.RNN), lambda _: {"unroll": True}):
-        traced = tf.function(flat_step, autograph=False).get_concrete_function(*given.values(), *state)
-    frozen = compat.frozen(traced)
-    produced = lower(frozen.outputs) if lower else frozen.outputs
-    results, following = produced[: -len(state)], produced[-len(state) :]
-    before = frozen.inputs[len(given) :]
-    live = _live(results, before, following)
-    pruned = frozen.prune(
-        [*frozen.inputs[: len(given)], *(before[index] for index in live)],
-        [*results, *(following[index] for index in live)],
+        def flat_step(*tensors: Any) -> list[Any]:
+            observed = dict(zip(given, tensors, strict=False))
+            step = _step(twin, observed, tensors[len(given) :], own, lower is None, between)
+            # An action that is simply the raw value has no second tensor.
+            raw = {name: it for name, it in step.raw.items() if it is not step.actions[name] and not between}
+            parts = {"out": step.actions, "raw": raw, "plan": step.plans, "limited": step.limited}
+            keys[:] = [(name, key) for key, part in parts.items() for name in part]
+            return [*(parts[key][name] for name, key in keys), *step.state]
+
+        # Within one step every length is known, and the converters do better without loops.
+        with compat.overriding(layers_of(twin.model, keras.layers.RNN), lambda _: {"unroll": True}):
+            traced = tf.function(flat_step, autograph=False).get_concrete_function(*given.values(), *state)
+        function = compat.frozen(traced)
+        produced = lower(function.outputs) if lower else function.outputs
+        for tensor, like in zip(produced, traced.outputs, strict=True):
+            tensor.set_shape(like.shape)
+        return _Frozen(function, dict(zip(keys, produced, strict=False)), list(produced[len(keys) :]))
+
+    whole = frozen(between=False)
+    before = whole.function.inputs[len(given) :]
+    needed = _needed(
+        whole.results.values(), dict(zip((it.op.name for it in before), whole.state, strict=True))
     )
-    description = _description(signature, chosen, traced.outputs, [state[index] for index in live])
-    return StepGraph(_named(pruned, description), description)
+    live = [index for index, tensor in enumerate(before) if tensor.op.name in needed]
+    entries = [(state[index], index in counts) for index in live]
+    description = _description(replace(signature, remembers=twin._remembers), whole.results, entries)
+    between = _named(frozen(between=True), live, description, every_input=False) if counts else None
+    return StepGraph(_named(whole, live, description, every_input=True), between, description)
 
 
 class _AssignmentRecorder(keras.StatelessScope):
@@ -75,12 +97,17 @@ def _own_state(twin: Twin, given: dict[str, Any]) -> list[keras.Variable]:
 
 
 def _step(
-    twin: Twin, given: dict[str, Any], state: Sequence[Any], own: list[keras.Variable], pad_images: bool
+    twin: Twin,
+    given: dict[str, Any],
+    state: Sequence[Any],
+    own: list[keras.Variable],
+    pad_images: bool,
+    between: bool,
 ) -> Step:
     """One step, with the `own` variables of a user's twin passed in and out after the rest of the state."""
     memory, kept = state[: len(twin._memory)], state[len(twin._memory) :]
     if not own:
-        return twin._step(given, memory, pad_images)
+        return twin._step(given, memory, pad_images, between)
     with tf.init_scope():
         firsts = [variable.numpy() for variable in own]
     values = [
@@ -88,25 +115,29 @@ def _step(
         for part, first in zip(kept, firsts, strict=True)
     ]
     with keras.StatelessScope(list(zip(own, values, strict=True))) as scope:
-        step = twin._step(given, memory, pad_images)
+        step = twin._step(given, memory, pad_images, between)
     return step._replace(state=[*step.state, *(scope.get_current_value(variable)[None] for variable in own)])
 
 
-def _live(results: Sequence[Any], before: Sequence[Any], following: Sequence[Any]) -> list[int]:
-    """The indices of the state tensors that an output depends on, at this step or a later one."""
-    places = {tensor.op.name: index for index, tensor in enumerate(before)}
+def _needed(results: Iterable[Any], following: Mapping[str, Any]) -> set[str]:
+    """The names of the operations that the results depend on, at this step or an earlier one.
+
+    Args:
+        following: the next value of each state tensor, by its name.
+    """
     seen, waiting = set(), [tensor.op for tensor in results]
     while waiting:
         if (operation := waiting.pop()).name not in seen:
             seen.add(operation.name)
             waiting += [*(tensor.op for tensor in operation.inputs), *operation.control_inputs]
-            waiting += [following[places[operation.name]].op] if operation.name in places else []
-    return [index for name, index in places.items() if name in seen]
+            waiting += [following[operation.name].op] if operation.name in following else []
+    return seen
 
 
 def _description(
-    signature: Signature, chosen: list[str], results: Sequence[Any], state: Sequence[Any]
+    signature: Signature, results: Mapping[tuple[str, str], Any], state: Sequence[tuple[Any, bool]]
 ) -> dict[str, Any]:
+    """`state` has each part's spec, and whether it counts the steps until the next chunk."""
     taken: set[str] = set()
 
     def tensor(name: str, like: Any) -> dict[str, Any]:
@@ -116,50 +147,64 @@ def _description(
         taken.add(name)
         return {"shape": list(like.shape[1:]), "dtype": like.dtype.name, "tensor": name}
 
+    def result(port: OutputPort, key: str) -> dict[str, Any] | None:
+        return tensor(f"{key}_{port.name}", results[port.name, key]) if (port.name, key) in results else None
+
     given = {
         name: {"name": name, **tensor(f"in_{name}", spec)} for name, spec in step_specs(signature, 1).items()
     }
-    raw = dict(zip(chosen, results[len(signature.outputs) :], strict=False))
     return {
         "rate": signature.rate,
-        "inputs": [
-            given[port.name] | {"optional": port.optional} | _meaning(port) for port in signature.inputs
-        ],
+        "remembers": signature.remembers,
+        "define": dict(signature.define),
+        "inputs": [given[port.name] | _entries(port, "optional") for port in signature.inputs],
         "noise": [given[port.name] | {"distribution": port.distribution} for port in signature.noise],
         "outputs": [
             {
                 "name": port.name,
-                **tensor(f"out_{port.name}", result),
-                **{key: getattr(port, key) for key in ("head", "chunk", "execute", "ensemble", "relative")},
-                **_meaning(port),
-                "raw": tensor(f"raw_{port.name}", raw[port.name]) if port.name in raw else None,
+                **(result(port, "out") or {}),
+                **_entries(port, "head", "chunk", "execute", "ensemble", "relative", "motion", "limits"),
+                **{key: result(port, key) for key in ("raw", "plan", "limited")},
             }
-            for port, result in zip(signature.outputs, results, strict=False)
+            for port in signature.outputs
         ],
         "state": [
-            tensor(f"state_{index}", spec) | {"next": f"next_state_{index}"}
-            for index, spec in enumerate(state)
+            tensor(f"state_{index}", spec) | {"next": f"next_state_{index}", "countdown": counts}
+            for index, (spec, counts) in enumerate(state)
         ],
     }
 
 
-def _meaning(port: InputPort | OutputPort) -> dict[str, Any]:
-    return {
-        "names": list(port.names),
-        "units": port.units if isinstance(port.units, str) else list(port.units),
+def _entries(port: InputPort | OutputPort, *keys: str) -> dict[str, Any]:
+    values = asdict(port)
+    return {key: values[key] for key in ("names", "units", "low", "high", *keys)}
+
+
+def _named(frozen: _Frozen, live: Sequence[int], description: dict[str, Any], every_input: bool) -> Any:
+    """The frozen step with the description's names. Unless `every_input`, unused inputs are left out."""
+    given, outputs = (
+        description["inputs"] + description["noise"],
+        {it["name"]: it for it in description["outputs"]},
+    )
+    results = {
+        (outputs[name] if key == "out" else outputs[name][key])["tensor"]: tensor
+        for (name, key), tensor in frozen.results.items()
     }
-
-
-def _named(flat: Any, description: dict[str, Any]) -> Any:
-    specs = [
-        tf.TensorSpec((1, *entry["shape"]), entry["dtype"], entry["tensor"])
-        for entry in (*description["inputs"], *description["noise"], *description["state"])
+    results |= {
+        entry["next"]: frozen.state[index] for entry, index in zip(description["state"], live, strict=True)
+    }
+    tensors = frozen.function.inputs
+    tensors = [*tensors[: len(given)], *(tensors[len(given) + index] for index in live)]
+    needed = _needed(results.values(), {})
+    inputs = [
+        pair
+        for pair in zip(given + description["state"], tensors, strict=True)
+        if every_input or pair[1].op.name in needed
     ]
-    names = [entry["tensor"] for entry in description["outputs"]]
-    names += [entry["raw"]["tensor"] for entry in description["outputs"] if entry["raw"]]
-    names += [entry["next"] for entry in description["state"]]
+    pruned = frozen.function.prune([tensor for _, tensor in inputs], list(results.values()))
 
     def step(*tensors: Any) -> dict[str, Any]:
-        return dict(zip(names, flat(*tensors), strict=True))
+        return dict(zip(results, pruned(*tensors), strict=True))
 
+    specs = [tf.TensorSpec((1, *entry["shape"]), entry["dtype"], entry["tensor"]) for entry, _ in inputs]
     return tf.function(step, input_signature=specs, autograph=False)

@@ -64,7 +64,7 @@ def _as_float32_pairs(operation: Any, inputs: list[Any]) -> Sequence[Any]:
 
     # Our layers do their other float64 arithmetic after subtracting the mean, so float32 is enough for it.
     highs = on(0)
-    lows = on(1) if kind in MOVING_OPERATIONS else map(tf.zeros_like, highs)
+    lows = on(1) if kind in {*MOVING_OPERATIONS, "SelectV2"} else map(tf.zeros_like, highs)
     return [
         Pair(high, low) if tensor.dtype == tf.float64 else high
         for tensor, high, low in zip(operation.outputs, highs, lows, strict=True)

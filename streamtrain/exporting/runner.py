@@ -4,11 +4,18 @@ import ast
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
+from importlib import import_module
 
 from streamtrain import __version__, errors
-from streamtrain.runtime import exported, policy, signature
 
 RUNNER = "runner.py"
+
+# Each after those that it imports.
+_MODULES = (
+    *("data.resizing", "data.selection", "runtime.signature", "runtime.limits", "runtime.frames"),
+    *("runtime.ranges", "runtime.observations", "runtime.threads", "runtime.policy", "runtime.description"),
+    *("runtime.exported", "runtime.schedule", "runtime.controller", "runtime.messages", "runtime.client"),
+)
 
 _HEADING = f'''"""Runs the policy in this folder. It needs Python 3.10, NumPy and the model's runtime.
 
@@ -18,6 +25,8 @@ _HEADING = f'''"""Runs the policy in this folder. It needs Python 3.10, NumPy an
     policy = load_policy("this/folder")
     policy.reset()                          # at the start of each episode
     outputs = policy({{"observation": x}})    # one step of raw values; policy.json names the fields
+
+`Controller(policy)` plans in the background, and `connect(url)` gives the policy of `streamtrain serve`.
 
 Written by streamtrain {__version__}.
 """
@@ -30,19 +39,31 @@ if __name__ == "__main__":  # a check to run on the robot
 
 
 def runner_source() -> str:
-    imports = list(_imports(inspect.getsource(errors)))
-    bodies, borrowed = [], dict[str, None]()
-    for module in (signature, policy, exported):
-        source = inspect.getsource(module)
+    imports, bodies = list(_imports(inspect.getsource(errors))), []
+    for name in _MODULES:
+        source = inspect.getsource(import_module(f"streamtrain.{name}"))
         own = list(_imports(source))
         imports += own
         bodies.append("\n".join(source.splitlines()[own[-1].end_lineno :]))
-        for node in own:
-            if isinstance(node, ast.ImportFrom) and node.module == errors.__name__:
-                borrowed |= dict.fromkeys(alias.name for alias in node.names)
-    parts = [*(inspect.getsource(getattr(errors, name)) for name in borrowed), *bodies]
-    body = "\n\n\n".join(part.strip() for part in parts)
+    body = "\n\n\n".join(part.strip() for part in [*_borrowed("\n".join(bodies)), *bodies])
     return f"{_HEADING}\n{_merged(imports, body)}\n\n\n{body}\n{_ENDING}"
+
+
+def _borrowed(body: str) -> list[str]:
+    """The definitions in `errors` that the body uses, and those that they use in turn."""
+    own = {
+        name: inspect.getsource(value)
+        for name, value in vars(errors).items()
+        if getattr(value, "__module__", None) == errors.__name__
+    }
+    used: set[str] = set()
+    while new := (own.keys() & _names_in("\n".join([body, *map(own.__getitem__, used)]))) - used:
+        used |= new
+    return [source for name, source in own.items() if name in used]
+
+
+def _names_in(source: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
 
 
 def _imports(source: str) -> Iterator[ast.Import | ast.ImportFrom]:
@@ -51,7 +72,7 @@ def _imports(source: str) -> Iterator[ast.Import | ast.ImportFrom]:
 
 def _merged(imports: list[ast.Import | ast.ImportFrom], body: str) -> str:
     """The import statements that the body needs, without duplicates and without streamtrain."""
-    used = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
+    used = _names_in(body)
     whole, parts = set(), defaultdict(set)
     for node in imports:
         for alias in (alias for alias in node.names if (alias.asname or alias.name) in used):

@@ -15,8 +15,7 @@ from streamtrain.models.layers.core import PerStep
 from streamtrain.models.layers.picture import Picture
 from streamtrain.models.layers.pretrained import Pretrained
 from streamtrain.models.saving import load_model, save_model
-from streamtrain.runtime.policy import Arrays
-from streamtrain.runtime.signature import InputPort, Signature
+from streamtrain.runtime.signature import Arrays, InputPort, Signature
 
 _ANY_SIZE = (64, 64)  # Keras saves only whole models, so the encoder is wrapped in one with this input
 
@@ -60,7 +59,9 @@ def attached(
     encoder = _stored_encoder(encoder_file)
     camera_of = {port.name: cameras.get(port.name.removeprefix(GOAL_PREFIX)) for port in signature.inputs}
     ports = tuple(
-        InputPort(port.name, camera.shape, "uint8") if (camera := camera_of[port.name]) else port
+        InputPort(port.name, camera.shape, "uint8", low=(0.0,), high=(255.0,))
+        if (camera := camera_of[port.name])
+        else port
         for port in signature.inputs
     )
     inputs = raw_inputs(ports)

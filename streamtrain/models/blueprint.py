@@ -9,7 +9,7 @@ import numpy as np
 
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.fields import FieldSpec, image_layout, is_colour, shrunk
-from streamtrain.data.shrinking import is_mask
+from streamtrain.data.resizing import is_mask
 from streamtrain.data.statistics import Moments
 from streamtrain.data.task import Task, method_for, warn_of_constant_columns
 from streamtrain.errors import StreamtrainError

@@ -151,7 +151,8 @@ def make_plan(
         )
     task = define_task(train.reader, train.scan.statistics, validation.scan.statistics, embedded)
     task = replace(task, codings=fields.codings)
-    if settings.whiten or "robust" in settings.normalize.values() or any(it.coding for it in fields.outputs):
+    has_commands = any(not output.kind.discrete for output in fields.outputs)
+    if has_commands or settings.whiten or "robust" in settings.normalize.values():
         sampled = read_sample(pool, train.reader.with_stored_labels(), train.scan.keys)
         task = with_sample(task, sampled, settings.normalize)
     ((_, sample),) = map_episodes(pool, train.reader, train.scan.keys[:1], _first_steps)

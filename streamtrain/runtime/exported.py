@@ -1,31 +1,34 @@
 """Runs an exported policy in its runtime."""
 
-import hashlib
-import importlib
-import json
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from streamtrain.errors import StreamtrainError, check_whole
-from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State
-from streamtrain.runtime.signature import NOISE_SUFFIX, InputPort, OutputPort, Signature, meaning_in
-
-DESCRIPTION = "policy.json"
-FORMAT_VERSION = 1
-
-_ENTRIES = ("format", "model", "origin", "sha256", "inputs", "outputs")
-_STEP_ENTRIES = ("noise", "state")  # required by every format but h5
+from streamtrain.errors import StreamtrainError, check_whole, import_package
+from streamtrain.runtime.description import DESCRIPTION, check_files, read_description, reading, signature_in
+from streamtrain.runtime.frames import Crop
+from streamtrain.runtime.policy import Policy, State
+from streamtrain.runtime.signature import LIMITED_SUFFIX, PLAN_SUFFIX, RAW_SUFFIX, Arrays
 
 Invoke = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
+_PURPOSE = "this export"
+
 
 def load_policy(
-    folder: str | os.PathLike[str], *, seed: int | None = None, threads: int = 1, raw: bool = False
+    folder: str | os.PathLike[str],
+    *,
+    seed: int | None = None,
+    threads: int = 1,
+    raw: bool = False,
+    strict: bool = False,
+    bgr: bool | Iterable[str] = False,
+    crop: Crop | Mapping[str, Crop] | None = None,
 ) -> Policy:
     """Load the policy that `streamtrain export` wrote to a folder. It is warmed up and has its own state.
 
@@ -33,6 +36,9 @@ def load_policy(
         seed: the seed of sampling heads. Default: different each time.
         threads: the threads of LiteRT or ONNX Runtime. More than one helps only with cameras.
         raw: also return the network's raw outputs, such as logits, as `NAME (raw)`.
+        strict: reject an input that is far outside its demonstrated range, instead of warning once.
+        bgr: the cameras whose arrays are blue, green, red, as OpenCV's are; or True for all.
+        crop: `center` or `(left, top, width, height)` for all cameras, or a dict of those by camera.
     """
     check_whole("`threads`", threads, 1)
     folder = Path(folder).expanduser()
@@ -40,82 +46,46 @@ def load_policy(
     if description["format"] == "h5":  # its files need streamtrain's layers
         if raw:
             raise StreamtrainError("an h5 export has no raw=True: its twin.h5 gives logits itself")
-        return _module("streamtrain", None).load_policy(folder, seed=seed)
-    _check_files(folder, description)
-    policy = ExportedPolicy(folder, description, int(threads), raw)
-    policy.reset(seed)
-    return policy
-
-
-def read_description(folder: Path) -> dict[str, Any]:
-    """Read and check policy.json. For an h5 export, also check the files, since Keras opens them itself."""
-    if (folder / "run.json").exists():
-        raise StreamtrainError(
-            f"{folder} is a run folder. Export it with `streamtrain export`, and give the result."
-        )
-    with _reading(folder):
-        description = json.loads((folder / DESCRIPTION).read_bytes())
-        if description["format_version"] > FORMAT_VERSION:
-            raise StreamtrainError(
-                f"{folder} has format version {description['format_version']}, and this code reads up to "
-                f"{FORMAT_VERSION}. Use the runner.py in that folder, or upgrade streamtrain."
-            )
-        is_h5 = description["format"] == "h5"
-        for key in _ENTRIES if is_h5 else _ENTRIES + _STEP_ENTRIES:
-            if key not in description:
-                raise KeyError(key)
-        if is_h5:
-            _check_files(folder, description)
-        elif description["format"] not in _RUNTIMES:
-            raise StreamtrainError(
-                f"{folder} has the format {description['format']!r}, which this code cannot run. "
-                "Use the runner.py in that folder, or upgrade streamtrain."
-            )
-    return description
-
-
-def _check_files(folder: Path, description: dict[str, Any]) -> None:
-    """Verify the checksums, since a copy to a robot may be incomplete."""
-    with _reading(folder):
-        for name, digest in description["sha256"].items():
-            if hashlib.sha256((folder / name).read_bytes()).hexdigest() != digest:
-                raise StreamtrainError(f"{folder / name} is not the file that was exported. Copy it again.")
-
-
-@contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    if not folder.is_dir():
-        raise StreamtrainError(f"there is no folder {folder}. Give the one that holds {DESCRIPTION}.")
+        streamtrain = import_package("streamtrain", None, _PURPOSE)
+        return streamtrain.load_policy(folder, seed=seed, strict=strict, bgr=bgr, crop=crop)
+    check_files(folder, description)
     try:
-        yield
-    except OSError as error:
+        with reading(folder):
+            policy = ExportedPolicy(folder, description, int(threads), raw)
+    except StreamtrainError:
+        raise
+    except Exception as error:  # each runtime raises its own kinds
         raise StreamtrainError(
-            f"{folder} is not a complete export: cannot read {error.filename} ({error.strerror})"
-        ) from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StreamtrainError(f"{folder / DESCRIPTION} is damaged: {error!r}") from None
+            f"cannot run the model in {folder}. Its {DESCRIPTION} is damaged, "
+            f"or the runtime is too old: {error}"
+        ) from error
+    return policy._configure(seed, strict, bgr, crop)
 
 
 class ExportedPolicy(Policy):
     def __init__(self, folder: Path, description: dict[str, Any], threads: int, raw: bool) -> None:
-        given = description["inputs"] + description["noise"]
-        outputs, state = description["outputs"], description["state"]
-        wanted = {entry["name"]: entry["tensor"] for entry in outputs}
-        if raw:
-            wanted |= {
-                entry["name"] + RAW_SUFFIX: entry["raw"]["tensor"] for entry in outputs if entry["raw"]
+        signature, self._state_entries = signature_in(description), description["state"]
+        given = {it["name"]: it["tensor"] for it in description["inputs"] + description["noise"]}
+        wanted = {entry["name"]: entry["tensor"] for entry in description["outputs"]}
+
+        def further(key: str, suffix: str) -> dict[str, str]:
+            return {it["name"] + suffix: it[key]["tensor"] for it in description["outputs"] if it.get(key)}
+
+        def model(file: str, tensors: Collection[str] | None, wanted: dict[str, str]) -> _Model:
+            runtime = partial(_RUNTIMES[description["format"]], folder / file, threads)
+            return _Model(runtime, given, self._state_entries, tensors, wanted)
+
+        wanted |= further("limited", LIMITED_SUFFIX) | (further("raw", RAW_SUFFIX) if raw else {})
+        self._whole = self._between = model(description["model"], None, wanted | further("plan", PLAN_SUFFIX))
+        if (between := description.get("between")) and not raw:
+            self._between = model(between["model"], between["tensors"], wanted)
+            needed = [name for name, tensor in given.items() if tensor in between["tensors"]]
+            self._skipped_between = {
+                it.name for it in signature.inputs if it.layout and it.name not in needed
             }
-        self._given = [entry["name"] for entry in given]
-        self._wanted = list(wanted)
-        self._state_entries = state
-        self._invoke = _RUNTIMES[description["format"]](
-            folder / description["model"],
-            [entry["tensor"] for entry in given + state],
-            [*wanted.values(), *(entry["next"] for entry in state)],
-            threads,
-        )
-        super().__init__(_signature(description))
-        self._warm_up()
+        self._countdowns = [index for index, it in enumerate(self._state_entries) if it.get("countdown")]
+        super().__init__(signature)
+        self._warm_up(self._step_between)
 
     @property
     def _most_episodes(self) -> int:
@@ -127,48 +97,51 @@ class ExportedPolicy(Policy):
         return [np.zeros((1, *entry["shape"]), entry["dtype"]) for entry in self._state_entries]
 
     def _step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
-        results = self._invoke([*map(observations.__getitem__, self._given), *state])
+        return self._whole(observations, state)
+
+    def _step_between(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+        return self._between(observations, state)
+
+
+class _Model:
+    """One model file.
+
+    Args:
+        given, wanted: the tensor of each observation and noise, and of each result.
+        tensors: the input tensors that the file has, or None for all.
+    """
+
+    def __init__(
+        self,
+        runtime: Callable[[list[str], list[str]], Invoke],
+        given: dict[str, str],
+        state: Sequence[Mapping[str, Any]],
+        tensors: Collection[str] | None,
+        wanted: dict[str, str],
+    ) -> None:
+        self._given = [name for name, tensor in given.items() if tensors is None or tensor in tensors]
+        self._state = [at for at, entry in enumerate(state) if tensors is None or entry["tensor"] in tensors]
+        self._wanted = list(wanted)
+        self._invoke = runtime(
+            [*map(given.__getitem__, self._given), *(state[at]["tensor"] for at in self._state)],
+            [*wanted.values(), *(entry["next"] for entry in state)],
+        )
+        self._lock = threading.Lock()  # the forks of a policy share its models
+
+    def __call__(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+        arrays = [*map(observations.__getitem__, self._given), *map(state.__getitem__, self._state)]
+        with self._lock:
+            results = self._invoke(arrays)
         return dict(zip(self._wanted, results, strict=False)), list(results[len(self._wanted) :])
 
 
-def _signature(description: dict[str, Any]) -> Signature:
-    inputs = (
-        InputPort(it["name"], tuple(it["shape"]), it["dtype"], it["optional"], **meaning_in(it))
-        for it in description["inputs"]
-    )
-    noise = {
-        it["name"]: {"noise_distribution": it["distribution"], "noise_shape": tuple(it["shape"])}
-        for it in description["noise"]
-    }
-    outputs = (
-        OutputPort(
-            it["name"],
-            tuple(it["shape"]),
-            it["dtype"],
-            it["head"],
-            key=it["name"],
-            **{name: it[name] for name in ("chunk", "execute", "ensemble", "relative")},
-            **meaning_in(it),
-            **noise.get(it["name"] + NOISE_SUFFIX, {}),
-        )
-        for it in description["outputs"]
-    )
-    return Signature(tuple(inputs), tuple(outputs), description.get("rate"))
-
-
-def _module(name: str, package: str | None) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        remedy = f"Run: pip install {package}" if package else "Install it as it was for training."
-        raise StreamtrainError(f"this export needs {package or name} ({error}). {remedy}") from error
-
-
-def _litert(file: Path, inputs: list[str], outputs: list[str], threads: int) -> Invoke:
-    litert = _module("ai_edge_litert.interpreter", "ai-edge-litert")
+def _litert(file: Path, threads: int, inputs: list[str], outputs: list[str]) -> Invoke:
+    litert = import_package("ai_edge_litert.interpreter", "ai-edge-litert", _PURPOSE)
     interpreter = litert.Interpreter(model_content=file.read_bytes(), num_threads=threads)
     named = interpreter.get_signature_runner()
     taken, given = named.get_input_details(), named.get_output_details()
+    for name in taken.keys() - set(inputs):  # LiteRT would run without it
+        raise KeyError(name)
     sources, results = [taken[name]["index"] for name in inputs], [given[name]["index"] for name in outputs]
     del named  # it would allocate at every step, and the interpreter cannot run while it exists
     interpreter.allocate_tensors()
@@ -183,16 +156,16 @@ def _litert(file: Path, inputs: list[str], outputs: list[str], threads: int) -> 
     return run
 
 
-def _onnx(file: Path, inputs: list[str], outputs: list[str], threads: int) -> Invoke:
-    onnxruntime = _module("onnxruntime", "onnxruntime")
+def _onnx(file: Path, threads: int, inputs: list[str], outputs: list[str]) -> Invoke:
+    onnxruntime = import_package("onnxruntime", "onnxruntime", _PURPOSE)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(file.read_bytes(), options, providers=["CPUExecutionProvider"])
     return lambda arrays: session.run(outputs, dict(zip(inputs, arrays, strict=True)))
 
 
-def _saved_model(file: Path, inputs: list[str], outputs: list[str], threads: int) -> Invoke:
-    tf = _module("tensorflow", "tensorflow")
+def _saved_model(file: Path, threads: int, inputs: list[str], outputs: list[str]) -> Invoke:
+    tf = import_package("tensorflow", "tensorflow", _PURPOSE)
     model = tf.saved_model.load(str(file.parent))
 
     def run(arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:

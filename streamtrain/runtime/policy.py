@@ -1,35 +1,64 @@
 """The base class of policies, which map one observation to one action and keep state between steps."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from streamtrain.errors import StreamtrainError, check_whole, listing
-from streamtrain.runtime.signature import InputPort, Signature
+from streamtrain.errors import StreamtrainError, check_whole, warn
+from streamtrain.runtime.frames import Crop
+from streamtrain.runtime.limits import Limiter
+from streamtrain.runtime.observations import ObservationAdapter
+from streamtrain.runtime.signature import LIMITED_SUFFIX, PLAN_SUFFIX, Arrays, Signature
+from streamtrain.runtime.threads import ThreadGuard
 
-Arrays = dict[str, np.ndarray]
 State = list[Any]
+Call = Literal["step", "plan", "observe"]
 
-RAW_SUFFIX = " (raw)"  # after an output's name, for the network's raw output, such as logits
+
+class Answer(NamedTuple):
+    outputs: Arrays
+    limited: Arrays  # for each output that a limit has changed, a mask of its shape
+
+    def as_plan(self) -> "Answer":
+        """The answer of one step, as a plan of that length."""
+        return Answer(*({name: np.asarray(it)[None] for name, it in part.items()} for part in self))
 
 
 class Policy(ABC):
     """Call `reset()` at the start of each episode, then `policy(observation)` once a step.
 
+    To execute chunks yourself, call `plan` instead, and `observe` at the steps between two plans.
     The members with an underscore are for streamtrain's own rollouts, which step several episodes at once.
+
+    Attributes:
+        limited: for each output of the latest call that a limit has changed, a mask of the changed values.
     """
+
+    _latest: Call | None  # of this episode
+    _countdowns: Sequence[int] = ()  # the parts of the state that count the steps until the next chunk
+    _skipped_between: Collection[str] = ()  # the images that only a new chunk needs
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self._rng = np.random.default_rng()
-        self.reset()
+        self.limited: Arrays = {}
+        self._adapter = ObservationAdapter(signature)
+        self._is_strict = False
+        self._warn: Callable[[str], None] = warn
+        self._limiters: dict[str, Limiter] = {}
+        self._become_independent()
 
     @property
     def _most_episodes(self) -> int | None:
         """The most episodes that `_step` can take at once, or None for any number."""
         return None
+
+    @property
+    def _keeps_own_state(self) -> bool:
+        """Whether the model holds state that `_step` does not pass in and out, so it cannot be forked."""
+        return False
 
     @abstractmethod
     def _initial_state(self, count: int) -> State:
@@ -37,13 +66,22 @@ class Policy(ABC):
 
     @abstractmethod
     def _step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
-        """Advance several episodes at once. Every array has one row per episode, and noise is among them."""
+        """Advance several episodes at once. Every array has one row per episode, and noise is among them.
+
+        An output with limits also gives `NAME (limited)`. In a loaded policy, one with chunks also gives
+        `NAME (plan)`, before any limit.
+        """
+
+    def _step_between(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
+        """A step that takes no new chunk, which may be faster."""
+        return self._step(observations, state)
 
     def reset(self, seed: int | None = None) -> None:
         """Start a new episode. A seed makes the following draws of sampling heads repeatable."""
-        if seed is not None:
-            self._rng = noise_generator(seed)
-        self._state = self._initial_state(1)
+        with self._guard:
+            self._begin(seed)
+            self._guard.note_reset()
+            self.limited = {}
 
     def __call__(self, observation: Mapping[str, Any]) -> Arrays:
         """Take one step of raw values, with no batch or time axis, and return outputs in the data's units.
@@ -52,21 +90,148 @@ class Policy(ABC):
         NumPy scalar. Fields that the policy does not use are ignored. A rejected observation leaves the
         state unchanged.
         """
-        arrays = checked(self.signature, observation)
+        return self._answer([("step", observation)]).outputs
+
+    def plan(self, observation: Mapping[str, Any]) -> Arrays:
+        """Take one step, and return a new chunk that starts with it, as `[steps, ...]` for each output.
+
+        An output without chunks has one step.
+        """
+        ports = self.signature.outputs
+        if self.signature.remembers and self._latest == "plan" and any(port.execute > 1 for port in ports):
+            self._warn_once(
+                PLAN_SUFFIX,
+                "this policy remembers earlier steps, and takes two calls of plan() for consecutive ones. "
+                "Unless they are, call observe() at each step between them.",
+            )
+        return self._answer([("plan", observation)]).outputs
+
+    def observe(self, observation: Mapping[str, Any]) -> None:
+        """Take one step without planning. A policy that `signature.remembers` must see every step."""
+        self._answer([("observe", observation)])
+
+    def _answer(self, calls: Sequence[tuple[Call, Mapping[str, Any]]]) -> Answer:
+        """Take a step for each call, and return the last one's results."""
+        with self._guard:
+            self._guard.note_step()
+            answer = self._take(calls)
+            self.limited, self._latest = answer.limited, calls[-1][0]
+            return answer
+
+    def _begin(self, seed: int | None) -> None:
+        if seed is not None:
+            self._rng = noise_generator(seed)
+        self._state = self._initial_state(1)
+        self._latest = None
+
+    def _take(self, calls: Sequence[tuple[Call, Mapping[str, Any]]]) -> Answer:
+        for call, observation in calls:
+            answer, self._latest = self._take_one(call, observation), call
+        return answer
+
+    def _take_one(self, call: Call, observation: Mapping[str, Any]) -> Answer:
+        is_between = call == "observe" or (call == "step" and not self._is_due(self._state))
+        arrays = self._adapter(observation, self._skipped_between if is_between else ())
+        for name, message in self._adapter.far_outside(arrays, self._warned):
+            if self._is_strict:
+                raise StreamtrainError(message)
+            self._warn_once(name, message)
         if self.signature.noise:
             arrays |= draw_noise(self.signature, self._rng)
-        outputs, self._state = self._step(arrays, self._state)
-        return {name: rows[0] for name, rows in outputs.items()}
+        if call == "plan":
+            state = [
+                0 * part if index in self._countdowns else part for index, part in enumerate(self._state)
+            ]
+            results, state = self._step(arrays, state)
+            answer, self._state = self._plan_in(results, 0, arrays, self._latest is None), state
+            return answer
+        results, self._state = (self._step_between if is_between else self._step)(arrays, self._state)
+        return answer_in(results, 0)
 
-    def _warm_up(self) -> None:
-        """Take one step and reset, so that the first real step is not slower than the rest."""
-        self({port.name: np.zeros(port.shape, port.dtype) for port in self.signature.inputs})
-        self.reset()
+    def _is_due(self, state: State) -> bool:
+        """Whether the next step of any of the episodes takes a new chunk."""
+        return not self._countdowns or any(min(np.ravel(state[index])) < 0.5 for index in self._countdowns)
+
+    def _plan_in(self, results: Arrays, row: int, observations: Arrays, is_first: bool) -> Answer:
+        """One episode's limited plan, from the results of `_step`."""
+        plan, limited = {}, {}
+        for port in self.signature.outputs:
+            name, rows = port.name, slice(row, row + 1)
+            if not port.chunk:
+                plan[name] = results[name][rows]
+                changed = results[name + LIMITED_SUFFIX][rows] if port.limits else False
+            elif name + PLAN_SUFFIX not in results:
+                raise StreamtrainError("this export is too old to give whole chunks. Export its run again.")
+            else:
+                plan[name], changed = results[name + PLAN_SUFFIX][row], False
+            if port.chunk and port.limits:
+                if (limiter := self._limiters.get(name)) is None:
+                    limiter = self._limiters[name] = Limiter(port, plan[name].dtype)
+                given = {field: values[rows] for field, values in observations.items()}
+                reach = limiter.first_step if is_first else limiter.gap
+                found = limiter.along(plan[name].reshape(port.chunk, -1), given, reach)
+                plan[name], changed = (part.reshape(port.label_shape) for part in found)
+            if np.any(changed):
+                limited[name] = np.asarray(changed)
+        return Answer(plan, limited)
+
+    def _fork(self) -> "Policy":
+        """A policy that shares this one's model, and has its own episode."""
+        other = copy.copy(self)
+        other._become_independent()
+        return other
+
+    def _become_independent(self) -> None:
+        signature = self.signature
+        carries_on = any(port.chunk or port.limits or port.head == "denoiser" for port in signature.outputs)
+        self._guard = ThreadGuard(signature.remembers or carries_on)
+        self._warned: set[str] = set()
+        self._rng = np.random.default_rng()
+        self._begin(None)
+
+    def _configure(
+        self,
+        seed: int | None,
+        strict: bool,
+        bgr: bool | Iterable[str],
+        crop: Crop | Mapping[str, Crop] | None,
+    ) -> "Policy":
+        """Apply the options of `load_policy`."""
+        self._adapter, self._is_strict = ObservationAdapter(self.signature, bgr, crop), strict
+        self._begin(seed)
+        return self
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            self._warn(message)
+
+    def _warm_up(self, *steps: Any) -> None:
+        """Run `_step` and these others once, so that the first real step is not slower than the rest."""
+        arrays = {port.name: np.zeros((1, *port.shape), port.dtype) for port in self.signature.inputs}
+        for step in (self._step, *steps):
+            step(arrays | draw_noise(self.signature, self._rng), self._state)
+        self._begin(None)
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in self.signature.inputs)
+        made = {name: f" = {text}" for name, text in self.signature.define.items()}
+        inputs = ", ".join(
+            f"{port.name}{made.get(port.name, '')}: {port.dtype}{list(port.shape)}"
+            for port in self.signature.inputs
+        )
         outputs = ", ".join(f"{port.name}: {port.head}{list(port.shape)}" for port in self.signature.outputs)
         return f"Policy({inputs} -> {outputs})"
+
+
+def answer_in(results: Arrays, row: int) -> Answer:
+    """One episode's part of the results of a step."""
+    outputs, limited = {}, {}
+    for name, rows in results.items():
+        if not name.endswith((LIMITED_SUFFIX, PLAN_SUFFIX)):
+            outputs[name] = rows[row]
+        elif name.endswith(LIMITED_SUFFIX) and np.count_nonzero(rows[row]):
+            limited[name.removesuffix(LIMITED_SUFFIX)] = rows[row]
+    return Answer(outputs, limited)
 
 
 def noise_generator(seed: int) -> np.random.Generator:
@@ -82,69 +247,3 @@ def draw_noise(signature: Signature, rng: np.random.Generator, count: int = 1) -
         )
         for port in signature.noise
     }
-
-
-def checked(signature: Signature, observation: Mapping[str, Any]) -> Arrays:
-    """Check an observation, and return it as a batch of one in the dtypes that the policy was trained on."""
-    if not isinstance(observation, Mapping):
-        entries = listing(f"{port.name!r}: ..." for port in signature.inputs)
-        raise StreamtrainError(f"a policy takes a dict, {{{entries}}}, not {type(observation).__name__}")
-    arrays = {}
-    for port in signature.inputs:
-        if port.name not in observation:
-            observation = dict(_unnested(observation))
-        if port.name in observation:
-            arrays[port.name] = _checked_value(port, observation[port.name])[None]
-        elif port.optional:
-            arrays[port.name] = np.ones((1, *port.shape), port.dtype)
-        else:
-            missing = listing(
-                repr(it.name) for it in signature.inputs if it.name not in observation and not it.optional
-            )
-            raise StreamtrainError(f"the dict lacks {missing}. Its keys: {listing(map(repr, observation))}")
-    return arrays
-
-
-def _unnested(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value, and each item of a nested dict or tuple under its field name, such as `obs/pos`."""
-    for key, value in values.items():
-        yield f"{prefix}{key}", value
-        if isinstance(value, Mapping | tuple):
-            items = value if isinstance(value, Mapping) else dict(enumerate(value))
-            yield from _unnested(items, f"{prefix}{key}/")
-
-
-def _checked_value(port: InputPort, given: Any) -> np.ndarray:
-    try:
-        value = np.asarray(given)
-    except ValueError as error:
-        raise StreamtrainError(f"field {port.name!r} is not an array: {error}") from None
-    if value.dtype.kind not in "biuf":
-        raise StreamtrainError(f"field {port.name!r} must hold numbers, not {value.dtype}")
-    if value.shape != port.shape:
-        if value.size != 1 or value.ndim > 1 or port.shape not in ((), (1,)):
-            hint = " Give no batch or time axis." * (value.ndim > len(port.shape))
-            raise StreamtrainError(
-                f"field {port.name!r} has shape {value.shape}, but one step of it is {port.shape}.{hint}"
-            )
-        value = value.reshape(port.shape)
-    if value.dtype.kind == "f" and np.count_nonzero(np.isfinite(value)) < value.size:  # faster than all()
-        raise StreamtrainError(f"field {port.name!r} holds NaN or an infinite value")
-    if value.dtype == port.dtype:
-        return value
-    with np.errstate(invalid="ignore", over="ignore"):
-        converted = value.astype(port.dtype)
-    if converted.dtype.kind == "f":
-        intact = bool(np.isfinite(converted).all())
-    else:
-        unit_range = (
-            port.dtype == "uint8" and value.ndim > 1 and value.dtype.kind == "f" and 0 < value.max() <= 1
-        )
-        intact = not unit_range and (converted == value).all()
-    if not intact:
-        raise StreamtrainError(
-            f"field {port.name!r} was {port.dtype} in training, but holds {value.dtype} values from "
-            f"{value.min():g} to {value.max():g}. Give raw values, such as whole pixels from 0 to 255: "
-            "the policy scales them itself."
-        )
-    return converted

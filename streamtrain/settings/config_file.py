@@ -3,7 +3,8 @@
 import json
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +25,8 @@ _SPACING = re.compile(rf"({_QUOTED})|^[ \xa0]+|[ \xa0]*[:=,][ \xa0]*|-\xa0|\xa0+
 def read_config(path: str | Path) -> dict[str, Any]:
     """Read the values by setting name. Keys may be spelled as flags. A run.json is accepted too."""
     path = Path(path).expanduser()
-    try:
-        text = _tidied(decode(path.read_bytes()))
-        if not text.strip():
-            raise ValueError("it is empty")
-        if path.suffix.lower() == ".toml":
-            values = tomllib.loads(text)
-        elif path.suffix.lower() == ".json":
-            values = json.loads(_strict_json(text), object_pairs_hook=_unique)
-        else:
-            untabbed = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(), text)
-            values = yaml.load(untabbed, _TextLoader)
-        _check_nesting(values)
+    with _reading(f"the config file {path}"):
+        values = _parsed(path)
         if isinstance(values, dict) and "format_version" in values:
             values = values.get("algorithm", {}).get("config") or values.get("settings", {})
         if not isinstance(values, dict):
@@ -47,11 +38,40 @@ def read_config(path: str | Path) -> dict[str, Any]:
             )
             for key, value in values.items()
         )
+
+
+def read_values(path: Path, kind: str, example: str) -> dict[str, Any]:
+    """Read another `kind` of file in the same formats. YAML's scalars stay text."""
+    with _reading(f"{kind} {path}"):
+        if not isinstance(values := _parsed(path), dict):
+            raise ValueError(f"it must hold one entry a line, such as {example}")
+        return values
+
+
+def _parsed(path: Path) -> Any:
+    text = _tidied(decode(path.read_bytes()))
+    if not text.strip():
+        raise ValueError("it is empty")
+    if path.suffix.lower() == ".toml":
+        values = tomllib.loads(text)
+    elif path.suffix.lower() == ".json":
+        values = json.loads(_strict_json(text), object_pairs_hook=_unique)
+    else:
+        untabbed = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(), text)
+        values = yaml.load(untabbed, _TextLoader)
+    _check_nesting(values)
+    return values
+
+
+@contextmanager
+def _reading(file: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise StreamtrainError(f"cannot read the config file {path}: {error.strerror}") from None
+        raise StreamtrainError(f"cannot read {file}: {error.strerror}") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise StreamtrainError(f"cannot read the config file {path}: {cause}") from None
+        raise StreamtrainError(f"cannot read {file}: {cause}") from None
 
 
 def config_text(values: dict[str, Any]) -> str:

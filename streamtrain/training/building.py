@@ -32,11 +32,11 @@ from streamtrain.models.network import build_network
 from streamtrain.models.saving import copy_model, load_model
 from streamtrain.models.twin import parity
 from streamtrain.models.twin.model import Player, Twin, derive_twin, player_of, reject_training
+from streamtrain.planning.motion import with_demonstrated
 from streamtrain.planning.plan import Plan
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runtime.policy import Arrays
-from streamtrain.runtime.signature import Signature
+from streamtrain.runtime.signature import Arrays, Signature
 from streamtrain.settings.definitions import Settings
 from streamtrain.training.state import load_weights
 
@@ -174,19 +174,20 @@ def build(
 
 
 def _with_meaning(signature: Signature, plan: Plan) -> Signature:
-    """The signature with the rate, and with the names and units of the columns."""
+    """The signature with the rate, and with the names, units and demonstrated values of the columns."""
     reader = plan.train.reader
     metadata = metadata_of(reader.loader)
     spec = described(reader.source_spec, metadata)
     spec = {GOAL_PREFIX + name: field for name, field in spec.items()} | spec
     labels = {it.name: joined_spec([Selection(it.field, it.part)], spec) for it in reader.outputs}
-    return Signature(
+    named = Signature(
         tuple(replace(it, names=spec[it.name].names, units=spec[it.name].units) for it in signature.inputs),
         tuple(
             replace(it, names=labels[it.name].names, units=labels[it.name].units) for it in signature.outputs
         ),
         metadata.rate,
     )
+    return with_demonstrated(named, plan.task, plan.task.sample)
 
 
 def checked_signature(

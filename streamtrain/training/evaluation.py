@@ -11,7 +11,7 @@ import numpy as np
 from streamtrain.data.examples import label_key, reach_key, valid_key
 from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError
-from streamtrain.models.twin.model import TwinPolicy
+from streamtrain.models.twin.policy import TwinPolicy
 from streamtrain.runs import plots
 from streamtrain.settings.definitions import Settings
 from streamtrain.storage.atomic import write_text

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from streamtrain.data.fields import Spec
-from streamtrain.models.twin.model import TwinPolicy
+from streamtrain.models.twin.policy import TwinPolicy
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
 from streamtrain.runs.record import RunRecord

@@ -19,7 +19,8 @@ from streamtrain.errors import EpisodeError, warn
 from streamtrain.formats.blend import column_order_of
 from streamtrain.formats.embeddings import ENCODER
 from streamtrain.models.compat import all_layers
-from streamtrain.models.twin.model import Twin, TwinPolicy
+from streamtrain.models.twin.model import Twin
+from streamtrain.models.twin.policy import TwinPolicy
 from streamtrain.planning.memory_budget import divide_budget
 from streamtrain.planning.plan import Plan
 from streamtrain.planning.sources import own_loader_name

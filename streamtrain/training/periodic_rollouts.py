@@ -6,7 +6,7 @@ from typing import Any
 from streamtrain.envs.results import format_result, table_row
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError
-from streamtrain.models.twin.model import TwinPolicy
+from streamtrain.models.twin.policy import TwinPolicy
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress

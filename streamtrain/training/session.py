@@ -14,7 +14,8 @@ from streamtrain.errors import StreamtrainError, shell_word, warn
 from streamtrain.models.diagram import draw_model
 from streamtrain.models.saving import own_layers, save_model
 from streamtrain.models.twin import parity
-from streamtrain.models.twin.model import Player, Twin, TwinPolicy
+from streamtrain.models.twin.model import Player, Twin
+from streamtrain.models.twin.policy import TwinPolicy
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.display import Display, height_of, labelled
 from streamtrain.runs.folder import RunFolder, versions

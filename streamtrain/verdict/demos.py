@@ -11,7 +11,7 @@ from streamtrain.data.episode import Columns, as_episode_error
 from streamtrain.data.examples import ExampleReader, label_key, valid_key
 from streamtrain.data.fields import image_layout
 from streamtrain.planning.splits import Split
-from streamtrain.runtime.policy import Arrays
+from streamtrain.runtime.signature import Arrays
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.worker import announce
 

@@ -11,7 +11,8 @@ from streamtrain.data.examples import label_key
 from streamtrain.errors import printable
 from streamtrain.runs.plots import Trace, traces_of
 from streamtrain.runs.verdict import BASELINES, ColumnFigures, InputFigures, Verdict
-from streamtrain.runtime.policy import Arrays, Policy
+from streamtrain.runtime.policy import Policy
+from streamtrain.runtime.signature import Arrays
 from streamtrain.verdict import rules
 from streamtrain.verdict.columns import Space, Target
 from streamtrain.verdict.demos import MOST_LABEL_COLUMNS, Demos, Limits, Recordings

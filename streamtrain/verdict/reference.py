@@ -7,7 +7,8 @@ import numpy as np
 
 from streamtrain.data.metadata import metadata_of
 from streamtrain.runs.verdict import ColumnFigures
-from streamtrain.runtime.policy import Arrays, Policy
+from streamtrain.runtime.policy import Policy
+from streamtrain.runtime.signature import Arrays
 from streamtrain.settings.definitions import Settings
 from streamtrain.verdict.baselines import LinearRegression, holding
 from streamtrain.verdict.columns import Space, target_of

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamtrain.runtime.policy import Arrays, Policy, draw_noise
+from streamtrain.runtime.policy import Policy, draw_noise
+from streamtrain.runtime.signature import Arrays
 from streamtrain.verdict.demos import Recordings, Span, judged
 
 _BATCH_BYTES = 8 << 20  # of one step's inputs; a network needs many times as much for images

@@ -29,6 +29,7 @@ _EXTRAS = {  # each with the package whose presence shows it
     "zarr": "zarr",
     "pretrained": "keras-hub",
     "litert": "ai-edge-litert",
+    "serve": "websockets",
     "onnx": "tf2onnx",
     "gpu": "nvidia-cudnn-cu12",
 }

@@ -1,17 +1,20 @@
 """`rollout`: measures a stored or loaded policy in environments."""
 
+import math
 import os
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from streamtrain.envs.factory import EnvFactory, env_factories, pop_env_objects
+from streamtrain.envs.latency import Latency
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, check_whole
 from streamtrain.planning.sources import with_absolute_paths
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runtime import exported
+from streamtrain.runtime.description import DESCRIPTION, read_description
 from streamtrain.runtime.policy import Policy
 from streamtrain.settings.definitions import ENVIRONMENTS, Settings, in_group, settings_of
 from streamtrain.settings.options import without_none
@@ -31,6 +34,9 @@ def rollout(
     out: str | os.PathLike[str] | None = None,
     save_episodes: str | os.PathLike[str] | None = None,
     render: bool = False,
+    latency: float | None = None,
+    overlap: bool = True,
+    rate: float | None = None,
     quiet: bool = True,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -47,11 +53,15 @@ def rollout(
         out: a folder for `videos`.
         save_episodes: a new or empty folder, to hold the episodes as files that `fit` reads.
         render: show the episodes as they run.
+        latency: simulate plans that take this many milliseconds, rounded up to whole steps.
+        overlap: the robot moves on during that time, as with `Controller`. If False, it waits.
+        rate: the environment's steps per second, for `latency`. Default: the policy's.
         settings: any other flag of `streamtrain rollout`, spelled with underscores, such as `horizon=200`.
     """
     Settings.check_names(settings, settings_of("rollout"))
     chosen, factories = resolve_envs(None if isinstance(policy, Policy) else policy, settings | {"env": env})
     _check(chosen, episodes, seed, out, render)
+    _check_latency(latency, overlap, rate)
     if not factories:
         raise StreamtrainError("give an environment, with --env ID or --env FILE.py:FUNCTION")
     if save_episodes is not None:
@@ -63,15 +73,18 @@ def rollout(
     videos, files = (
         None if path is None else Path(path).expanduser().absolute() for path in (out, save_episodes)
     )
+    delay = None if latency is None else Latency.of(policy.signature, latency, rate, overlap)
     results = {}
     for factory in factories:
         with (
-            EnvRunner(factory, chosen, live=render) as runner,
+            EnvRunner(factory, chosen, live=render, latency=delay) as runner,
             Display(quiet, stderr=True).counting(f"{factory.name}: episodes", episodes) as advance,
         ):
             results[factory.name] = runner.measure(
                 policy, range(seed, seed + episodes), videos, files, advance
             )
+            if delay:
+                results[factory.name]["latency"] = {"ms": latency, "steps": delay.steps, "overlap": overlap}
     return {**results[factories[0].name], "environments": results}
 
 
@@ -88,8 +101,8 @@ def resolve_envs(
 
 def _inherited(path: str | os.PathLike[str], given: Mapping[str, Any], has_own: bool) -> dict[str, Any]:
     """The settings to take from a run or an export. Those for environments apply only to the run's own."""
-    if ((export := Path(path).expanduser()) / exported.DESCRIPTION).is_file():
-        return {"define": exported.read_description(export)["origin"]["define"]}
+    if ((export := Path(path).expanduser()) / DESCRIPTION).is_file():
+        return {"define": read_description(export)["origin"]["define"]}
     if not RunFolder(path).has_run:
         return {}
     folder = RunFolder.open(path)
@@ -112,3 +125,12 @@ def _check(settings: Settings, episodes: int, seed: int, out: object, render: bo
         )
     if settings.videos and out is None:
         raise StreamtrainError("`videos` needs a folder to put them in: give `out`")
+
+
+def _check_latency(latency: float | None, overlap: bool, rate: float | None) -> None:
+    if latency is None and (rate is not None or not overlap):
+        raise StreamtrainError("--rate and --no-overlap need --latency")
+    if latency is not None and not (isinstance(latency, Real) and 0 <= latency < math.inf):
+        raise StreamtrainError(f"--latency must be a number of milliseconds from 0, not {latency!r}")
+    if rate is not None and not (isinstance(rate, Real) and 0 < rate < math.inf):
+        raise StreamtrainError(f"--rate must be a number above 0, not {rate!r}")

@@ -93,7 +93,8 @@ class StoredRun:
 
     def _judge(self, split: Split, keys: Sequence[str], name: str) -> Judgement:
         import streamtrain.models  # noqa: F401
-        from streamtrain.models.twin.model import Twin, TwinPolicy
+        from streamtrain.models.twin.model import Twin
+        from streamtrain.models.twin.policy import TwinPolicy
         from streamtrain.training.evaluation import candidate_of
         from streamtrain.training.saved_models import stored_twin
 

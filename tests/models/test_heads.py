@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 import streamtrain as st
-from streamtrain.models.twin.model import Twin, TwinPolicy
+from streamtrain.models.twin.model import Twin
+from streamtrain.models.twin.policy import TwinPolicy
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.storage.tables import read_csv

@@ -7,7 +7,7 @@ import pytest
 import streamtrain as st
 from streamtrain.models import FrameHistory
 from streamtrain.models.twin import parity
-from streamtrain.models.twin.model import TwinPolicy
+from streamtrain.models.twin.policy import TwinPolicy
 from tests.episodes import InMemory, fit_briefly, play, random_episodes
 from tests.models.toy_memory import MovingMean
 

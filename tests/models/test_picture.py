@@ -8,7 +8,8 @@ import tensorflow as tf
 import streamtrain as st
 from streamtrain.data.columns import ArrayColumn
 from streamtrain.data.fields import FieldSpec
-from streamtrain.data.shrinking import TOTAL, Shrinker, Shrinking, taps
+from streamtrain.data.resizing import TOTAL, taps
+from streamtrain.data.shrinking import Shrinker, Shrinking
 from streamtrain.models.interception import layers_of
 from streamtrain.models.layers.picture import ColourContrast, Picture
 from streamtrain.workflows.cache import cached_parts

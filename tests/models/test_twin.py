@@ -9,7 +9,7 @@ from streamtrain.models import FrameHistory
 from streamtrain.models.binding import own_signature
 from streamtrain.models.saving import save_model
 from streamtrain.models.twin import parity
-from streamtrain.models.twin.model import TwinPolicy
+from streamtrain.models.twin.policy import TwinPolicy
 from tests.episodes import play
 
 

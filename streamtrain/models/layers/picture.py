@@ -6,7 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from streamtrain.data.shrinking import TOTAL, Shrinking, taps
+from streamtrain.data.resizing import TOTAL, taps
+from streamtrain.data.shrinking import Shrinking
 from streamtrain.models.compat import consumers
 from streamtrain.models.layers.core import fold, serializable, unfold
 
@@ -19,7 +20,7 @@ class Picture(keras.Layer):
 
     Args:
         nearest: for segmentation masks, whose ids must not be interpolated.
-        antialias: average over areas, exactly as `data/shrinking.py` does, instead of sampling bilinearly.
+        antialias: average over areas, exactly as `data/resizing.py` does, instead of sampling bilinearly.
     """
 
     def __init__(

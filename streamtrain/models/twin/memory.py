@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from streamtrain.models.compat import all_layers
+from streamtrain.models.heads.denoiser import Denoiser
 from streamtrain.models.interception import layers_of
 from streamtrain.models.layers.core import FrameHistory
 
@@ -24,6 +25,13 @@ class Memory(Protocol):
 
         `started` is bool `[B]`, and false on an episode's first step.
         """
+
+
+def remembers(model: keras.Model) -> bool:
+    """Whether the model's outputs depend on earlier observations. A denoiser only counts the steps."""
+    histories = [layer for layer in layers_of(model, FrameHistory) if layer.frames > 1]
+    memories = [layer for layer in layers_of(model, Memory) if not isinstance(layer, Denoiser)]
+    return bool(histories or memories or layers_of(model, keras.layers.RNN))
 
 
 def steps_to_check(model: keras.Model) -> int:

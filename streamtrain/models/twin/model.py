@@ -2,31 +2,32 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from streamtrain.data.fields import Spec
 from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.acceleration import padding_single_images
 from streamtrain.models.binding import build_for, own_signature, predict
-from streamtrain.models.compat import all_layers, taking_any_shape
+from streamtrain.models.compat import all_layers
 from streamtrain.models.layers.core import replace_time_distributed, serializable
 from streamtrain.models.saving import copy_model
 from streamtrain.models.twin import parity
-from streamtrain.models.twin.actions import act, plan_parts
+from streamtrain.models.twin.actions import act, acting_parts
+from streamtrain.models.twin.memory import remembers
 from streamtrain.models.twin.stepping import Stepper
-from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, Policy, State, draw_noise
-from streamtrain.runtime.signature import Signature
+from streamtrain.runtime.policy import draw_noise
+from streamtrain.runtime.signature import LIMITED_SUFFIX, Arrays, Signature
 
 
 class Step(NamedTuple):
     raw: dict[str, Any]  # what the sequence model gives for this step
     actions: dict[str, Any]
+    plans: dict[str, Any]  # this and the next are as in `Acted`
+    limited: dict[str, Any]
     state: list[Any]
 
 
@@ -42,7 +43,8 @@ class Twin(keras.Model):
 
     It keeps its state until `reset_state()`. For a categorical or binary output it returns logits. For any
     other it returns the action to take now: sampled, absolute rather than relative, and taken from the
-    current chunk. It draws any noise that is not among the inputs.
+    current chunk. It draws any noise that is not among the inputs. An output with limits also has
+    `NAME (limited)`.
 
     Args:
         model: the sequence model.
@@ -71,26 +73,33 @@ class Twin(keras.Model):
 
     @property
     def _remembers(self) -> bool:
-        """Whether earlier observations reach the network. The state's first part only marks the start."""
-        return self._keeps_state or len(self._memory) > 1 + plan_parts(self.signature)
+        """Whether earlier observations reach the network."""
+        return self._keeps_state or remembers(self.model)
 
-    def _step(self, given: Mapping[str, Any], state: Sequence[Any] | None, pad_images: bool = True) -> Step:
+    def _step(
+        self,
+        given: Mapping[str, Any],
+        state: Sequence[Any] | None,
+        pad_images: bool = True,
+        between: bool = False,
+    ) -> Step:
         """One step of any number of episodes, with explicit state. Tensors are `[B, ...]`, without time.
 
         Args:
             pad_images: use `padding_single_images`, which speeds up only TensorFlow's own kernels.
+            between: take no new chunk, so that the graph needs only the layers that update the memory.
         """
         fields = {port.name: given[port.name][:, None] for port in self.signature.inputs}
-        plans_from = len(state or ()) - plan_parts(self.signature)
-        stepper = Stepper(state and state[:plans_from], tf.shape(next(iter(fields.values())))[0])
+        acting_from = len(state or ()) - acting_parts(self.signature)
+        stepper = Stepper(state and state[:acting_from], tf.shape(next(iter(fields.values())))[0])
         with (
             nullcontext() if self._keeps_state else stepper.over(self.model),
             padding_single_images(self.model) if pad_images else nullcontext(),
         ):
             outputs = predict(self.model, self.signature, fields, training=False)
         raw = {name: values[:, 0] for name, values in outputs.items()}
-        actions, plans = act(self.model, self.signature, raw, given, state and state[plans_from:])
-        return Step(raw, actions, [*stepper.state, *plans])
+        acted = act(self.model, self.signature, raw, given, state and state[acting_from:], between)
+        return Step(raw, acted.actions, acted.plans, acted.limited, [*stepper.state, *acted.state])
 
     def _advance(self, inputs: Mapping[str, Any]) -> Step:
         """Take one step, and update the twin's own state variables."""
@@ -113,7 +122,11 @@ class Twin(keras.Model):
         return {
             port.name: (step.raw if HEAD_KINDS[port.head].discrete else step.actions)[port.name][:, None]
             for port in self.signature.outputs
-        }
+        } | {name + LIMITED_SUFFIX: changed[:, None] for name, changed in step.limited.items()}
+
+    def _with_signature(self, signature: Signature) -> "Twin":
+        """A twin of the same model and weights, such as one with limits."""
+        return Twin(self.model, signature, self._keeps_state, name=self.name)
 
     def reset_state(self) -> None:
         """Begin a new episode."""
@@ -148,57 +161,6 @@ def reject_training() -> NoReturn:
         "a twin sees one step at a time, so it cannot be trained. Train the sequence model (model.keras), "
         "and derive a new twin from it."
     )
-
-
-class TwinPolicy(Policy):
-    """Runs a twin as a policy, through one traced function that is warmed up in advance.
-
-    Args:
-        raw: also give each raw output, as `NAME (raw)`.
-        spec: the inputs as a reader gives them, if it has shrunk the frames as the twin would.
-    """
-
-    def __init__(self, twin: Twin, raw: bool = False, spec: Spec | None = None) -> None:
-        signature = twin.signature
-        if spec:
-            ports = (
-                replace(it, shape=spec[it.name].shape, dtype=spec[it.name].dtype.name)
-                for it in signature.inputs
-            )
-            signature = replace(signature, inputs=tuple(ports))
-        self._twin = twin
-        self._names = [
-            port.name + suffix for suffix in ("", RAW_SUFFIX)[: 1 + raw] for port in twin.signature.outputs
-        ]
-        count = 1 if twin._keeps_state else None
-        self._given = step_specs(signature, count)
-
-        def serve(*tensors: Any) -> tuple[list[Any], list[Any]]:
-            step = twin._step(dict(zip(self._given, tensors, strict=False)), tensors[len(self._given) :])
-            return [*step.actions.values(), *(step.raw.values() if raw else ())], step.state
-
-        state = [tf.TensorSpec((count, *part.shape[1:]), part.dtype) for part in twin._memory]
-        with taking_any_shape(twin.model):
-            self._act = tf.function(serve, autograph=False).get_concrete_function(
-                *self._given.values(), *state
-            )
-        super().__init__(signature)
-        self._warm_up()
-
-    @property
-    def _most_episodes(self) -> int | None:
-        return 1 if self._twin._keeps_state else None
-
-    def _initial_state(self, count: int) -> State:
-        if self._twin._keeps_state:
-            if count != 1:
-                raise StreamtrainError("a twin of your own keeps one state, so it runs one episode at a time")
-            self._twin.reset_state()
-        return [tf.zeros((count, *part.shape[1:]), part.dtype) for part in self._twin._memory]
-
-    def _step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
-        actions, state = self._act(*map(tf.convert_to_tensor, [*map(observations.get, self._given), *state]))
-        return {name: rows.numpy() for name, rows in zip(self._names, actions, strict=True)}, state
 
 
 Player = Callable[[Arrays], parity.Played]

@@ -19,8 +19,8 @@ from streamtrain.models.layers.core import output_scalings
 from streamtrain.models.twin.memory import Memory, steps_to_check
 from streamtrain.models.twin.reference import expected_actions
 from streamtrain.models.twin.stepping import CannotStepError, Stepper
-from streamtrain.runtime.policy import RAW_SUFFIX, Arrays, draw_noise, noise_generator
-from streamtrain.runtime.signature import OutputPort, Signature
+from streamtrain.runtime.policy import draw_noise, noise_generator
+from streamtrain.runtime.signature import RAW_SUFFIX, Arrays, OutputPort, Signature
 
 TOLERANCE = 1e-5  # absolute for values up to 1, and relative for larger ones, like float32's own rounding
 _PROBE_STEPS, _PROBE_BYTES = 48, 16 << 20
@@ -77,11 +77,16 @@ class Played(NamedTuple):
     actions: Arrays
 
 
+def outputs_by_step(policy: Any, sequence: Arrays, seed: int) -> list[Arrays]:
+    """Each step's outputs. The inputs may be random, so their range is not checked."""
+    policy._warned.update(sequence)
+    policy.reset(seed)
+    return [policy(dict(zip(sequence, row, strict=True))) for row in zip(*sequence.values(), strict=True)]
+
+
 def played_by(policy: Any, signature: Signature, sequence: Arrays, seed: int = 0) -> Played:
     """Run a policy that also gives its raw outputs through a sequence, as a robot would."""
-    policy.reset(seed)
-    rows = zip(*sequence.values(), strict=True)
-    steps = [policy(dict(zip(sequence, row, strict=True))) for row in rows]
+    steps = outputs_by_step(policy, sequence, seed)
     rng = noise_generator(seed)
     noise = [draw_noise(signature, rng) for _ in steps]
     given = sequence | {name: np.concatenate([step[name] for step in noise]) for name in noise[0]}
@@ -91,7 +96,7 @@ def played_by(policy: Any, signature: Signature, sequence: Arrays, seed: int = 0
 
 
 class Difference(NamedTuple):
-    what: Literal["output", "action"]
+    what: Literal["output", "action", "plan"]
     name: str
     size: float
     allowed: float
@@ -179,7 +184,7 @@ def differences(
         yield Difference("output", port.name, size, tolerance)
     wanted = expected_actions(model, signature, played.raw, played.given)
     for port in signature.outputs:
-        size = _action_gap(model, port, wanted[port.name], played.actions[port.name])
+        size = action_gap(model, port, wanted[port.name], played.actions[port.name])
         yield Difference("action", port.name, size, max(tolerance, class_of(port).tolerance))
 
 
@@ -236,7 +241,7 @@ def batch_of_one(sequence: Arrays, steps: slice) -> dict[str, Any]:
     return {name: tf.constant(rows[None, steps]) for name, rows in sequence.items()}
 
 
-def _action_gap(model: keras.Model, port: OutputPort, expected: np.ndarray, found: np.ndarray) -> float:
+def action_gap(model: keras.Model, port: OutputPort, expected: np.ndarray, found: np.ndarray) -> float:
     """The `gap` between actions. They may come from any step of a chunk, so its largest unit is used."""
     mean, unit = (np.broadcast_to(part, port.label_shape) for part in _units(model, port))
     return gap(expected, found, *((mean[0], unit.max(axis=0)) if port.chunk else (mean, unit)))
