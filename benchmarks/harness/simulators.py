@@ -1,5 +1,6 @@
 """The environments of `recipe.py`. Each observation has the field names that the task's demos have."""
 
+import atexit
 import os
 from typing import Any
 
@@ -79,6 +80,7 @@ def meta_world_pixels(task: str) -> Any:
     model, data = env.unwrapped.model, env.unwrapped.data
     model.light_castshadow[:] = model.vis.quality.offsamples = model.mat_reflectance[:] = 0
     renderer = mujoco.Renderer(model, 128, 128)
+    atexit.register(renderer.close)  # its destructor fails during shutdown
 
     def observe(state: np.ndarray) -> dict[str, np.ndarray]:
         renderer.update_scene(data, "corner")

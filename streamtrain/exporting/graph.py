@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from streamtrain.models import compat
 from streamtrain.models.interception import layers_of
-from streamtrain.models.twin.actions import countdowns
+from streamtrain.models.twin.actions import acting_places, countdowns
 from streamtrain.models.twin.model import Step, Twin, step_specs
 from streamtrain.runtime.signature import InputPort, OutputPort, Signature
 
@@ -68,7 +68,8 @@ def step_graph(twin: Twin, lower: Lower | None) -> StepGraph:
         whole.results.values(), dict(zip((it.op.name for it in before), whole.state, strict=True))
     )
     live = [index for index, tensor in enumerate(before) if tensor.op.name in needed]
-    entries = [(state[index], index in counts) for index in live]
+    acting = acting_places(signature, len(twin._memory))
+    entries = [(state[index], {"acting": index in acting, "countdown": index in counts}) for index in live]
     description = _description(replace(signature, remembers=twin._remembers), whole.results, entries)
     between = _named(frozen(between=True), live, description, every_input=False) if counts else None
     return StepGraph(_named(whole, live, description, every_input=True), between, description)
@@ -135,9 +136,9 @@ def _needed(results: Iterable[Any], following: Mapping[str, Any]) -> set[str]:
 
 
 def _description(
-    signature: Signature, results: Mapping[tuple[str, str], Any], state: Sequence[tuple[Any, bool]]
+    signature: Signature, results: Mapping[tuple[str, str], Any], state: Sequence[tuple[Any, dict[str, bool]]]
 ) -> dict[str, Any]:
-    """`state` has each part's spec, and whether it counts the steps until the next chunk."""
+    """`state` has each part's spec, and its further entries."""
     taken: set[str] = set()
 
     def tensor(name: str, like: Any) -> dict[str, Any]:
@@ -169,8 +170,8 @@ def _description(
             for port in signature.outputs
         ],
         "state": [
-            tensor(f"state_{index}", spec) | {"next": f"next_state_{index}", "countdown": counts}
-            for index, (spec, counts) in enumerate(state)
+            tensor(f"state_{index}", spec) | {"next": f"next_state_{index}", **further}
+            for index, (spec, further) in enumerate(state)
         ],
     }
 

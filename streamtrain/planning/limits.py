@@ -65,9 +65,14 @@ def limits_text(signature: Signature) -> str:
     rows: list[tuple[str, ...]] = [("column", "low", "high", "per step", "starts from", "hold")]
     inputs = {port.name: port for port in signature.inputs}
     for port in signature.outputs:
-        if port.limits and port.motion:
-            starts = {at: column_name(inputs[name], column) for at, name, column in port.motion.follows}
-            ends = port.limits.low, port.limits.high, port.limits.step
+        if port.motion:
+            starts = {
+                at: column_name(inputs[name], column)
+                for at, name, column in port.motion.follows
+                if port.limits
+            }
+            limits = port.limits
+            ends = (limits.low, limits.high, limits.step) if limits else ((None,) * port.size,) * 3
             rows += [
                 (
                     column_name(port, at),
@@ -80,7 +85,8 @@ def limits_text(signature: Signature) -> str:
     if len(rows) == 1:
         return "none" if any(not HEAD_KINDS[port.head].discrete for port in signature.outputs) else ""
     more = len(rows) - 1 - _MOST_SHOWN
-    return aligned(rows[: 1 + _MOST_SHOWN]) + f"\nand {more} more columns" * (more > 0)
+    heading = "" if any(port.limits for port in signature.outputs) else "none\n"
+    return heading + aligned(rows[: 1 + _MOST_SHOWN]) + f"\nand {more} more columns" * (more > 0)
 
 
 def _demonstrated(port: OutputPort, motion: Motion) -> Limits:

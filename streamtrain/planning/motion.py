@@ -21,9 +21,13 @@ Port = TypeVar("Port", InputPort, OutputPort)
 _MOST_ROWS_FOR_ROLES = 20_000
 _CORRELATED = 0.8
 _LAGS = (1, 3)  # steps over which a velocity command shows in the state
+_AT_ZERO = 0.05  # of a column's largest magnitude
 _VELOCITY = re.compile(
-    r"(?<![a-z])(q?vel(ocit[a-z]+)?s?|speeds?|deltas?|twist)(?![a-z])|/ ?s(ec)?$", re.IGNORECASE
+    r"(?<![a-z])(q?vel(ocit[a-z]+)?s?|[vw][xyz]|speeds?|deltas?|twist|linear|angular|throttle)(?![a-z])"
+    r"|/ ?s(ec)?$",
+    re.IGNORECASE,
 )
+_FORCE = re.compile(r"torque|effort|force", re.IGNORECASE)
 _GRIPPER = re.compile(r"grip|finger", re.IGNORECASE)
 
 
@@ -121,24 +125,30 @@ def _holds(
     rows, state = np.concatenate(actions), np.concatenate(states)
     drives = _driving_columns(actions, states)
     tracks = _correlations(rows, state).max(axis=1, initial=0) > _CORRELATED
+    ends = np.abs([part[at] for part in actions for at in (0, -1)])
+    is_constant = np.ptp(rows, axis=0) == 0
+    # A velocity is zero while the robot rests. So is a position whose home is zero.
+    rests_at_zero = (np.quantile(ends, 0.75, axis=0) <= _AT_ZERO * np.abs(rows).max(axis=0)) & ~is_constant
     holds: list[str | None] = []
+    hold: str | None
     for column, name in enumerate(names):
-        is_named = bool(_VELOCITY.search(name))
-        if column in followed and _VELOCITY.search(state_names[followed[column]]):
-            holds.append("zero")
-        elif (
-            column in followed
-        ):  # a velocity follows a measured velocity, and a point on a circle drives another
-            holds.append(
-                "zero" if is_named and drives[column] else None if is_named or drives[column] else "last"
-            )
-        elif column in two_valued:
-            holds.append(None if drives[column] or (is_named and not _GRIPPER.search(name)) else "last")
+        is_named, follows = bool(_VELOCITY.search(name)), column in followed
+        if follows and _VELOCITY.search(state_names[followed[column]]):
+            hold = "zero"
+        elif _GRIPPER.search(name) and (column in two_valued or not is_named):
+            hold = None if drives[column] else "last"
+        elif _FORCE.search(name):
+            hold = None
+        elif follows or column in two_valued:  # on a circle, one coordinate also drives the other
+            doubts = is_named, drives[column], follows and rests_at_zero[column]
+            hold = "zero" if is_named and drives[column] else None if any(doubts) else "last"
         elif is_named or drives[column]:
-            holds.append("zero")
+            hold = "zero"
+        elif is_constant[column]:  # beside velocities, it may be a fixed speed
+            hold = None if drives.any() and rows[0, column] else "last"
         else:
-            is_constant = np.ptp(rows[:, column]) == 0
-            holds.append("last" if tracks[column] or is_constant or _GRIPPER.search(name) else None)
+            hold = "last" if tracks[column] and not rests_at_zero[column] else None
+        holds.append(hold)
     return tuple(holds)
 
 

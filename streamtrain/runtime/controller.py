@@ -63,7 +63,7 @@ class Controller:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._episode = _Episode(None)
         self._thread = threading.Thread(target=self._work, name="streamtrain planner", daemon=True)
-        self._is_closed = False
+        self._is_closed, self._holds = False, 0
         self._thread.start()
         self.reset()
 
@@ -93,7 +93,7 @@ class Controller:
             self._plan = None
         self._collect(0)
         if not episode.error:
-            self._submit(observation)
+            self._submit(observation, has_paused)
             self._collect(None if called_at is None else self._wait_seconds)
         if episode.error and called_at is None:
             self.reset(episode.seed)
@@ -117,20 +117,25 @@ class Controller:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _submit(self, observation: Mapping[str, Any]) -> None:
-        signature, episode = self.signature, self._episode
-        if self._jobs.qsize() > _MOST_WAITING:
-            episode.error = StreamtrainError(
-                "the policy's memory cannot keep up with the control loop's rate"
-            )
-        elif self._schedule.wants_plan:
-            self._schedule.ask()
-            self._plan = Future()
-            self._jobs.put(
-                _Job(episode, "plan" if signature.horizon > 1 else "step", _snapshot(observation), self._plan)
-            )
-        elif signature.remembers:
-            self._jobs.put(_Job(episode, "observe", _snapshot(observation)))
+    def _submit(self, observation: Mapping[str, Any], has_paused: bool) -> None:
+        signature, episode, schedule = self.signature, self._episode, self._schedule
+        if not (schedule.wants_plan or signature.remembers):
+            return
+        try:
+            if self._jobs.qsize() > _MOST_WAITING:
+                raise StreamtrainError("the policy's memory cannot keep up with the control loop's rate")
+            observation = _snapshot(observation)
+        except Exception as error:
+            episode.error = error
+            return
+        if not schedule.wants_plan:
+            self._jobs.put(_Job(episode, "observe", observation))
+            return
+        # If only some outputs have chunks, a step continues those, which is right only without a break.
+        continues = signature.horizon == 1 and not (has_paused or schedule.is_holding)
+        schedule.ask()
+        self._plan = Future()
+        self._jobs.put(_Job(episode, "step" if continues else "plan", observation, self._plan))
 
     def _collect(self, seconds: float | None) -> None:
         """Accept the plan that is being made, if it is ready within this time."""
@@ -152,7 +157,8 @@ class Controller:
         else:
             self.holding = before or otherwise
         if self.holding and self.holding != before:
-            warn(f"holding the robot, since {self.holding}")
+            self._holds += 1  # in the text, since Python shows a repeated warning only once
+            warn(f"holding the robot (hold {self._holds}), since {self.holding}")
 
     def _work(self) -> None:
         """Observations that have piled up go to the policy together, which saves a remote one round trips."""

@@ -107,4 +107,5 @@ def signature_in(description: Mapping[str, Any]) -> Signature:
     if not outputs:
         raise ValueError("it has no outputs")
     inputs = [port(it, "optional") for it in description["inputs"]]
-    return Signature.from_json({**description, "inputs": inputs, "outputs": outputs})
+    remembers = bool(description["state"])  # if the export does not say
+    return Signature.from_json({"remembers": remembers, **description, "inputs": inputs, "outputs": outputs})

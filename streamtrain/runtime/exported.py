@@ -83,7 +83,10 @@ class ExportedPolicy(Policy):
             self._skipped_between = {
                 it.name for it in signature.inputs if it.layout and it.name not in needed
             }
-        self._countdowns = [index for index, it in enumerate(self._state_entries) if it.get("countdown")]
+        self._countdowns, self._acting = (
+            [index for index, it in enumerate(self._state_entries) if it.get(key)]
+            for key in ("countdown", "acting")
+        )
         super().__init__(signature)
         self._warm_up(self._step_between)
 

@@ -13,7 +13,7 @@ from streamtrain.runtime.signature import InputPort
 Crop = str | Sequence[int]  # `center`, or the left, top, width and height in pixels
 
 _ASPECT_TOLERANCE = 0.01  # such as between 848x480 and 1280x720
-_LONGEST_SIDE = 8192
+_LONGEST_SIDE = 4096
 
 
 def is_encoded(value: object) -> bool:

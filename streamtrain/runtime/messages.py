@@ -1,6 +1,7 @@
 """The messages of openpi's websocket protocol: msgpack maps, in which an array is a map of its own."""
 
 import math
+import re
 from array import array
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,7 @@ OWN_KEY = "streamtrain"  # in a message, for what our client and our server add 
 PROTOCOL_VERSION = 1  # of those additions
 TOKEN_SCHEME = "Api-Key"
 
+_DTYPE = re.compile(r"[<>|=]?\w{1,16}")
 _MOST_ITEMS = 200_000  # in all lists and maps of a message, each of which takes far more memory than bytes
 
 
@@ -64,7 +66,7 @@ def _packed(value: Any) -> Any:
 def _unpacked(items: dict[Any, Any]) -> Any:
     if b"__ndarray__" not in items and b"__npgeneric__" not in items:
         return items
-    if not isinstance(name := items.get(b"dtype"), str) or len(name) > 16 or b"data" not in items:
+    if not isinstance(name := items.get(b"dtype"), str) or not _DTYPE.fullmatch(name) or b"data" not in items:
         raise ValueError("an array needs its data, and a dtype such as '<f4'")
     if (dtype := np.dtype(name)).kind in "SU":  # such as a prompt
         return None

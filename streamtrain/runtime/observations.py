@@ -19,7 +19,7 @@ from streamtrain.runtime.frames import (
 from streamtrain.runtime.ranges import RangeCheck
 from streamtrain.runtime.signature import Arrays, InputPort, Signature
 
-_DEEPEST = 100
+_LONGEST_PREFIX = 300  # characters; it is copied for each item of a nested dict
 
 
 class ObservationAdapter:
@@ -121,8 +121,10 @@ def with_definitions(observation: Mapping[str, Any], define: Mapping[str, str]) 
 
 def unnested(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value, and each item of a nested dict or tuple under its field name, such as `obs/pos`."""
-    if prefix.count("/") > _DEEPEST:
-        raise StreamtrainError(f"the observation is nested too deeply, at {prefix[:60]}")
+    if len(prefix) > _LONGEST_PREFIX:
+        raise StreamtrainError(
+            f"the observation is nested too deeply, or a key is too long, at {prefix[:60]}"
+        )
     for key, value in values.items():
         yield f"{prefix}{key}", value
         if isinstance(value, Mapping | tuple):

@@ -39,6 +39,7 @@ class Policy(ABC):
 
     _latest: Call | None  # of this episode
     _countdowns: Sequence[int] = ()  # the parts of the state that count the steps until the next chunk
+    _acting: Collection[int] = ()  # those that hold a chunk or the previous command, rather than memory
     _skipped_between: Collection[str] = ()  # the images that only a new chunk needs
 
     def __init__(self, signature: Signature) -> None:
@@ -122,7 +123,7 @@ class Policy(ABC):
         if seed is not None:
             self._rng = noise_generator(seed)
         self._state = self._initial_state(1)
-        self._latest = None
+        self._latest, self._has_acted = None, False
 
     def _take(self, calls: Sequence[tuple[Call, Mapping[str, Any]]]) -> Answer:
         for call, observation in calls:
@@ -143,9 +144,14 @@ class Policy(ABC):
                 0 * part if index in self._countdowns else part for index, part in enumerate(self._state)
             ]
             results, state = self._step(arrays, state)
-            answer, self._state = self._plan_in(results, 0, arrays, self._latest is None), state
+            answer, self._state = self._plan_in(results, 0, arrays, not self._has_acted), state
+            self._has_acted = True
             return answer
-        results, self._state = (self._step_between if is_between else self._step)(arrays, self._state)
+        results, state = (self._step_between if is_between else self._step)(arrays, self._state)
+        self._has_acted |= call == "step"
+        if not self._has_acted:  # the first command is yet to come, and must start from the robot's state
+            state = [self._state[at] if at in self._acting else part for at, part in enumerate(state)]
+        self._state = state
         return answer_in(results, 0)
 
     def _is_due(self, state: State) -> bool:

@@ -28,7 +28,7 @@ def stopping_columns(
             port.motion.hold if port.motion else ["last" if port.head == "binary" else None] * port.size
         )
         if port.name in given:
-            own = _holds_of(port, given[port.name])
+            own = _holds_of(port, given[port.name], own)
         if not otherwise and (missing := [column_name(port, at) for at, it in enumerate(own) if it is None]):
             raise StreamtrainError(
                 f"the demonstrations do not show what keeps the robot still in {listing(missing)}. Give "
@@ -39,11 +39,16 @@ def stopping_columns(
     return masks
 
 
-def _holds_of(port: OutputPort, given: Hold) -> Sequence[str]:
+def _holds_of(port: OutputPort, given: Hold, demonstrated: Sequence[str | None]) -> Sequence[str]:
     found = [given] * port.size if isinstance(given, str) or not isinstance(given, Sequence) else given
     if len(found) != port.size or any(it not in HOLDS for it in found):
         raise StreamtrainError(
             f"hold: {port.name} takes 'last' or 'zero', or a list of {port.size} of those, not {given!r}"
+        )
+    if isinstance(given, str) and set(demonstrated) - {given, None}:
+        raise StreamtrainError(
+            f"hold: {given!r} contradicts the demonstrations, in which the columns of {port.name} are "
+            f"{list(demonstrated)}. Give a list with one for each column."
         )
     return found
 

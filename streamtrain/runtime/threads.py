@@ -11,7 +11,8 @@ class ThreadGuard:
     """Lets one call into a policy at a time. Without `has_state` they queue, since their order is no matter.
 
     A thread pool may take an episode's steps in turn, so another thread alone is no proof of a fault. Calls
-    that overlap are, and so are steps by two threads that each begin episodes.
+    that overlap are, and so are steps by two threads that each began with a reset. A pool's threads soon take
+    a step without one, which gives the warning instead.
     """
 
     def __init__(self, has_state: bool) -> None:
@@ -38,8 +39,8 @@ class ThreadGuard:
     def note_step(self) -> None:
         if not self._has_state or (thread := threading.current_thread()) is self._stepping:
             return
-        if getattr(self._own, "resets", False):
-            if self._owner not in (None, thread):
+        if getattr(self._own, "resets", False) and not self._has_warned:
+            if self._owner and self._owner is not thread and self._owner.is_alive():
                 raise StreamtrainError(f"another thread is running an episode of this policy. {_ADVICE}")
             self._owner = thread
         if self._stepping and self._stepping.is_alive() and not self._has_warned:

@@ -96,7 +96,7 @@ class Server:
 
     async def _converse(self, connection: ServerConnection) -> None:
         if not self._free:  # others finished their handshakes first
-            await connection.close(1013, _BUSY)
+            await _close(connection, 1013, _BUSY)
             return
         address, ending = _address(connection), "closed"
         self._free -= 1
@@ -105,7 +105,7 @@ class Server:
             await self._answer_all(connection, lambda text: self._log(f"{address}: {text}"))
         except TimeoutError:
             ending = f"closed, since it was idle for {self._options.idle_timeout:g} s"
-            await connection.close(1008, ending)
+            await _close(connection, 1008, ending)
         except ConnectionClosed as closed:
             if closed.sent and closed.sent.code == 1009:
                 ending = "closed, since a message was larger than --max-message"
@@ -127,9 +127,18 @@ class Server:
                 log(f"error: {reply}")
             except Exception as error:  # the episode's state is now unknown
                 log(f"error: {traceback.format_exc()}")
-                await connection.send(f"the policy has failed: {error!r}"[:_LONGEST_ERROR])
-                await connection.close(1011)
+                async with asyncio.timeout(_CLOSING_SECONDS):
+                    await connection.send(f"the policy has failed: {error!r}"[:_LONGEST_ERROR])
+                await _close(connection, 1011, "")
                 return
+
+
+async def _close(connection: ServerConnection, code: int, reason: str) -> None:
+    """The library's own time limit does not cover a client that has stopped reading."""
+    try:
+        await asyncio.wait_for(connection.close(code, reason), 2 * _CLOSING_SECONDS)
+    except TimeoutError:
+        connection.transport.abort()
 
 
 def _address(connection: ServerConnection) -> str:

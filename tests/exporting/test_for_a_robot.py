@@ -73,6 +73,24 @@ def test_commands_keep_the_demonstrated_pace_from_the_state_on(run, exported, ki
     np.testing.assert_allclose(policy.plan({"state": rows[0]})["action"][:3], found[:3], atol=2e-3)
 
 
+def test_steps_that_are_only_observed_leave_the_first_command_at_the_state(run, exported):
+    step = {"state": EPISODES[0]["state"][0]}
+    for policy in (st.load_policy(exported("onnx")), st.load_policy(run, limits="data")):
+        for act in (lambda: policy(step)["action"], lambda: policy.plan(step)["action"][0]):  # noqa: B023
+            policy.reset(0)
+            for _ in range(20):
+                policy.observe(step)
+            moves = np.abs(act()[JOINTS] - step["state"][[3, 4, 1]])
+            assert (moves <= np.array(policy.signature.outputs[0].limits.step[JOINTS]) + 1e-4).all()
+
+
+def test_an_export_of_the_first_release_is_taken_to_remember_and_has_no_plans():
+    policy = st.load_policy(FIXTURES / "format_1" / "onnx")
+    assert policy.signature.remembers
+    with pytest.raises(st.StreamtrainError, match="Export its run again"):
+        policy.plan({it.name: np.ones(it.shape, it.dtype) for it in policy.signature.inputs})
+
+
 def test_a_state_in_the_wrong_unit_is_named_and_commands_stay_in_range(exported):
     with pytest.warns(StreamtrainWarning, match=r"state\[\d\] is .*millimetres") as caught:
         found, _ = commands(st.load_policy(exported("onnx")), EPISODES[0]["state"] * 1000)

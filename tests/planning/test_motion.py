@@ -71,6 +71,9 @@ def test_velocities_are_stopped_and_doubt_is_left_to_the_user():
     assert hold(driven()) == ("zero", "zero", "last", None)
     assert hold(driven(), names=("x", "y", "grip", "wheel_vel")) == ("zero", "zero", "last", "zero")
     assert hold([it | {"state": it["speed"]} for it in driven()], state="qvel")[:2] == ("zero", "zero")
+    assert hold(driven(), names=("x", "y", "grip", "torque"))[3] is None
+    trips = np.sin(np.linspace(0, np.pi, 50))[None, :, None] * np.arange(1, 6)[:, None, None]
+    assert hold([{"state": it[:-1], "action": it[1:]} for it in trips]) == (None,)  # a speed and its odometry
     turn = np.linspace(0, 6, 100)[:, None] + np.arange(5)[:, None, None]
     circles = [{"state": it[:-1], "action": it[1:]} for it in np.concatenate([np.sin(turn), np.cos(turn)], 2)]
     assert "zero" not in hold(circles)

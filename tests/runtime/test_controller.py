@@ -62,7 +62,7 @@ def test_a_plan_that_disagrees_is_joined_without_a_jump(gated):
 def test_a_late_plan_holds_positions_and_stops_velocities_until_a_current_one_arrives(gated):
     policy, controller = gated()
     run(controller, range(8))
-    with pytest.warns(StreamtrainWarning, match="holding the robot, since the plan is late"):
+    with pytest.warns(StreamtrainWarning, match=r"holding the robot \(hold 1\), since the plan is late"):
         assert run(controller, [8] * 5) == [[8, 0]] * 5
     deliver(policy, controller)  # all of its steps have passed
     assert run(controller, [8]) == [[8, 0]] and controller.holding == "the plan is late"
@@ -91,6 +91,13 @@ def test_the_first_step_raises_since_there_is_nothing_to_hold(gated):
     with pytest.raises(st.StreamtrainError, match="lacks 'x'"):
         controller({})
     assert positions(controller, [3]) == [4]
+
+
+def test_an_observation_that_cannot_be_copied_is_a_failure_too(gated):
+    _, controller = gated(remembers=True)
+    run(controller, [0])
+    assert controller({"x": 0, "driver": [threading.Lock()]})["action"].tolist() == [1, 0]
+    assert isinstance(controller.error, TypeError)
 
 
 def test_plans_from_before_a_pause_or_a_reset_are_never_used(gated):
@@ -136,6 +143,17 @@ def test_a_policy_without_chunks_gets_half_a_step_for_each_action(gated):
     assert run(controller, [20]) == [[4, 0]] and controller.holding
 
 
+def test_after_a_pause_a_policy_with_only_some_chunks_takes_new_ones(gated, monkeypatch):
+    policy, controller = gated(chunk=0, execute=1, rate=0.05)
+    policy.gate.release(9)
+    calls, take = [], policy._take_one
+    monkeypatch.setattr(policy, "_take_one", lambda call, given: calls.append(call) or take(call, given))
+    for pause in (0, 0, 100, 0):
+        controller._called_at = controller._called_at and controller._called_at - pause
+        run(controller, [0])
+    assert calls == ["step", "step", "plan", "step"]
+
+
 def test_a_column_that_the_demonstrations_do_not_explain_needs_a_hold():
     policy = Ramp(motion=motion(2, hold=("last", None)), names=("x", "wheel"))
     with pytest.raises(st.StreamtrainError, match=r"still in action\[1\] \(wheel\)\. Give hold="):
@@ -143,6 +161,7 @@ def test_a_column_that_the_demonstrations_do_not_explain_needs_a_hold():
     for hold, message in (
         ("stop", "takes 'last' or 'zero'"),
         (["zero"], "list of 2"),
+        ("zero", "contradicts"),
         ({"a": "zero"}, "'a'"),
     ):
         with pytest.raises(st.StreamtrainError, match=message):

@@ -57,7 +57,7 @@ def test_another_aspect_ratio_needs_a_crop():
         (FRAME, {"bgr": ["wrist"]}, "bgr: unknown camera 'wrist'"),
         (FRAME[..., :2], {}, r"has shape \(24, 32, 2\)"),
         (FRAME[:0], {}, "a side must be from 1"),
-        (np.broadcast_to(np.uint8(0), (9000, 12000, 3)), {}, "a side must be from 1 to 8192"),
+        (np.broadcast_to(np.uint8(0), (9000, 12000, 3)), {}, "a side must be from 1 to 4096"),
         (b"\x89PNG\r\n", {}, "not a whole JPEG"),
         (b"", {}, "not a whole JPEG"),
         (simplejpeg.encode_jpeg(FRAME)[:-300], {}, "not a whole JPEG"),

@@ -54,6 +54,12 @@ def test_a_pool_may_take_the_steps_in_turn_with_a_warning(other):
     other.submit(policy, STEP).result()
     with pytest.warns(StreamtrainWarning, match="count as one episode"):
         policy(STEP)
+    for _ in range(2):
+        other.submit(policy.reset).result()
+        other.submit(policy, STEP).result()
+        policy(STEP)
+        policy.reset()
+    assert len(policy.seen) == 6
 
 
 @pytest.mark.filterwarnings("error")

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 import urllib.request
 
 import msgpack
@@ -14,8 +15,9 @@ import pytest
 import simplejpeg
 from openpi_client.action_chunk_broker import ActionChunkBroker
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
-from websockets import ConnectionClosed, InvalidStatus
+from websockets import ClientProtocol, ConnectionClosed, Frame, InvalidStatus, Opcode
 from websockets.sync.client import connect
+from websockets.uri import parse_uri
 
 import streamtrain as st
 from streamtrain.cli.main import main
@@ -127,6 +129,8 @@ BAD_MESSAGES = {
     "does not fit its shape": msgpack.packb({"observation": array(shape=[10**9, 10**9])}),
     "needs its data": msgpack.packb({"observation": array(dtype=[["a", "O"]])}),
     "data type": msgpack.packb({"observation": array(dtype="nonsense")}),
+    "a dtype such as": msgpack.packb({"observation": array(dtype=",")}),
+    "a key is too long": msgpack.packb({"k" * 500_000: dict.fromkeys(map(str, range(50_000)))}),
     "NaN": msgpack.packb({"observation": [1, 2, float("nan")]}),
     "more than 200,000 items": msgpack.packb({"observation": [[[]] * 1000] * 500}),
     "cannot read": b"\x81\xa1a" * 100_000 + b"\x00",
@@ -185,6 +189,25 @@ def test_a_token_a_limit_on_connections_and_idle_time(recurrent, tmp_path):
                 remote(STEPS[0])
             remote.reset()
             np.testing.assert_array_equal(remote(STEPS[0])["action"], first)
+
+
+@pytest.mark.long
+def test_a_client_that_never_reads_loses_its_place(recurrent):
+    with serving(recurrent, "--max-connections", 1, "--idle-timeout", "2s") as server:
+        threading.Thread(target=server.stderr.read, daemon=True).start()
+        with socket.socket() as deaf:
+            deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+            deaf.connect(("127.0.0.1", server.port))
+            protocol = ClientProtocol(parse_uri(server.url))
+            protocol.send_request(protocol.connect())
+            deaf.sendall(b"".join(protocol.data_to_send()))
+            assert b" 101 " in deaf.recv(50)
+            message = Frame(Opcode.BINARY, msgpack.packb({"k" * 2000: 0})).serialize(mask=True)
+            with pytest.raises(ConnectionError):
+                while True:
+                    deaf.sendall(message)
+            with st.connect(server.url) as remote:
+                assert remote(STEPS[0])["action"].shape == (2,)
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")

@@ -30,9 +30,14 @@ def acting_parts(signature: Signature) -> int:
     return sum(map(_parts_of, signature.outputs))
 
 
+def acting_places(signature: Signature, state_parts: int) -> range:
+    """The places of those tensors in a state with this many parts."""
+    return range(state_parts - acting_parts(signature), state_parts)
+
+
 def countdowns(signature: Signature, state_parts: int) -> list[int]:
-    """The places, in a state with this many parts, of the counts of steps until the next chunk."""
-    places, start = [], state_parts - acting_parts(signature)
+    """The places of the counts of steps until the next chunk."""
+    places, start = [], acting_places(signature, state_parts).start
     for port in signature.outputs:
         places += [start + _CHUNK_PARTS - 1] if port.chunk else []
         start += _parts_of(port)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from streamtrain.data.fields import Spec
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.compat import taking_any_shape
-from streamtrain.models.twin.actions import countdowns
+from streamtrain.models.twin.actions import acting_places, countdowns
 from streamtrain.models.twin.model import Twin, step_specs
 from streamtrain.runtime.policy import Policy, State
 from streamtrain.runtime.signature import LIMITED_SUFFIX, PLAN_SUFFIX, RAW_SUFFIX, Arrays
@@ -38,6 +38,7 @@ class TwinPolicy(Policy):
             signature = replace(signature, inputs=tuple(ports))
         self._twin, self._raw = twin, raw
         self._countdowns = countdowns(signature, len(twin._memory))
+        self._acting = acting_places(signature, len(twin._memory))
         super().__init__(signature)
         self._whole = self._traced(plans=deployed)
         self._between = self._traced(between=True) if deployed and self._countdowns else self._whole
