@@ -151,8 +151,8 @@ def _litert(file: Path, threads: int, inputs: list[str], outputs: list[str]) -> 
     put, invoke, get = interpreter.set_tensor, interpreter.invoke, interpreter.get_tensor
 
     def run(arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        for index, array in zip(sources, arrays, strict=True):
-            put(index, array)
+        for index, values in zip(sources, arrays, strict=True):
+            put(index, values)
         invoke()
         return list(map(get, results))
 

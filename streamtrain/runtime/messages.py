@@ -1,8 +1,8 @@
 """The messages of openpi's websocket protocol: msgpack maps, in which an array is a map of its own."""
 
+import array
 import math
 import re
-from array import array
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,7 +52,7 @@ class Codec:
 def _packed(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    if not isinstance(value, array) and not hasattr(value, "__array__"):
+    if not isinstance(value, array.array) and not hasattr(value, "__array__"):
         return None  # such as a ROS header, which the policy would ignore
     values = np.asarray(value)
     if values.dtype.kind not in "biuf":

@@ -39,11 +39,12 @@ class RangeCheck:
         excess = np.maximum(self._low - values, values - self._high) / self._margin
         worst = int(np.argmax(np.where(far, excess, 0)))
         column = worst * by_column
-        unit = column_unit(port, column)
+        unit, low, high = column_unit(port, column), self._low[column], self._high[column]
+        digits = 4 + int(math.log10(max(1, abs(low) / (high - low))))
         others = f" So are {far.sum() - 1} more of its columns." * int(by_column and far.sum() > 1)
         return (
-            f"{column_name(port, column) if by_column else port.name} is {values[worst]:.4g}, far outside "
-            f"the demonstrated {self._low[column]:.4g} to {self._high[column]:.4g}{f' {unit}' * bool(unit)}."
+            f"{column_name(port, column) if by_column else port.name} is {values[worst]:.{digits}g}, far outside "
+            f"the demonstrated {low:.{digits}g} to {high:.{digits}g}{f' {unit}' * bool(unit)}."
             f"{others} {self._cause(values, far, unit)}"
         )
 

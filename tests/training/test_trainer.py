@@ -53,7 +53,9 @@ def test_a_cue_at_step_0_decides_the_answer_at_step_30(fit):
         memory="gru",
         units=32,
         dense=16,
-        updates=500,
+        memory_span=31,
+        updates=1500,  # counting 30 steps takes the longest to learn
+        schedule="cosine",
         epoch_updates=100,
         batch_size=16,
         learning_rate=0.01,
