@@ -43,8 +43,8 @@ class RangeCheck:
         digits = 4 + int(math.log10(max(1, abs(low) / (high - low))))
         others = f" So are {far.sum() - 1} more of its columns." * int(by_column and far.sum() > 1)
         return (
-            f"{column_name(port, column) if by_column else port.name} is {values[worst]:.{digits}g}, far outside "
-            f"the demonstrated {low:.{digits}g} to {high:.{digits}g}{f' {unit}' * bool(unit)}."
+            f"{column_name(port, column) if by_column else port.name} is {values[worst]:.{digits}g}, "
+            f"far outside the demonstrated {low:.{digits}g} to {high:.{digits}g}{f' {unit}' * bool(unit)}."
             f"{others} {self._cause(values, far, unit)}"
         )
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from h5py import h5f, h5p
+from h5py._objects import phil
 
 from streamtrain.errors import StreamtrainError
 from streamtrain.storage.files import File, unreadable
@@ -35,7 +36,8 @@ def open_handle(file: File, name: str) -> Iterator[Any]:
     """Yield the HDF5 handle of `file`. The library's errors become ones that name the object `name`."""
     handle = _handle(file)
     try:
-        yield handle
+        with phil:  # h5py's lock on the library, which some calls such as `read_direct_chunk` do not take
+            yield handle
     except LIBRARY_ERRORS as error:
         raise StreamtrainError(f"{file.path}: cannot read {name.strip('/') or '/'!r} ({error})") from None
 

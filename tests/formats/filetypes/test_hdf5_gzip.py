@@ -1,5 +1,6 @@
 """Gzip chunks that streamtrain inflates itself give what the HDF5 library gives."""
 
+import threading
 import zlib
 
 import h5py
@@ -39,3 +40,22 @@ def test_chunks_that_are_unwritten_unfiltered_or_damaged(tmp_path):
     np.testing.assert_array_equal(column_of(path).read(1, 3), [VALUES[1], np.full((50, 45), 7)])
     with pytest.raises(StreamtrainError, match="cannot read 'it'"):
         column_of(path).read(3, 4)
+
+
+def test_chunks_are_not_read_while_another_thread_is_in_the_library(tmp_path, monkeypatch):
+    """h5py takes its lock for every call but this one, and the library is not thread-safe."""
+    with h5py.File(path := tmp_path / "0.h5", "w") as file:
+        file.create_dataset("it", data=VALUES, chunks=(1, 50, 45), compression="gzip")
+    inflate, entered = hdf5._GzipColumn._inflate, []
+    other = threading.Thread(target=lambda: entered.append(h5py.h5s.create_simple((1,))))
+
+    def watched(*arguments):
+        other.start()
+        other.join(0.2)
+        assert not entered
+        inflate(*arguments)
+
+    monkeypatch.setattr(hdf5._GzipColumn, "_inflate", watched)
+    np.testing.assert_array_equal(column_of(path).read(0, 11), VALUES)
+    other.join()
+    assert entered
