@@ -28,7 +28,7 @@ def trained(folder: Path, **settings: Any) -> Path:
     (folder / "episodes").mkdir(parents=True)
     for number in range(4):
         rows = rng.normal(size=(100, INPUTS)).astype(np.float32)
-        np.savez(folder / "episodes" / f"{number}.npz", observation=rows, action=rows[:, :OUTPUTS])
+        np.savez(folder / "episodes" / f"{number}.npz", observation=rows, action=rows[:, :OUTPUTS] / 2)
     settings |= {"updates": 10, "workers": 0, "val_fraction": 0}
     return st.Trainer(folder / "episodes", run_dir=folder / "run", quiet=True, **settings).fit()
 

@@ -169,6 +169,8 @@ def main() -> None:
         name for name, it in TASKS.items() if not isinstance(it.demos, str) or getattr(arguments, it.demos)
     ]
     tasks, results = {name: task_named(name) for name in names}, {}
+    if any(name.startswith(("aloha-pixels", "metaworld-pixels")) for name in names):
+        simulators.render_in_software(True)  # MuJoCo chooses its renderer when it is first imported
     with tempfile.TemporaryDirectory(prefix="streamtrain-") as scratch:
         folder = arguments.out or Path(scratch)
         demos = {name: demos_of(name, task, arguments, folder) for name, task in tasks.items()}

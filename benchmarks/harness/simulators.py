@@ -25,7 +25,7 @@ def push_t_pixels() -> Any:
     )
 
 
-def _render_in_software(needed: bool) -> None:
+def render_in_software(needed: bool) -> None:
     os.environ.setdefault("MUJOCO_GL", "osmesa" if needed else "disable")
     os.environ.setdefault("LP_NUM_THREADS", "0")  # the simulator processes are the parallelism
     os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # that thread fails at exit
@@ -37,7 +37,7 @@ def aloha_cube(camera: bool = False) -> Any:
     It would draw three cameras at every step. Here it draws at most one, without shadows or multisampling,
     since software rendering takes most of the time.
     """
-    _render_in_software(camera)
+    render_in_software(camera)
     import gymnasium
     from gym_aloha.env import AlohaEnv
 
@@ -72,7 +72,7 @@ def meta_world(task: str) -> Any:
 
 def meta_world_pixels(task: str) -> Any:
     """The task from a camera at the table's corner, with the hand's position and opening."""
-    _render_in_software(True)
+    render_in_software(True)
     import gymnasium
     import mujoco
 
