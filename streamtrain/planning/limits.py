@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from streamtrain.data.coding import Coding
 from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.runs.display import aligned
 from streamtrain.runs.folder import RunFolder
+from streamtrain.runtime.limits import FREE
 from streamtrain.runtime.signature import HOLDS, Limits, Motion, OutputPort, Signature, column_name
 from streamtrain.settings.config_file import read_values
 
@@ -97,7 +99,8 @@ def _demonstrated(port: OutputPort, motion: Motion) -> Limits:
         np.where(stops, np.minimum(low - margin, 0), low - margin),
         np.where(stops, np.maximum(high + margin, 0), high + margin),
     )
-    turns = {*np.flatnonzero(motion.periods).tolist(), *_quaternion_columns(motion)}
+    quaternions = Coding(port.size, quaternions=motion.quaternions).quaternion_columns
+    turns = {*np.flatnonzero(motion.periods).tolist(), *quaternions}
     lowest, highest = (
         tuple(None if at in turns else it for at, it in enumerate(end.tolist())) for end in (low, high)
     )
@@ -109,10 +112,6 @@ def _demonstrated(port: OutputPort, motion: Motion) -> Limits:
 
 def _gaps(steps: tuple[float | None, ...], demonstrated: Any) -> tuple[float | None, ...]:
     return tuple(step and max(step, float(gap)) for step, gap in zip(steps, demonstrated, strict=True))
-
-
-def _quaternion_columns(motion: Motion) -> list[int]:
-    return [start + offset for start in motion.quaternions for offset in range(4)]
 
 
 def _from_file(path: Path, signature: Signature) -> dict[str, OutputPort]:
@@ -207,7 +206,7 @@ def _value(port: OutputPort, key: str, given: Any) -> Any:
         number = math.nan
     if number == (-math.inf if key == "low" else math.inf):
         return None
-    if not abs(number) < 1e30 or (key in ("step", "speed") and number <= 0):
+    if not abs(number) < FREE or (key in ("step", "speed") and number <= 0):
         wanted = "a number above 0" if key in ("step", "speed") else "a number"
         raise ValueError(
             f"{key} of {port.name} must be {wanted}, or a list of those in brackets, not {given!r}"

@@ -127,7 +127,7 @@ class Policy(ABC):
 
     def _take(self, calls: Sequence[tuple[Call, Mapping[str, Any]]]) -> Answer:
         for call, observation in calls:
-            answer, self._latest = self._take_one(call, observation), call
+            answer = self._take_one(call, observation)
         return answer
 
     def _take_one(self, call: Call, observation: Mapping[str, Any]) -> Answer:
