@@ -1,9 +1,9 @@
-"""Measure DAgger, PPO and DQN with their default settings, and PPO's speed against Stable-Baselines3.
+"""Measure DAgger, PPO and DQN with their default settings.
 
     python benchmarks/online.py [--only cartpole taxi] [--seeds N]
 
 Results are for the final policy, acting greedily, on seeds that training did not use.
-It needs the `envs` extra, and for `speed` also stable-baselines3.
+It needs the `envs` extra.
 """
 
 import json
@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from harness import tasks
-from harness.closed_loop import require_package, study_parser
+from harness.closed_loop import study_parser
 from harness.output import run_main
-from harness.time_to_threshold import ReturnThreshold, stable_baselines_ppo, stopping_at, streamtrain_ppo
+from harness.steps_to_threshold import ReturnThreshold, stopping_at
 
 import streamtrain as st
 from streamtrain.envs import cartpole
@@ -76,15 +76,6 @@ def ppo_return(env: Any, **settings: Any) -> Callable[[StudyContext], Figures]:
     return study
 
 
-def speed(context: StudyContext) -> Figures:
-    figures = {}
-    for name, runner in (("streamtrain", streamtrain_ppo), ("Stable-Baselines3", stable_baselines_ppo)):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            found = fresh.submit(runner, context.folder / "run", context.seed).result()
-        figures |= {f"{figure}, {name}": value for figure, value in found.items()}
-    return figures
-
-
 def dagger(context: StudyContext) -> Figures:
     env = cartpole.make_env
     clone = context.clone(env, {"episodes": 20}, memory="gru", window=50, updates=1000, learning_rate=3e-3)
@@ -111,9 +102,7 @@ def from_a_clone(
         for name, start in (("from the clone", clone), ("from scratch", None)):
             threshold = ReturnThreshold(*goal)
             context.learn(st.ppo, env, name, init_from=start, steps=steps, callbacks=[stopping_at(threshold)])
-            figures[f"steps to {goal[0]}, {name}"] = (
-                threshold.figures["steps"] if threshold.is_reached else math.inf
-            )
+            figures[f"steps to {goal[0]}, {name}"] = threshold.steps if threshold.is_reached else math.inf
         return figures
 
     return study
@@ -143,7 +132,6 @@ STUDIES: dict[str, Callable[[StudyContext], Figures]] = {
     "hidden-velocities": ppo_return(cartpole.make_env, steps=100_000, memory="gru"),
     "pendulum": ppo_return("Pendulum-v1", steps=60_000),
     "taxi": ppo_return(tasks.strict_taxi, steps=150_000),
-    "speed": speed,
     "dagger": dagger,
     "cartpole-from-a-clone": from_a_clone(
         "CartPole-v1", {"episodes": 5, "horizon": 200, "noise": 0.3}, {"updates": 10}, (475, 10), 100_000
@@ -171,12 +159,8 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", choices=list(STUDIES), default=list(STUDIES), help="studies to run"
     )
-    parser.add_argument(
-        "--jobs", type=int, default=2, help="number of runs at a time; `speed` always runs alone"
-    )
+    parser.add_argument("--jobs", type=int, default=2, help="number of runs at a time")
     arguments = parser.parse_args()
-    if "speed" in arguments.only:  # it runs last, and failing then would lose the other results
-        require_package("stable_baselines3", "stable-baselines3")
     changes = read_config(arguments.config) if arguments.config else {}
     results: dict[str, dict[str, list[float]]] = {name: {} for name in arguments.only}
     with tempfile.TemporaryDirectory(prefix="streamtrain-") as scratch:
@@ -187,14 +171,10 @@ def main() -> None:
             for seed in range(arguments.seeds)
         }
         with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-            untimed = {
-                key: pool.submit(measured, key[0], it) for key, it in contexts.items() if key[0] != "speed"
-            }
-        for key, context in contexts.items():
-            for figure, value in (
-                untimed[key].result() if key in untimed else measured(key[0], context)
-            ).items():
-                results[key[0]].setdefault(figure, []).append(value)
+            futures = {key: pool.submit(measured, key[0], it) for key, it in contexts.items()}
+        for (name, _), future in futures.items():
+            for figure, value in future.result().items():
+                results[name].setdefault(figure, []).append(value)
     rows = [
         (name, figure, f"{statistics.mean(values):.6g}", " ".join(f"{value:.6g}" for value in values))
         for name, figures in results.items()

@@ -6,7 +6,7 @@ import os
 import shlex
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import dropwhile
 from numbers import Integral
 from types import ModuleType
@@ -47,7 +47,12 @@ class StreamtrainWarning(UserWarning):
     """The work continues, but perhaps not as the user intended."""
 
 
+warning_listeners: list[Callable[[str], None]] = []  # such as a run's log
+
+
 def warn(message: str) -> None:
+    for listener in warning_listeners:
+        listener(message)
     warnings.warn(printable_lines(message), StreamtrainWarning, stacklevel=2)
 
 

@@ -87,13 +87,16 @@ def _restricted(
     model: keras.Model, signature: Signature, env: EnvDescription
 ) -> tuple[keras.Model, Signature]:
     (port,), space = signature.outputs, env.actions
-    labels = "classes" if env.is_discrete else "continuous"
+    labels = "classes" if env.is_discrete else "flags" if env.is_binary else "continuous"
     if port.shape != space.shape or HEAD_KINDS[port.head].labels != labels:
         raise StreamtrainError(f"the network gives {port.head}{list(port.shape)}, but the action is {space}")
-    if not env.is_discrete:
+    if labels == "continuous":
         return model, replace(signature, outputs=(replace(port, bounds=_bounds(space)),))
     if port.probabilities:
-        raise StreamtrainError("the network ends in a softmax. Online training needs it to give logits.")
+        last = "sigmoid" if env.is_binary else "softmax"
+        raise StreamtrainError(f"the network ends in a {last}. Online training needs it to give logits.")
+    if env.is_binary:
+        return model, signature
     classes = keyed(traced(model, signature.inputs).structured_outputs)[port.key].shape[-1]
     allowed = env.allowed
     if classes != allowed.shape[-1]:

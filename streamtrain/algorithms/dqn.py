@@ -69,6 +69,7 @@ class Dqn(OnlineJob):
         "unaided_wins",
         "guided_steps",
         "guide_chance",
+        "agreement",
         "epsilon",
         "replay_steps",
     )
@@ -94,6 +95,8 @@ class Dqn(OnlineJob):
         for number, outcome in outcomes.items():
             replay.add(number, outcome.episode or {}, outcome.length)
             self._count(outcome)
+        if advised := sum(outcome.advised for outcome in outcomes.values()):
+            self.logs["agreement"] = sum(outcome.agreed for outcome in outcomes.values()) / advised
         replay.evict(options.replay_steps, before=max(outcomes))
         self.logs["replay_steps"] = replay.steps
         if replay.steps + replay.demo_steps < min(options.learn_after, options.replay_steps // 2):

@@ -36,7 +36,12 @@ class EnvDescription:
 
     @property
     def is_discrete(self) -> bool:
-        return not hasattr(self.actions, "low")
+        """Whether each element of the action is one of several classes."""
+        return hasattr(self.actions, "start")
+
+    @property
+    def is_binary(self) -> bool:
+        return isinstance(self.actions, _spaces().MultiBinary)
 
     @property
     def masked(self) -> bool:
@@ -65,6 +70,10 @@ class EnvDescription:
         if self.is_discrete:
             output, classes = Output(ACTION, ACTION, None, 0, "categorical"), self.allowed.shape[-1]
             return Label(output, field, Moments.of(np.zeros((1, *field.shape))), classes)
+        if self.is_binary:
+            return Label(
+                Output(ACTION, ACTION, None, 0, "binary"), field, Moments.of(np.zeros((1, *field.shape))), 0
+            )
         half = half_range(space)
         low, high = (np.where(np.abs(end) < MAX_BOUND, end, 0.0) for end in (space.low, space.high))
         centre = np.clip(low / 2 + high / 2, space.low, space.high)
@@ -142,10 +151,12 @@ def _spaces() -> Any:
 
 def _check_actions(space: Any, name: str) -> None:
     counted = isinstance(space, _spaces().Discrete | _spaces().MultiDiscrete) and np.min(space.start) >= 0
-    if not counted and not (isinstance(space, _spaces().Box) and space.dtype.kind == "f"):
+    is_continuous = isinstance(space, _spaces().Box) and space.dtype.kind == "f"
+    if not (counted or is_continuous or isinstance(space, _spaces().MultiBinary)):
         raise StreamtrainError(
-            f"cannot learn the actions of {name}, which are {space}. They must be a Box of floats, or "
-            "Discrete or MultiDiscrete with none below 0. Wrap the environment in a gymnasium.ActionWrapper."
+            f"cannot learn the actions of {name}, which are {space}. They must be a Box of floats, "
+            "MultiBinary, or Discrete or MultiDiscrete with none below 0. "
+            "Wrap the environment in a gymnasium.ActionWrapper."
         )
 
 

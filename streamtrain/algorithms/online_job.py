@@ -3,23 +3,28 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from streamtrain.algorithms.baseline import remark_if_no_better
 from streamtrain.algorithms.callback import Callback
+from streamtrain.algorithms.numpy_copy import numpy_copy
 from streamtrain.algorithms.progress import RoundProgress
 from streamtrain.algorithms.replay import Replay
 from streamtrain.algorithms.setup import Setup
 from streamtrain.data.fields import fields_record
 from streamtrain.data.reader import Reader
 from streamtrain.envs.action_source import ACTION, ActionSource
+from streamtrain.envs.runner import NoPolicy
 from streamtrain.envs.simulator import EpisodeConfig, Outcome
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.twin.policy import TwinPolicy
 from streamtrain.runs.checkpoints import Checkpoint
+from streamtrain.runs.display import Display
 from streamtrain.runs.folder import REPLAY, RunFolder
 from streamtrain.runs.record import RunRecord
 from streamtrain.runtime.policy import Policy
@@ -52,6 +57,7 @@ class OnlineJob(TrainingJob):
     ) -> None:
         super().__init__(settings := setup.settings, WorkerGroup(), tf.distribute.get_strategy())
         self.setup = setup
+        self.own_optimizer = built.own.optimizer
         self.command = setup.algorithm.name
         self.replay = Replay(setup.run / REPLAY, setup.demos)
         self.progress = RoundProgress.of(start, setup.options)
@@ -73,6 +79,7 @@ class OnlineJob(TrainingJob):
             Feed(setup.pool, reader, self._sampler, ErrorPolicy(), buffer, augment=False)
         )
         self.policy: Policy = TwinPolicy(built.live_twin(), self.needs_raw)
+        self._built = built
         self._first_seed = int(self.rng().integers(*_SEEDS))
 
     @abstractmethod
@@ -166,12 +173,16 @@ class OnlineJob(TrainingJob):
     def captured(self) -> None:
         self.replay.captured()
 
-    def finish(self, run: RunFolder, measure: MeasureStep, policy: TwinPolicy | None) -> str:
+    def finish(
+        self, run: RunFolder, measure: MeasureStep, policy: TwinPolicy | None, display: Display
+    ) -> str:
         progress = self.progress
         broken = f"; {progress.broken} ended by simulator errors were left out" if progress.broken else ""
+        is_over, seed = progress.is_over(self.settings), self.settings.rollout_seed
+        remark = remark_if_no_better(self.setup.runner, progress, seed) if is_over else ""
         return (
             f"took {progress.steps:,} steps in {progress.episodes:,} episodes, and made "
-            f"{progress.update:,} updates{broken}"
+            f"{progress.update:,} updates{broken}{remark}"
         )
 
     def _act(self) -> None:
@@ -214,6 +225,8 @@ class OnlineJob(TrainingJob):
             list[Outcome](),
             0,
         )
+        network = numpy_copy(self._built.model, self._built.signature)
+        policy = NoPolicy(self.policy.signature.inputs) if network else self.policy
         slack = 0.5 if wanted == setup.options.round_steps else 0  # in episodes; the last round gets none
         while not played or (len(played) < most and steps + slack * length < wanted):
             count = int(
@@ -221,10 +234,13 @@ class OnlineJob(TrainingJob):
             )
             numbers = range(first := progress.episodes + len(played), first + count)
             configs = [
-                EpisodeConfig(self._first_seed + number, action_source=self.action_source(number))
+                EpisodeConfig(
+                    self._first_seed + number,
+                    action_source=replace(self.action_source(number), network=network),
+                )
                 for number in numbers
             ]
-            played += setup.runner.collect(self.policy, configs)
+            played += setup.runner.collect(policy, configs)
             steps += sum(outcome.length for outcome in played[-count:])
             length = steps / len(played)
             if len(played) >= _MOST_BROKEN and not any(outcome.episode for outcome in played[-_MOST_BROKEN:]):

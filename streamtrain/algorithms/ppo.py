@@ -94,6 +94,8 @@ class ClippedObjective(Objective):
         raw = tf.cast(predict(self._built.model, self._built.signature, batch, False)[ACTION], tf.float32)
         value = self._critic(batch)
         if self._log_spread is None:
+            if self._port.head == "binary":  # each flag is a choice between two classes
+                raw = tf.stack([tf.zeros_like(raw), raw], -1)
             legal = tf.math.is_finite(raw)
             logs = tf.where(legal, tf.nn.log_softmax(tf.where(legal, raw, -1e9)), 0.0)
             chosen = tf.reduce_sum(logs * tf.one_hot(batch[ACTION], raw.shape[-1]), -1)

@@ -55,6 +55,11 @@ class RoundProgress(Progress):
         before, after = self._shares(settings)
         return before + (after - before) * self.position / self.per_epoch if self.position else after
 
+    def undone(self, settings: Settings) -> str:
+        share = 1 - self.done(settings)
+        total, unit = (settings.steps, "steps") if settings.steps else (self.most_episodes or 0, "episodes")
+        return f"{round(share * total):,} of {total:,} {unit} ({share:.0%})"
+
     def is_over(self, settings: Settings) -> bool:
         return (not self.position and self.done(settings) >= 1) or self.ended_at == self.asked(settings)
 
@@ -64,7 +69,7 @@ class RoundProgress(Progress):
         return int(before * parts) < int(after * parts)
 
     def is_at_one_of(self, parts: int, settings: Settings, epochs: int | None) -> bool:
-        return not self.position and self.has_crossed(parts, settings)
+        return (self.epoch_is_complete or not self.position) and self.has_crossed(parts, settings)
 
     def _shares(self, settings: Settings) -> list[float]:
         return [

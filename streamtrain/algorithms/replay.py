@@ -13,6 +13,7 @@ from streamtrain.envs.writer import episode_file, episode_files
 from streamtrain.errors import warn
 from streamtrain.formats.filetypes.npz import read_members
 from streamtrain.storage.atomic import flush, write_arrays, writing
+from streamtrain.storage.faults import retried
 from streamtrain.storage.files import COLUMN_BYTES, File, known
 from streamtrain.stream.sampler import Segment
 
@@ -86,6 +87,7 @@ class Replay:
         }
         return Traces(own | (self._demos if since is None else {}), window, lead, final)
 
+    @retried
     def capture(self) -> np.ndarray:
         with writing(self._folder):
             for number in self.lengths:

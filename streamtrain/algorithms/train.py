@@ -26,6 +26,7 @@ from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.display import Display, aligned, labelled
 from streamtrain.runs.folder import RunFolder
 from streamtrain.settings.options import Options, flag, without_none
+from streamtrain.settings.own_objects import name_objects
 from streamtrain.training.distributed.group import WorkerGroup
 from streamtrain.training.distributed.setup import hide_gpus_if_asked
 from streamtrain.training.startup import check_resume_flags, run_to_resume, start_up
@@ -83,8 +84,11 @@ def learn(
     Options.check_names([*values, *["episodes_dir"] * (dataset is not None)], algorithm.names)
     given = without_none(values)
     helper = None if isinstance(given.get(algorithm.helper, ""), str) else given.pop(algorithm.helper)
-    own_envs = pop_env_objects(given)
-    has_objects = bool(own_envs or callbacks) or any(it is not None for it in (model, dataset, helper))
+    own_envs, objects = pop_env_objects(given), dict[str, Any]()
+    name_objects(given, objects)
+    has_objects = bool(own_envs or callbacks or objects) or any(
+        it is not None for it in (model, dataset, helper)
+    )
     check_resume_flags(resume, allow_changes, run_dir)
     resumed = run_to_resume(run_dir if resume else None, algorithm.name, given, WorkerGroup())
     settings, options = resolve_online(algorithm, given, resumed, model is not None)
@@ -133,6 +137,8 @@ def learn(
         built = build_actor(
             description, settings, call_if_no_blueprint(model, settings.seed), run if start else None
         )
+        settings, built = built.with_own_parts(settings, objects, None if resumed else given)
+        setup = replace(setup, settings=settings)
         kind = getattr(import_module(f"streamtrain.algorithms.{algorithm.name}"), algorithm.name.capitalize())
         startup.train(kind(setup, built, start, callbacks), built, runners, callbacks, has_objects)
     return run.path

@@ -17,9 +17,13 @@ from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.verdict_text import summary
 from streamtrain.settings.definitions import settings_of
-from streamtrain.workflows.evaluate import evaluate_run
+from streamtrain.workflows.evaluate import Subset, evaluate_run
 
 _SHOWN_EPISODES = 30
+_SUBSET_HELPS = {
+    "select": "evaluate only these episodes, given by key or number",
+    "max_episodes": "evaluate at most N episodes, chosen at random but the same each time",
+}
 _SPLITS = {"val": "validation episode(s)", "train": "training episode(s)", "all": "episode(s)"}
 
 
@@ -37,18 +41,21 @@ def add_flags(parser: Parser) -> None:
     add_checkpoint_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     names = settings_of("evaluate")
-    add_settings(parser, names, helps=STORED_MODEL, defaults=dict.fromkeys(names, "as in the run"))
+    defaults = {name: "as in the run" for name in names if name not in _SUBSET_HELPS}
+    add_settings(parser, names, helps=STORED_MODEL | _SUBSET_HELPS, defaults=defaults)
 
 
 def run(arguments: argparse.Namespace) -> None:
     folder = RunFolder.open(arguments.run)
-    dataset, settings = open_run_episodes(folder, given_settings(arguments))
+    dataset, settings = open_run_episodes(folder, given := given_settings(arguments))
+    subset = Subset(**{name: getattr(settings, name) for name in _SUBSET_HELPS if name in given})
     result = evaluate_run(
-        folder, dataset, settings, arguments.split, arguments.checkpoint, Display(stderr=True)
+        folder, dataset, settings, arguments.split, arguments.checkpoint, Display(stderr=True), subset
     )
     evaluation, verdict = result.evaluation, result.judgement.verdict
     name = f"{source_name(settings) or 'loader'}-{result.split}"
     name += f"-{arguments.checkpoint}" if arguments.checkpoint else ""
+    name += "-subset" * (subset != Subset())
     out = Path(arguments.out) if arguments.out else folder / "evaluations" / name
     evaluation.write(out, result.split, result.judgement)
     if arguments.json:

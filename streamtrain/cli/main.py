@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from streamtrain import __version__
 from streamtrain.errors import LostWorkerError, StreamtrainError, StreamtrainWarning, printable_lines, unknown
+from streamtrain.storage.faults import naming_the_open_files_limit
 
 if TYPE_CHECKING:
     from streamtrain.cli.flags import Parser
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # or the exit would spend seconds searching TensorFlow's objects for garbage
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), naming_the_open_files_limit():
             _show_warnings_plainly()
             return _dispatch(arguments)
     except StreamtrainError as error:

@@ -90,8 +90,9 @@ def run(arguments: argparse.Namespace) -> None:
             render=arguments.render,
             latency=arguments.latency,
             overlap=arguments.overlap,
+            rate=arguments.rate,
             quiet=False,
-            **given_settings(arguments),
+            **given_settings(arguments, settings_of("rollout")),
         )
     text = json.dumps(result, indent=2)
     print(

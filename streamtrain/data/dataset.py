@@ -17,6 +17,7 @@ from streamtrain.data.health.overview import overview_by_defaults
 from streamtrain.data.loader import EpisodeLoader, remember_attributes
 from streamtrain.data.metadata import described, metadata_of
 from streamtrain.errors import EpisodeError, StreamtrainError, check_whole, listing, unknown, warn
+from streamtrain.storage.faults import retried
 
 _Describer = Callable[[str], Description]
 
@@ -82,7 +83,7 @@ class Dataset:
             )
         key = self._find_key(which) if isinstance(which, str) else self._keys[which]
         try:
-            return {name: column.read() for name, column in self._readable_columns(key).items()}
+            return retried(lambda: {name: it.read() for name, it in self._readable_columns(key).items()})()
         except Exception as error:
             raise as_episode_error(self.loader, key, error) from error
 
@@ -224,7 +225,7 @@ def _numeric(spec: Spec) -> Spec:
 
 def _list_keys(loader: EpisodeLoader) -> Sequence[str]:
     method = f"{type(loader).__name__}.list_episodes()"
-    listed = loader.list_episodes()
+    listed = retried(loader.list_episodes)()
     if isinstance(listed, str) or not isinstance(listed, Iterable):
         raise StreamtrainError(f"{method} must return a list of strings, not {listed!r}")
     # The order of a set changes from run to run, and the batches would change with it.

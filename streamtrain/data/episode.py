@@ -12,6 +12,7 @@ from streamtrain.data.limits import MAX_STEPS
 from streamtrain.data.loader import EpisodeLoader, is_built_in, overrides
 from streamtrain.data.seeding import generators_seeded
 from streamtrain.errors import DataError, EpisodeError, StreamtrainError, listing, own_traceback
+from streamtrain.storage.faults import check_open_files, retried
 from streamtrain.storage.versions import note_file
 
 Columns = dict[str, Column]
@@ -71,11 +72,11 @@ def each_column(
     loader: EpisodeLoader, key: str, fields: Container[str] | None
 ) -> Iterator[tuple[str, Column | EpisodeError]]:
     """Yield each field's column or its error, so that one bad field hides no other. Lengths may differ."""
-    for name, value in flattened(formatted(loader, key)):
+    for name, value in flattened(retried(formatted)(loader, key)):
         if fields is None or name in fields:
             try:
                 column = as_column(name, value)
-                spec_of({name: column})
+                retried(spec_of)({name: column})
             except Exception as error:
                 yield name, as_episode_error(loader, key, error)
             else:
@@ -115,7 +116,11 @@ def check_against(columns: Columns, spec: Spec) -> None:
 
 
 def as_episode_error(loader: EpisodeLoader, key: str, error: Exception) -> EpisodeError:
-    """Wrap `error` as the `EpisodeError` of `key`, with the traceback as text so that it can be pickled."""
+    """Wrap `error` as the `EpisodeError` of `key`, with the traceback as text so that it can be pickled.
+
+    If the cause is the limit on open files, no episode is to blame, and that is raised instead.
+    """
+    check_open_files(error)
     if isinstance(error, EpisodeError):
         return error
     if isinstance(error, StreamtrainError):

@@ -20,6 +20,7 @@ from streamtrain.data.limits import check_size
 from streamtrain.data.loader import EpisodeLoader, overrides
 from streamtrain.data.shrinking import Shrinker
 from streamtrain.errors import StreamtrainError
+from streamtrain.storage.faults import retried
 
 
 class Reader:
@@ -102,7 +103,7 @@ def map_here(
     """The `EpisodeMap` that runs in this process."""
     for key in keys:
         try:
-            result = function(reader, key)
+            result = retried(function)(reader, key)
         except Exception as error:
             result = as_episode_error(reader.loader, key, error)
         yield key, result

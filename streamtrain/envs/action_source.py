@@ -10,7 +10,8 @@ import numpy as np
 
 from streamtrain import user_code
 from streamtrain.data.defaults import MASK
-from streamtrain.envs.mapping import flat_arrays, non_finite, to_action
+from streamtrain.envs.mapping import flat_arrays, mask_array, non_finite, to_action
+from streamtrain.envs.numpy_network import NumpyNetwork
 from streamtrain.errors import StreamtrainError
 from streamtrain.runtime.signature import RAW_SUFFIX, Arrays
 
@@ -20,6 +21,7 @@ _AGREEMENT_TOLERANCE = 0.1  # continuous actions agree if closer than this fract
 MAX_BOUND = 1e6  # larger bounds are treated as unbounded
 
 Expert = Callable[..., Any]
+Masks = list[np.ndarray]  # for each element of a discrete action, which of its values are legal
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,14 @@ class ActionSource:
         0.0  # the probability of a random discrete action, or a continuous one's std in half-ranges
     )
     spread: np.ndarray | float | None = None  # if set, sample the policy: by its logits, or with this std
+    network: NumpyNetwork | None = None  # stands in for the policy, in the simulator's own process
 
 
 class Choice(NamedTuple):
     action: Any  # the expert's label, or else the action before noise
     executed: Any
     guided: bool  # the expert's action was used
-    agreed: bool  # the policy chose the same action as the expert
+    agreed: bool | None  # the policy chose the same action as the expert, if that gave one
 
 
 def expert_from(given: Expert | str | None, flag: str) -> Expert | None:
@@ -84,23 +87,33 @@ class ActionChooser:
         guided = expert_action is not None and self._rng.random() < source.expert_share
         if source.spread is not None:
             sampled = self._sample(outputs[ACTION + RAW_SUFFIX], source.spread)
-            return Choice(sampled, to_action({ACTION: sampled}, self._space, None), False, False)
+            return Choice(sampled, to_action({ACTION: sampled}, self._space, None), False, None)
         proposed = to_action(outputs, self._space, self._selection) if outputs else _random(self._space, mask)
         intended = executed = expert_action if guided else proposed
         if source.noise and (source.labels or not guided):
             executed = self._add_noise(intended, self._space, mask)
-        agreed = expert_action is not None and _agree(proposed, expert_action, self._space)
+        agreed = None if expert_action is None else _agree(proposed, expert_action, self._space)
         return Choice(expert_action if source.labels else intended, executed, guided, agreed)
 
-    def _mask(self, info: Mapping[str, Any]) -> np.ndarray | None:
-        if MASK not in info or type(self._space).__name__ != "Discrete":
+    def _mask(self, info: Mapping[str, Any]) -> Masks | None:
+        space = self._space
+        if MASK not in info or not hasattr(space, "start"):
             return None
-        mask = np.asarray(info[MASK], bool)
-        if mask.shape != (self._space.n,):
-            raise StreamtrainError(f"info[{MASK!r}] has shape {mask.shape}, but the action is {self._space}")
-        return mask.astype(np.int8) if mask.any() else None
+        mask, sizes = mask_array(info[MASK]), np.ravel(space.nvec if space.shape else space.n).tolist()
+        starts = np.ravel(space.start).tolist()
+        if mask.shape == (sum(sizes),):  # one after another
+            rows = np.split(mask, np.cumsum(sizes)[:-1])
+        elif mask.shape == (*space.shape, max(sizes)):
+            rows = [row[:size] for row, size in zip(mask.reshape(len(sizes), -1), sizes, strict=True)]
+        elif mask.shape == (*space.shape, max(np.add(starts, sizes))):  # with the classes from 0
+            rows = [
+                it[a : a + n] for it, a, n in zip(mask.reshape(len(sizes), -1), starts, sizes, strict=True)
+            ]
+        else:
+            raise StreamtrainError(f"info[{MASK!r}] has shape {mask.shape}, but the action is {space}")
+        return [row if row.any() else ~row for row in rows]
 
-    def _ask_expert(self, observation: Any, info: Mapping[str, Any], mask: np.ndarray | None) -> Any:
+    def _ask_expert(self, observation: Any, info: Mapping[str, Any], mask: Masks | None) -> Any:
         if self._expert is None:
             return None
         available = {"env": self._env, "info": info}
@@ -115,16 +128,20 @@ class ActionChooser:
             expert_action = to_action(values, self._space, None)
         except StreamtrainError:
             raise StreamtrainError(f"the expert gave {answer!r}, which is not in {self._space}") from None
-        if mask is not None and not mask[expert_action - self._space.start]:
+        if mask and not all(
+            row[at] for row, at in zip(mask, np.ravel(expert_action - self._space.start), strict=True)
+        ):
             raise StreamtrainError(f"the expert chose {expert_action}, which info[{MASK!r}] rules out")
         return expert_action
 
     def _sample(self, raw: np.ndarray, spread: np.ndarray | float) -> np.ndarray:
         if hasattr(self._space, "low"):
             return (raw + spread * self._rng.standard_normal(raw.shape)).astype(np.float32)
+        if not hasattr(self._space, "start"):  # MultiBinary
+            return (raw + self._rng.logistic(size=raw.shape) > 0).astype(np.int64)
         return np.argmax(raw + self._rng.gumbel(size=raw.shape), axis=-1)
 
-    def _add_noise(self, action: Any, space: Any, mask: np.ndarray | None) -> Any:
+    def _add_noise(self, action: Any, space: Any, mask: Masks | None) -> Any:
         if isinstance(space, Mapping):
             return {key: self._add_noise(action[key], part, None) for key, part in space.items()}
         noise = self._source.noise
@@ -136,8 +153,11 @@ class ActionChooser:
         return _random(space, mask) if self._rng.random() < noise else action
 
 
-def _random(space: Any, mask: np.ndarray | None) -> Any:
-    return space.sample() if mask is None else space.sample(mask)
+def _random(space: Any, mask: Masks | None) -> Any:
+    if mask is None:
+        return space.sample()
+    choices = [space.np_random.choice(np.flatnonzero(row)) for row in mask]
+    return (np.reshape(choices, space.shape) + space.start).astype(space.dtype)[()]
 
 
 def _agree(proposed: Any, expert_action: Any, space: Any) -> bool:

@@ -110,7 +110,11 @@ def _source(given: Any) -> Any:
         if (package := next(known, name.rpartition("/")[0])).isidentifier():
             with contextlib.suppress(ImportError):
                 importlib.import_module(package)
+    ids = gymnasium.envs.registration
     try:
+        namespace, stem, version = ids.parse_env_id(name)
+        if version is None and name not in gymnasium.registry:  # as `gymnasium.make` does
+            name = ids.get_env_id(namespace, stem, ids.find_highest_version(namespace, stem))
         return gymnasium.spec(name)
     except gymnasium.error.Error as error:
         raise StreamtrainError(

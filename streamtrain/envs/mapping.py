@@ -39,6 +39,14 @@ def flat_arrays(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
             yield from flat_arrays(item, f"{name}/{key}" if name else str(key))
 
 
+def mask_array(mask: Any) -> np.ndarray:
+    """An action mask as a new array. Gymnasium's masks of MultiDiscrete have rows of several lengths."""
+    if isinstance(mask, list | tuple) and mask and all(np.ndim(row) == 1 for row in mask):
+        width = max(map(len, mask))
+        return np.array([np.pad(row, (0, width - len(row))) for row in mask], bool)
+    return np.array(mask, bool)
+
+
 def non_finite(arrays: Arrays) -> list[str]:
     return [name for name, rows in arrays.items() if rows.dtype.kind == "f" and not np.isfinite(rows).all()]
 
@@ -85,7 +93,7 @@ class ObservationMapper:
     def _fields(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
         fields = dict(flat_arrays(observation, OBSERVATION))
         if isinstance(mask := info.get(MASK), np.ndarray | list | tuple):
-            fields[MASK] = np.array(mask, bool)
+            fields[MASK] = mask_array(mask)
         return fields | dict(flat_arrays(info, "info")) if self._needs_info else fields
 
     def _inputs(self, fields: Arrays, known: Collection[str]) -> Arrays:

@@ -21,7 +21,7 @@ from streamtrain.envs.latency import DelayedEpisode, Latency
 from streamtrain.envs.results import summarize
 from streamtrain.envs.simulator import EpisodeConfig, Outcome, Reply, Simulator, StepRequest, episode_name
 from streamtrain.envs.success import WHOLE_EPISODE_KEYS, parse_rules
-from streamtrain.envs.video import require_codec
+from streamtrain.envs.video import combine_videos, require_codec
 from streamtrain.errors import EpisodeError, StreamtrainError
 from streamtrain.runtime.policy import Answer, Policy, State, answer_in, draw_noise, noise_generator
 from streamtrain.runtime.signature import Arrays, InputPort, Signature
@@ -83,6 +83,8 @@ class EnvRunner:
             raise StreamtrainError(
                 f"cannot --stop-on-success: a rule on {self._rules[0].key} is judged at the end"
             )
+        if settings.combine_videos and not settings.videos:
+            raise StreamtrainError("--combine-videos needs --videos N")
         if settings.videos:
             require_codec()
         self._slot_count = 1 if live else settings.parallel
@@ -124,8 +126,10 @@ class EnvRunner:
         ]
         before = self._restarts
         result = summarize(self.name, self.collect(policy, configs, advance), self._rules)
-        written = [str(config.video) for config in configs if config.video and config.video.exists()]
-        return result | {"restarts": self._restarts - before, "videos": written}
+        written = [config.video for config in configs if config.video and config.video.exists()]
+        if videos and written and self._settings.combine_videos:
+            written = [combine_videos(written, videos / f"{stem}.mp4")]
+        return result | {"restarts": self._restarts - before, "videos": list(map(str, written))}
 
     def collect(
         self, policy: Policy, configs: Sequence[EpisodeConfig], advance: Callable[[], None] = lambda: None

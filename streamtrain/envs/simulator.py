@@ -69,6 +69,7 @@ class Outcome:
     error: str | None = None  # the exception that ended it: divergence, or one listed in --env-errors
     crash: str | None = None  # how its process died, if it did
     guided: int = 0  # steps on which the expert's action was used
+    advised: int = 0  # steps for which the expert gave an action
     agreed: int = 0  # steps on which the policy chose the same action as the expert
     limited: int = 0  # steps on which a limit changed the command
     held: int = 0  # steps that had no action, since a plan was late
@@ -126,11 +127,15 @@ class Simulator:
                 with episode.generators.installed():
                     episode.begin(env)
                 steps = steps if signature.outputs else itertools.repeat({})  # no policy: run to the end
-            for outputs in steps:
-                if episode.inputs is None:  # a replay may end sooner, if the simulator is not deterministic
-                    break
-                announce(episode_name(outcome.seed))  # restarts --load-timeout, which applies to each step
-                with episode.generators.installed():
+            with episode.generators.installed():
+                for outputs in steps:
+                    if (
+                        episode.inputs is None
+                    ):  # a replay may end sooner, if the simulator is not deterministic
+                        break
+                    announce(
+                        episode_name(outcome.seed)
+                    )  # restarts --load-timeout, which applies to each step
                     episode.step(outputs)
         except StreamtrainError as error:
             raise StreamtrainError(f"{self.factory.name}: {error}") from None
@@ -177,6 +182,8 @@ class _Episode:
         self._config = config
         self._mapper = mapper
         self._chooser: ActionChooser | None = None
+        self._network = config.action_source.network if config.action_source else None
+        self._state = self._network.start() if self._network else []
         self._video: VideoWriter | None = None
         self._recording: Recording | None = None
 
@@ -203,6 +210,8 @@ class _Episode:
 
     def step(self, outputs: Arrays) -> None:
         outcome = self.outcome
+        if self._network and self.inputs:
+            outputs = self._network(self.inputs, self._state)
         action, chosen = self._choose(outputs)
         observation, reward, terminated, truncated, info = self._env.step(action)
         self._latest = observation, info
@@ -254,7 +263,8 @@ class _Episode:
             return action, dict(flat_arrays(action, ACTION)) if self._recording else {}
         choice = self._chooser.choose(outputs, *self._latest)
         self.outcome.guided += choice.guided
-        self.outcome.agreed += choice.agreed
+        self.outcome.advised += choice.agreed is not None
+        self.outcome.agreed += bool(choice.agreed)
         fields = flat_arrays({ACTION: choice.action, EXECUTED: choice.executed, GUIDED: choice.guided}, "")
         # An expert, a policy and a space may each use a different integer dtype.
         recorded = {name: row.astype(np.int64) if row.dtype.kind in "iu" else row for name, row in fields}

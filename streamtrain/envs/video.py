@@ -1,6 +1,7 @@
 """Records an episode as H.264 video, which every browser plays."""
 
 import io
+from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from streamtrain.errors import StreamtrainError, require
 from streamtrain.storage.atomic import atomic_file
+from streamtrain.storage.faults import retried
 
 
 def require_codec() -> Any:
@@ -41,5 +43,24 @@ class VideoWriter:
         if self._has_frames:
             self._container.mux(self._stream.encode())
             self._container.close()
-            with atomic_file(self._path) as temporary:
-                temporary.write_bytes(self._data.getbuffer())
+            self._write()
+
+    @retried
+    def _write(self) -> None:
+        with atomic_file(self._path) as temporary:
+            temporary.write_bytes(self._data.getbuffer())
+
+
+def combine_videos(parts: Sequence[Path], path: Path) -> Path:
+    """Replace videos with one that shows them in turn."""
+    writer = None
+    for part in parts:
+        with require_codec().open(str(part)) as video:
+            writer = writer or VideoWriter(path, float(video.streams.video[0].average_rate))
+            for frame in video.decode(video=0):
+                writer.add(frame.to_ndarray(format="rgb24"))
+    assert writer is not None
+    writer.close()
+    for part in parts:
+        part.unlink()
+    return path

@@ -13,7 +13,7 @@ from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.defaults import MASK
 from streamtrain.data.episode import columns_of, flattened, spec_of
 from streamtrain.data.fields import Spec
-from streamtrain.envs.mapping import OBSERVATION, flat_arrays
+from streamtrain.envs.mapping import OBSERVATION, flat_arrays, mask_array
 from streamtrain.envs.recording import Recording
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.common.alignment import apply_plan, plan_rows
@@ -112,7 +112,7 @@ class EpisodeWriter:
 
 
 def _observed(observation: Any, info: Mapping[str, Any] | None) -> Arrays:
-    mask = {MASK: np.array(info[MASK], bool)} if info and MASK in info else {}
+    mask = {MASK: mask_array(info[MASK])} if info and MASK in info else {}
     return _checked_arrays(observation, OBSERVATION) | mask
 
 

@@ -4,6 +4,7 @@ A release may rename any of them, and an override of a renamed method would sile
 names are checked at import, and tests/models/test_compat.py shows that each still does what we need.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pkgutil import resolve_name
@@ -16,6 +17,7 @@ import tensorflow as tf
 from streamtrain.errors import StreamtrainError
 
 _TESTED_VERSIONS = "Keras 3.15 and 3.16 on TensorFlow 2.22"
+_COMPILED = "keras.src.trainers.compile_utils"
 _CONSTANTS = "tensorflow.python.framework.convert_to_constants"
 _CONTEXT = "tensorflow.python.eager.context"
 _FUNCTIONS = "tensorflow.python.eager.polymorphic_function.concrete_function"
@@ -27,6 +29,11 @@ PRIVATE_NAMES = {
     "tensor": ("_keras_history",),
     "context": ("_context_handle",),
     "names that Adam uses": ("_momentums", "_velocities"),
+    "names that an optimiser sets": ("_learning_rate",),
+    "names that weight decay uses": ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"),
+    "names that compile sets": ("_compile_loss", "_compile_metrics"),
+    "names that a compiled loss sets": ("_user_loss_weights",),
+    "names that compiled metrics set": ("_user_metrics", "_user_weighted_metrics"),
     "keras:Variable": ("_initialize",),
     "keras:Optimizer": ("_all_reduce_sum_gradients", "_get_variable_index"),
     "keras:callbacks.EarlyStopping": ("_set_monitor_op",),
@@ -43,9 +50,12 @@ def check_names() -> None:
         "layer": lambda: layer,
         "tensor": lambda: layer(keras.KerasTensor((1,), name="sample")),
         "context": lambda: resolve_name(_CONTEXT).context(),
-        "names that Adam uses": lambda: SimpleNamespace(  # building one would create tensors
-            **dict.fromkeys(keras.optimizers.Adam.update_step.__code__.co_names)
-        ),
+        "names that Adam uses": lambda: _names_in(keras.optimizers.Adam.update_step),
+        "names that an optimiser sets": lambda: _names_in(keras.Optimizer.learning_rate.fset),
+        "names that weight decay uses": lambda: _names_in(keras.Optimizer.exclude_from_weight_decay),
+        "names that compile sets": lambda: _names_in(keras.Model.compile),
+        "names that a compiled loss sets": lambda: _names_in(resolve_name(_COMPILED).CompileLoss.__init__),
+        "names that compiled metrics set": lambda: _names_in(resolve_name(_COMPILED).CompileMetrics.__init__),
     }
     for owner, names in PRIVATE_NAMES.items():
         try:
@@ -57,6 +67,11 @@ def check_names() -> None:
                 f"streamtrain cannot run with Keras {keras.__version__} on TensorFlow {tf.__version__}: "
                 f"{error}. Install tested versions ({_TESTED_VERSIONS}), or upgrade streamtrain."
             ) from error
+
+
+def _names_in(function: Any) -> SimpleNamespace:
+    """The attribute names in a method's code, where making its object would create tensors."""
+    return SimpleNamespace(**dict.fromkeys(inspect.unwrap(function).__code__.co_names))
 
 
 @contextmanager
@@ -132,6 +147,27 @@ def adam_moments(optimizer: keras.optimizers.Adam, variable: keras.Variable) -> 
     """The running means of a variable's gradient and of its square."""
     index = optimizer._get_variable_index(variable)
     return optimizer._momentums[index], optimizer._velocities[index]
+
+
+def rate_schedule(optimizer: keras.Optimizer) -> Callable[[int], Any] | None:
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None
+
+
+def decay_exclusions(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """The attributes that `exclude_from_weight_decay` has set, which the optimiser's config lacks."""
+    return {name: it for name, it in vars(optimizer).items() if name.startswith("_exclude_from_weight_decay")}
+
+
+def compiled_with(model: keras.Model) -> dict[str, Any]:
+    """The `optimizer`, `loss`, `loss_weights` and `metrics` that were given to `compile`."""
+    loss, metrics = model._compile_loss, model._compile_metrics
+    return {
+        "optimizer": model.optimizer,
+        "loss": model.loss,
+        "loss_weights": None if loss is None else loss._user_loss_weights,
+        "metrics": None if metrics is None else metrics._user_metrics or metrics._user_weighted_metrics,
+    }
 
 
 def without_checks(function: Any) -> Callable[..., Any]:

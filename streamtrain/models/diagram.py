@@ -9,8 +9,10 @@ import pydot
 from streamtrain.errors import warn
 from streamtrain.models.compat import producer
 from streamtrain.storage.atomic import atomic_file
+from streamtrain.storage.faults import retried
 
 
+@retried
 def draw_model(model: keras.Model, path: Path) -> None:
     """Write the diagram. A failure only warns, because it is no reason to stop training."""
     if not shutil.which("dot"):

@@ -16,6 +16,7 @@ _LAST_MAP_SIDE = 6  # a camera's feature map is halved until its longer side is 
 _FIRST_MAP_SIDE = 22  # roughly, for keypoints
 _RESIDUAL_BLOCKS, _RESIDUAL_VARIANCE = 2, 0.2  # each starts by changing its input only a little
 _KEYPOINTS = 32
+_BATCH_NORM_MOMENTUM = 0.9  # with Keras's 0.99, a short run would end with its initial statistics
 _KEYPOINT_GAIN = 3.0  # so that positions vary about as much as normalised vectors do
 
 
@@ -86,17 +87,29 @@ def _camera(blueprint: Blueprint, names: list[str]) -> Any:
     frames = _with_history(blueprint, name, [blueprint.pictures[each] for each in names])
     frame, layer_name = keras.Input(frames.shape[2:]), blueprint.layer_name(f"{name}_cnn")
     if settings.pooling == "keypoints":
-        encoder = keras.Model(frame, _keypoints(frame), name=layer_name)
+        encoder = keras.Model(frame, _keypoints(frame, settings.batch_norm), name=layer_name)
     else:
-        encoder = keras.Sequential([frame, *_flattening_layers(max(frames.shape[2:4]))], name=layer_name)
+        stack = _flattening_layers(max(frames.shape[2:4]), settings.batch_norm)
+        encoder = keras.Sequential([frame, *stack], name=layer_name)
     return PerStep(encoder, name=blueprint.layer_name(f"{name}_encoder"))(frames)
 
 
-def _flattening_layers(side: int) -> list[keras.Layer]:
-    stack = [layers.Conv2D(32, 5, strides=2, padding="same", activation="relu")]
+def _convolution(filters: int, size: int, stride: int, batch_norm: bool, **options: Any) -> list[keras.Layer]:
+    """The layers of a convolution that ends in a ReLU."""
+    if not batch_norm:
+        return [layers.Conv2D(filters, size, strides=stride, padding="same", activation="relu", **options)]
+    return [
+        layers.Conv2D(filters, size, strides=stride, padding="same", use_bias=False, **options),
+        layers.BatchNormalization(momentum=_BATCH_NORM_MOMENTUM),
+        layers.ReLU(),
+    ]
+
+
+def _flattening_layers(side: int, batch_norm: bool) -> list[keras.Layer]:
+    stack = _convolution(32, 5, 2, batch_norm)
     side = -(-side // 2)
     while side > _LAST_MAP_SIDE:
-        stack.append(layers.Conv2D(64, 3, strides=2, padding="same", activation="relu"))
+        stack += _convolution(64, 3, 2, batch_norm)
         side = -(-side // 2)
     return [
         *stack,
@@ -107,12 +120,13 @@ def _flattening_layers(side: int) -> list[keras.Layer]:
     ]
 
 
-def _keypoints(frames: Any) -> Any:
+def _keypoints(frames: Any, batch_norm: bool) -> Any:
     """An encoder that gives positions, which is what manipulation needs and few demonstrations can teach."""
     patch = max(1, round(max(frames.shape[1:3]) / _FIRST_MAP_SIDE))
-    relu = {"padding": "same", "activation": "relu", "kernel_initializer": "he_normal"}
-    maps = layers.Conv2D(32, patch, strides=patch, **relu)(frames)
-    maps = layers.Conv2D(48, 3, strides=2, **relu)(maps)
+    maps = frames
+    for shape in ((32, patch, patch), (48, 3, 2)):
+        for layer in _convolution(*shape, batch_norm, kernel_initializer="he_normal"):
+            maps = layer(maps)
     for _ in range(_RESIDUAL_BLOCKS):
         small = keras.initializers.VarianceScaling(_RESIDUAL_VARIANCE)
         change = layers.Conv2D(48, 3, padding="same", kernel_initializer=small)(maps)

@@ -5,12 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamtrain.data.fields import Output, Spec
-from streamtrain.errors import StreamtrainError, listing
+from streamtrain.errors import StreamtrainError, listing, warn
 from streamtrain.formats.blend import definitions_for
 from streamtrain.planning.resume import starting_point
 from streamtrain.planning.sources import labelled_paths, with_absolute_paths
 from streamtrain.runs.folder import RunFolder
-from streamtrain.settings.definitions import NEEDS, Settings, quick_settings, recipe_settings
+from streamtrain.settings.definitions import (
+    NEEDS,
+    Settings,
+    overruled_by_quick,
+    quick_settings,
+    recipe_settings,
+)
 from streamtrain.settings.options import flag, without_none
 from streamtrain.settings.resolve import resolve
 
@@ -53,6 +59,13 @@ class FitSettings:
         given = {name: it for name, it in self.given.items() if not (self.needs_recipe and name in waiting)}
         resolved = resolve(Settings, given, self.stored, self.inherited)
         return with_absolute_paths(quick_settings(resolved.settings))
+
+    def warn_if_overruled(self, settings: Settings) -> None:
+        if settings.quick and (names := overruled_by_quick(self.given)):
+            warn(
+                f"--quick trains for {settings.epochs} short epochs on a few episodes, so it ignores "
+                f"{listing(map(flag, names))}. Leave it out for a real run."
+            )
 
     def fixed(self, so_far: Settings) -> dict[str, Any]:
         """The values that the recipe must choose around, converted to their types."""

@@ -228,14 +228,14 @@ def _with_choices(settings: Settings, fields: Fields, train: Split) -> Settings:
         epochs=None if settings.updates or settings.steps else settings.epochs or DEFAULT_EPOCHS,
     )
     cameras = any(image_layout(name, train.reader.spec[name]) for name in train.reader.inputs)
-    batch_size = settings.batch_size or (4 if cameras else 16)
+    usual_size = 4 if cameras else 16
     window = settings.window or 0
-    if cameras and settings.window is None and settings.batch_size is None:
-        steps = min(batch_size, len(train.scan.keys)) * max(train.scan.lengths)
+    if cameras and settings.window is None:  # whatever the batch size, or a smaller one could take more RAM
+        steps = min(usual_size, len(train.scan.keys)) * max(train.scan.lengths)
         if (
             steps * (train.reader.step_bytes + working_bytes(train.reader, settings))
             > _LARGEST_WHOLE_BATCH_BYTES
         ):
             window = _DEFAULT_WINDOW
     check_windows(window, settings.stride, settings.burn_in, settings.pad)
-    return replace(settings, batch_size=batch_size, window=window)
+    return replace(settings, batch_size=settings.batch_size or usual_size, window=window)

@@ -78,7 +78,10 @@ def check_changes(
         for name in now
         if before[name] != now[name]
     }
-    fixed = [text for name, text in changed.items() if rules[name].role is Role.NETWORK]
+    roles = {name: rules[name].role for name in changed}
+    if "optimizer" in changed and Path(before["optimizer"]).name == Path(now["optimizer"]).name:
+        roles["optimizer"] = Role.RESULT  # its file has moved
+    fixed = [text for name, text in changed.items() if roles[name] is Role.NETWORK]
     fixed += [changed["ema"]] if bool(before.get("ema")) != bool(now.get("ema")) else []
     fields = fields_record(spec)
     fixed += [
@@ -94,7 +97,7 @@ def check_changes(
             f"the network of {run.path} cannot change on resume: {'; '.join(fixed)}. Start a new run; "
             "--init-from takes over the weights if they still fit."
         )
-    differences = [text for name, text in changed.items() if rules[name].role is Role.RESULT] + [*in_the_data]
+    differences = [text for name, text in changed.items() if roles[name] is Role.RESULT] + [*in_the_data]
     report = "".join(f"\n  {text}" for text in differences)
     if differences and not allow_changes:
         raise StreamtrainError(

@@ -23,7 +23,9 @@ from streamtrain.runs.folder import REPLAY, RunFolder
 from streamtrain.runs.record import RunRecord
 from streamtrain.settings.definitions import MODEL_SUFFIXES, Settings
 from streamtrain.settings.options import literal
+from streamtrain.settings.own_objects import is_code, name_and_source
 from streamtrain.settings.resolve import resolve
+from streamtrain.storage.faults import retried
 from streamtrain.storage.tables import read_csv
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.scan import find_spec
@@ -55,7 +57,16 @@ def with_absolute_paths(settings: Settings) -> Settings:
         loader=settings.loader and user_code.absolute_reference(settings.loader, "--loader"),
         model=settings.model and user_code.absolute_reference(settings.model, "--model"),
         twin=user_code.absolute_reference(settings.twin, "--twin") if own_twin else settings.twin,
+        loss=tuple(_with_absolute_code(entry, "--loss") for entry in settings.loss),
+        metrics=tuple(_with_absolute_code(entry, "--metrics") for entry in settings.metrics),
+        optimizer=_with_absolute_code(settings.optimizer, "--optimizer"),
     )
+
+
+def _with_absolute_code(entry: str, flag: str) -> str:
+    name, source = name_and_source(entry)
+    source = user_code.absolute_reference(source, flag) if is_code(source) else source
+    return f"{name}{'=' * bool(name)}{source}"
 
 
 def _absolute(path: str | None) -> str | None:
@@ -170,7 +181,7 @@ def _opened(source: Any, settings: Settings) -> Dataset:
         return _with_spec(source if isinstance(source, Dataset) else Dataset(source), settings)
     path = None if source is None else os.fspath(source)
     if path and not settings.loader:
-        return Dataset(open_loader(path, format=settings.format, **settings.format_options))
+        return Dataset(retried(open_loader)(path, format=settings.format, **settings.format_options))
     with user_code.reporting(f"--loader {settings.loader}"):
         dataset = Dataset(_own_loader(str(settings.loader), path, settings.format_options))
     return _with_spec(dataset, settings)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from streamtrain.errors import StreamtrainError, listing, warn
+from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.runs.folder import RunFolder
 from streamtrain.storage.atomic import write_arrays, writing
+from streamtrain.storage.faults import check_open_files, retried
 
 _BEST = {"best": "loss", **{f"best-{reason}": reason for reason in ("loss", "success", "return")}}
 CHOICES = "last|best|best-success|best-return|UPDATE"
@@ -50,19 +51,27 @@ class Checkpoints:
         write_arrays(self.folder / _name(checkpoint.update), {"state": text, **members})
 
     def load(self, which: str | int = "last") -> Checkpoint:
-        """Load `last`, an update, a milestone, `best-success`, `best-return` or `best-loss` (also `best`)."""
+        """Load `last`, an update, a milestone, `best-success`, `best-return` or `best-loss` (also `best`).
+
+        `best-success@ENV` and `best-return@ENV` are those of another environment than the first.
+        """
         updates = self.updates()
         if not updates:
             raise StreamtrainError(f"the run {self._run.path} has no checkpoint")
         if which == "last":
             return self._newest_intact(updates)
-        if reason := _BEST.get(str(which)):
-            if reason not in self._run.record.get("best", {}):
+        kind, _, env = str(which).partition("@")
+        if reason := _BEST.get(kind):
+            envs = self._run.record.get("envs", [])
+            if env and env not in envs:
+                raise StreamtrainError(f"checkpoint {which}: {unknown('environment', env, envs)}")
+            key = f"{reason}@{env}" if env in envs[1:] else reason
+            if key not in self._run.record.get("best", {}):
                 lacks = "validation loss" if reason == "loss" else f"{reason} from rollouts during training"
                 raise StreamtrainError(
                     f"the run {self._run.path} has no {which} checkpoint: it has no {lacks}"
                 )
-            which = self._run.record["best"][reason]["update"]
+            which = self._run.record["best"][key]["update"]
         milestones = self._run.record.get("milestones", {})
         which = milestones.get(str(which), which)
         if not str(which).isdecimal() or int(which) not in updates:
@@ -90,7 +99,8 @@ class Checkpoints:
     def prune(self, newest: int, keep: Collection[int]) -> None:
         for update in self.updates()[:-newest]:
             if update not in keep:
-                (self.folder / _name(update)).unlink()
+                with writing(path := self.folder / _name(update)):
+                    retried(path.unlink)(missing_ok=True)
 
     def set_aside_after(self, update: int) -> None:
         """Rename the damaged checkpoints that a run has fallen back from."""
@@ -104,9 +114,11 @@ class Checkpoints:
             try:
                 return self._read(update)
             except StreamtrainError as error:
+                check_open_files(error)
                 warn(f"{error}. Using the previous checkpoint.")
         return self._read(updates[0])
 
+    @retried
     def _read(self, update: int) -> Checkpoint:
         """Read every member, which checks each against its CRC."""
         path = self.folder / _name(update)
@@ -120,12 +132,14 @@ class Checkpoints:
                 if members.zip and (member := members.zip.testzip()):  # NumPy may stop short of the CRC
                     raise ValueError(f"bad CRC for {member}")
         except Exception as error:  # damage can surface as nearly any error of zipfile, NumPy or json
+            check_open_files(error)
             raise StreamtrainError(f"checkpoint {path} is damaged ({error})") from None
         return Checkpoint(update, arrays, state)
 
 
 def is_free_name(milestone: str) -> bool:
-    return bool(milestone) and milestone not in ("last", *_BEST) and not milestone.isdecimal()
+    is_taken = milestone == "last" or milestone.partition("@")[0] in _BEST or milestone.isdecimal()
+    return bool(milestone) and not is_taken
 
 
 def _name(update: int) -> str:

@@ -1,5 +1,6 @@
 """What the user sees during a run: a live bar on a terminal, plain lines anywhere else."""
 
+import itertools
 import sys
 import textwrap
 import time
@@ -11,11 +12,15 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from streamtrain.errors import listing, printable, printable_lines
+from streamtrain.errors import listing, printable, printable_lines, warning_listeners
+from streamtrain.storage.logs import LogFile
 
 LABEL_WIDTH = 10
 _MOST_COLUMNS = 16  # named for each field
 _PLAIN_SECONDS = 30.0  # between status lines when there is no terminal
+_FIRST_COUNT_SECONDS = 10.0
+
+Report = Callable[[int, int], None]  # is told how many things are done, and of how many
 
 
 def aligned(rows: Iterable[Sequence[str]]) -> str:
@@ -60,7 +65,11 @@ def height_of(text: str, width: int) -> int:
 
 
 class Display:
+    """Prints lines and progress. `log` gets each line with its time, even if nothing is printed."""
+
     def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
+        self.log = LogFile()
+        self._warnings: set[str] = set()
         self._quiet = quiet
         self._stderr = stderr
         self._console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -70,6 +79,7 @@ class Display:
 
     def say(self, text: str) -> None:
         """Print a line. A closed pipe or terminal is ignored, since it must not end a run."""
+        self.note(text)
         text = printable_lines(text)
         try:
             if self.live:
@@ -79,16 +89,40 @@ class Display:
         except OSError:
             self._quiet = True
 
+    def note(self, text: str) -> None:
+        """Add a text to the log only."""
+        now = time.strftime("%Y-%m-%d %H:%M:%S")
+        self.log.add("".join(f"{now}  {line}\n" for line in printable_lines(text).split("\n")))
+
     @contextmanager
-    def bar(self, total: float) -> Iterator[Callable[[float, Callable[[], str]], None]]:
-        """Yield `show(done, status)`. It is cheap: `status` is called only when it will be seen."""
+    def noting_warnings(self) -> Iterator[None]:
+        warning_listeners.append(self._note_warning)
+        try:
+            yield
+        finally:
+            warning_listeners.remove(self._note_warning)
+
+    def _note_warning(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            self.note(f"warning: {message}")
+
+    @contextmanager
+    def bar(
+        self, total: float, first: float = _PLAIN_SECONDS
+    ) -> Iterator[Callable[[float, Callable[[], str]], None]]:
+        """Yield `show(done, status)`. It is cheap: `status` is called only when it will be seen.
+
+        Args:
+            first: seconds until the first status line, if there is no terminal.
+        """
         text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
         progress = Progress(
             text, BarColumn(None), console=self._console, transient=True, refresh_per_second=4, expand=True
         )
         task = progress.add_task("", total=total)
         interval = 0.2 if self.live else _PLAIN_SECONDS
-        due = time.monotonic() + (0 if self.live else interval)
+        due = time.monotonic() + (0 if self.live else first)
 
         def show(done: float, status: Callable[[], str]) -> None:
             nonlocal due
@@ -110,14 +144,13 @@ class Display:
                 progress.stop()
 
     @contextmanager
+    def reporting(self, what: str) -> Iterator[Report]:
+        with self.bar(1.0, _FIRST_COUNT_SECONDS) as show:
+            yield lambda done, total: show(done / total, lambda: f"{what} {done}/{total}")
+
+    @contextmanager
     def counting(self, what: str, total: int) -> Iterator[Callable[[], None]]:
         """Yield a function to call once for each of `total` things."""
-        done = 0
-        with self.bar(total) as show:
-
-            def advance() -> None:
-                nonlocal done
-                done += 1
-                show(done, lambda: f"{what} {done}/{total}")
-
-            yield advance
+        numbers = itertools.count(1)
+        with self.reporting(what) as report:
+            yield lambda: report(next(numbers), total)

@@ -7,7 +7,7 @@ import platform
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Unpack
@@ -18,6 +18,8 @@ from streamtrain.runs.record import RunRecord
 from streamtrain.settings.definitions import Settings
 from streamtrain.settings.resolve import resolve
 from streamtrain.storage.atomic import locking, remove_temporary_files, write_text, writing
+from streamtrain.storage.faults import retried
+from streamtrain.storage.ownership import owning
 
 FORMAT_VERSION = 1
 REPLAY = "replay"  # the folder of the episodes that an algorithm has collected
@@ -48,7 +50,7 @@ class RunFolder:
         if not run.has_run:
             raise StreamtrainError(f"{run.path} is not a run folder: {_why_not_a_run(run.path)}")
         try:
-            run.record = json.loads((run / "run.json").read_bytes())
+            run.record = json.loads(retried((run / "run.json").read_bytes)())
             version = int(run.record["format_version"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StreamtrainError(f"{run / 'run.json'} is damaged: {error!r}") from None
@@ -105,7 +107,10 @@ class RunFolder:
             if is_held is False:
                 raise StreamtrainError(f"another process is using the run folder {self.path}")
             remove_temporary_files(self.path)
-            yield
+            with ExitStack() as stack:
+                with writing(self.path):
+                    stack.enter_context(owning(self.path))
+                yield
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

@@ -10,9 +10,11 @@ from matplotlib.figure import Figure
 
 from streamtrain.errors import printable
 from streamtrain.storage.atomic import atomic_file
+from streamtrain.storage.faults import retried
 
 PLOTTED_EPISODES = 3
 PLOTTED_COLUMNS = 64
+PLOTTED_STEPS = 2000  # from the start of an episode
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ def grid(rows: int, columns: int, width: float = 4.4, height: float = 2.7) -> tu
     return figure, figure.subplots(rows, columns, squeeze=False, gridspec_kw=margins | spaces)
 
 
+@retried
 def save(figure: Figure, path: Path) -> None:
     with atomic_file(path) as temporary:
         figure.savefig(temporary)

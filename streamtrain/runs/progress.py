@@ -77,6 +77,13 @@ class Progress:
             return (self.update if settings.updates else self.steps) / self.asked(settings)
         return self.position / self.per_epoch / self.asked(settings)
 
+    def undone(self, settings: Settings) -> str:
+        """What is left of the run, in words."""
+        total, share = self.asked(settings), 1 - self.done(settings)
+        unit = "updates" if settings.updates else "steps" if settings.steps else "epochs"
+        left = f"{share * total:,.1f}" if unit == "epochs" else f"{round(share * total):,}"
+        return f"{left} of {total:,} {unit} ({share:.0%})"
+
     def is_over(self, settings: Settings) -> bool:
         return self.done(settings) >= 1 or self.ended_at == self.asked(settings)
 

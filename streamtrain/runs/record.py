@@ -53,7 +53,7 @@ class RunRecord(TypedDict, total=False):
 
     # Updated at each checkpoint.
     counters: dict[str, int]  # update, epoch, episodes and steps
-    best: dict[str, Best]  # by "loss", "success" and "return"
+    best: dict[str, Best]  # by "loss", "success" and "return"; for further environments, as "return@ENV"
     milestones: dict[str, int]  # the update of each
     seconds: dict[str, float]  # by activity
 

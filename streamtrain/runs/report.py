@@ -38,7 +38,7 @@ def write_report(run: RunFolder) -> None:
     rollouts = read_csv(run / "rollouts.csv")
     settings = {name: value for name, value in run.config.items() if value not in (None, [], {})}
     best = [
-        {"checkpoint": f"best-{reason}", "kept for the": _BEST[reason], **entry}
+        {"checkpoint": f"best-{reason}", "kept for the": _BEST[reason.partition("@")[0]], **entry}
         for reason, entry in record.get("best", {}).items()
     ]
     best += [

@@ -1,6 +1,7 @@
 """Reading settings from a YAML, TOML or JSON file."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator
@@ -11,10 +12,14 @@ from typing import Any
 import yaml
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.settings.definitions import recipe_settings
+from streamtrain.settings.definitions import Settings, recipe_settings
 from streamtrain.storage.text import decode
 
 _MOST_VALUES = 300_000
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\})", re.ASCII)
+_PATHS = {"run_dir", "env", "expert", "guide"} | {
+    name for name, rule in Settings.rules().items() if re.search("PATH|DIR|FILE|RUN", rule.metavar or "")
+}
 _FENCED = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)
 _QUOTED = r'"(?:[^"\\\n]|\\.)*"'
 _JSON_COMMENT = re.compile(rf"({_QUOTED})|(?://|#)[^\n]*|/\*(?s:.*?)\*/")
@@ -31,13 +36,33 @@ def read_config(path: str | Path) -> dict[str, Any]:
             values = values.get("algorithm", {}).get("config") or values.get("settings", {})
         if not isinstance(values, dict):
             raise ValueError("it must hold one setting a line, such as `epochs: 10`")
-        return _unique(
+        values = _unique(
             (
                 str(key).strip().lstrip("-").replace("-", "_"),
                 value.strip(" ") if isinstance(value, str) else value,
             )
             for key, value in values.items()
         )
+        return {name: _expanded(value, name) if name in _PATHS else value for name, value in values.items()}
+
+
+def _expanded(value: Any, name: str) -> Any:
+    """Replace `$VARIABLE` and `${VARIABLE}` in paths, except where a file really has such a name."""
+    if isinstance(value, dict):
+        return {key: _expanded(item, name) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expanded(item, name) for item in value]
+
+    def replacement(match: re.Match[str]) -> str:
+        variable, rest = match[1] or match[2], re.split("[/:]", value[match.end() :])[0]
+        as_written = value[: match.end()] + rest
+        if any(os.path.exists(os.path.expanduser(it)) for it in (as_written, as_written.partition("=")[2])):
+            return match[0]
+        if not os.environ.get(variable):
+            raise ValueError(f"{name} uses ${variable}, and that environment variable is not set")
+        return os.environ[variable]
+
+    return _VARIABLE.sub(replacement, value) if isinstance(value, str) else value
 
 
 def read_values(path: Path, kind: str, example: str) -> dict[str, Any]:

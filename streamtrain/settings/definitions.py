@@ -1,10 +1,12 @@
 """Every setting, defined once. One `option` gives its keyword, flag, config key and resume rule."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from streamtrain.errors import StreamtrainError
+from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.settings.options import Options, Role, flag, option
+from streamtrain.settings.own_objects import is_code, is_object
 from streamtrain.units import parse_bytes, parse_seconds
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
@@ -38,6 +40,16 @@ EXCLUSIVE = (
 NEEDS = {"execute": "chunk", "ensemble": "chunk", "finetune": "encoder"}
 NEEDS |= {"history_noise": "whiten", "state_dropout": "whiten"}
 _QUICK = {"epochs": 2, "epoch_updates": 5, "rollout_episodes": 2}
+_QUICK_UNSET = ("updates", "steps", "rollout_every")
+
+
+def _optimizer(text: str) -> str:
+    if is_code(text) or is_object(text):
+        return text
+    if text.lower() not in OPTIMIZERS:
+        others = "Any other is given as FILE.py:FUNCTION, or as in keras.optimizers:Lion."
+        raise StreamtrainError(f"--optimizer: {unknown('value', text.lower(), OPTIMIZERS)} {others}")
+    return text.lower()
 
 
 @dataclass(frozen=True)
@@ -77,13 +89,13 @@ class Settings(Options):
         help="leave out the idle steps at the start of each episode")
     quick: bool = option(False, _DATA,
         help="test the set-up in seconds, with a few episodes and a few updates")
-    select: tuple[str, ...] = option((), _DATA, "KEY", commands={"fit", "inspect"},
+    select: tuple[str, ...] = option((), _DATA, "KEY", commands={"fit", "inspect", "evaluate"},
         help="use only these episodes, given by key or number")
     exclude: tuple[str, ...] = option((), _DATA, "KEY", commands={"fit", "inspect"},
         help="leave out these episodes, given by key or number")
     successes_only: bool = option(False, _DATA, commands={"fit", "inspect"},
         help="leave out the episodes that the data marks as failed")
-    max_episodes: int | None = option(None, _DATA, "N", least=1,
+    max_episodes: int | None = option(None, _DATA, "N", least=1, commands={"fit", "evaluate"},
         help="use only N episodes, chosen at random by --split-seed")
     val_fraction: float | None = option(None, _DATA, "X", least=0, below=1,
         help="fraction of the episodes to use for validation (default: the dataset's own split, or 0.1)")
@@ -158,6 +170,8 @@ class Settings(Options):
         help="amplify each pixel's difference from its frame's mean colour, so that small objects stand out")
     pooling: str = option("flatten", _IMAGES, choices=("flatten", "keypoints"), role=NETWORK,
         help="how the default image encoder ends: in a dense layer on its whole map, or a spatial softmax")
+    batch_norm: bool = option(False, _IMAGES, role=NETWORK,
+        help="add batch normalisation after the convolutions of the default image encoder")
     encoder: str | None = option(None, _IMAGES, "PRESET|FILE.keras",
         role=NETWORK, commands=TRAINING | {"embed"},
         help="a pretrained backbone for colour images: a keras-hub preset or a Keras file")
@@ -216,7 +230,7 @@ class Settings(Options):
         help="episodes or windows in a batch (default: 16; 4 with images)")
     window: int | None = option(None, _TRAINING, "N", least=0, commands=TRAINING | {"evaluate"},
         help="cut episodes into windows of N steps; 0 for whole episodes "
-        "(default: 0; 32 if whole episodes of images are too large and --batch-size is not given)")
+        "(default: 0; 32 if whole episodes of images are too large)")
     stride: int | None = option(None, _TRAINING, "N", least=1,
         help="steps between the starts of windows (default: the window length)")
     pad: bool = option(True, _TRAINING,
@@ -227,9 +241,11 @@ class Settings(Options):
         help="batch episodes of similar length together, for less padding")
     precision: str = option("float32", _TRAINING, choices=("float32", "bfloat16"),
         help="number type for training computations; weights and the twin stay float32")
-    optimizer: str = option("adam", _TRAINING, choices=OPTIMIZERS,
+    optimizer: str = option("adam", _TRAINING, "|".join((*OPTIMIZERS, "FILE.py:FUNCTION")), parse=_optimizer,
         role=NETWORK, inherited=False, commands=TRAINING,
-        help="the optimiser; sgd uses a momentum of 0.9")
+        help="the optimiser, or a function that returns a Keras one; sgd uses a momentum of 0.9")
+    optimizer_options: dict[str, str] = option({}, _TRAINING, "KEY=VALUE", commands=TRAINING,
+        help="arguments of the Keras optimiser, as momentum=0.8, epsilon=1e-5 or betas=0.9,0.95")
     learning_rate: float = option(1e-3, _TRAINING, "X", above=0, commands=TRAINING,
         help="the peak learning rate, which --warmup and --schedule scale")
     schedule: str = option("constant", _TRAINING, choices=("constant", "cosine", "linear"), commands=TRAINING,
@@ -242,13 +258,20 @@ class Settings(Options):
         help="clip gradients to this global norm; 0 for no clipping")
     ema: float | None = option(None, _TRAINING, "DECAY", above=0, below=1,
         help="evaluate and save a moving average of the weights with this decay, such as 0.999")
+    loss: tuple[str, ...] = option((), _TRAINING, "[NAME=]FILE.py:FUNCTION",
+        help="your own loss for the output NAME, as a function of (y_true, y_pred) or a Keras name")
+    metrics: tuple[str, ...] = option((), _TRAINING, "[NAME=]FILE.py:FUNCTION",
+        help="further metrics for the output NAME, each given as for --loss")
+    use_compiled: bool = option(False, _TRAINING,
+        help="train with the loss, metrics and optimiser that your --model was compiled with")
     loss_weights: dict[str, float] = option({}, _TRAINING, "NAME=X", least=0,
         help="weight of each output in the loss (default: 1)")
     seed: int = option(0, _TRAINING, "N", least=0, below=2**32, commands=TRAINING | {"demo"},
         help="random seed for the validation split, batch order, augmentation and initial weights")
 
     env: tuple[str, ...] = option((), ENVIRONMENTS, "ID", commands=ACTING,
-        help="the environments to act in, each a Gymnasium id or FILE.py:FUNCTION")
+        help="the environments to act in, each a Gymnasium id or FILE.py:FUNCTION; or data, for the one "
+        "that robomimic files name")
     env_options: dict[str, Any] = option({}, ENVIRONMENTS, "KEY=VALUE", commands=ACTING,
         help="keyword arguments for creating each environment")
     observations: dict[str, str] = option({}, ENVIRONMENTS, "INPUT=FIELDS", commands=ACTING,
@@ -271,6 +294,8 @@ class Settings(Options):
         help="number of episodes to run at once, as one batch for the policy")
     videos: int = option(0, ENVIRONMENTS, "N", least=0, role=FREE, commands=ACTING - {"collect"},
         help="record a video of the first N rollout episodes")
+    combine_videos: bool = option(False, ENVIRONMENTS, role=FREE, commands=ACTING - {"collect"},
+        help="put an environment's --videos in one file, one episode after another")
     frame_skip: int = option(1, ENVIRONMENTS, "N", least=1, role=FREE, commands=ACTING - {"collect"},
         help="put only every N-th step in the videos")
 
@@ -282,6 +307,8 @@ class Settings(Options):
         help="run rollouts at these updates instead of each fifth of the run, and at its start and end")
     rollout_seed: int = option(500_000, ROLLOUTS, "N", least=0, below=2**31, commands=TRAINING,
         help="seed of the first episode of the rollouts during training")
+    save_rollouts: bool = option(False, ROLLOUTS, role=FREE, commands=TRAINING,
+        help="save the episodes of those rollouts under RUN/rollouts, as files that fit reads")
 
     workers: int | None = option(None, _RESOURCES, "N", least=0, role=FREE, commands=POOLED | {"demo"},
         help="number of loader or simulator processes; 0 uses the main process (default: depends on cores)")
@@ -305,6 +332,8 @@ class Settings(Options):
         "(default: used where it helps)")
     cache_dir: str | None = option(None, _RESOURCES, "DIR", role=FREE,
         help="keep the cache of decoded episodes in this folder instead of in RAM")
+    trace_loaders: bool = option(False, _RESOURCES, role=FREE, commands=TRAINING,
+        help="list in RUN/loaders.csv each episode that is loaded, with its process, time and queue depth")
     load_timeout: float | None = option(None, _RESOURCES, "TIME", parse=parse_seconds, above=0,
         role=FREE, commands=POOLED,
         help="give up on an episode whose loading or simulator step takes longer than this")
@@ -362,12 +391,18 @@ def in_group(group: str) -> list[str]:
 def recipe_settings() -> list[str]:
     """The model, sampling and training settings. Giving one makes `plain` the default recipe."""
     names = (name for group in (_MODEL, _COLUMNS, _IMAGES, _OUTPUTS, _TRAINING) for name in in_group(group))
-    return [name for name in names if name not in ("seed", "max_time")]
+    return [name for name in names if name not in ("seed", "max_time", "metrics")]
+
+
+def overruled_by_quick(given: Mapping[str, Any]) -> list[str]:
+    """The given settings that `quick` replaces."""
+    return [
+        name for name in (*_QUICK, *_QUICK_UNSET, "effort", "max_episodes") if given.get(name) is not None
+    ]
 
 
 def quick_settings(settings: Settings) -> Settings:
     """Shorten the run to a few seconds if `quick` is set, whatever length was given."""
     if not settings.quick:
         return settings
-    unset = dict.fromkeys(("updates", "steps", "rollout_every"))
-    return Settings.from_values(settings.to_values() | unset | _QUICK)
+    return Settings.from_values(settings.to_values() | dict.fromkeys(_QUICK_UNSET) | _QUICK)

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from streamtrain.errors import StreamtrainError
+from streamtrain.storage.faults import retried
+from streamtrain.storage.ownership import check_owned
 
 _TEMPORARY_PREFIX = ".draft-"
 
@@ -21,6 +23,7 @@ _TEMPORARY_PREFIX = ".draft-"
 def writing(path: Path) -> Iterator[None]:
     """Turn an OSError while writing `path` into an error message for the user."""
     try:
+        check_owned(path)
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
@@ -137,11 +140,13 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+@retried
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as temporary:
         temporary.write_text(text, "utf-8", "surrogateescape", newline="")
 
 
+@retried
 def write_arrays(path: Path, arrays: Mapping[str, Any], durable: bool = True) -> None:
     """Write an npz file. `np.savez` rejects a field called `file`, and NumPy 2.0 leaves failed files open."""
     with atomic_file(path, durable) as temporary, zipfile.ZipFile(temporary, "w") as archive:

@@ -1,6 +1,7 @@
 """A least-recently-used cache with a limit on the total weight of its entries."""
 
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ class Lru:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.clear()
+        _caches.add(self)
 
     def clear(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
@@ -38,3 +40,14 @@ class Lru:
             while self._weight > self.capacity:
                 self._weight -= self._entries.popitem(last=False)[1][1]
         return value
+
+
+_caches: weakref.WeakSet[Lru] = weakref.WeakSet()
+
+
+def clear_all() -> None:
+    """Empty every cache of this process, which closes the files that they keep open."""
+    for cache in list(_caches):
+        with cache._lock:
+            cache._entries.clear()
+            cache._weight = 0

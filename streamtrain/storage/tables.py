@@ -11,7 +11,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from streamtrain.storage.atomic import write_text, writing
+from streamtrain.storage.atomic import flush, write_text, writing
+from streamtrain.storage.faults import retried
 
 _FORMULA = re.compile(r"'*(\s*[-+=@]|[\t\r])")  # with apostrophes, so that adding one can be undone
 _NUMBER = re.compile(r"-(inf|[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?)")
@@ -35,6 +36,7 @@ def _is_formula(cell: Any) -> bool:
     return isinstance(cell, str) and bool(_FORMULA.match(cell)) and not _NUMBER.fullmatch(cell)
 
 
+@retried
 def read_csv(path: Path) -> list[dict[str, str]]:
     """Read the complete rows of a CSV file. A missing file has no rows."""
     if not path.exists():
@@ -58,11 +60,19 @@ class Table:
     def __init__(self, path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]] = ()) -> None:
         self.path = path
         self.columns = list(columns)
-        write_text(path, csv_text(self.columns, rows))
+        write_text(path, text := csv_text(self.columns, rows))
+        self._size = len(text.encode(errors="surrogateescape"))
 
+    @retried
     def append(self, row: Mapping[str, Any]) -> None:
-        with (
-            writing(self.path),
-            self.path.open("a", encoding="utf-8", errors="surrogateescape", newline="") as file,
-        ):
-            file.write(csv_text(self.columns, [row], header=False))
+        line = csv_text(self.columns, [row], header=False).encode(errors="surrogateescape")
+        with writing(self.path), self.path.open("ab") as file:
+            if file.tell() > self._size:  # by a failed attempt
+                file.truncate(self._size)
+            file.write(line)
+        self._size += len(line)
+
+    @retried
+    def flush(self) -> None:
+        with writing(self.path):
+            flush(self.path)

@@ -67,6 +67,17 @@ def blank_batch(spec: Spec) -> Batch:
     return Batch(arrays, [Segment("", 0, 1, lead=1)], [1])
 
 
+def excerpt(batch: Batch, rows: int, steps: int) -> Batch:
+    """A copy of the start of a batch, in which every real step has a loss."""
+    parts = {name: np.ascontiguousarray(array[:rows, :steps]) for name, array in batch.items()}
+    arrays = {
+        name: aligned_copy(it.reshape(-1).view(np.uint8)).view(it.dtype).reshape(it.shape)
+        for name, it in parts.items()
+    }
+    segments = [it._replace(lead=0) for it in batch._segments[:rows]]
+    return Batch(arrays, segments, batch.mask[:rows, :steps].sum(axis=1).tolist())
+
+
 def batch_bytes(spec: Spec, rows: int, steps: int) -> int:
     return max(_ALIGNMENT, sum(_aligned(rows * steps * field.step_bytes) for field in spec.values()))
 

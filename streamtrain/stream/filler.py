@@ -10,6 +10,7 @@ from streamtrain.data.limits import check_size
 from streamtrain.data.reader import Reader
 from streamtrain.data.seeding import episode_generator
 from streamtrain.errors import StreamtrainError
+from streamtrain.storage.faults import retried
 from streamtrain.stream.batch import batch_bytes, field_views
 from streamtrain.stream.cache.episodes import Cache
 from streamtrain.stream.cache.open_episodes import OpenEpisodes
@@ -66,15 +67,17 @@ class BatchFiller:
         self._current_key = ""
 
     def __call__(self, request: BatchRequest) -> BatchShape:
-        self._open_episodes.begin_batch()
         try:
-            return (
-                self._fill_episodes(request)
-                if self._steps is None
-                else self._fill_windows(request, self._steps)
-            )
+            return self._fill(request)
         except Exception as error:
             raise as_episode_error(self._reader.loader, self._current_key, error) from error
+
+    @retried
+    def _fill(self, request: BatchRequest) -> BatchShape:
+        self._open_episodes.begin_batch()
+        return (
+            self._fill_episodes(request) if self._steps is None else self._fill_windows(request, self._steps)
+        )
 
     def _fill_episodes(self, request: BatchRequest) -> BatchShape:
         episodes = [self._open(segment.key, request.epoch) for segment in request.segments]

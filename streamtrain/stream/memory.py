@@ -10,6 +10,7 @@ from streamtrain.stream.platform import cgroup_folders, use_linux_calls
 
 # The limit file, the usage file, and the prefix of the keys in memory.stat: for cgroup v2, then v1.
 _CGROUP_FILES = (
+    ("memory.high", "memory.current", ""),  # above it, the kernel slows the processes to a crawl
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )

@@ -9,7 +9,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -49,10 +49,25 @@ def pack(value: object) -> tuple[bytes, list[Slot]]:
             except Exception:  # load() ran here to find the fields, and may have left a file open
                 return _dump(value, without_open_files=True)
     except Exception as error:
-        raise StreamtrainError(
-            f"the loader cannot be sent to the loader processes ({type(error).__name__}: {error}). "
-            "Keep paths in it and open files, connections or locks inside load(), or use workers=0."
-        ) from error
+        raise StreamtrainError(_refusal(value, error)) from error
+
+
+def _refusal(value: object, error: Exception) -> str:
+    pickler = _Pickler(io.BytesIO(), without_open_files=True)
+    with suppress(Exception):
+        pickler.dump(value)
+    start = f"the loader cannot be sent to the loader processes ({type(error).__name__}: {error})"
+    for loader in reversed(pickler.loaders):  # a wrapper comes before the loader that it holds
+        for name, held in picklable_attributes(loader, _can_pickle).items():
+            if not _can_pickle(held):
+                return (
+                    f"{start}, because of {type(loader).__name__}.{name}, a {type(held).__name__}. "
+                    "Let each process make its own, or use workers=0:\n\n"
+                    f"    def __init__(self, ...):\n        self.{name} = None\n\n"
+                    f"    def load(self, key):\n        if self.{name} is None:\n"
+                    f"            self.{name} = ...  # open or create it here"
+                )
+    return f"{start}. Keep paths in it and open files, connections or locks inside load(), or use workers=0."
 
 
 def _dump(value: object, without_open_files: bool) -> tuple[bytes, list[Slot]]:
@@ -92,6 +107,7 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file)
         self._without_open_files = without_open_files
         self.slots: list[Slot] = []
+        self.loaders: list[EpisodeLoader] = []
 
     def persistent_id(self, value: object) -> int | None:
         if type(value) is not Slot:
@@ -109,6 +125,7 @@ class _Pickler(cloudpickle.Pickler):
             return _with_cache, (cached.__wrapped__, cached.cache_parameters())
         if self._without_open_files and issubclass(type(value), EpisodeLoader):
             loader: Any = value
+            self.loaders.append(loader)
             return object.__new__, (type(value),), picklable_attributes(loader, _can_pickle)
         name = _tensorflow_module(value)
         reduced: Any = (_Placeholder, (name,)) if name else super().reducer_override(value)

@@ -10,6 +10,7 @@ crashing or hangs becomes an `EpisodeError`.
 import itertools
 import queue
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,14 +22,19 @@ from typing import Any, NamedTuple, Self, TypeVar
 import psutil
 
 from streamtrain.errors import EpisodeError, StreamtrainError, warn
+from streamtrain.storage.faults import allow_open_files, check_open_files
 from streamtrain.stream import pickling
 from streamtrain.stream.platform import usable_cores
 from streamtrain.stream.process import LoaderProcess
+from streamtrain.stream.trace import LoaderTrace
+from streamtrain.stream.worker import Load, tracing
 
 _MAX_STARTUP_CRASHES = 20  # in one call, before it reaches an episode
 _POLL_SECONDS = 0.25
 _SLOW_SECONDS = 20.0  # on one episode, before a warning
 _CHECK_SECONDS = 0.1
+_LONGEST_POLL_SECONDS = 1.0  # a longer one shows that the job was suspended
+_OPEN_FILES, _OPEN_FILES_PER_WORKER = 1024, 32
 
 Result = TypeVar("Result")
 
@@ -58,7 +64,7 @@ class WorkerFunction:
         self.data, self.slots = pickling.pack(local) if pickled else (b"", [])
 
 
-_Call = tuple[WorkerFunction, object, Future[Any]]
+_Call = tuple[WorkerFunction, object, Future[Any], LoaderTrace | None]
 _CallQueue = queue.SimpleQueue[_Call | None]  # None stops a supervisor
 _Functions = weakref.WeakValueDictionary[int, WorkerFunction]
 
@@ -69,12 +75,17 @@ class Pool:
     Args:
         load_timeout: seconds after which a process that is still on one episode is killed, and the episode
             counts as unusable. Without it, a slow load only causes a warning.
+
+    Attributes:
+        trace: if set, it is told of every episode that a call reads.
     """
 
     def __init__(
         self, workers: int | None, load_timeout: float | None = None, role: PoolRole | None = None
     ) -> None:
         self.workers = workers = default_workers() if workers is None else workers
+        allow_open_files(_OPEN_FILES + _OPEN_FILES_PER_WORKER * workers)
+        self.trace: LoaderTrace | None = None
         self._checks: list[Callable[[], None]] = []
         self._cpu_seconds: dict[int, float] = {}
         self._calls: _CallQueue = queue.SimpleQueue()
@@ -114,12 +125,15 @@ class Pool:
             raise StreamtrainError("the stream is closed")
         future: Future[Any] = Future()
         if self.workers:
-            self._calls.put((function, argument, future))
+            self._calls.put((function, argument, future, self.trace))
             return future
-        try:
-            future.set_result(function.local(argument))
-        except Exception as error:
-            future.set_exception(error)
+        with tracing(self.trace is not None) as loads:
+            try:
+                future.set_result(function.local(argument))
+            except Exception as error:
+                future.set_exception(error)
+        if self.trace:
+            self.trace.note_finished(future, loads)
         return future
 
     def result(self, future: "Future[Result]") -> Result:
@@ -127,6 +141,8 @@ class Pool:
         while True:
             self.check()
             if future.done() or wait([future], _CHECK_SECONDS).done:
+                if self.trace:
+                    self.trace.note_taken(future)
                 return future.result()
 
     def check(self) -> None:
@@ -180,31 +196,34 @@ class _Supervisor(threading.Thread):
         """Run one call. This is a method so that an idle thread keeps no `WorkerFunction` alive."""
         if call is None:
             return False
-        function, argument, future = call
+        function, argument, future, trace = call
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(self._call_with_retries(function, argument))
+                succeeded, value, loads = self._call_with_retries(function, argument, trace is not None)
             except Exception as error:
-                future.set_exception(error)
+                succeeded, value, loads = False, error, []
+            if trace:
+                trace.note_finished(future, loads)
+            (future.set_result if succeeded else future.set_exception)(value)
         return True
 
-    def _call_with_retries(self, function: WorkerFunction, argument: object) -> Any:
+    def _call_with_retries(
+        self, function: WorkerFunction, argument: object, traced: bool
+    ) -> tuple[bool, Any, list[Load]]:
         crashes: Counter[str | None] = Counter()
         while not self.stopping:
             process = self.process = self.process or LoaderProcess()
             try:
-                self._send(process, function, argument)
+                self._register(process, function)
+                process.connection.send(("call", function.number, argument, traced))
                 self._wait(process)
-                succeeded, value = process.connection.recv()
-            except (EOFError, OSError):
+                return process.connection.recv()
+            except (EOFError, OSError) as error:
                 self._handle_crash(process, crashes)
-                continue
-            if succeeded:
-                return value
-            raise value
+                check_open_files(error)
         raise StreamtrainError("the stream is closed")
 
-    def _send(self, process: LoaderProcess, function: WorkerFunction, argument: object) -> None:
+    def _register(self, process: LoaderProcess, function: WorkerFunction) -> None:
         for number in [number for number in process.functions if number not in self._functions]:
             process.connection.send(("drop", number))
             process.functions.remove(number)
@@ -213,14 +232,17 @@ class _Supervisor(threading.Thread):
             for slot in function.slots:
                 send_handle(process.connection, slot.descriptor, process.pid)
             process.functions.add(function.number)
-        process.connection.send(("call", function.number, argument))
 
     def _wait(self, process: LoaderProcess) -> None:
-        reported = None
+        reported, polled, suspensions = None, time.monotonic(), list[tuple[float, float]]()
         while not process.connection.poll(_POLL_SECONDS):
             if self.stopping or process.has_ended:  # its own child may keep the socket open
                 raise EOFError
             key, seconds = process.activity.read()
+            if (now := time.monotonic()) - polled > _LONGEST_POLL_SECONDS:
+                suspensions.append((polled, now))
+            polled, began = now, now - seconds
+            seconds -= sum(max(0, end - max(start, began)) for start, end in suspensions)
             if key is not None and self._load_timeout and seconds > self._load_timeout:
                 process.end()
                 self.process = None

@@ -2,30 +2,32 @@
 
 ("register", number, data, count)   keep a pickled function; `count` slot descriptors follow
 ("drop", number)                    forget that function
-("call", number, argument)          call it, and reply (True, result) or (False, exception)
+("call", number, argument, traced)  call it, and reply (True, result, loads) or (False, exception, loads)
 """
 
 import contextlib
 import fcntl
 import os
-import resource
 import signal
 import struct
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamtrain.errors import StreamtrainError
+from streamtrain.storage.faults import allow_open_files, naming_the_open_files_limit
 from streamtrain.stream import pickling
 from streamtrain.stream.platform import use_linux_calls
 from streamtrain.stream.slots import Slot
 
 _PARENT_CHECK_SECONDS = 0.5
+_OPEN_FILES = 10_240  # a batch may hold one for each episode
 
 
 class Activity:
@@ -50,13 +52,36 @@ class Activity:
         return (text.decode(errors="surrogateescape"), time.monotonic() - since) if since else (None, 0.0)
 
 
+class Load(NamedTuple):
+    process: int
+    key: str
+    time: float  # since 1970
+    seconds: float
+
+
 _activity: Activity | None = None
+_announced: list[tuple[str, float]] | None = None  # during a traced call
 
 
 def announce(key: str) -> None:
     """Tell the parent which episode is being read, so that it can name the cause of a crash or a hang."""
     if _activity is not None:
         _activity.write(key)
+    if _announced is not None and (not _announced or _announced[-1][0] != key):
+        _announced.append((key, time.time()))
+
+
+@contextlib.contextmanager
+def tracing(enabled: bool) -> Iterator[list[Load]]:
+    """Yield a list, which after the block holds the episodes that were announced in it."""
+    global _announced
+    loads: list[Load] = []
+    _announced = [] if enabled else None
+    try:
+        yield loads
+    finally:
+        marks, _announced = [*(_announced or ()), ("", time.time())], None
+        loads += (Load(os.getpid(), key, began, end - began) for (key, began), (_, end) in pairwise(marks))
 
 
 class _TensorFlowImportBlocker:
@@ -72,9 +97,7 @@ def main(socket: int, page: int, parent_pipe: int, parent: int) -> None:
     # A job scheduler signals every process, but the parent needs its loaders until it has saved the run.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    with contextlib.suppress(ValueError, OSError):  # a batch may hold one open file per episode
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    allow_open_files(_OPEN_FILES)
     sys.meta_path.insert(0, _TensorFlowImportBlocker)
     for descriptor in (socket, page, parent_pipe):
         os.set_inheritable(descriptor, False)
@@ -96,16 +119,17 @@ def _serve(connection: Connection, activity: Activity) -> None:
         else:
             reply: tuple[bool, Any]
             try:
-                if number not in functions:
-                    functions[number] = _unpickle(*packed[number])
-                    del packed[number]
-                reply = True, functions[number](rest[0])
+                with tracing(rest[1]) as loads, naming_the_open_files_limit():
+                    if number not in functions:
+                        functions[number] = _unpickle(*packed[number])
+                        del packed[number]
+                    reply = True, functions[number](rest[0])
             except StreamtrainError as error:
                 reply = False, error
             except Exception:
                 reply = False, RuntimeError(f"a loader process failed:\n{traceback.format_exc()}")
             activity.write(None)
-            connection.send(reply)
+            connection.send((*reply, loads))
 
 
 def _unpickle(data: bytes, slots: list[Slot]) -> Any:

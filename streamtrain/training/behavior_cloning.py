@@ -15,6 +15,8 @@ from streamtrain.models.heads.base import Head, heads_of, step_means
 from streamtrain.models.layers.core import fold, unfold
 from streamtrain.runtime.signature import Signature
 from streamtrain.training.objective import TARGET, Objective, Term
+from streamtrain.training.own_parts import OwnParts
+from streamtrain.training.own_terms import is_direct
 
 
 class BehaviorCloningLoss(Objective):
@@ -27,7 +29,10 @@ class BehaviorCloningLoss(Objective):
         loss_weights: Mapping[str, float],
         sources: Sequence[str] = (),
         fixed_shape: tuple[int, int] | None = None,
+        own: OwnParts | None = None,
     ) -> None:
+        self._own = own = own or OwnParts()
+        self._metrics = {column: it for metrics in own.metrics.values() for column, it in metrics.items()}
         self.fixed_shape = fixed_shape
         self._model = model
         self._signature = signature
@@ -36,7 +41,8 @@ class BehaviorCloningLoss(Objective):
         self.weights = {}
         for name, head in self._heads.items():
             self.weights |= {f"{name}_loss": loss_weights.get(name, 1.0), f"{name}_{head.metric_name}": 0.0}
-        self._reported = ["loss", *self.weights, *(f"loss/{label}" for label in sources)]
+        self._reported = ["loss", *self.weights, *self._metrics, *(f"loss/{label}" for label in sources)]
+        self.weights |= {column + part: 0.0 for column, it in self._metrics.items() for part in it.parts}
         self.weights |= {f"{name}_loss/{label}": 0.0 for name in self._heads for label in sources}
 
     @property
@@ -44,7 +50,10 @@ class BehaviorCloningLoss(Objective):
         return self._reported
 
     def means(self, totals: np.ndarray) -> dict[str, float]:
-        means = super().means(totals)
+        means, places = super().means(totals), {name: place for place, name in enumerate(self.weights)}
+        for column, metric in self._metrics.items():
+            if (own_totals := totals[:, [places[column + part] for part in metric.parts]])[1].any():
+                means[column] = metric.result(own_totals)
         for label in self._sources:
             own = {name: means[key] for name in self._heads if (key := f"{name}_loss/{label}") in means}
             if own:
@@ -65,19 +74,29 @@ class BehaviorCloningLoss(Objective):
             present = (
                 _present(tf.gather_nd(batch[reach_key(name)], places), label) if head.port.chunk else None
             )
-            losses = head.loss(tf.gather_nd(outputs[name], places), label, present, training)
+            raw = tf.gather_nd(outputs[name], places)
+            if own_loss := self._own.losses.get(name):
+                losses = own_loss.terms(label, raw, present, rows, training)[0].values
+            else:
+                losses = head.loss(raw, label, present, training)
             terms[f"{name}_loss"] = Term(losses, rows, counted)
             for number, source in enumerate(self._sources):
                 own = tf.gather_nd(batch[SOURCE_FIELD], places) == number
                 terms[f"{name}_loss/{source}"] = (
                     Term(losses[own], rows[own]) if counted is None else Term(losses, rows, counted & own)
                 )
+            metrics = self._own.metrics.get(name, {})
             if training and not head.metric_in_training:
-                terms[f"{name}_{head.metric_name}"] = Term(losses[:0], rows[:0])
+                columns = [column + part for column, it in metrics.items() for part in it.parts]
+                terms |= dict.fromkeys([f"{name}_{head.metric_name}", *columns], Term(losses[:0], rows[:0]))
                 continue
             chosen = _chosen(head, outputs[name], places, counted)
             metric = step_means(head.metric(tf.gather_nd(chosen, places), label), present)
             terms[f"{name}_{head.metric_name}"] = Term(metric, rows, counted)
+            for column, own_metric in metrics.items():
+                predicted = tf.stop_gradient(raw if is_direct(head.port) else tf.gather_nd(chosen, places))
+                found = own_metric.terms(label, predicted, present, rows, training)
+                terms |= {column + part: it for part, it in zip(own_metric.parts, found, strict=True)}
             predictions[name] = chosen[:, :, 0] if head.port.chunk else chosen
         return terms, predictions
 

@@ -2,8 +2,8 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import keras
@@ -38,6 +38,7 @@ from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.signature import Arrays, Signature
 from streamtrain.settings.definitions import Settings
+from streamtrain.training.own_parts import OwnParts, own_parts
 from streamtrain.training.state import load_weights
 
 ModelSource: TypeAlias = keras.Model | Callable[..., keras.Model]
@@ -59,6 +60,14 @@ class BuiltModel:
     own_twin: keras.Model | None
     deployed: tuple[keras.Model, Signature]  # with the encoder attached, if it trains on embeddings
     sample: Arrays | None  # real inputs to check a twin on
+    own: OwnParts = field(default_factory=OwnParts)
+
+    def with_own_parts(
+        self, settings: Settings, objects: Mapping[str, Any], given: Collection[str] | None
+    ) -> tuple[Settings, "BuiltModel"]:
+        """The settings and a copy, after `own_parts`."""
+        settings, own = own_parts(settings, objects, self.model, self.signature, given)
+        return settings, replace(self, own=own)
 
     def twin(self, untrained: bool = False, player: Callable[[Twin], Player] = player_of) -> Twin:
         return derive_twin(*self.deployed, self.sample, self.own_twin, untrained, player)
@@ -119,7 +128,7 @@ def with_fields_of(model: Any, spec: Spec, settings: Settings) -> Settings:
     if not isinstance(model, keras.Model):
         return settings
     inputs, outputs = (
-        tuple(field for name in names if (field := matching(name, spec)))
+        tuple(found for name in names if (found := matching(name, spec)))
         for names in (declared_inputs(model), declared_outputs(model))
     )
     return replace(settings, inputs=settings.inputs or inputs, outputs=settings.outputs or outputs)
@@ -178,7 +187,7 @@ def _with_meaning(signature: Signature, plan: Plan) -> Signature:
     reader = plan.train.reader
     metadata = metadata_of(reader.loader)
     spec = described(reader.source_spec, metadata)
-    spec = {GOAL_PREFIX + name: field for name, field in spec.items()} | spec
+    spec = {GOAL_PREFIX + name: it for name, it in spec.items()} | spec
     labels = {it.name: joined_spec([Selection(it.field, it.part)], spec) for it in reader.outputs}
     named = Signature(
         tuple(replace(it, names=spec[it.name].names, units=spec[it.name].units) for it in signature.inputs),
@@ -212,7 +221,8 @@ def checked_signature(
             raise StreamtrainError(
                 f"--{name} works through a Blueprint's vectors and pictures, which this model does not use"
             )
-    _warn_about(model)
+    if layers_of(model, keras.layers.Lambda):
+        warn("a Lambda layer puts Python code in the model files, so loading them will need safe_mode=False")
     return signature
 
 
@@ -259,13 +269,3 @@ def make_model(source: ModelSource, task: Task, settings: Settings) -> tuple[ker
     blueprint = Blueprint(task, settings)
     model = build_network(blueprint) if source is build_network else _call(source, blueprint)
     return model, {tensor.name: name for name, tensor in blueprint.inputs.items()}
-
-
-def _warn_about(model: keras.Model) -> None:
-    if model.compiled:
-        warn(
-            "the model's compile() settings are not used: set the heads with outputs, "
-            "and the optimizer by name"
-        )
-    if layers_of(model, keras.layers.Lambda):
-        warn("a Lambda layer puts Python code in the model files, so loading them will need safe_mode=False")

@@ -1,5 +1,6 @@
 """Evaluates a model on recorded episodes: each head's loss and metric, per episode and in total."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import islice
@@ -13,6 +14,7 @@ from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.twin.policy import TwinPolicy
 from streamtrain.runs import plots
+from streamtrain.runs.display import Display, Report
 from streamtrain.settings.definitions import Settings
 from streamtrain.storage.atomic import write_text
 from streamtrain.storage.tables import csv_text
@@ -43,26 +45,30 @@ class Evaluation:
         plots.save(plots.predictions_figure(judgement.traces or self.traces), folder / "predictions.png")
 
 
-def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluation | None:
+def evaluate(measure: MeasureStep, feed: Feed, report: Report, trace: bool = False) -> Evaluation | None:
     """Evaluate one pass over an unshuffled feed, or return None if all of its episodes were skipped."""
     totals: dict[str, Any] = defaultdict(float)
     steps: dict[str, int] = defaultdict(int)
     segments: dict[str, dict[str, list[np.ndarray]]] = {}
-    for _, batch in feed.batches(0, feed.sampler.batches_per_epoch):
+    for index, batch in feed.batches(0, count := feed.sampler.batches_per_epoch):
+        report(index + 1, count)
         if batch is None:
             continue
-        sums, predictions = measure(batch)
-        for row, (key, targets) in enumerate(zip(batch.episode_keys, batch.loss_mask, strict=True)):
+        (sums, predictions), mask = measure(batch), batch.loss_mask
+        for row, (key, size) in enumerate(zip(batch.episode_keys, mask.sum(axis=1).tolist(), strict=True)):
+            room = plots.PLOTTED_STEPS - steps[key]
             totals[key] += sums[row]
-            steps[key] += int(targets.sum())
-            if trace and key in islice(totals, plots.PLOTTED_EPISODES):
+            steps[key] += size
+            if trace and room > 0 and key in islice(totals, plots.PLOTTED_EPISODES):
+                shown = np.flatnonzero(mask[row])[:room]
                 for name, predicted in predictions.items():
-                    labels = batch[label_key(name)][row]
+                    labels = batch[label_key(name)][row, shown]
                     if reach_key(name) in batch:  # plot only the first step of a chunk
                         labels = labels[:, 0]
-                    pair = np.stack([predicted[row].numpy(), labels]).astype(np.float64)
-                    pair[1, ~batch[valid_key(name)][row]] = np.nan
-                    pair = pair.reshape(2, len(targets), -1)[:, targets, : plots.PLOTTED_COLUMNS]
+                    pair = np.stack([np.asarray(predicted)[row, shown], labels])
+                    pair = pair.reshape(2, len(shown), math.prod(labels.shape[1:]))
+                    pair = pair[:, :, : plots.PLOTTED_COLUMNS].astype(np.float64)
+                    pair[1, ~batch[valid_key(name)][row, shown]] = np.nan
                     segments.setdefault(name, {}).setdefault(key, []).append(pair)
     if not totals:
         return None
@@ -75,8 +81,9 @@ def evaluate(measure: MeasureStep, feed: Feed, trace: bool = False) -> Evaluatio
     )
 
 
-def evaluate_fully(measure: MeasureStep, feed: Feed) -> Evaluation:
-    evaluation = evaluate(measure, feed, trace=True)
+def evaluate_fully(measure: MeasureStep, feed: Feed, display: Display) -> Evaluation:
+    with display.reporting("evaluating batch") as report:
+        evaluation = evaluate(measure, feed, report, trace=True)
     if evaluation is None:
         raise StreamtrainError("there is no usable episode to evaluate")
     return evaluation

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from streamtrain.data.fields import Spec
 from streamtrain.models.twin.policy import TwinPolicy
+from streamtrain.runs.display import Display, Report
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
 from streamtrain.runs.record import RunRecord
@@ -17,6 +18,7 @@ from streamtrain.stream.batch import Batch
 from streamtrain.training.distributed.group import WorkerGroup
 from streamtrain.training.logs.monitor import Monitor
 from streamtrain.training.objective import Objective
+from streamtrain.training.optimization import OwnOptimizer
 from streamtrain.training.state import ArrayLists
 from streamtrain.training.step import MeasureStep
 
@@ -45,6 +47,7 @@ class TrainingJob(ABC):
     validates = False
     unread_seconds = 0.0
     epochs: int | None = None
+    own_optimizer: OwnOptimizer | None = None
     policy: Policy | None = None  # the policy that an online job acts with, which rollouts reuse
 
     def __init__(self, settings: Settings, group: WorkerGroup, strategy: tf.distribute.Strategy) -> None:
@@ -77,7 +80,7 @@ class TrainingJob(ABC):
     def note_update(self) -> None:  # noqa: B027  (optional)
         """Called after an update on the latest batch."""
 
-    def validate(self, measure: MeasureStep) -> dict[str, float]:
+    def validate(self, measure: MeasureStep, report: Report = lambda done, total: None) -> dict[str, float]:
         """The loss and the metrics on the validation episodes. Called only if `validates` is set."""
         return {}
 
@@ -104,5 +107,7 @@ class TrainingJob(ABC):
         """Called when a signal or an error stops the run."""
 
     @abstractmethod
-    def finish(self, run: RunFolder, measure: MeasureStep, policy: TwinPolicy | None) -> str:
+    def finish(
+        self, run: RunFolder, measure: MeasureStep, policy: TwinPolicy | None, display: Display
+    ) -> str:
         """Write the last files, and return a sentence that says what was trained on."""

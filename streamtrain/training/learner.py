@@ -26,7 +26,7 @@ class Learner:
         # Creating a variable waits for the chief's value, and would not notice that a worker has failed.
         job.group.all_gather()
         with job.strategy.scope():
-            self.optimizer = make_optimizer(settings, trained)
+            self.optimizer = make_optimizer(settings, trained, job.own_optimizer)
             self.step = TrainStep(
                 trained,
                 self.optimizer,

@@ -6,12 +6,13 @@ and resumed makes the same updates, history rows and callback calls as an uninte
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import keras
 
-from streamtrain.errors import StreamtrainError, listing
+from streamtrain.errors import StreamtrainError
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
@@ -19,6 +20,7 @@ from streamtrain.stream.batch import Batch
 from streamtrain.training import state
 from streamtrain.training.checkpointer import Checkpointer
 from streamtrain.training.distributed.worker_loop import LOAD, UPDATE, VALIDATE
+from streamtrain.training.divergence import WeightCheck, check_update, has_exploded
 from streamtrain.training.job import TrainingJob
 from streamtrain.training.learner import Learner
 from streamtrain.training.logs import history
@@ -48,13 +50,17 @@ class Loop:
         self._group = job.group
         self._learner = learner = Learner(job, model, start)
         self._optimizer, self._average, self.measure = learner.optimizer, learner.average, learner.measure
+        self._weight_check = WeightCheck(model, learner.measure, learner.average)
+        self._show: Callable[[float, Callable[[], str]], None] = lambda done, status: None
         self.checkpointer = Checkpointer(job, learner, run)
         self.progress = job.progress
         self._run = run
         self._start = start
         self._monitor = monitor
         self._display = display
-        self._loss = math.nan
+        self._loss = self._first_loss = math.nan
+        # If a run diverges again after its rate was lowered, that checkpoint is beyond help.
+        self.checkpoint_is_sound = not start or start.state["learning_rate"] <= job.settings.learning_rate
         self._logs: dict[str, float] = {}
         self._unread: list[tuple[Update, int, list[str]]] = []  # with each update's number and episodes
         self._read_at = -math.inf
@@ -82,6 +88,7 @@ class Loop:
             state.restore_generators(start.state["generators"])
             self._start = None
         with self._display.bar(1.0) as show:
+            self._show = show
             batches = self._job.batches(self._monitor)
             if self._evaluate_if_due():
                 self._save()
@@ -91,27 +98,30 @@ class Loop:
                 show(progress.done(self._settings), self._status)
                 if self._evaluate_if_due() or self.checkpointer.is_due():
                     self._save()
-        self._save()
-        self._end_training()
+            self._save()
+            self._end_training()
 
     def _evaluate_if_due(self) -> bool:
-        """Validate and run rollouts, if either is due. True if the current weights set a new best."""
+        """Run rollouts and validate, if either is due. True if the current weights set a new best."""
         best = self.progress.best
-        self._close_epoch_if_due()
         if self._rollouts and self._rollouts.are_due(self.progress, self._job.epochs):
             self._read_results()
             with self._saving_if_stopped():
                 self._roll_out(self._rollouts)
+        self._close_epoch_if_due()
         return self.progress.best is not best
 
     def _roll_out(self, rollouts: PeriodicRollouts) -> None:
+        self._weight_check(self.progress.update)
         with self._monitor.spending("rollouts"), self._average.applied():
-            rows = rollouts.run(self.progress)
+            rows = rollouts.run(self.progress, partial(self._report, "rollout"))
         self._history.write_rollouts(rows)
 
     def _save(self) -> None:
         self._read_results()
         with self._monitor.spending("checkpoints"):
+            loss = self._weight_check(self.progress.update)
+            self.checkpoint_is_sound = not has_exploded(loss, self._first_loss)
             self._run.record["seconds"] = self._monitor.seconds()
             self.checkpointer.save(self._history, self._callback_states)
 
@@ -153,6 +163,10 @@ class Loop:
             progress.skipping = False
             return
         factor = rate_factor(self._settings, progress.update, progress.done(self._settings))
+        if self._job.own_optimizer:
+            factor *= self._job.own_optimizer.rate_factor(progress.update)
+        if place == 0 or self._weight_check.batch is None:
+            self._weight_check.keep_part_of(batch)
         if self._group.size > 1:
             rate = self._learner.learning_rate if self._callbacks.callbacks else None
             self._group.broadcast([UPDATE, rate, factor])
@@ -173,15 +187,11 @@ class Loop:
         with self._monitor.spending("updates"), self._group.watching():
             losses = [result.loss for result, _, _ in unread]
         for loss, (result, number, keys) in zip(losses, unread, strict=True):
-            if not (math.isfinite(loss) and math.isfinite(result.gradient_norm)):
-                raise StreamtrainError(
-                    f"the loss is not finite at update {number} (loss {loss:g}, gradient "
-                    f"norm {result.gradient_norm:g}), on these episodes: {listing(dict.fromkeys(keys), 64)}. "
-                    "Check them and augment() for extreme values, or lower --learning-rate."
-                )
+            check_update(result, number, keys)
             progress.row_sums = history.added(progress.row_sums, result)
             progress.epoch_sums = history.added(progress.epoch_sums, result)
             self._loss = loss
+            self._first_loss = loss if math.isnan(self._first_loss) else self._first_loss
         self._read_at = time.monotonic()
 
     def _means(self, sums: list[float]) -> dict[str, float]:
@@ -205,11 +215,11 @@ class Loop:
             self._end_if_a_callback_stopped()
 
     def _end_training(self) -> None:
-        """Run the final validation and rollouts. They follow the last checkpoint, so a resume undoes them."""
-        if self.progress.place:
-            self._close_epoch(self._validate())
+        """Run the final rollouts and validation. They follow the last checkpoint, so a resume undoes them."""
         if self._rollouts and self.progress.tried_at != self.progress.update:
             self._roll_out(self._rollouts)
+        if self.progress.place:
+            self._close_epoch(self._validate())
         self._run.update(best=self.progress.best, seconds=self._monitor.seconds())
         if (
             self._settings.patience
@@ -221,14 +231,14 @@ class Loop:
                 f"{self._settings.patience_on}"
             )
         self._average.swap()  # the final model keeps the averaged weights
-        self._callbacks.on_train_end(self._logs)
+        self._callbacks.on_train_end(self._logs | self._history.latest_rollouts())
         self.checkpointer.note_milestones()
         self._run.update(milestones=self.progress.milestones)
 
     def _close_epoch(self, validation: dict[str, float]) -> None:
         progress = self.progress
         results = validation | self._job.results()
-        self._logs = logs = self._means(progress.epoch_sums) | results
+        self._logs = logs = self._means(progress.epoch_sums) | results | self._history.latest_rollouts()
         self._write_row(results)
         progress.note_result("loss", logs.get("val_loss"), self._settings)
         self._loss = logs.get("loss", math.nan)
@@ -249,9 +259,12 @@ class Loop:
         self._callbacks.on_test_begin()
         with self._monitor.spending("validation"), self._average.applied():
             self._group.broadcast([VALIDATE])
-            results = self._job.validate(self.measure)
+            results = self._job.validate(self.measure, partial(self._report, "validation batch"))
         self._callbacks.on_test_end(results)
         return {f"val_{name}": value for name, value in results.items()}
+
+    def _report(self, what: str, done: int, total: int) -> None:
+        self._show(self.progress.done(self._settings), lambda: f"{self._position()}  {what} {done}/{total}")
 
     def _position(self) -> str:
         return self._job.position() + ("" if math.isnan(self._loss) else f"  loss {self._loss:.4g}")

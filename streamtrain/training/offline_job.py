@@ -26,10 +26,12 @@ from streamtrain.planning.plan import Plan
 from streamtrain.planning.sources import own_loader_name
 from streamtrain.planning.splits import Split
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
+from streamtrain.runs.display import Display, Report
 from streamtrain.runs.folder import PROBLEMS, RunFolder
 from streamtrain.runs.progress import Progress
 from streamtrain.runs.record import RunRecord
 from streamtrain.storage.atomic import atomic_file, write_text
+from streamtrain.storage.faults import retried
 from streamtrain.stream.batch import Batch, blank_batch
 from streamtrain.stream.cache.episodes import Cache, make_cache
 from streamtrain.stream.cache.steps import StepTable, make_table
@@ -86,13 +88,21 @@ class OfflineJob(TrainingJob):
         self._reported_skips = {split.name: set(split.error_policy.skipped) for split in plan.splits}
         self.validates = bool(plan.validation.scan.keys)
         self._validation = self._worker_feed(plan.validation) if self.validates else None
-        compiles = built.is_default and self.strategy.num_replicas_in_sync == 1
+        own, replicas = built.own, self.strategy.num_replicas_in_sync
+        compiles = built.is_default and replicas == 1 and not (own.losses or own.metrics or own.optimizer)
+        if replicas > 1 and (whole := [name for name, it in own.losses.items() if not it.has_rows]):
+            warn(
+                f"the loss of {whole[0]} gives one number for a whole batch. Unless that is a mean over its "
+                "rows, the result depends on the number of devices."
+            )
+        self.own_optimizer = own.optimizer
         self.objective = BehaviorCloningLoss(
             built.model,
             built.signature,
             settings.loss_weights,
             plan.sources,
             plan.fixed_shape() if compiles else None,
+            own,
         )
         self.spec = plan.train.reader.spec
         self.chunk = plan.recurrent_chunk()
@@ -135,6 +145,7 @@ class OfflineJob(TrainingJob):
                 record[name] = embeddings.record[name]
         return record
 
+    @retried
     def begin(self, run: RunFolder) -> None:
         self._coverage.write(run)
         write_text(run / PROBLEMS, json.dumps(as_records(self._plan.problems), indent=2) + "\n")
@@ -151,9 +162,9 @@ class OfflineJob(TrainingJob):
         for entry in self._entries:
             self._coverage.add(entry, self.progress)
 
-    def validate(self, measure: MeasureStep) -> dict[str, float]:
+    def validate(self, measure: MeasureStep, report: Report = lambda done, total: None) -> dict[str, float]:
         assert self._validation is not None
-        own = evaluate(measure, self._validation)
+        own = evaluate(measure, self._validation, report)
         parts = self._gathered(own and own.sums.tolist(), self._plan.validation)
         return self.objective.means(np.sum(parts, axis=0)) if parts else {}
 
@@ -168,7 +179,9 @@ class OfflineJob(TrainingJob):
     def stopped(self, run: RunFolder) -> None:
         self._coverage.write(run)
 
-    def finish(self, run: RunFolder, measure: MeasureStep, policy: TwinPolicy | None) -> str:
+    def finish(
+        self, run: RunFolder, measure: MeasureStep, policy: TwinPolicy | None, display: Display
+    ) -> str:
         self._feed.release()
         account = self._coverage.summarize(self.progress)
         split = self._plan.validation if self.validates else self._plan.train
@@ -177,9 +190,11 @@ class OfflineJob(TrainingJob):
         # The chief evaluates every row itself, in batches no larger than one worker's, to stay in budget.
         sampler = split.sampler(replace(self.settings, batch_size=earlier.sampler.max_rows), shuffle=False)
         feed = self._feed_of(split, sampler, earlier.cache, earlier.table, training=False)
-        evaluation = evaluate_fully(measure, feed)
+        evaluation = evaluate_fully(measure, feed, display)
         feed.release()
-        judgement = guarded(partial(self._judge, policy, split), (SignalledError,)) if policy else NO_TWIN
+        with display.bar(1.0) as show:
+            show(0, lambda: "replaying episodes for the verdict")
+            judgement = guarded(partial(self._judge, policy, split), (SignalledError,)) if policy else NO_TWIN
         evaluation.write(run.path, split.name, judgement)
         self._coverage.write(run)
         return account

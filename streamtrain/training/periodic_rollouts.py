@@ -1,5 +1,6 @@
 """Rollouts during training: when they are due, and what is kept of them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ from streamtrain.envs.results import format_result, table_row
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.twin.policy import TwinPolicy
-from streamtrain.runs.display import Display
+from streamtrain.runs.display import Display, Report
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
 from streamtrain.runtime.policy import Policy
@@ -18,7 +19,7 @@ _DEFAULT_COUNT = 5
 
 
 class PeriodicRollouts:
-    """Tests the policy in each environment. Only the first picks checkpoints, so the rest stay unbiased."""
+    """Tests the policy in each environment. The first one counts for `patience` and `best-success`."""
 
     def __init__(
         self,
@@ -47,19 +48,28 @@ class PeriodicRollouts:
             regular = by_default and progress.is_at_one_of(_DEFAULT_COUNT, settings, epochs)
         return (regular or update in (0, *settings.rollout_at)) and update != progress.tried_at
 
-    def run(self, progress: Progress) -> list[dict[str, Any]]:
+    def run(self, progress: Progress, report: Report) -> list[dict[str, Any]]:
         settings, rows = self._settings, []
         self._built.refresh_own_twin()
         seeds = range(settings.rollout_seed, settings.rollout_seed + settings.rollout_episodes)
+        folder, ended = self._run / "rollouts" / f"update-{progress.update}", itertools.count(1)
         for runner in self._runners:
-            result = runner.measure(self._policy, seeds, self._run / "rollouts" / f"update-{progress.update}")
+            result = runner.measure(
+                self._policy,
+                seeds,
+                folder,
+                folder / "episodes" if settings.save_rollouts else None,
+                lambda: report(next(ended), len(seeds) * len(self._runners)),
+            )
             self._display.say(f"test at update {progress.update}: {format_result(result)}")
-            rows.append({"update": progress.update, **table_row(result)})
+            rows.append({"update": progress.update, **table_row(result), "steps": progress.steps})
         if rows[0]["success_rate"] is None and settings.patience and settings.patience_on == "success":
             raise StreamtrainError(
                 "--patience-on success needs a measure of success. Give one with --success."
             )
-        progress.note_result("success", rows[0]["success_rate"], settings)
-        progress.note_result("return", rows[0]["mean_return"], settings)
+        for row in rows:
+            suffix = f"@{row['env']}" * (row is not rows[0])
+            progress.note_result(f"success{suffix}", row["success_rate"], settings)
+            progress.note_result(f"return{suffix}", row["mean_return"], settings)
         progress.tried_at = progress.update
         return rows

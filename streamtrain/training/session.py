@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 import uuid
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +12,7 @@ import keras
 
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, shell_word, warn
+from streamtrain.models.compat import overriding
 from streamtrain.models.diagram import draw_model
 from streamtrain.models.saving import own_layers, save_model
 from streamtrain.models.twin import parity
@@ -25,10 +27,14 @@ from streamtrain.runs.verdict import Verdict
 from streamtrain.runs.verdict_text import WIDTH, summary
 from streamtrain.settings.config_file import config_text
 from streamtrain.storage.atomic import atomic_file, write_text
+from streamtrain.storage.faults import retried
+from streamtrain.storage.ownership import LostFolderError, check_owned
 from streamtrain.stream.memory_guard import MemoryGuard
 from streamtrain.stream.pool import Pool
+from streamtrain.training.advice import Advice
 from streamtrain.training.building import BuiltModel, outline
 from streamtrain.training.distributed import devices
+from streamtrain.training.divergence import DivergenceError
 from streamtrain.training.job import TrainingJob
 from streamtrain.training.logs.monitor import Monitor
 from streamtrain.training.loop import Loop
@@ -36,6 +42,7 @@ from streamtrain.training.periodic_rollouts import PeriodicRollouts
 from streamtrain.training.signals import SignalledError, Signals, exception_for
 
 _SUMMARY_LINES = 23  # of a terminal with 24, which leaves one for the prompt
+_FOLDER_CHECK_SECONDS = 1.0
 
 
 class TrainingSession:
@@ -68,7 +75,8 @@ class TrainingSession:
         self._run = run
         self._display = display
         self._start = start
-        self._has_objects = has_objects
+        self._advice = Advice(job.command, run.path, job.settings, has_objects)
+        self._folder_check_due = 0.0
         self._monitor = Monitor(pool, guard.watch, run.record.get("seconds", {}) if start else {})
         self._loop = Loop(job, built.model, run, self._monitor, display, start, rollouts)
 
@@ -100,7 +108,12 @@ class TrainingSession:
             warn(advice)
         signals = Signals()
         try:
-            with signals.held(), self._pool.checking(signals.check):
+            with (
+                signals.held(),
+                self._pool.checking(signals.check),
+                self._pool.checking(self._check_folder),
+                overriding([self._built.model], lambda _: {"optimizer": None}),  # the loop puts its own there
+            ):
                 self._begin()
                 self._loop.train(callbacks, deadline)
                 if conclusion := self._monitor.conclusion():
@@ -113,7 +126,12 @@ class TrainingSession:
             self._record_stop("failed" if isinstance(error, Exception) else "interrupted", error)
             raise
         finally:
-            vars(self._built.model).pop("optimizer", None)
+            self._display.log.close()
+
+    def _check_folder(self) -> None:
+        if time.monotonic() >= self._folder_check_due:
+            self._folder_check_due = time.monotonic() + _FOLDER_CHECK_SECONDS
+            check_owned(self._run.path)
 
     def _begin(self) -> None:
         job, run, checkpoints = self._job, self._run, Checkpoints(self._run)
@@ -129,6 +147,9 @@ class TrainingSession:
             envs=self._envs,
             versions=versions(),
         )
+        self._display.log.open(run / "log.txt")
+        if self._pool.trace:
+            self._pool.trace.file.open(run / "loaders.csv")
         write_text(run / "config.yaml", config_text(job.config()))
         job.begin(run)
         if not self._start:
@@ -146,10 +167,11 @@ class TrainingSession:
         twin = None if policy is None else policy._twin
         if twin is not None:
             _write_model(twin, run / "twin.keras")
-        account = job.finish(run, self._loop.measure, policy)
+        account = job.finish(run, self._loop.measure, policy, self._display)
         if twin is not None:
             twin.reset_state()  # a user's own twin keeps the state of the last replay
         over = job.progress.is_over(job.settings)
+        account += "" if over else f"\nstopped by --max-time, with {job.progress.undone(job.settings)} left."
         run.record |= {
             "status": "finished" if over else "out of time",
             "account": account,
@@ -160,7 +182,8 @@ class TrainingSession:
         write_report(run)
         run.update()  # last: a run that calls itself finished has all of its files
         self._loop.checkpointer.mirror.update()
-        stopped = "" if over else f"\nstopped by --max-time. {self._how_to_resume()}"
+        made = job.progress.update - (self._start.update if self._start else 0)
+        stopped = "" if over else f" {self._advice.after_max_time(made)}"
         self._display.say(self._last_words(account + stopped, twin))
         return twin
 
@@ -184,21 +207,25 @@ class TrainingSession:
         height = _SUMMARY_LINES - height_of(f"{account}\n{ending}", WIDTH)
         return f"{account}\n{summary(verdict, run, height)}\n{ending}"
 
-    def _how_to_resume(self) -> str:
-        folder = str(self._run.path)
-        if self._has_objects:
-            return f"To resume, run your program again with\n  run_dir={folder!r}, resume=True"
-        return f"Resume with:\n  streamtrain {self._job.command} --resume --run-dir {shell_word(folder)}"
-
     def _record_stop(self, status: Status, error: BaseException) -> None:
+        self._display.note(f"{status}: {error}".removesuffix(": "))
         # The disk may be what failed. The first error already says so, and must not be replaced.
         with contextlib.suppress(StreamtrainError):
             self._job.stopped(self._run)
             self._run.update(
                 status=status, error=str(error) or type(error).__name__, peak_ram=self._guard.watch.peak
             )
-        if updates := Checkpoints(self._run).updates():
-            self._display.say(f"the last checkpoint is at update {updates[-1]}. {self._how_to_resume()}")
+        if isinstance(error, LostFolderError):
+            return
+        updates = Checkpoints(self._run).updates()
+        last = (
+            f"the last checkpoint is at update {updates[-1]}." if updates else "there is no checkpoint yet."
+        )
+        if isinstance(error, DivergenceError):  # the same settings would fail in the same way
+            if error.after_updates:
+                self._display.say(f"{last} {self._advice.after_divergence(self._loop.checkpoint_is_sound)}")
+        elif updates:
+            self._display.say(f"{last} {self._advice.resume()}")
 
 
 def _checked_policy(built: BuiltModel) -> TwinPolicy:
@@ -213,6 +240,7 @@ def _checked_policy(built: BuiltModel) -> TwinPolicy:
     return policies[0]
 
 
+@retried
 def _write_model(model: keras.Model, path: Path) -> None:
     with atomic_file(path) as temporary:
         save_model(model, temporary)

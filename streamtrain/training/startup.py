@@ -15,8 +15,10 @@ from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.mirror import Mirror
 from streamtrain.settings.definitions import Settings
+from streamtrain.storage.faults import naming_the_open_files_limit
 from streamtrain.stream.memory_guard import MemoryGuard, guarded_pool
 from streamtrain.stream.pool import Pool
+from streamtrain.stream.trace import LoaderTrace
 from streamtrain.training.distributed.group import WorkerGroup
 
 if TYPE_CHECKING:
@@ -100,7 +102,7 @@ def start_up(
     """Lock a resumed run's folder, load its last checkpoint, and start the loader pool."""
     deadline = time.monotonic() + (settings.max_time or math.inf)
     resume = resume and run.has_run
-    with ExitStack() as stack:
+    with naming_the_open_files_limit(), display.noting_warnings(), ExitStack() as stack:
         if resume and is_chief:
             stack.enter_context(run.locked())
         check_folders(run, settings, resume, is_chief)
@@ -108,6 +110,7 @@ def start_up(
         pool, guard = stack.enter_context(
             guarded_pool(settings.workers, settings.load_timeout, settings.memory_limit)
         )
+        pool.trace = LoaderTrace() if settings.trace_loaders and is_chief else None
         yield Startup(run, checkpoint, pool, guard, display, deadline)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from streamtrain.models.compat import set_monitor_op
 
 ArrayLists = dict[str, list[np.ndarray]]
 
+_RISING = re.compile(r"accuracy$|^rollout_(success_rate|mean_return)")
 _legacy_numpy: Any = np.random  # the global generator, which callbacks may draw from
 
 
@@ -64,7 +66,7 @@ def resolve_monitor_mode(callback: keras.callbacks.Callback) -> None:
     """
     if getattr(callback, "monitor_op", False) is None:
         if callback.mode == "auto":
-            callback.mode = "max" if callback.monitor.endswith("accuracy") else "min"
+            callback.mode = "max" if _RISING.search(callback.monitor) else "min"
         set_monitor_op(callback)
 
 

@@ -26,6 +26,7 @@ from streamtrain.planning.findings import warn_of
 from streamtrain.planning.fit_settings import FitSettings, with_earlier_heads
 from streamtrain.planning.plan import Plan, describe, digest, make_plan
 from streamtrain.planning.recipe.rules import draft_recipe
+from streamtrain.planning.recorded_env import with_recorded_env
 from streamtrain.planning.resume import (
     check_changes,
     data_differences,
@@ -50,6 +51,7 @@ from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.progress import Progress
 from streamtrain.settings.definitions import Settings
+from streamtrain.settings.own_objects import name_objects
 from streamtrain.storage.tables import read_csv
 from streamtrain.stream.pool import Pool
 from streamtrain.training.distributed.setup import form_group
@@ -77,6 +79,8 @@ class Trainer:
         quiet: print nothing but warnings.
         settings: any flag of `streamtrain fit`, spelled with underscores, such as `batch_size=8`.
             `env` may also be a function that makes an environment, or a dict of ids and functions by name.
+            `loss`, `metrics` and `optimizer` may also be Keras objects or functions; the first two also
+            dicts of those by output.
             `distribute` may also be a `MirroredStrategy` or a `MultiWorkerMirroredStrategy`.
 
     Attributes:
@@ -107,6 +111,8 @@ class Trainer:
         if isinstance(dataset, str | os.PathLike | list | tuple):
             settings["episodes_dir"], dataset = dataset, None
         own_envs = pop_env_objects(settings)
+        self._objects: dict[str, Any] = {}
+        name_objects(settings, self._objects)
         if isinstance(model, str):
             settings["model"], model = model, None
         if isinstance(twin, str) or twin is False:
@@ -116,22 +122,27 @@ class Trainer:
         self._resume, self._allow_changes = resume, allow_changes
         self._callbacks = list(callbacks)
         objects = (dataset, model, validation, None if isinstance(twin, str | bool) else twin)
-        self._has_objects = bool(own_envs or self._callbacks) or any(it is not None for it in objects)
+        self._has_objects = bool(own_envs or self._callbacks or self._objects) or any(
+            it is not None for it in objects
+        )
         self.model: Any = None
         self.twin: Any = None
         self._group = group = form_group(settings)
         self._display = Display(quiet or not group.is_chief)
-        with group.together():
+        with group.together(), self._display.noting_warnings():
             resumed = run_to_resume(run_dir if resume else None, "fit", settings, group)
             own_objects = model is not None or objects[-1] is not None
             self._sources = FitSettings.collect(settings, resumed, own_objects)
             self._settings = self._sources.before_recipe()
+            self._sources.warn_if_overruled(self._settings)
             could_start = self._settings.episodes_dir or self._settings.loader
             if dataset is None and resume and run_dir and (resumed or not could_start):
                 check_loader_given(RunFolder.open(run_dir).record, self._settings)
             self._dataset = open_source(self._settings, dataset, names=self._sources.columns)
             val_data = None if validation is None else self._opened_validation(validation)
             self._settings = with_column_indices(self._settings, self._dataset)
+            if not own_envs:
+                self._settings = with_recorded_env(self._settings, self._dataset)
             self._envs = env_factories(own_envs, self._settings)
             name = source_name(self._settings) or type(self._dataset.loader).__name__
             default_dir = group.broadcast(str(RunFolder.named_after(name).path))
@@ -182,6 +193,9 @@ class Trainer:
         group, start, pool, guard = self._group, startup.checkpoint, startup.pool, startup.guard
         devices.reject_a_scope()
         built = build(plan, self._model_source, self._twin_source, self._run if start else None, initial)
+        given = self._sources.given if self._sources.stored is None else None
+        settings, built = built.with_own_parts(plan.settings, self._objects, given)
+        plan = replace(plan, settings=settings)
         shrunk = plan.shrinking(built.shrinkable(plan.train.shrinker.shrinkings))
         job = OfflineJob(shrunk, built, pool, guard, start, group)
         network = digest([outline(built.model), [list(weight.shape) for weight in built.model.weights]])

@@ -12,6 +12,7 @@ from streamtrain.data.examples import ExampleReader, label_key, valid_key
 from streamtrain.data.fields import image_layout
 from streamtrain.planning.splits import Split
 from streamtrain.runtime.signature import Arrays
+from streamtrain.storage.faults import retried
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.worker import announce
 
@@ -167,15 +168,18 @@ class _SpanReader:
         self._open: dict[str, Columns] = {}
 
     def __call__(self, span: Span) -> Arrays:
-        reader = self._reader
         announce(span.key)
         try:
-            columns = self._open.pop(span.key, None)
-            self._open = dict(list(self._open.items())[-1:])  # with this one: an episode, and its partner
-            columns = self._open[span.key] = columns or reader.open(span.key)
-            return {name: _rows(columns[name], span, reader.is_label(name)) for name in span.names}
+            return self._read(span)
         except Exception as error:
-            raise as_episode_error(reader.loader, span.key, error) from None
+            raise as_episode_error(self._reader.loader, span.key, error) from None
+
+    @retried
+    def _read(self, span: Span) -> Arrays:
+        columns = self._open.pop(span.key, None)
+        self._open = dict(list(self._open.items())[-1:])  # with this one: an episode, and its partner
+        columns = self._open[span.key] = columns or self._reader.open(span.key)
+        return {name: _rows(columns[name], span, self._reader.is_label(name)) for name in span.names}
 
 
 def _rows(column: Column, span: Span, is_label: bool) -> np.ndarray:

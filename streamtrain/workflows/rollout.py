@@ -11,7 +11,8 @@ from streamtrain.envs.factory import EnvFactory, env_factories, pop_env_objects
 from streamtrain.envs.latency import Latency
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError, check_whole
-from streamtrain.planning.sources import with_absolute_paths
+from streamtrain.planning.recorded_env import FROM_DATA, with_recorded_env
+from streamtrain.planning.sources import open_run_episodes, with_absolute_paths
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.description import DESCRIPTION, read_description
@@ -96,7 +97,19 @@ def resolve_envs(
     own = pop_env_objects(given)
     inherited = {} if policy is None else _inherited(policy, given, bool(own))
     settings = with_absolute_paths(resolve(Settings, given, inherited=inherited).settings)
+    if not own and settings.env in ((), FROM_DATA) and policy is not None and RunFolder(policy).has_run:
+        settings = _with_env_of_data(settings, RunFolder.open(policy))
     return settings, env_factories(own, settings)
+
+
+def _with_env_of_data(settings: Settings, run: RunFolder) -> Settings:
+    try:
+        dataset, _ = open_run_episodes(run, {})
+    except StreamtrainError:
+        if settings.env:
+            raise
+        return settings
+    return with_recorded_env(settings, dataset, is_needed=True)
 
 
 def _inherited(path: str | os.PathLike[str], given: Mapping[str, Any], has_own: bool) -> dict[str, Any]:
@@ -109,7 +122,7 @@ def _inherited(path: str | os.PathLike[str], given: Mapping[str, Any], has_own: 
     run = folder.settings
     asked = with_absolute_paths(Settings.from_values({"env": given.get("env")})).env
     names = (
-        [name for name in in_group(ENVIRONMENTS) if name != "videos"]
+        [name for name in in_group(ENVIRONMENTS) if name not in ("videos", "combine_videos")]
         if not has_own and set(asked) <= set(run.env)
         else []
     )

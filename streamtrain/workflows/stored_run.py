@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,12 @@ from streamtrain.data.examples import ExampleReader, label_key
 from streamtrain.data.fields import FieldSpec, check_numeric
 from streamtrain.data.summary import Summary, summarize
 from streamtrain.data.task import check_label
-from streamtrain.errors import StreamtrainError
+from streamtrain.errors import StreamtrainError, shell_word
 from streamtrain.formats.blend import OWN_FIELDS
 from streamtrain.formats.embeddings import cameras_in, embeddings_behind, method_of
 from streamtrain.planning.fields import Fields
 from streamtrain.planning.scanning import idle_starts
-from streamtrain.planning.sources import open_run_episodes
+from streamtrain.planning.sources import labelled_paths, open_run_episodes
 from streamtrain.planning.splits import Split
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
@@ -147,9 +148,13 @@ class StoredRun:
         if digest and not (own_digest == digest and used.items() <= own_cameras.items()):
             size = max((max(camera.size) for camera in used.values()), default=settings.image_size)
             flags = f"--image-size {size}" + " --no-antialias" * any(not it.antialias for it in used.values())
+            source = next(iter(labelled_paths(settings).values()), "PATH")
+            flags += f" --inputs {' '.join(map(shell_word, settings.inputs))}"
+            out = f"{Path(source).stem}-features"
             raise StreamtrainError(
                 f"the run was trained on an encoder's features, and these episodes do not hold them. "
-                f"Make them with: streamtrain embed --encoder {record['encoder']} {flags}"
+                f"Make them with: streamtrain embed --episodes-dir {shell_word(source)} "
+                f"--encoder {shell_word(record['encoder'])} {flags} --out {shell_word(out)}"
             )
         fields = Fields.of_run(settings, spec, record["no_loss"] if record["no_loss"] in spec else None)
         reader = fields.reader(dataset.loader, spec)

@@ -108,6 +108,7 @@ def test_a_guide_is_recorded_fades_and_its_wins_are_not_the_agents(tmp_path):
     first, *_, last = history(run)
     assert (last["guided_steps"], last["unaided_wins"]) == (counting.guided, counting.wins)
     assert last["guide_chance"] < 0.75 * first["guide_chance"] and last["steps"] < 8000
+    assert first["agreement"] < last["agreement"] <= 1
     assert score(run, lock, "success_rate") == 1
 
 

@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 
@@ -82,3 +83,29 @@ def test_it_starts_from_a_cloned_policy_and_rejects_one_that_does_not_fit(tmp_pa
         with pytest.raises(st.StreamtrainError, match=message):
             st.ppo(env, run_dir=tmp_path / "rejected", **settings | changes)
     assert not (tmp_path / "rejected").exists()
+
+
+class Switches(Aim):
+    """Four steps that each show three switches to copy."""
+
+    observation_space = action_space = gymnasium.spaces.MultiBinary(3)
+
+    def show(self):
+        self.target = self.np_random.integers(2, size=3, dtype=np.int8)
+        return self.target
+
+    def step(self, action):
+        assert action in self.action_space
+        reward, self.steps = float(np.mean(action == self.target)), self.steps + 1
+        return self.show(), reward, self.steps == 4, False, {}
+
+
+def test_multi_binary_actions_are_learned(tmp_path, capsys):
+    run = st.ppo(Switches, run_dir=tmp_path / "run", steps=2500, **FAST | {"quiet": False})
+    assert history(run)[0]["entropy"] == pytest.approx(3 * np.log(2), abs=0.15)
+    assert score(run, Switches) > 3.5 and "NOT learned" not in capsys.readouterr().out
+
+
+def test_a_run_that_is_no_better_than_random_actions_says_so(tmp_path, capsys):
+    st.ppo("MountainCar", run_dir=tmp_path / "run", steps=200, **FAST | {"quiet": False})
+    assert "never rose clearly above that of random actions (-200 at best" in capsys.readouterr().out

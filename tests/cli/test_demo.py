@@ -1,4 +1,5 @@
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,9 @@ def success_rate(python, run, *flags):
     result = python.run_command("demo", "--run-dir", run, *flags)
     assert result.returncode == 0, result.stderr
     assert "Try next" in result.stdout and str(run / "report.html") in result.stdout
+    for line in result.stdout.partition("Try next")[2].splitlines() * (not flags):
+        if (words := shlex.split(line, comments=True))[1:2] in (["evaluate"], ["rollout"], ["export"]):
+            assert python.run_command(*words[1:], cwd=run.parent).returncode == 0, line
     outcome = json.loads((run / "demo.json").read_text())
     assert outcome["episodes"] == 100
     assert json.loads((run / "verdict.json").read_text())["passed"] is (outcome["success_rate"] > 0.5)

@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 
 import streamtrain as st
+from streamtrain.cli.main import main
+from tests.envs.toy_envs import demos
 from tests.runtime.toy_policies import Ramp
 
 
@@ -59,3 +61,11 @@ def test_waiting_holds_the_robot_and_hides_those_steps_from_the_policy(tmp_path)
 def test_bad_options_are_named(tmp_path, options, message):
     with pytest.raises(st.StreamtrainError, match=message):
         commands(tmp_path, Ramp(), **options)
+
+
+def test_the_command_takes_the_latency_and_the_rate(fit, capsys):
+    run = fit(demos(), memory="none", chunk=4).run_dir
+    flags = ["--env", "tests.envs.toy_envs:Line", "--episodes", "1", "--workers", "0", "--latency", "100"]
+    assert main(["rollout", str(run), *flags, "--rate", "20", "--no-overlap"]) == 0
+    output = capsys.readouterr().out
+    assert "plans 2 step(s) late, waiting" in output and "2 step(s) without an action" in output

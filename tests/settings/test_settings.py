@@ -66,3 +66,20 @@ def test_quoted_text_is_left_alone(tmp_path):
 
 def test_a_flag_replaces_its_rival_from_the_file():
     assert overridden({"epochs": 3, "seed": 1}, {"updates": 7}) == {"seed": 1, "updates": 7}
+
+
+def test_paths_in_a_config_file_may_use_environment_variables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DATA", "/disk")
+    monkeypatch.delenv("ABSENT", raising=False)
+    (tmp_path / "a$DATA").mkdir()
+    file = tmp_path / "settings.yaml"
+    file.write_text("episodes_dir: [sim=$DATA/sim, a$DATA/real]\nrun_dir: ${DATA}1\ninputs: [$DATA]")
+    assert read_config(file) == {
+        "episodes_dir": ["sim=/disk/sim", "a$DATA/real"],
+        "run_dir": "/disk1",
+        "inputs": ["$DATA"],
+    }
+    file.write_text("run_dir: $ABSENT/run")
+    with pytest.raises(st.StreamtrainError, match=r"run_dir uses \$ABSENT"):
+        read_config(file)

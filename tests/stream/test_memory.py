@@ -118,3 +118,9 @@ def test_shared_memory_is_counted_once(tmp_path):
     done = run_script(tmp_path, ONE_LARGE_BATCH)
     assert done.returncode == 0, done.stderr
     assert 380 << 20 < int(done.stdout) < 500 << 20
+
+
+def test_a_soft_limit_below_the_hard_one_counts(tmp_path):
+    container = Container(tmp_path, 2)
+    (container.folder / "memory.high").write_text(f"{GIB}\n")
+    assert capacity(tmp_path) == (GIB, GIB - int(0.1 * GIB))

@@ -1,6 +1,10 @@
 import textwrap
+import threading
 
-from tests.episodes import run_script
+import pytest
+
+import streamtrain as st
+from tests.episodes import Counting, collect, run_script
 
 HELPERS = """
 import keras
@@ -92,3 +96,19 @@ def test_a_class_inside_a_function_finds_the_globals_of_its_script(tmp_path):
         """,
     )
     assert done.stdout.strip() == "[(1, 3)]", done.stderr
+
+
+def test_the_attribute_that_cannot_be_sent_is_named_and_the_fix_works():
+    class Locking(Counting):
+        def load(self, key):
+            if self.guard is None:
+                self.guard = threading.Lock()
+            return super().load(key)
+
+    loader = Locking([2, 3])
+    loader.guard = threading.Lock()
+    with pytest.raises(st.StreamtrainError, match=r"(?s)because of Locking.guard, a lock.*self.guard = None"):
+        collect(loader, batch_size=1, workers=1)
+    loader = Locking([2, 3])
+    loader.guard = None
+    assert len(collect(loader, batch_size=1, workers=1)) == 2

@@ -3,6 +3,7 @@ import os
 import signal
 from html.parser import HTMLParser
 
+import av
 import keras
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -162,3 +163,49 @@ def test_the_report_is_self_contained_and_users_text_stays_text(fit, tmp_path):
         "Settings",
     ):
         assert heading in page.text
+
+
+class Backwards(Line):
+    def step(self, action):
+        return super().step(-action)
+
+
+def test_each_environment_has_its_best_checkpoint_and_callbacks_see_the_results(fit):
+    class Seeing(keras.callbacks.Callback):
+        seen = ()
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.seen += (logs,)
+
+    envs, callback = {"line": Line, "backwards": Backwards}, Seeing()
+    model = keras.Sequential([keras.Input((None, 1)), keras.layers.Dense(1, kernel_initializer="ones")])
+    settings = {
+        "epochs": 4,
+        "epoch_updates": 10,
+        "rollout_every": 20,
+        "keep_checkpoints": 1,
+        "learning_rate": 0.1,
+    }
+    run = fit(demos(), model, env=envs, callbacks=[callback], rollout_episodes=10, **settings).run_dir
+    best = record(run)["best"]
+    assert best["success@backwards"]["update"] == 0 < best["success"]["update"]
+    for name, sign in (("backwards", 1), ("line", -1)):
+        assert (
+            sign * st.load_policy(run, checkpoint=f"best-success@{name}")({"observation": [3.0]})["action"]
+            > 0
+        )
+    rates = {int(row["update"]): float(row["success_rate"]) for row in rollouts(run) if row["env"] == "line"}
+    assert [it["rollout_success_rate"] for it in callback.seen] == [rates[at] for at in (0, 20, 20, 40)]
+    assert callback.seen[0]["rollout_success_rate/backwards"] == 0.8
+    seconds = [float(row["rollout_seconds"]) for row in read_csv(run / "usage.csv")]
+    assert seconds[1] == seconds[2] <= seconds[3] > 0
+
+
+def test_episodes_and_one_combined_video_are_saved(fit):
+    settings = {"save_rollouts": True, "videos": 3, "combine_videos": True, "rollout_at": [0]}
+    folder = fit(demos(), env=Line, updates=1, **LEARNING | settings).run_dir / "rollouts" / "update-1"
+    assert len(st.open_dataset(folder / "episodes")) == 10
+    (video,) = folder.glob("*.mp4")
+    with av.open(str(video)) as file:
+        shades = [round(frame.to_ndarray(format="rgb24").mean() / 20) for frame in file.decode(video=0)]
+    assert shades == list(range(9)) * 3

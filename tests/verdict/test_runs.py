@@ -179,3 +179,20 @@ def test_a_failure_in_the_verdict_leaves_a_finished_run(fit, monkeypatch, capsys
     run = fit(random_episodes([5, 6, 7]), memory="none").run_dir
     assert RunFolder.open(run).has_ended and (run / "predictions.png").exists()
     assert stored(run)["passed"] is None and "MemoryError: no room" in capsys.readouterr().out
+
+
+def test_evaluate_takes_a_subset_but_not_the_one_that_the_run_trained_on(fit, tmp_path, capsys):
+    data = write_npz(tmp_path / "data", random_episodes([6] * 12))
+    run = fit(data, memory="none", twin=False, max_episodes=8, val_fraction=0.5).run_dir
+
+    def episodes(*flags):
+        capsys.readouterr()
+        assert main(["evaluate", str(run), "--json", "--workers", "0", *flags]) == 0
+        return list(json.loads(capsys.readouterr().out)["episodes"])
+
+    validation = episodes()
+    assert len(validation) == 4 and len(episodes("--split", "all")) == 12
+    assert len(few := episodes("--max-episodes", "2")) == 2 and set(few) < set(validation)
+    assert episodes("--select", "3", "11") == ["episode_3.npz", "episode_11.npz"]
+    assert main(["evaluate", str(run), "--split", "train", "--select", validation[0]]) == 2
+    assert "not among the run's train episodes" in capsys.readouterr().err

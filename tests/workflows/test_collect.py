@@ -152,3 +152,27 @@ def test_the_writer_takes_steps_or_episodes_and_replaces_nothing(tmp_path):
     with pytest.raises(st.StreamtrainError, match="'reward' has 2 rows"):
         second.write(episode | {"reward": np.zeros(2)})
     assert [it["action"].tolist() for it in st.open_dataset(tmp_path)] == [[0, 1, 2]] * 2
+
+
+class Dials(gymnasium.Env):
+    """Two dials that start at 0 and 1. Only their highest values are legal."""
+
+    observation_space = gymnasium.spaces.Discrete(1)
+    action_space = gymnasium.spaces.MultiDiscrete([2, 3], start=[0, 1])
+
+    def __init__(self, mask):
+        self.info = {"action_mask": mask}
+
+    def reset(self, *, seed=None, options=None):
+        return 0, self.info
+
+    def step(self, action):
+        return 0, 0.0, False, False, self.info
+
+
+@pytest.mark.parametrize(
+    "mask", [([0, 1], [0, 0, 1]), [[0, 1, 0], [0, 0, 1]], [[0, 1, 0, 0], [0, 0, 0, 1]], [0, 1, 0, 0, 1]]
+)
+def test_random_actions_obey_a_multi_discrete_mask_in_each_layout(tmp_path, mask):
+    st.collect(lambda: Dials(mask), tmp_path, episodes=1, horizon=20, workers=0)
+    assert st.open_dataset(tmp_path)[0]["executed_action"].tolist() == [[1, 3]] * 20

@@ -16,6 +16,7 @@ from streamtrain.data.metadata import metadata_in
 from streamtrain.data.reader import Reader
 from streamtrain.data.summary import blocks, check_finite, summarize
 from streamtrain.errors import EpisodeError, StreamtrainError
+from streamtrain.storage.faults import retried
 
 Range = tuple[np.ndarray, np.ndarray]  # minimum and maximum per element; for images, over all pixels
 
@@ -63,7 +64,9 @@ def examine(spec: Spec, checker: Checker, reader: Reader, key: str) -> Examinati
             report("differing shapes", name, difference)
         else:
             try:
-                problem = _read_values(name, column, result.ranges, digest if name in reader.fields else None)
+                problem, digest = _read_into_digest(
+                    name, column, result.ranges, digest, name in reader.fields
+                )
             except Exception as error:
                 failure = problem_of(as_episode_error(reader.loader, key, error), name, name in reader.fields)
                 named = "" if repr(name) in failure.message else f"field {name!r}: "
@@ -93,6 +96,13 @@ def _shape_problem(name: str, column: Column, spec: Spec) -> str | None:
     except StreamtrainError as error:
         return str(error)
     return None
+
+
+@retried
+def _read_into_digest(name: str, column: Column, ranges: Any, digest: Any, is_used: bool) -> tuple[Any, Any]:
+    """Each attempt adds to a copy of the digest, since a failed one has added a part of the values."""
+    digest = digest.copy()
+    return _read_values(name, column, ranges, digest if is_used else None), digest
 
 
 def _read_values(

@@ -1,5 +1,6 @@
 """robomimic's HDF5 layout: many episodes in a file, as groups `data/demo_<N>`."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -165,6 +166,15 @@ class RobomimicLoader(FileLoader):
         if (found := known.get((file, "demo metadata"))) is None:
             found = Group.at(file, f"data/{self._demos[part][0]}/").metadata()
             known.put((file, "demo metadata"), found, 2 * COLUMN_BYTES)
+        return found
+
+    def _env_args(self) -> list[dict[str, Any]]:
+        """The description of the environment in each file that has one."""
+        found = []
+        for name in filter(self._demos.get, self._demos):
+            with suppress(TypeError, ValueError, KeyError):
+                arguments = json.loads(attribute(File.at(self._root + name), "data", "env_args"))
+                found += [arguments] * isinstance(arguments["env_name"], str)
         return found
 
     def _stored_mark(self, key: str) -> Mark | None:

@@ -12,6 +12,7 @@ from streamtrain.data.sample import Sample
 from streamtrain.errors import printable
 from streamtrain.formats.embeddings import embeddings_behind
 from streamtrain.settings.definitions import Settings
+from streamtrain.settings.own_objects import name_and_source
 from streamtrain.settings.resolve import overridden
 
 
@@ -106,5 +107,11 @@ class Draft:
 
     @cached_property
     def commands(self) -> list[Output]:
-        """The continuous outputs that are small enough to be sampled and decoded."""
+        """The continuous outputs that are small enough to be sampled and decoded.
+
+        None is, if one of them has a loss of the user's own, which needs a plain prediction.
+        """
+        named = {name_and_source(entry)[0] for entry in self["loss"]}
+        if any("" in named or output.name in named for output in self.continuous):
+            return []
         return [output for output in self.continuous if label_key(output.name) in self.sample]

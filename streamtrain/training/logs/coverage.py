@@ -45,9 +45,9 @@ class Coverage:
         first, last = progress.first_epoch * progress.per_epoch / per_pass, progress.position / per_pass
         epochs = max(0, math.floor(last) - math.ceil(first))
         partial = math.ceil(last) - math.floor(first) - epochs
-        verdict = "as asked"
+        verdict = ", as asked" * progress.is_over(settings)
         if len(settings.mix) > 1:  # sources are sampled by weight, so episodes have no fixed count
-            right, verdict = np.ones(len(lengths), bool), self._shares()
+            right, verdict = np.ones(len(lengths), bool), f", {self._shares()}"
         elif settings.window or not overrides(train.reader.loader, "augment"):
             right = (self.trained >= epochs * lengths) & (self.trained <= (epochs + partial) * lengths)
         else:  # `augment` may have changed the lengths
@@ -64,7 +64,7 @@ class Coverage:
             f"trained on {np.count_nonzero(self.trained)} of {len(lengths)} episodes: "
             f"{self.trained.sum():,} steps in {epochs} full "
             f"{'pass(es)' if settings.epoch_updates else 'epoch(s)'}"
-            f"{' and part of another' if partial else ''}, {verdict}"
+            f"{' and part of another' if partial else ''}{verdict}"
             + (f"; {skipped} skipped (see episodes.csv)" if skipped else "")
         )
 

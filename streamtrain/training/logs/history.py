@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 
 from streamtrain.runs.folder import RunFolder
-from streamtrain.storage.atomic import flush, write_text, writing
+from streamtrain.storage.atomic import write_text
 from streamtrain.storage.tables import Table, csv_text, read_csv
 from streamtrain.training.job import TrainingJob
 from streamtrain.training.logs.monitor import USAGE_COLUMNS
 from streamtrain.training.logs.tensorboard import TensorBoardWriter
 from streamtrain.training.objective import Objective
 from streamtrain.training.step import Update
+
+_RESULTS = ("success_rate", "mean_return", "mean_length")
 
 
 def added(sums: list[float], update: Update) -> list[float]:
@@ -68,6 +70,13 @@ class History:
         for row in self._rollouts if replay else rows:
             self.tensorboard.write(f"rollouts/{row['env']}", row)
 
+    def latest_rollouts(self) -> dict[str, float]:
+        """For callbacks: the first environment's results, and if there are several, each one's by name."""
+        rows, logs = list({row["env"]: row for row in self._rollouts}.values()), dict[str, float]()
+        named = [(f"/{row['env']}", row) for row in rows if len(rows) > 1]
+        for suffix, row in [*(("", row) for row in rows[:1]), *named]:
+            logs |= {f"rollout_{it}{suffix}": float(row[it]) for it in _RESULTS if row[it] not in (None, "")}
+        return logs
+
     def flush(self) -> None:
-        with writing(self._history.path):
-            flush(self._history.path)
+        self._history.flush()

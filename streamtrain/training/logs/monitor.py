@@ -13,7 +13,15 @@ from streamtrain.units import format_bytes, format_seconds
 
 Item = TypeVar("Item")
 
-USAGE_COLUMNS = ("update", "seconds", "steps_per_second", "data_wait", "ram_mib", "loading_cpu")
+USAGE_COLUMNS = (
+    "update",
+    "seconds",
+    "steps_per_second",
+    "data_wait",
+    "ram_mib",
+    "loading_cpu",
+    "rollout_seconds",
+)
 
 _BUSY = 0.75  # of all cores; above it, what the loaders take is lost to the updates
 _LEAST_SECONDS = 5.0  # of training, to name a bottleneck
@@ -99,7 +107,8 @@ class Monitor:
         )
 
     def row(self, update: int, steps: int) -> dict[str, float]:
-        return {
+        rollouts = self.seconds().get("rollouts")
+        return ({} if rollouts is None else {"rollout_seconds": rollouts}) | {
             "update": update,
             "seconds": round(time.monotonic() - self._began, 2),
             "steps_per_second": round((steps - self._first.steps) / self._elapsed) if self._first else 0,

@@ -26,12 +26,16 @@ class TensorBoardWriter:
         self._append(tf.compat.v1.Event(file_version="brain.Event:2"))
 
     def write(self, group: str, row: Mapping[str, Any]) -> None:
-        event = tf.compat.v1.Event(step=int(row["update"]))
-        for name, value in row.items():
-            if name not in _NOT_PLOTTED and value not in (None, ""):
-                tag = f"held out/{name[4:]}" if name.startswith("val_") else f"{group}/{name}"
-                event.summary.value.add(tag=tag, simple_value=float(value))
-        self._append(event)
+        """Plot a row against its update, and against the steps seen so far if it has those."""
+        for prefix, counter in (("", "update"), ("by samples/", "steps")):
+            if row.get(counter) in (None, ""):
+                continue
+            event = tf.compat.v1.Event(step=int(row[counter]))
+            for name, value in row.items():
+                if name not in (*_NOT_PLOTTED, counter) and value not in (None, ""):
+                    tag = f"held out/{name[4:]}" if name.startswith("val_") else f"{group}/{name}"
+                    event.summary.value.add(tag=prefix + tag, simple_value=float(value))
+            self._append(event)
 
     def _append(self, event: Any) -> None:
         event.wall_time = time.time()

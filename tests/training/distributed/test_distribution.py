@@ -26,6 +26,7 @@ from tests.processes import is_gone, private_network, wait_until
 EPISODES = random_episodes([2, 40, 3, 25, 4, 9, 31, 5, 17, 6, 12, 3])
 SETTINGS = {"memory": "gru", "units": 8, "dense": 8, "batch_size": 4, "val_fraction": 0.25, "ema": 0.9}
 SETTINGS |= {"outputs": ["action", "next=observation@1"], "optimizer": "sgd", "learning_rate": 0.05}
+SETTINGS |= {"loss": "next=huber", "metrics": "action=RootMeanSquaredError"}
 # For the tests of how workers stop and resume, which do not depend on the network.
 FEEDFORWARD = SETTINGS | {"memory": "none", "twin": "none"}
 
