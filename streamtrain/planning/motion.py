@@ -101,7 +101,8 @@ def _motion(port: OutputPort, label: Label, states: Sequence[InputPort], sample:
 
 
 def _some_episodes(sequences: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-    return sequences[:: -(-sum(map(len, sequences)) // _MOST_ROWS_FOR_ROLES)]
+    stride = -(-sum(map(len, sequences)) // _MOST_ROWS_FOR_ROLES)
+    return [rows[:_MOST_ROWS_FOR_ROLES] for rows in sequences[::stride]]
 
 
 def _descriptions(port: InputPort | OutputPort, field: str) -> list[str]:
