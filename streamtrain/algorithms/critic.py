@@ -38,10 +38,10 @@ class Critic:
     def loss(self, values: Any, targets: Any) -> Any:
         return self._head.loss(values, targets, None, True)
 
-    def rescale(self, targets: np.ndarray) -> None:
-        """Adapt the output scale to the targets, keeping the estimates (PopArt; van Hasselt et al., 2016)."""
+    def rescale(self, targets: np.ndarray, shift: float) -> None:
+        """Add `shift` to the estimates, and adapt their scale to the targets (van Hasselt et al., 2016)."""
         units, dense = output_scalings(self.model)[_VALUE], self.model.get_layer(f"{_VALUE}_head")
-        mean, spread = float(units.mean), float(units.spread)
+        mean, spread = float(units.mean) + shift, float(units.spread)
         new_mean = mean + _NEW_SHARE * (float(targets.mean()) - mean)
         new_spread = max(spread + _NEW_SHARE * (float(targets.std()) - spread), 0.01 * abs(new_mean), 1e-6)
         dense.kernel.assign(dense.kernel * (spread / new_spread))

@@ -72,6 +72,9 @@ class PpoOptions(RoundOptions):
     clip_range: float = option(0.2, _GROUP, "X", above=0,
         help="clip the ratio of an action's new to its old probability at 1 plus or minus X")
     entropy_weight: float = option(0.01, _GROUP, "X", least=0, help="weight of the entropy bonus in the loss")
+    novelty_weight: float = option(1.0, _GROUP, "X", least=0, legacy=0.0,
+        help="weight of reaching unusual observations, in rounds where every step gives the same reward "
+        "and no episode has done worse; 0 for none")
     value_weight: float = option(0.5, _GROUP, "X", above=0, help="weight of the critic's loss")
     spread: float = option(0.5, _GROUP, "X", above=0,
         help="initial standard deviation of continuous actions, as a fraction of half their range; "

@@ -4,16 +4,17 @@ The critic is a separate network, so the policy is the same kind of model as `fi
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from streamtrain.algorithms.advantages import Episode, centred_advantages, normalized, novelty_advantages
 from streamtrain.algorithms.critic import Critic
 from streamtrain.algorithms.online_job import Networks, OnlineJob
 from streamtrain.algorithms.options import PpoOptions
-from streamtrain.data.fields import FieldSpec
+from streamtrain.data.fields import FieldSpec, image_layout
 from streamtrain.data.head_kinds import HEAD_KINDS
 from streamtrain.data.reader import Reader
 from streamtrain.envs.action_source import ACTION, ActionSource
@@ -28,17 +29,6 @@ from streamtrain.training.objective import TARGET, Objective, Term
 from streamtrain.training.step import EpisodePass
 
 ADVANTAGE, VALUE_TARGET, LOG_PROBABILITY = "advantage", "value_target", "logprob"
-
-
-def advantages(
-    rewards: np.ndarray, values: np.ndarray, terminated: bool, discount: float, decay: float
-) -> np.ndarray:
-    """The `[T]` advantages, from T rewards and T + 1 values. The last value counts only after truncation."""
-    following = np.append(values[1:-1], 0.0 if terminated else values[-1])
-    deltas = (rewards + discount * following - values[:-1]).tolist()
-    for step in range(len(deltas) - 2, -1, -1):
-        deltas[step] += discount * decay * deltas[step + 1]
-    return np.array(deltas)
 
 
 class ClippedObjective(Objective):
@@ -128,23 +118,39 @@ class Ppo(OnlineJob):
 
     def add_episodes(self, outcomes: Mapping[int, Outcome]) -> int:
         options, episodes = self.setup.options, [outcome.episode or {} for outcome in outcomes.values()]
-        for episode, (log_probability, _, values) in zip(episodes, self._evaluate(episodes), strict=True):
-            found = advantages(
-                episode["reward"], values, episode["terminated"][-1], options.discount, options.gae_lambda
-            )
-            episode |= {
-                ADVANTAGE: found,
-                VALUE_TARGET: (found + values[:-1]).astype(np.float32),
-                LOG_PROBABILITY: log_probability[:-1],
-            }
-        every = np.concatenate([episode[ADVANTAGE] for episode in episodes])
-        mean, spread = every.mean(), every.std() + 1e-8
-        self._critic.rescale(np.concatenate([episode[VALUE_TARGET] for episode in episodes]))
+        log_probabilities, _, values = zip(*self._evaluate(episodes), strict=True)
+        found, shift = centred_advantages(episodes, values, options.discount, options.gae_lambda)
+        targets = [own + value[:-1] + shift for own, value in zip(found, values, strict=True)]
+        self._critic.rescale(np.concatenate(targets), shift)
         self.replay.evict(0, before=min(outcomes))
-        for (number, outcome), episode in zip(outcomes.items(), episodes, strict=True):
-            episode[ADVANTAGE] = ((episode[ADVANTAGE] - mean) / spread).astype(np.float32)
+        added = zip(self._to_learn_from(episodes, found), targets, log_probabilities, strict=True)
+        for (number, outcome), episode, (advantage, target, logs) in zip(
+            outcomes.items(), episodes, added, strict=True
+        ):
+            fields = {ADVANTAGE: advantage, VALUE_TARGET: target, LOG_PROBABILITY: logs[:-1]}
+            episode |= {name: rows.astype(np.float32) for name, rows in fields.items()}
             self.replay.add(number, episode, outcome.length)
         return options.passes * self._windows().batches_per_epoch
+
+    def _to_learn_from(self, episodes: Sequence[Episode], found: list[np.ndarray]) -> list[np.ndarray]:
+        """The normalised advantages. If a round shows only the worst outcome so far, novelty is added."""
+        options, env, kept = self.setup.options, self.setup.description, self.kept
+        returns = [float(episode["reward"].sum()) for episode in episodes]
+        lowest, highest = kept.get("returns", (math.inf, -math.inf))
+        lowest, highest = kept["returns"] = [min(lowest, *returns), max(highest, *returns)]
+        is_flat = np.ptp(np.concatenate([episode["reward"] for episode in episodes])) == 0
+        if not (is_flat and max(returns) == lowest and options.novelty_weight):
+            return normalized(found)
+        vectors = [
+            name for name, it in env.inputs.items() if name not in env.ids and not image_layout(name, it)
+        ]
+        novelty = novelty_advantages(episodes, vectors, options.discount * options.gae_lambda)
+        weight = 0 if self.settings.init_from else options.novelty_weight  # it would undo the demonstrations
+        # Until two returns have differed, the critic's advantages are only its own errors.
+        return [
+            (highest > lowest) * own + weight * new
+            for own, new in zip(normalized(found), normalized(novelty), strict=True)
+        ]
 
     def segments(self) -> Callable[[int], list[Segment]]:
         return self._windows().batch

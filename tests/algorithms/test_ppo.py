@@ -4,7 +4,7 @@ import pytest
 
 import streamtrain as st
 from streamtrain.algorithms import Callback
-from streamtrain.algorithms.ppo import advantages
+from streamtrain.algorithms.advantages import advantages
 from streamtrain.storage.tables import read_csv
 from tests.algorithms.toy_envs import QUICK, Aim, Endless, aim_expert, history, masked_echo, score
 
