@@ -24,6 +24,11 @@ class Label:
     classes: int  # 0 unless categorical
 
     @property
+    def step_moments(self) -> Moments:
+        """The moments of one step, which are those of a chunk's first."""
+        return self.moments.mapped(lambda it: it[0]) if self.output.chunk else self.moments
+
+    @property
     def raw_shape(self) -> tuple[int, ...]:
         """The shape of the model's output for one step: a value per element, or a logit per class."""
         return (*self.field.shape, self.classes) if self.classes else self.field.shape

@@ -40,7 +40,7 @@ def with_demonstrated(signature: Signature, task: Task, sample: Sample | None) -
     outputs = []
     for port in signature.outputs:
         label, key = task.labels[port.name], label_key(port.name)
-        moments: Moments | None = label.moments.mapped(lambda it: it[0]) if port.chunk else label.moments
+        moments: Moments | None = label.step_moments
         if label.output.relative:  # its moments are of the differences
             moments = Moments.of(sample.stored(key)) if sample and key in sample else None
         port = _with_range(port, moments, sample, key) if moments else port

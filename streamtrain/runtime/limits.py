@@ -137,6 +137,9 @@ class Limiter:
 
     def _within_range(self, value: Any) -> tuple[Any, Any]:
         do = self._do
+        if self._dtype == np.float32:  # with far fewer operations; LiteRT lacks these for float64
+            within = do.minimum(do.maximum(value, self._low), self._high)
+            return within, do.abs(value - within) > 0
         below, above = do.cast(value - self._low, "float32") < 0, do.cast(value - self._high, "float32") > 0
         return do.where(below, self._low, do.where(above, self._high, value)), below | above
 

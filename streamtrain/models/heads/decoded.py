@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from operator import itemgetter
 from typing import Any
 
 import keras
@@ -74,7 +73,7 @@ class DecodedHead(Head):
         ends, ordinary, moments = (
             self._decoder.ends.numpy(),
             self._decoder.coding.ordinary,
-            _step_moments(label),
+            label.step_moments,
         )
         ends[:, ordinary] = np.stack([moments.low.ravel(), moments.high.ravel()])[:, ordinary]
         self._decoder.ends.assign(ends)
@@ -106,15 +105,10 @@ def build_decoded(builder: HeadBuilder, features: Any, inputs: Mapping[str, Any]
     return decoder([features, *fields])
 
 
-def _step_moments(label: Label) -> Moments:
-    """The moments of one step of a label, which are those of its chunk's first."""
-    return label.moments.mapped(itemgetter(0)) if label.output.chunk else label.moments
-
-
 def _units(builder: HeadBuilder, coding: Coding, rows: np.ndarray) -> tuple[Denormalize, np.ndarray]:
     """The scaling of one action, and the `[2, size]` lowest and highest action."""
     label = builder.label
-    moments = _step_moments(label)
+    moments = label.step_moments
     step = Label(replace(label.output, chunk=0), FieldSpec(label.action_shape, label.field.dtype), moments, 0)
     units = replace(builder, label=step).denormalizer()
     mean, spread, unit = (
