@@ -1,4 +1,4 @@
-"""PPO's advantages: from the rewards, and from novelty while the rewards do not tell one action from another."""
+"""PPO's advantages: from the rewards, and from novelty while the rewards tell nothing."""
 
 from collections.abc import Mapping, Sequence
 

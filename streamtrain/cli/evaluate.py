@@ -17,6 +17,7 @@ from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.verdict_text import summary
 from streamtrain.settings.definitions import settings_of
+from streamtrain.storage.files import digest
 from streamtrain.workflows.evaluate import Subset, evaluate_run
 
 _SHOWN_EPISODES = 30
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     evaluation, verdict = result.evaluation, result.judgement.verdict
     name = f"{source_name(settings) or 'loader'}-{result.split}"
     name += f"-{arguments.checkpoint}" if arguments.checkpoint else ""
-    name += "-subset" * (subset != Subset())
+    name += f"-{digest(subset)[:6]}" * (subset != Subset())
     out = Path(arguments.out) if arguments.out else folder / "evaluations" / name
     evaluation.write(out, result.split, result.judgement)
     if arguments.json:

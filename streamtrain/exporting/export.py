@@ -18,6 +18,7 @@ from streamtrain.planning.sources import with_absolute_paths
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder, versions
+from streamtrain.runs.verdict import Verdict
 from streamtrain.runtime.description import DESCRIPTION, FORMAT_VERSION, FORMATS, digest_of
 from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.settings.options import without_none
@@ -92,6 +93,8 @@ def export(
         twin = twin._with_signature(replace(with_limits(twin.signature, limited), define=define))
     Display(quiet, stderr=True).say(f"converting to {format}, and checking the result")
     origin = _origin(folder, checkpoint, chosen.update if chosen else None)
+    if origin["verdict"] == "failed":
+        warn("these weights have failed their verdict, so do not run them on a robot. See the run's report.")
     with atomic_folder(target.path, last=DESCRIPTION) as temporary:
 
         def described(entries: dict[str, Any], weights: str = "float32") -> dict[str, Any]:
@@ -145,12 +148,15 @@ def _definitions(run: RunFolder) -> dict[str, str]:
 
 
 def _origin(run: RunFolder, checkpoint: str | int | None, update: int | None) -> dict[str, Any]:
-    record = run.record
+    record, verdict = run.record, Verdict.read(run.path)
+    update = record["counters"]["update"] if update is None else update
+    passed = verdict.passed if verdict and verdict.update == update else None
     return {
         "run": run.path.resolve().name,
         "run_id": record["id"],
         "checkpoint": None if checkpoint is None else str(checkpoint),
-        "update": record["counters"]["update"] if update is None else update,
+        "update": update,
+        "verdict": None if passed is None else "passed" if passed else "failed",
         "dataset": record["dataset"],
         "define": run.settings.define,
         "format_options": run.settings.format_options,

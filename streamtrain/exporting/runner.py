@@ -51,11 +51,11 @@ def runner_source() -> str:
 
 def _borrowed(body: str) -> list[str]:
     """The definitions in `errors` that the body uses, and those that they use in turn."""
-    own = {
-        name: inspect.getsource(value)
-        for name, value in vars(errors).items()
-        if getattr(value, "__module__", None) == errors.__name__
-    }
+    source, own = inspect.getsource(errors), {}
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign):
+            name = ast.unparse(node.target) if isinstance(node, ast.AnnAssign) else node.name
+            own[name] = ast.get_source_segment(source, node) or ""
     used: set[str] = set()
     while new := (own.keys() & _names_in("\n".join([body, *map(own.__getitem__, used)]))) - used:
         used |= new

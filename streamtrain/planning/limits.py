@@ -15,6 +15,7 @@ from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.runs.display import aligned
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.limits import FREE
+from streamtrain.runtime.schedule import check_holds
 from streamtrain.runtime.signature import HOLDS, Limits, Motion, OutputPort, Signature, column_name
 from streamtrain.settings.config_file import read_values
 
@@ -22,6 +23,7 @@ RANGE_MARGIN = 0.05  # of the demonstrated range, at each end
 STEP_MARGIN = 0.25  # of the largest demonstrated change
 
 _MOST_SHOWN = 32
+_LOOSE = 30  # times the largest demonstrated magnitude or change; degrees are 57 times radians
 _KEYS = ("low", "high", "step", "speed", "hold")
 
 LimitsChoice = str | os.PathLike[str]
@@ -163,7 +165,9 @@ def _port_from(port: OutputPort, given: Any, rate: float | None) -> OutputPort:
             )
     limits = Limits(low, high, steps, _gaps(steps, (1 + STEP_MARGIN) * np.array(motion.gap)))
     _warn_if_tighter(port, limits)
+    _warn_if_loose(port, limits)
     holds = tuple(own or shown for own, shown in zip(hold, motion.hold, strict=True))
+    check_holds(port, holds)
     return replace(port, limits=limits, motion=replace(motion, hold=holds))
 
 
@@ -178,6 +182,21 @@ def _warn_if_tighter(port: OutputPort, limits: Limits) -> None:
         or (most is not None and high > most + RANGE_MARGIN * (high - low))
     ]:
         warn(f"the demonstrations go beyond the limits. Are they in the data's units? {'; '.join(cut[:6])}")
+
+
+def _warn_if_loose(port: OutputPort, limits: Limits) -> None:
+    """A file replaces the limits from the data, so what it leaves out or overstates is not limited."""
+    ranges = [*limits.low, *limits.high]
+    if missing := ["range"] * all(it is None for it in ranges) + ["step or speed"] * (not any(limits.step)):
+        warn(f"the limits file gives {port.name} no {' and no '.join(missing)}, so that is not limited")
+    if port.motion and len(port.low) == port.size:
+        pairs = ((ranges, [*port.low, *port.high]), (limits.step, port.motion.step))
+        sizes = [[max((abs(it) for it in side if it), default=0) for side in pair] for pair in pairs]
+        if any(given > _LOOSE * shown > 0 for given, shown in sizes):
+            warn(
+                f"the limits of {port.name} allow over {_LOOSE} times what the demonstrations do. "
+                "Are they in the data's units?"
+            )
 
 
 def _per_column(port: OutputPort, key: str, value: Any) -> tuple[Any, ...]:

@@ -102,7 +102,8 @@ class RemotePolicy(Policy):
         except Exception as error:  # from the socket, TLS, HTTP or the websocket
             self._abort()
             refusal = getattr(getattr(error, "response", None), "body", b"").decode(errors="replace").strip()
-            raise StreamtrainError(f"cannot connect to {self._url}: {refusal[:300] or error}") from None
+            cause = refusal[:300] or str(error) or "the server hung up. If it has no TLS, use ws://."
+            raise StreamtrainError(f"cannot connect to {self._url}: {cause}") from None
         if not isinstance(own, dict) or own.get("version") != PROTOCOL_VERSION:
             self.close()
             raise StreamtrainError(f"{self._url} is not a `streamtrain serve` that this client can talk to")
@@ -130,7 +131,9 @@ class RemotePolicy(Policy):
     def _take(self, calls: Sequence[tuple[Call, Mapping[str, Any]]]) -> Answer:
         for _, observation in calls:
             check_is_dict(self.signature, observation)
-        reply = self._exchange([{OWN_KEY: {"call": call}, "observation": it} for call, it in calls])
+        reply = self._exchange(
+            [{OWN_KEY: {"call": call}, "observation": _text_keys(it)} for call, it in calls]
+        )
         return Answer(*({name: it.copy() for name, it in reply[part].items()} for part in Answer._fields))
 
     def _exchange(self, requests: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -163,6 +166,11 @@ class RemotePolicy(Policy):
 
     def _step(self, observations: Arrays, state: State) -> tuple[Arrays, State]:
         raise NotImplementedError
+
+
+def _text_keys(value: Any) -> Any:
+    """A field's name is made from the keys as text, and msgpack takes no numbers as keys."""
+    return {str(key): _text_keys(it) for key, it in value.items()} if isinstance(value, Mapping) else value
 
 
 def _within(seconds: float, work: Coroutine[Any, Any, Any]) -> Any:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,8 @@ class Controller:
     """
 
     def __init__(self, policy: Policy, *, hold: Hold | Mapping[str, Hold] | None = None) -> None:
+        if not hasattr(policy, "signature"):
+            raise StreamtrainError(f"Controller takes the result of load_policy or connect, not {policy!r}")
         self.signature = signature = policy.signature
         self._policy = policy
         self._stops = stopping_columns(signature, hold)
@@ -91,6 +94,7 @@ class Controller:
         if has_paused := called_at is not None and time.monotonic() - called_at > self._pause_seconds:
             schedule.drop()
             self._plan = None
+            self._follow(observation)
         self._collect(0)
         if not episode.error:
             self._submit(observation, has_paused)
@@ -116,6 +120,13 @@ class Controller:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _follow(self, observation: Mapping[str, Any]) -> None:
+        """The robot may have been moved during a pause, as after an emergency stop."""
+        adapter, cameras = self._policy._adapter, [port.name for port in self.signature.inputs if port.layout]
+        with suppress(StreamtrainError):  # the plan will report a bad observation
+            if not any(adapter.far_outside(inputs := adapter(observation, cameras), ())):
+                self._schedule.follow(inputs)
 
     def _submit(self, observation: Mapping[str, Any], has_paused: bool) -> None:
         signature, episode, schedule = self.signature, self._episode, self._schedule

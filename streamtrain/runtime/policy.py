@@ -11,6 +11,7 @@ from streamtrain.errors import StreamtrainError, check_whole, warn
 from streamtrain.runtime.frames import Crop
 from streamtrain.runtime.limits import Limiter
 from streamtrain.runtime.observations import ObservationAdapter
+from streamtrain.runtime.ranges import far_starts
 from streamtrain.runtime.signature import LIMITED_SUFFIX, PLAN_SUFFIX, Arrays, Signature
 from streamtrain.runtime.threads import ThreadGuard
 
@@ -133,7 +134,10 @@ class Policy(ABC):
     def _take_one(self, call: Call, observation: Mapping[str, Any]) -> Answer:
         is_between = call == "observe" or (call == "step" and not self._is_due(self._state))
         arrays = self._adapter(observation, self._skipped_between if is_between else ())
-        for name, message in self._adapter.far_outside(arrays, self._warned):
+        problems = self._adapter.far_outside(arrays, self._warned)
+        for name, message in (
+            problems if self._has_acted else [*problems] or far_starts(self.signature, arrays)
+        ):
             if self._is_strict:
                 raise StreamtrainError(message)
             self._warn_once(name, message)

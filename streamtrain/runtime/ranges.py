@@ -2,10 +2,11 @@
 
 import math
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
-from streamtrain.runtime.signature import InputPort, column_name, column_unit
+from streamtrain.runtime.signature import Arrays, InputPort, Signature, column_name, column_unit
 
 _LEAST_WIDTH = 0.01  # of the field's widest column, for a column that only jitters
 # The unit that was given, the one that was recorded, a pattern for the latter's name, and their ratio.
@@ -41,7 +42,7 @@ class RangeCheck:
         column = worst * by_column
         unit, low, high = column_unit(port, column), self._low[column], self._high[column]
         digits = 4 + int(math.log10(max(1, abs(low) / (high - low))))
-        others = f" So are {far.sum() - 1} more of its columns." * int(by_column and far.sum() > 1)
+        others = f" In all, {far.sum()} of its columns are." * int(by_column and far.sum() > 1)
         return (
             f"{column_name(port, column) if by_column else port.name} is {values[worst]:.{digits}g}, "
             f"far outside the demonstrated {low:.{digits}g} to {high:.{digits}g}{f' {unit}' * bool(unit)}."
@@ -63,3 +64,21 @@ class RangeCheck:
             if fits(values / ratio):
                 return f"Is it in {given} instead of {recorded}?"
         return "Check its unit and the order of its columns, and that the robot is in a demonstrated pose."
+
+
+def far_starts(signature: Signature, inputs: Arrays) -> Iterator[tuple[str, str]]:
+    """Each output whose range is so far from the state that its first command would jump, with a message."""
+    ports = {port.name: port for port in signature.inputs}
+    for port in signature.outputs:
+        if not (port.motion and (limits := port.limits)):
+            continue
+        for column, name, at in port.motion.follows:
+            state, reach = float(inputs[name].ravel()[at]), limits.gap[column] or math.inf
+            for end, sign, word in ((limits.low[column], -1, "more"), (limits.high[column], 1, "less")):
+                if end is not None and sign * (state - end) > reach:
+                    yield (
+                        f"{port.name} (start)",
+                        f"{column_name(ports[name], at)} is {state:.4g}, and {column_name(port, column)} is "
+                        f"limited to {end:.4g} or {word}, so the first command would jump. Check the "
+                        "reading, and start from a demonstrated pose.",
+                    )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from streamtrain.errors import StreamtrainError, listing, unknown
+from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.runtime.limits import ActionSpace, Limiter
 from streamtrain.runtime.policy import Answer
 from streamtrain.runtime.signature import HOLDS, Arrays, OutputPort, Signature, column_name
@@ -12,6 +12,7 @@ from streamtrain.runtime.signature import HOLDS, Arrays, OutputPort, Signature, 
 Hold = str | Sequence[str]  # one of HOLDS for all columns of an output, or for each
 
 _DISCRETE = ("categorical", "binary")
+_MOVED = 1.25  # times the largest demonstrated distance between a command and its state
 
 
 def stopping_columns(
@@ -29,6 +30,7 @@ def stopping_columns(
         )
         if port.name in given:
             own = _holds_of(port, given[port.name], own)
+            check_holds(port, own)
         if not otherwise and (missing := [column_name(port, at) for at, it in enumerate(own) if it is None]):
             raise StreamtrainError(
                 f"the demonstrations do not show what keeps the robot still in {listing(missing)}. Give "
@@ -37,6 +39,16 @@ def stopping_columns(
             )
         masks[port.name] = np.array([(it or otherwise) == "zero" for it in own]).reshape(port.shape)
     return masks
+
+
+def check_holds(port: OutputPort, holds: Sequence[str | None]) -> None:
+    """A hold is applied at once and past the limits, so zero must not go to a position."""
+    for column, _, _ in port.motion.follows if port.motion else ():
+        if holds[column] == "zero" and port.motion and port.motion.hold[column] == "last":
+            problem = f"hold: {column_name(port, column)} moves like a position, and 'zero' would jump to 0"
+            if len(port.low) == port.size and not port.low[column] <= 0 <= port.high[column]:
+                raise StreamtrainError(f"{problem}, where no demonstration has been. Give it 'last'.")
+            warn(f"{problem} whatever its limits are. Unless it is a velocity, give it 'last'.")
 
 
 def _holds_of(port: OutputPort, given: Hold, demonstrated: Sequence[str | None]) -> Sequence[str]:
@@ -103,6 +115,16 @@ class Schedule:
     def drop(self) -> None:
         """Forget the current plan, and any that was asked for."""
         self._plan, self.is_asking = None, False
+
+    def follow(self, inputs: Arrays) -> None:
+        """Hold the robot where it is, in the columns where it is too far from the last command to go back."""
+        for port in (it for it in self._ports if it.motion and it.name in self._last):
+            assert port.motion
+            last = np.array(self._last[port.name]).ravel()
+            for column, name, at in port.motion.follows:
+                if abs((state := inputs[name].ravel()[at]) - last[column]) > _MOVED * port.motion.gap[column]:
+                    last[column] = state
+            self._last[port.name] = last.reshape(port.shape)
 
     def next(self) -> Answer:
         """This step's command. There must have been a plan in this episode."""

@@ -48,7 +48,7 @@ def _optimizer(text: str) -> str:
         return text
     if text.lower() not in OPTIMIZERS:
         others = "Any other is given as FILE.py:FUNCTION, or as in keras.optimizers:Lion."
-        raise StreamtrainError(f"--optimizer: {unknown('value', text.lower(), OPTIMIZERS)} {others}")
+        raise StreamtrainError(f"--optimizer: {unknown('value', text.lower(), OPTIMIZERS)}\n{others}")
     return text.lower()
 
 

@@ -66,7 +66,7 @@ def make_optimizer(
         config["momentum"] = 0.9
     if config.get("use_ema"):
         raise StreamtrainError("the optimiser's use_ema would have no effect. Give --ema instead.")
-    config |= _options(settings.optimizer_options, config)
+    config |= _options(settings.optimizer_options, config, type(template).__name__)
     with user_code.reporting("making the optimiser"):
         optimizer = type(template).from_config(config)
         vars(optimizer).update(decay_exclusions(template))
@@ -74,7 +74,7 @@ def make_optimizer(
     return optimizer
 
 
-def _options(given: Mapping[str, str], config: Mapping[str, Any]) -> dict[str, Any]:
+def _options(given: Mapping[str, str], config: Mapping[str, Any], kind: str) -> dict[str, Any]:
     """`--optimizer-options` as Keras's arguments. Torch's spellings are understood too."""
     values = {_SPELLINGS.get(key.lower(), key.lower()): literal(text) for key, text in given.items()}
     if "betas" in values:
@@ -87,7 +87,7 @@ def _options(given: Mapping[str, str], config: Mapping[str, Any]) -> dict[str, A
             raise StreamtrainError(f"--optimizer-options: give {flag(_HAS_FLAG[key])} instead of {key}")
         if key not in valid:
             names = (it for it in valid if it not in _HAS_FLAG)
-            raise StreamtrainError(f"--optimizer-options: {unknown('option', key, names)}")
+            raise StreamtrainError(f"--optimizer-options for {kind}: {unknown('option', key, names)}")
         if isinstance(config[key], bool):
             if not isinstance(value, bool):
                 raise StreamtrainError(f"--optimizer-options: {key} must be true or false, not {value!r}")

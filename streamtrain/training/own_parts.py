@@ -99,8 +99,11 @@ def own_terms(
 
 
 def _title(text: str, objects: Mapping[str, Any]) -> str:
-    name = getattr(objects.get(text), "name", None)
-    return name if isinstance(name, str) else text.rpartition(":")[2]
+    """Keras numbers the default names in a process, which would rename the columns of a resumed run."""
+    if not isinstance(name := getattr(objects.get(text), "name", None), str):
+        return text.rpartition(":")[2]
+    stem = re.sub(r"_\d+$", "", name)
+    return stem if stem.replace("_", "") == type(objects[text]).__name__.lower() else name
 
 
 def _ports(name: str, ports: Mapping[str, OutputPort], flag: str) -> list[OutputPort]:

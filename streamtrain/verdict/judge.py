@@ -86,6 +86,8 @@ def judge(candidate: Candidate, episodes: Recordings, training: Recordings | Non
         _decline(columns) if split == "train" else _decide(candidate, reference, columns, commands, limits)
     )
     warnings = list(rules.warnings(columns, inputs, episodes.cameras, outside, bool(passed)))
+    if passed and candidate.update < rules.HARDLY_TRAINED and not candidate.settings.init_from:
+        warnings.insert(0, f"After only {candidate.update} update(s), a pass may be luck. Train longer.")
     if passed and len(demos.lengths) < rules.FEW_EPISODES:
         warnings.append("So few episodes give a rough verdict. Record more, or raise --val-fraction.")
     deciding = [it for group in rules.deciding_groups(columns) for it in group]

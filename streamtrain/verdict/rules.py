@@ -34,6 +34,7 @@ OVERREACTION, OVERREACTION_OF_OTHERS = 3.0, 25.0
 CHANCE = 0.05  # the agreement of a single column
 FEW_EPISODES = 3
 FEW_UPDATES = 1000  # after which more training is no longer the first thing to try
+HARDLY_TRAINED = 50  # updates; with a few inputs, such a network can pass by luck
 _LIKE_HOLDING = 0.15  # a relative difference of errors, which only chooses the wording
 
 _ONLY_CONTINUES = "The policy mostly continues its last motion, and less accurately than linear regression."

@@ -262,3 +262,13 @@ def test_the_cpp_example_gives_what_python_does(exported, tmp_path):
     assert done.returncode == 0, done.stderr
     found = [it["action"] + it["action (limited)"] for it in map(json.loads, done.stdout.splitlines())]
     np.testing.assert_allclose(found, np.concatenate(expected), atol=1e-3)
+
+
+def test_the_export_of_a_policy_that_failed_its_verdict_says_so(fit, tmp_path):
+    episodes = [
+        {"observation": it, "action": np.roll(it, 3, 0)}
+        for it in np.random.default_rng(0).random((10, 30, 2), "f4")
+    ]
+    run = fit(episodes, memory="none", val_fraction=0.5).run_dir
+    with pytest.warns(UserWarning, match="have failed their verdict"):
+        assert st.export(run, "onnx", tmp_path / "policy")["origin"]["verdict"] == "failed"

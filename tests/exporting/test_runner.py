@@ -1,5 +1,7 @@
 import ast
 import runpy
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -31,3 +33,19 @@ def test_no_two_of_the_joined_modules_define_the_same_name():
     targets = [target for node in nodes if isinstance(node, ast.Assign) for target in node.targets]
     names += [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
     assert [name for name, count in Counter(names).items() if count > 1] == []
+
+
+def test_every_name_that_the_runner_uses_is_defined(runner, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "ruff",
+        "check",
+        "--isolated",
+        "--select",
+        "F821",
+        tmp_path / "runner.py",
+    ]
+    assert subprocess.run(command, capture_output=True, cwd=tmp_path).returncode == 0
+    with pytest.warns(UserWarning, match="careful"):
+        runner["warn"]("careful")

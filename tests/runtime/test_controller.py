@@ -100,11 +100,14 @@ def test_an_observation_that_cannot_be_copied_is_a_failure_too(gated):
     assert isinstance(controller.error, TypeError)
 
 
-def test_plans_from_before_a_pause_or_a_reset_are_never_used(gated):
-    policy, controller = gated(rate=1000)
+@pytest.mark.parametrize(("state", "held"), [(1.5, 2), (50, 50)])  # the second robot was moved meanwhile
+def test_plans_from_before_a_pause_or_a_reset_are_never_used(gated, state, held):
+    policy, controller = gated(
+        rate=1000, motion=motion(2, hold=("last", "zero"), follows=((0, "x", 0),), gap=(1, 0))
+    )
     run(controller, range(2))
     time.sleep(0.6)
-    assert run(controller, [50]) == [[2, 0]] and controller.holding == "the control loop has paused"
+    assert run(controller, [state]) == [[held, 0]] and controller.holding == "the control loop has paused"
     controller.reset()
     policy.gate.release(2)
     assert positions(controller, [-9]) == [-8]
@@ -181,3 +184,18 @@ def test_planning_twice_in_a_row_warns_only_if_the_policy_remembers(recwarn):
             if observes:
                 policy.observe({"x": 0})
     assert len(recwarn) == 1 and "call observe()" in str(recwarn[0].message)
+
+
+def test_a_position_cannot_be_held_at_a_zero_that_it_never_reached():
+    with pytest.raises(st.StreamtrainError, match=r"action\[0\] moves like a position.*no demonstration"):
+        st.Controller(Ramp(low=(1, 0), high=(2, 5)), hold=["zero", "zero"])
+    with pytest.warns(UserWarning, match="whatever its limits are"):
+        st.Controller(Ramp(low=(-1, 0), high=(2, 5)), hold=["zero", "zero"]).close()
+
+
+def test_a_start_from_which_the_first_command_would_jump_is_reported():
+    port = {"limits": limits(2, low=(10, None), step=(1, None), gap=(2, None))}
+    policy = Ramp(**port)._configure(None, True, False, None)
+    with pytest.raises(st.StreamtrainError, match=r"x.* is 7, and action\[0\] is limited to 10.*would jump"):
+        policy.plan({"x": [7]})
+    assert policy.plan({"x": [9]})["action"][0, 0] == 10

@@ -3,8 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
+from streamtrain.planning.limits import limited_outputs
+from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.limits import Limiter
 from streamtrain.runtime.signature import OutputPort
+from tests.episodes import random_episodes
 from tests.runtime.toy_policies import limits, motion
 
 
@@ -58,3 +61,14 @@ def test_float64_commands_keep_their_digits():
     own = limiter(1, dtype="float64", high=(1e9 + 0.75,), step=(0.5,))
     found, _ = commands(own, [[1e9 + 0.001], [1e9 + 2], [1e9 + 2]])
     np.testing.assert_allclose(found[:, 0] - 1e9, [0.001, 0.501, 0.75], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("hold: last", "no range and no step or speed"), ("{low: -900, high: 900, step: 1}", "over 30 times")],
+)
+def test_a_file_that_limits_little_gets_a_warning(fit, tmp_path, text, message):
+    run = RunFolder.open(fit(random_episodes([9, 9]), memory="none", twin=False).run_dir)
+    (tmp_path / "limits.yaml").write_text(text)
+    with pytest.warns(UserWarning, match=message):
+        limited_outputs(run, tmp_path / "limits.yaml")

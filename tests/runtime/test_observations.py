@@ -99,7 +99,7 @@ def test_defined_inputs_are_made_from_the_raw_fields():
             [0, 57, 0],
             r"state\[1\] \(elbow\) is 57, far outside the demonstrated 0.5 to 1.5\. .*degrees instead",
         ),
-        ([-800, 1200, 0], "So are 1 more of its columns. Is it in millimetres instead of metres"),
+        ([-800, 1200, 0], "In all, 2 of its columns are. Is it in millimetres instead of metres"),
         ([0, -1.2, 0], "the opposite sign"),
         ([0, 90_909, 0], "Check its unit"),
     ],

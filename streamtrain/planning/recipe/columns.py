@@ -63,7 +63,7 @@ def choose_rotations(draft: Draft) -> dict[str, Coding]:
 
 
 def choose_two_valued(draft: Draft, codings: dict[str, Coding]) -> None:
-    for output in _vector_commands(draft):
+    for output in _vector_commands(draft) if draft.may_decode else ():
         key = label_key(output.name)
         found = column_roles.two_valued(draft.sample.sequences(key))
         for column, (low, high) in found.items():
@@ -97,6 +97,8 @@ def choose_relative(draft: Draft) -> set[str]:
             origin = ",".join(_slices(name, [places[followed[column]][1] for column in run], sizes[name]))
             if "," in name and origin.count(name) > 1:  # such a list could not be read back
                 continue
+            if not draft.may_decode and (target != output.name or origin.count(name) > 1):
+                continue
             draft.choose(f"{target} follows {origin}: learning the difference", relative_to={target: origin})
             following.add(output.name)
     return following
@@ -113,7 +115,7 @@ def _vectors(draft: Draft) -> Iterable[tuple[str, str, Sequence[str]]]:
         if is_vector(name, field) and field.dtype.kind != "b":
             own = name.removeprefix(GOAL_PREFIX)
             yield name if own not in draft.reader.inputs else own, name, _names(draft, own, field.size)
-    for output in _vector_commands(draft):
+    for output in _vector_commands(draft) if draft.may_decode else ():
         yield output.name, label_key(output.name), _label_names(draft, output)
 
 

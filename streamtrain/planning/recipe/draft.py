@@ -107,11 +107,11 @@ class Draft:
 
     @cached_property
     def commands(self) -> list[Output]:
-        """The continuous outputs that are small enough to be sampled and decoded.
-
-        None is, if one of them has a loss of the user's own, which needs a plain prediction.
-        """
-        named = {name_and_source(entry)[0] for entry in self["loss"]}
-        if any("" in named or output.name in named for output in self.continuous):
-            return []
+        """The continuous outputs that are small enough to be sampled and decoded."""
         return [output for output in self.continuous if label_key(output.name) in self.sample]
+
+    @cached_property
+    def may_decode(self) -> bool:
+        """False if a command has a loss of the user's own, which needs a plain prediction."""
+        named = {name_and_source(entry)[0] for entry in self["loss"]}
+        return not any("" in named or output.name in named for output in self.commands)

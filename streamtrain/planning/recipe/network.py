@@ -57,6 +57,11 @@ def choose_inputs(draft: Draft, default_history: int) -> None:
 
 def choose_heads(draft: Draft, is_ambiguous: bool, was_probed: bool) -> None:
     free = [output.name for output in draft.commands if output.name in draft.free_heads]
+    if not draft.may_decode:
+        draft.note(
+            "--loss needs a plain head: no denoiser, no clipping, and no rules for single action columns"
+        )
+        free = []
     outputs = [replace(it, head="denoiser") if it.name in free else it for it in draft.reader.outputs]
     draft.choose("", outputs=tuple(map(str, outputs)))
     if any(output.head == "denoiser" for output in outputs):
@@ -68,7 +73,7 @@ def choose_heads(draft: Draft, is_ambiguous: bool, was_probed: bool) -> None:
         draft.choose(reason, denoiser_noise=_DENOISER_NOISE * is_ambiguous)
         if not any(output.head == "flow" for output in outputs):
             draft.choose("", flow_steps=_DENOISER_STEPS)
-    if draft.commands:
+    if draft.commands and draft.may_decode:
         draft.choose("", decode=True)
     iterative = [it for it in outputs if it.head in ("denoiser", "flow")]
     for output in iterative:
