@@ -4,7 +4,7 @@ The model's logits are the Q-values, so its twin acts greedily.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -63,19 +63,19 @@ def _next(sequences: Any) -> Any:
 
 class Dqn(OnlineJob):
     objective: DoubleQ
-    columns = (
+    columns: Sequence[str] = (
         "unaided_success",
         "unaided_episodes",
         "unaided_wins",
         "guided_steps",
         "guide_chance",
-        "agreement",
         "epsilon",
         "replay_steps",
     )
 
     def prepare(self, built: BuiltModel) -> Reader:
         env, options, kept = self.setup.description, self.setup.options, self.kept
+        self.columns = (*self.columns, *["agreement"] * self.setup.has_helper)
         self.objective = DoubleQ(built, options.discount)
         if kept.get("asked_period") != options.target_period:  # otherwise keep a value that a callback set
             kept["asked_period"] = kept["target_period"] = options.target_period

@@ -76,6 +76,7 @@ class Check:
     def _on_inputs(self, policy: Any) -> Any:
         """The episodes hold the model's inputs, rather than the fields that those are defined from."""
         policy.signature = replace(policy.signature, define={})
+        policy._warn = lambda message: None  # of a robot's readings, which these inputs are not
         return policy._configure(None, False, False, None)
 
     def _played_fast(self, policy: Any, played: Played, seed: int) -> Played:

@@ -94,7 +94,7 @@ def export(
     Display(quiet, stderr=True).say(f"converting to {format}, and checking the result")
     origin = _origin(folder, checkpoint, chosen.update if chosen else None)
     if origin["verdict"] == "failed":
-        warn("these weights have failed their verdict, so do not run them on a robot. See the run's report.")
+        warn("these weights have failed their verdict, so do not run them on a robot")
     with atomic_folder(target.path, last=DESCRIPTION) as temporary:
 
         def described(entries: dict[str, Any], weights: str = "float32") -> dict[str, Any]:

@@ -154,9 +154,16 @@ def rate_schedule(optimizer: keras.Optimizer) -> Callable[[int], Any] | None:
     return rate if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule) else None
 
 
-def decay_exclusions(optimizer: keras.Optimizer) -> dict[str, Any]:
-    """The attributes that `exclude_from_weight_decay` has set, which the optimiser's config lacks."""
-    return {name: it for name, it in vars(optimizer).items() if name.startswith("_exclude_from_weight_decay")}
+def has_decay_exclusions(optimizer: keras.Optimizer) -> bool:
+    return hasattr(optimizer, "_exclude_from_weight_decay")
+
+
+def copy_decay_exclusions(source: keras.Optimizer, target: keras.Optimizer) -> None:
+    """Repeat what `exclude_from_weight_decay` has set, which an optimiser's config lacks."""
+    if has_decay_exclusions(source):
+        target.exclude_from_weight_decay()
+        target._exclude_from_weight_decay = source._exclude_from_weight_decay
+        target._exclude_from_weight_decay_pattern = source._exclude_from_weight_decay_pattern
 
 
 def compiled_with(model: keras.Model) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from streamtrain import user_code
 from streamtrain.errors import StreamtrainError, unknown
-from streamtrain.models.compat import adam_moments, decay_exclusions, rate_schedule
+from streamtrain.models.compat import adam_moments, copy_decay_exclusions, has_decay_exclusions, rate_schedule
 from streamtrain.settings.definitions import Settings
 from streamtrain.settings.options import flag, literal
 
@@ -69,7 +69,7 @@ def make_optimizer(
     config |= _options(settings.optimizer_options, config, type(template).__name__)
     with user_code.reporting("making the optimiser"):
         optimizer = type(template).from_config(config)
-        vars(optimizer).update(decay_exclusions(template))
+        copy_decay_exclusions(template, optimizer)
         optimizer.build(model.trainable_variables)
     return optimizer
 
@@ -108,7 +108,7 @@ def apply_gradients(
         it.dtype == "float32" and not (it.constraint or it.overwrite_with_gradient) for it in variables
     )
     is_adam = type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW)
-    has_extras = decay_exclusions(optimizer) or any(getattr(optimizer, name, None) for name in _EXTRAS)
+    has_extras = has_decay_exclusions(optimizer) or any(getattr(optimizer, name, None) for name in _EXTRAS)
     if tf.distribute.has_strategy() or not (is_plain and is_adam) or has_extras:
         optimizer.apply(gradients, variables)
         return

@@ -153,8 +153,8 @@ class StoredRun:
             out = f"{Path(source).stem}-features"
             raise StreamtrainError(
                 f"the run was trained on an encoder's features, and these episodes do not hold them. "
-                f"Make them with: streamtrain embed --episodes-dir {shell_word(source)} "
-                f"--encoder {shell_word(record['encoder'])} {flags} --out {shell_word(out)}"
+                f"Make them with: streamtrain embed --encoder {shell_word(record['encoder'])} {flags} "
+                f"--episodes-dir {shell_word(source)} --out {shell_word(out)}"
             )
         fields = Fields.of_run(settings, spec, record["no_loss"] if record["no_loss"] in spec else None)
         reader = fields.reader(dataset.loader, spec)

@@ -108,7 +108,8 @@ def test_a_guide_is_recorded_fades_and_its_wins_are_not_the_agents(tmp_path):
     first, *_, last = history(run)
     assert (last["guided_steps"], last["unaided_wins"]) == (counting.guided, counting.wins)
     assert last["guide_chance"] < 0.75 * first["guide_chance"] and last["steps"] < 8000
-    assert first["agreement"] < last["agreement"] <= 1
+    agreements = [row["agreement"] for row in history(run) if "agreement" in row]
+    assert agreements[0] < agreements[-1] <= 1
     assert score(run, lock, "success_rate") == 1
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import streamtrain as st
 from streamtrain.algorithms import Callback
-from streamtrain.algorithms.advantages import advantages
+from streamtrain.algorithms.advantages import advantages, centred_advantages
 from streamtrain.storage.tables import read_csv
 from tests.algorithms.toy_envs import QUICK, Aim, Endless, aim_expert, history, masked_echo, score
 
@@ -107,5 +107,48 @@ def test_multi_binary_actions_are_learned(tmp_path, capsys):
 
 
 def test_a_run_that_is_no_better_than_random_actions_says_so(tmp_path, capsys):
-    st.ppo("MountainCar", run_dir=tmp_path / "run", steps=200, **FAST | {"quiet": False})
-    assert "never rose clearly above that of random actions (-200 at best" in capsys.readouterr().out
+    class Indifferent(Endless):
+        def step(self, action):
+            return super().step(0)
+
+    st.ppo(Indifferent, run_dir=tmp_path / "run", steps=30, **FAST | {"quiet": False})
+    assert "never rose clearly above that of random actions (3 at best" in capsys.readouterr().out
+
+
+def test_a_common_offset_of_the_values_changes_no_advantage():
+    rng = np.random.default_rng(0)
+    episodes = [{"reward": -np.ones(9), "terminated": np.array([ends])} for ends in (False, True)]
+    values = [rng.normal(size=10) for _ in episodes]
+    found, shift = centred_advantages(episodes, values, 0.9, 0.8)
+    moved, other = centred_advantages(episodes, [it + 40 for it in values], 0.9, 0.8)
+    np.testing.assert_allclose(moved, found)
+    assert other == pytest.approx(shift - 40) and np.mean(found) == pytest.approx(0)
+    np.testing.assert_allclose(found[1], advantages(-np.ones(9), values[1] + shift, True, 0.9, 0.8))
+
+
+class Corridor(gymnasium.Env):
+    """Each step costs 1 until either end is reached, which a random walk hardly ever does in time."""
+
+    observation_space, action_space = gymnasium.spaces.Box(-25, 25, (1,)), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.position = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.position += 2 * action - 1
+        return np.float32([self.position]), -1.0, abs(self.position) == 25, False, {}
+
+
+def test_a_goal_is_found_although_every_step_gives_the_same_reward(tmp_path):
+    run = st.ppo(
+        Corridor,
+        run_dir=tmp_path / "run",
+        steps=6000,
+        horizon=32,
+        round_steps=256,
+        learning_rate=0.01,
+        **QUICK,
+    )
+    rounds = history(run)
+    assert rounds[0]["return"] == -32 and rounds[-1]["return"] > -30

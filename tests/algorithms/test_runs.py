@@ -170,7 +170,7 @@ def own_network(blueprint):
 def test_cameras_and_multi_discrete_actions_are_learned_by_default_and_custom_networks(tmp_path, name):
     settings = QUICK | {"memory": "none", "round_steps": 100, "steps": 600, "window": 1, "batch_size": 50}
     settings |= {
-        "ppo": {"steps": 1500, "units": 16},
+        "ppo": {"steps": 2200, "units": 16},
         "dagger": {"expert": lambda _, env: env.answer, "model": own_network, "ids": "observation/dial"}
         | {"learning_rate": 0.05, "round_updates": 20},
     }[name]

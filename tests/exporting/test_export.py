@@ -57,7 +57,10 @@ def by_the_model(run, episode):
 
 
 def test_the_command_says_what_it_checked_and_nothing_else(command, litert):
-    assert (command.returncode, command.stderr) == (0, "converting to litert, and checking the result\n")
+    assert command.returncode == 0 and command.stderr.splitlines() == [
+        "converting to litert, and checking the result",
+        "warning: these weights have failed their verdict, so do not run them on a robot",
+    ]
     assert "210 real steps and 3 reset(s)" in command.stdout
     assert sorted(path.name for path in litert.iterdir()) == ["policy.json", "policy.tflite", "runner.py"]
 

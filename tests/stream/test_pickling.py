@@ -108,7 +108,7 @@ def test_the_attribute_that_cannot_be_sent_is_named_and_the_fix_works():
     loader = Locking([2, 3])
     loader.guard = threading.Lock()
     with pytest.raises(st.StreamtrainError, match=r"(?s)because of Locking.guard, a lock.*self.guard = None"):
-        collect(loader, batch_size=1, workers=1)
+        collect(st.Dataset(loader), batch_size=1, workers=1)
     loader = Locking([2, 3])
     loader.guard = None
-    assert len(collect(loader, batch_size=1, workers=1)) == 2
+    assert len(collect(st.Dataset(loader), batch_size=1, workers=1)) == 2
