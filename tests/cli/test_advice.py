@@ -47,6 +47,10 @@ def proposed(text, name):
     return shlex.split(re.findall(rf"(?<!`)streamtrain ({name} .*)", text)[-1])
 
 
+def fit_command(data, *flags):
+    return main(["fit", "--episodes-dir", data, "--run-dir", "my run", *SMALL, *flags])
+
+
 @pytest.fixture
 def data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -56,23 +60,7 @@ def data(tmp_path, monkeypatch):
 @pytest.mark.parametrize("checkpoints", [[], ["--checkpoint-every", "1"]])
 def test_the_advice_after_a_loss_that_is_not_finite_finishes_the_run(data, capsys, checkpoints):
     flags = ["--optimizer", "sgd", "--clip-norm", "0", "--learning-rate", "1e4", "--val-fraction", "0"]
-    assert (
-        main(
-            [
-                "fit",
-                "--episodes-dir",
-                data,
-                "--run-dir",
-                "my run",
-                "--updates",
-                "30",
-                *flags,
-                *SMALL,
-                *checkpoints,
-            ]
-        )
-        == 2
-    )
+    assert fit_command(data, "--updates", "30", *flags, *checkpoints) == 2
     output = capsys.readouterr()
     assert "finite" in output.err
     assert main(command := proposed(output.out, "fit")) == 0, capsys.readouterr()
@@ -81,25 +69,7 @@ def test_the_advice_after_a_loss_that_is_not_finite_finishes_the_run(data, capsy
 
 
 def test_a_run_that_is_out_of_time_is_resumed_and_exported(data, capsys):
-    assert (
-        main(
-            [
-                "fit",
-                "--episodes-dir",
-                data,
-                "--run-dir",
-                "my run",
-                "--updates",
-                "3",
-                "--max-time",
-                "0.001",
-                "--val-fraction",
-                "0",
-                *SMALL,
-            ]
-        )
-        == 0
-    )
+    assert fit_command(data, "--updates", "3", "--max-time", "0.001", "--val-fraction", "0") == 0
     assert main(proposed(capsys.readouterr().out, "fit")) == 0
     assert RunFolder.open("my run").record["status"] == "finished"
     assert main(proposed(capsys.readouterr().out, "export")) == 0
