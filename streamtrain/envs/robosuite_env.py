@@ -16,7 +16,8 @@ class _Robosuite(gymnasium.Env):
         self._env = env
         self.render_mode = render_mode
         self.metadata = {"render_modes": ["rgb_array", "human"], "render_fps": env.control_freq}
-        self.action_space = gymnasium.spaces.Box(*(np.asarray(end, np.float32) for end in env.action_spec))
+        low, high = np.asarray(env.action_spec, np.float32)
+        self.action_space = gymnasium.spaces.Box(low, high)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if hasattr(self._env, "rng"):  # before version 1.5, robosuite uses NumPy's global generator
