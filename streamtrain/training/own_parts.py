@@ -163,7 +163,7 @@ def _compiled_settings(model: keras.Model, signature: Signature) -> dict[str, An
         if isinstance(given, Mapping):
             layers = zip(getattr(model, "output_names", None) or (), order, strict=False)
             known: dict[Any, str] = {layer: names[key] for layer, key in layers if key in names} | names
-            return {known.get(key, key): it for key, it in given.items()}
+            return {known.get(key) or str(key): it for key, it in given.items()}
         if not isinstance(given, list | tuple) or (setting == "metrics" and len(order) == 1):
             given = [keras.tree.flatten(given) if setting == "metrics" else given] * len(order)
         if len(given) != len(order):
