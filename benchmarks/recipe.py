@@ -7,12 +7,10 @@ Any other Meta-World task can be named too, as metaworld:NAME or metaworld-pixel
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,7 +18,7 @@ from typing import Any
 
 import numpy as np
 from harness import simulators
-from harness.closed_loop import record_demos, replay_with_camera, require_package, study_parser
+from harness.closed_loop import record_demos, replay_with_camera, require_package, study_parser, timed_fit
 from harness.minigrid_experts import MemoryExpert, door_key_expert
 from harness.output import run_main
 
@@ -131,14 +129,10 @@ def demos_of(name: str, task: Task, arguments: argparse.Namespace, folder: Path)
     return replay_with_camera(given, demos, task.env(), task.camera) if task.camera else given
 
 
-def train_and_roll_out(task: Task, demos: Path, run: Path, seed: int, arguments: argparse.Namespace) -> dict:
-    """Time the command as a user would run it, start-up and verdict included."""
-    flags = ["--episodes-dir", demos, *task.fields, "--seed", str(seed), "--run-dir", run]
-    flags += ["--recipe", "auto", "--config", arguments.config] if arguments.config else []
-    began = time.perf_counter()
-    if subprocess.run([sys.executable, "-m", "streamtrain", "fit", *flags], stdout=sys.stderr).returncode:
-        sys.exit(2)
-    seconds = time.perf_counter() - began
+def train_and_roll_out(
+    task: Task, demos: Path, run: Path, seed: int, arguments: argparse.Namespace, flags: Sequence[str] = ()
+) -> dict:
+    seconds = timed_fit(demos, run, seed, [*task.fields, *flags], arguments.config)
     found = st.rollout(run, task.env, episodes=arguments.episodes, seed=arguments.first_seed, **task.rollout)
     score = statistics.mean(outcome["best_reward"] or 0 for outcome in found["outcomes"])
     verdict = json.loads((run / "verdict.json").read_bytes())["passed"]

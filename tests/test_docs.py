@@ -126,6 +126,8 @@ def episodes(**shapes):
     rng = np.random.default_rng(0)
 
     def rows(shape):
+        if shape is str:
+            return rng.choice(["pick up the red ball", "put it down"])
         if len(shape) == 3:
             return rng.integers(256, size=(20, *shape), dtype=np.uint8)
         return rng.normal(size=(20, *shape)).astype(np.float32) if shape else np.arange(20) % 2
@@ -142,6 +144,7 @@ NEEDS = {
     "formats": {},
     "inspect": {"demos": ARM},
     "installation": {},
+    "language": {"demos": CARTPOLE | {"instruction": str}},
     "loaders": {},
     "models": {"demos": {"state": (8,), "camera": (16, 16, 3), "action": (2,)}},
     "online": {},

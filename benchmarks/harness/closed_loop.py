@@ -2,7 +2,10 @@
 
 import argparse
 import importlib.util
-from collections.abc import Callable
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +40,16 @@ def study_parser(description: str | None) -> argparse.ArgumentParser:
 def require_package(module: str, packages: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise st.StreamtrainError(f"this benchmark needs {module}. Run: pip install {packages}")
+
+
+def timed_fit(demos: Path, run: Path, seed: int, flags: Sequence[str], config: str | None) -> float:
+    """Time the command as a user would run it, start-up and verdict included."""
+    command = ["fit", "--episodes-dir", demos, *flags, "--seed", str(seed), "--run-dir", run]
+    command += ["--recipe", "auto", "--config", config] if config else []
+    began = time.perf_counter()
+    if subprocess.run([sys.executable, "-m", "streamtrain", *command], stdout=sys.stderr).returncode:
+        sys.exit(2)
+    return time.perf_counter() - began
 
 
 def record_demos(

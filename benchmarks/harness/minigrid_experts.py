@@ -61,3 +61,14 @@ class MemoryExpert:
             grid_env.success_pos if self._saw_cue else (1, cue[1] + 1),
             FORWARD if self._saw_cue else RIGHT,
         )
+
+
+class BabyAIExpert:
+    """MiniGrid's own bot, which acts on what the agent has seen so far."""
+
+    def __call__(self, env: Any, observation: Any) -> int:
+        from minigrid.utils.baby_ai_bot import BabyAIBot
+
+        if env.unwrapped.step_count == 0:
+            self._bot = BabyAIBot(env)
+        return int(self._bot.replan())

@@ -90,3 +90,8 @@ def taxi_expert(state: int, env: gymnasium.Env) -> int:
             if following not in seen:
                 seen.add(following)
                 frontier.append((following, action if first is None else first))
+
+
+def cue_expert(env: Cue, observation: Any) -> int:
+    """It shows the cue only in its answer, so no earlier label teaches a policy to remember it."""
+    return env.cue * (env.steps == env.delay)

@@ -53,7 +53,7 @@ def build_actor(
         port.name: env.sample[port.name].reshape(-1, *port.shape).astype(port.dtype)
         for port in signature.inputs
     }
-    built = BuiltModel(model, signature, source is None, True, None, (model, signature), sample)
+    built = BuiltModel(model, signature, source is None, True, None, (model, signature), sample, env.encoders)
     if source is not None:  # the default network is known to step, and a stored one has been checked
         built.twin(untrained=True)
     return built

@@ -55,7 +55,7 @@ def known_inputs(settings: Settings, resumed: RunFolder | None) -> tuple[InputPo
     """The inputs of the resumed or `--init-from` network, which the environment has to supply."""
     run = resumed or (starting_point(settings.init_from)[0] if settings.init_from else None)
     ports = Signature.from_json(run.record["signature"]).inputs if run else ()
-    return tuple(port for port in ports if not port.optional)
+    return tuple(port for port in ports if port.text or not port.optional)
 
 
 def _inherited(algorithm: Algorithm, given: Mapping[str, Any], own_model: bool) -> dict[str, Any]:
@@ -90,6 +90,8 @@ def _why_unusable(run: RunFolder) -> str | None:
         return f"it has {len(outputs)} outputs, but the action must be a single one. Join them with --define."
     if run.record.get("cameras"):
         return "it was trained on embeddings. Train it with --encoder instead."
+    if settings.text_encoder:
+        return "it was trained with --text-encoder, which online training does not support"
     if settings.twin != "auto" or Checkpoints(run).own_twin.exists():
         return "it has no derived twin to act with"
     is_one_step = outputs[0].get("decoded") and not HEAD_KINDS[outputs[0]["head"]].noise

@@ -11,10 +11,12 @@ import numpy as np
 from streamtrain.data.columns import ArrayColumn, Mapped
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.defaults import MASK, action_fields
-from streamtrain.data.episode import length_of, open_episode
+from streamtrain.data.episode import columns_of, formatted, length_of
 from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.loader import Episode, EpisodeLoader
 from streamtrain.data.reader import Reader
+from streamtrain.data.text import TextEncoder
+from streamtrain.data.text_columns import EncodedColumn, instruction_field, text_or_blank
 from streamtrain.envs.action_source import ACTION, EXECUTED
 from streamtrain.envs.mapping import matching_name
 from streamtrain.errors import StreamtrainError, listing
@@ -29,17 +31,25 @@ _OTHER_NAMES = {"reward": ("rewards",), "terminated": ("terminations", "terminal
 class DemoLoader(EpisodeLoader):
     """Gives demonstrations the field names, shapes and dtypes of collected episodes."""
 
-    def __init__(self, dataset: Dataset, spec: Spec) -> None:
+    def __init__(self, dataset: Dataset, spec: Spec, encoders: Mapping[str, TextEncoder]) -> None:
         self._loader = dataset.loader
         self._spec = spec
-        self._sources = {name: found for name in spec if (found := _source(name, spec[name], dataset.spec))}
+        names = (name for name in spec if name not in encoders)
+        self._sources = {name: found for name in names if (found := _source(name, spec[name], dataset.spec))}
+        self._texts = {
+            name: (matching_name(name, dataset.spec) or instruction_field(dataset.spec) or name, encoder)
+            for name, encoder in encoders.items()
+        }
 
     def load(self, key: str) -> Episode:
-        stored = open_episode(self._loader, key, list(dict.fromkeys(self._sources.values())), None)
+        entries = formatted(self._loader, key)
+        stored = columns_of(entries, list(dict.fromkeys(self._sources.values())))
         episode: dict[str, Any] = {
             name: Mapped(stored[source], partial(_conformed, self._spec[name]))
             for name, source in self._sources.items()
         }
+        for name, (source, encoder) in self._texts.items():
+            episode[name] = EncodedColumn(text_or_blank(entries, source, length_of(stored)), encoder)
         if MASK in self._spec and MASK not in episode:
             episode[MASK] = ArrayColumn(np.ones((length_of(stored), *self._spec[MASK].shape), bool))
         return episode
@@ -52,8 +62,15 @@ class Demos:
     fingerprint: str
 
 
-def checked_demos(dataset: Dataset, spec: Spec, pool: Pool, skip: bool, display: Display) -> Demos:
-    loader = DemoLoader(dataset, spec)
+def checked_demos(
+    dataset: Dataset,
+    spec: Spec,
+    encoders: Mapping[str, TextEncoder],
+    pool: Pool,
+    skip: bool,
+    display: Display,
+) -> Demos:
+    loader = DemoLoader(dataset, spec, encoders)
     with display.counting("checking episodes", len(dataset)) as advance:
         found = scan(pool, Reader(loader, spec), dataset.episode_keys, ErrorPolicy(skip), advance)
     if not found.keys:

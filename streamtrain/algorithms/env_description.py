@@ -1,7 +1,7 @@
 """Describes an environment for building a network, from its spaces and a few short episodes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ from streamtrain.data.defaults import MASK
 from streamtrain.data.fields import FieldSpec, Output, Spec, check_numeric, image_layout
 from streamtrain.data.statistics import Moments, Statistics
 from streamtrain.data.task import Label, Task
+from streamtrain.data.text import TextEncoder
+from streamtrain.data.text_columns import EncodedColumn, TextColumn
 from streamtrain.envs.action_source import ACTION, MAX_BOUND, ActionSource, half_range
 from streamtrain.envs.mapping import OBSERVATION, ObservationMapper
 from streamtrain.envs.runner import EnvRunner, NoPolicy
-from streamtrain.envs.simulator import EpisodeConfig
+from streamtrain.envs.simulator import EpisodeConfig, Outcome
 from streamtrain.errors import StreamtrainError, require
 from streamtrain.runtime.signature import Arrays, InputPort
 from streamtrain.settings.definitions import Settings
@@ -33,6 +35,7 @@ class EnvDescription:
     sample: Arrays
     length: float | None  # the mean length of the sample episodes; None if all reached the horizon
     measures_success: bool
+    encoders: Mapping[str, TextEncoder]  # of an existing network's text inputs, which `fields` has as tokens
 
     @property
     def is_discrete(self) -> bool:
@@ -63,7 +66,7 @@ class EnvDescription:
     def task(self, label: Label | None = None) -> Task:
         """The task of predicting the action, or another `label`, from the inputs."""
         label = label or self._action()
-        return Task(self.inputs, {label.output.name: label}, self.statistics)
+        return Task(self.inputs, {label.output.name: label}, self.statistics, encoders=self.encoders)
 
     def _action(self) -> Label:
         field, space = self.fields[ACTION], self.actions
@@ -94,7 +97,14 @@ def explore(
         EpisodeConfig(_FIRST_SEED + number, horizon=_HORIZON, action_source=action_source)
         for number in range(_EPISODES)
     ]
+    encoders = {port.name: TextEncoder(port.text) for port in known if port.text}
     outcomes = runner.collect(policy, configs)
+    for name in {name for it in outcomes for name in _texts(it)}.intersection(settings.inputs) - {*encoders}:
+        raise StreamtrainError(
+            f"{name!r} is text, and online training cannot know its words in advance. "
+            "Train on demonstrations first, and give that run as --init-from."
+        )
+    outcomes = without_text(outcomes, encoders)
     if not (episodes := [outcome.episode for outcome in outcomes if outcome.episode]):
         cause = outcomes[0].error or outcomes[0].crash
         raise StreamtrainError(f"{runner.name} failed in each of its first {_EPISODES} episodes: {cause}")
@@ -136,6 +146,7 @@ def explore(
         episodes[0],
         length if length < _HORIZON else None,
         any(runner.succeeded(outcome) is not None for outcome in outcomes),
+        encoders,
     )
     if MASK in fields and not description.masked:
         raise StreamtrainError(
@@ -143,6 +154,24 @@ def explore(
             "for each class from 0 up; for MultiDiscrete, it has one such row per dimension."
         )
     return description
+
+
+def without_text(outcomes: list[Outcome], encoders: Mapping[str, TextEncoder]) -> list[Outcome]:
+    """The outcomes with tokens in place of each text input, and without any other text."""
+
+    def numeric(outcome: Outcome) -> Outcome:
+        if not (texts := _texts(outcome)):
+            return outcome
+        episode = {name: rows for name, rows in (outcome.episode or {}).items() if name not in texts}
+        for name, encoder in encoders.items():
+            episode[name] = EncodedColumn(TextColumn.of(name, texts[name]), encoder).read()
+        return replace(outcome, episode=episode)
+
+    return list(map(numeric, outcomes))
+
+
+def _texts(outcome: Outcome) -> Arrays:
+    return {name: rows for name, rows in (outcome.episode or {}).items() if rows.dtype.kind == "U"}
 
 
 def _spaces() -> Any:
@@ -189,7 +218,11 @@ def _bounds(space: Any, mapper: ObservationMapper) -> dict[str, tuple[np.ndarray
         )
     except StreamtrainError:  # an input is in `info`, or in a space with no bounds
         return {}
-    return {name: (low[name].astype(np.float64), high[name].astype(np.float64)) for name in low}
+    return {
+        name: (low[name].astype(np.float64), high[name].astype(np.float64))
+        for name in low
+        if low[name].dtype.kind != "U"
+    }
 
 
 def _moments(

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from streamtrain.algorithms.baseline import remark_if_no_better
 from streamtrain.algorithms.callback import Callback
+from streamtrain.algorithms.env_description import without_text
 from streamtrain.algorithms.numpy_copy import numpy_copy
 from streamtrain.algorithms.progress import RoundProgress
 from streamtrain.algorithms.replay import Replay
@@ -78,7 +79,7 @@ class OnlineJob(TrainingJob):
         self._feed = setup.guard.add(
             Feed(setup.pool, reader, self._sampler, ErrorPolicy(), buffer, augment=False)
         )
-        self.policy: Policy = TwinPolicy(built.live_twin(), self.needs_raw)
+        self.policy: Policy = TwinPolicy(built.live_twin(), self.needs_raw, encoders=built.encoders)
         self._built = built
         self._first_seed = int(self.rng().integers(*_SEEDS))
 
@@ -240,7 +241,7 @@ class OnlineJob(TrainingJob):
                 )
                 for number in numbers
             ]
-            played += setup.runner.collect(policy, configs)
+            played += without_text(setup.runner.collect(policy, configs), self._built.encoders)
             steps += sum(outcome.length for outcome in played[-count:])
             length = steps / len(played)
             if len(played) >= _MOST_BROKEN and not any(outcome.episode for outcome in played[-_MOST_BROKEN:]):

@@ -142,7 +142,9 @@ class Ppo(OnlineJob):
         if not (is_flat and max(returns) == lowest and options.novelty_weight):
             return normalized(found)
         vectors = [
-            name for name, it in env.inputs.items() if name not in env.ids and not image_layout(name, it)
+            name
+            for name, it in env.inputs.items()
+            if name not in (*env.ids, *env.encoders) and not image_layout(name, it)
         ]
         novelty = novelty_advantages(episodes, vectors, options.discount * options.gae_lambda)
         weight = 0 if self.settings.init_from else options.novelty_weight  # it would undo the demonstrations

@@ -117,7 +117,11 @@ def learn(
         settings = replace(settings, inputs=tuple(description.inputs), ids=description.ids)
         spec = description.seen | {name: description.fields[name] for name in algorithm.learned}
         skip = settings.on_error == "skip"
-        demos = None if dataset is None else checked_demos(dataset, spec, pool, skip, display)
+        demos = (
+            None
+            if dataset is None
+            else checked_demos(dataset, spec, description.encoders, pool, skip, display)
+        )
         setup = Setup(algorithm, settings, options, description, demos, helper, run, runners[0], pool, guard)
         if start and _is_finished(setup, start, allow_changes):
             made = run.record["counters"]

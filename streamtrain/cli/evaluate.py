@@ -13,7 +13,7 @@ from streamtrain.cli.flags import (
 )
 from streamtrain.errors import printable
 from streamtrain.planning.sources import open_run_episodes, source_name
-from streamtrain.runs.display import Display, aligned
+from streamtrain.runs.display import Display, aligned, task_text
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.verdict_text import summary
 from streamtrain.settings.definitions import settings_of
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     evaluation.write(out, result.split, result.judgement)
     if arguments.json:
         results = {"split": result.split, "total": evaluation.total, "episodes": evaluation.episodes}
-        print(json.dumps(results | {"verdict": verdict.to_json()}, indent=2))
+        print(json.dumps(results | {"tasks": evaluation.tasks, "verdict": verdict.to_json()}, indent=2))
         return
     print("The loss and metrics as in training, over whole chunks and within windows:")
     shown = [*list(evaluation.episodes.items())[:_SHOWN_EPISODES], ("total", evaluation.total)]
@@ -70,6 +70,13 @@ def run(arguments: argparse.Namespace) -> None:
         for key, values in shown
     ]
     print(aligned([["episode", *evaluation.total], *rows]))
+    if evaluation.tasks:
+        columns = ["episodes", *evaluation.total]
+        rows = [
+            [task_text(task), *(_number(values.get(column)) for column in columns)]
+            for task, values in list(evaluation.tasks.items())[:_SHOWN_EPISODES]
+        ]
+        print(f"\n{aligned([['task, worst first', *columns], *rows])}\n")
     print(
         f"{len(evaluation.episodes)} {_SPLITS[result.split]}: {out / 'evaluation.csv'}, "
         f"{out / 'predictions.png'}"

@@ -16,7 +16,7 @@ from streamtrain.cli.flags import (
 )
 from streamtrain.exporting.export import QUANTIZATIONS, export
 from streamtrain.planning.limits import limits_text
-from streamtrain.runs.display import aligned, columns_text, labelled
+from streamtrain.runs.display import aligned, columns_text, kind_text, labelled
 from streamtrain.runtime.description import FORMATS, signature_in
 from streamtrain.runtime.signature import Signature
 from streamtrain.settings.definitions import settings_of
@@ -81,17 +81,17 @@ def _summary(description: dict[str, Any], out: Path) -> str:
     size, kind = format_bytes(model.expanduser().stat().st_size), "real" if check["real"] else "random"
     is_h5 = description["format"] == "h5"
     resets = check["episodes"] - 1
+    more = f"; the encoding of {check['sentences']} sentences" if "sentences" in check else ""
     return labelled(
         {
             "model": f"{model} ({size}, {description['weights']}, update {description['origin']['update']})",
             "inputs": aligned(
-                (port["name"], f"{port['dtype']}{port['shape']}", columns_text(port))
-                for port in description["inputs"]
+                (port["name"], kind_text(port), columns_text(port)) for port in description["inputs"]
             ),
             "rate": f"{description['rate']:g} Hz" if description["rate"] else "",
             "define": _definitions(description),
             "limits": limits_text(Signature.from_json(description) if is_h5 else signature_in(description)),
-            "checked": f"against the model, on {check['steps']} {kind} steps and {resets} reset(s)",
+            "checked": f"against the model, on {check['steps']} {kind} steps and {resets} reset(s){more}",
             "differs": aligned(errors),
             "run it": f"st.load_policy({str(out)!r}), or on the robot through {out / 'runner.py'}",
         }

@@ -16,9 +16,11 @@ from streamtrain.data.health.kinds import SEVERITIES
 from streamtrain.errors import StreamtrainError, StreamtrainWarning, printable
 from streamtrain.planning.fields import left_out_text
 from streamtrain.planning.sources import open_source
-from streamtrain.runs.display import Display, aligned, columns_text, labelled
+from streamtrain.runs.display import Display, aligned, columns_text, labelled, task_text
 from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.workflows.inspect import inspect_dataset
+
+_SHOWN_TASKS = 20
 
 
 def add_flags(parser: Parser) -> None:
@@ -107,11 +109,23 @@ def _summary(found: dict[str, Any]) -> dict[str, str]:
         "rate": f"{found['rate']:g} Hz" if found["rate"] else no_rate,
         "splits": ", ".join(f"{printable(name)} {count}" for name, count in found["splits"].items()),
         "fields": aligned(_field(name, field) for name, field in found["fields"].items()),
+        "tasks": _tasks(found),
         "fit": "\n".join(map(printable, uses)),
         "left out": left_out_text(fit.get("left_out_reasons", {})),
         "recipe": "\n".join(recipe["reasons"]),
         "idle": f"{found['idle_share']:.0%} of all steps, at the starts" if found["idle_share"] else "",
     }
+
+
+def _tasks(found: dict[str, Any]) -> str:
+    if not (tasks := found["tasks"]):
+        return ""
+    rows = (
+        (f"{it['episodes']:,} episode(s)", f"{it['steps']:,} steps", task_text(it["task"]))
+        for it in tasks[:_SHOWN_TASKS]
+    )
+    rest = f"\nand {len(tasks) - _SHOWN_TASKS:,} more; --json lists all" * (len(tasks) > _SHOWN_TASKS)
+    return f"{len(tasks):,} in {printable(found['instruction'])}\n{aligned(rows)}{rest}"
 
 
 def _outcome(found: dict[str, Any]) -> str:

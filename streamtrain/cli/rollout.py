@@ -17,12 +17,14 @@ from streamtrain.cli.flags import (
     given_settings,
     results_alone_on_stdout,
 )
-from streamtrain.envs.results import format_result
+from streamtrain.envs.results import format_result, format_tasks
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.report import write_report
 from streamtrain.settings.definitions import settings_of
 from streamtrain.storage.atomic import write_text
 from streamtrain.workflows.rollout import DEFAULT_EPISODES, DEFAULT_SEED, rollout
+
+_SHOWN_TASKS = 20
 
 
 def add_flags(parser: Parser) -> None:
@@ -98,6 +100,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(
         text if arguments.json else "\n".join(map(format_result, result["environments"].values())), flush=True
     )
+    if not arguments.json and (tasks := format_tasks(result["environments"].values(), _SHOWN_TASKS)):
+        print(tasks)
     if result["success_rate"] is None and not arguments.json:
         print("The environment does not say what success is. Give a rule, such as --success 'return>=100'.")
     if out:

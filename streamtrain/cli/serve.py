@@ -141,7 +141,7 @@ def _summary(service: Service, url: str) -> str:
             "inputs": aligned(
                 (
                     it.name,
-                    f"{it.dtype}{list(it.shape)}",
+                    it.kind,
                     f"from {sources[it.name]}" if it.name in sources else "",
                 )
                 for it in signature.inputs

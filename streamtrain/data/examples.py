@@ -14,9 +14,13 @@ from streamtrain.data.loader import EpisodeLoader
 from streamtrain.data.reader import Reader
 from streamtrain.data.seeding import episode_generator
 from streamtrain.data.selection import Selection
+from streamtrain.data.text import TextEncoder
+from streamtrain.data.text_columns import EncodedColumn, TextColumn
 from streamtrain.errors import StreamtrainError
 
 GOAL_PREFIX = "goal/"
+
+_TEXT = FieldSpec((), np.dtype(str))
 
 
 def label_key(output: str) -> str:
@@ -42,8 +46,10 @@ class ExampleReader(Reader):
         goals: fields whose value at a later step is an input too, called `goal/<field>`.
         random_goals: draw that step at random, instead of taking the episode's last.
         extra: other fields that the loss needs.
+        encoders: for each text input, what turns it into numbers.
 
     Attributes:
+        measured: the inputs that are not text.
         idle: the number of steps to drop from the start of each episode, by episode key.
     """
 
@@ -57,12 +63,14 @@ class ExampleReader(Reader):
         goals: Sequence[str] = (),
         random_goals: bool = False,
         extra: Sequence[str] = (),
+        encoders: Mapping[str, TextEncoder] | None = None,
     ) -> None:
-        self.no_loss = no_loss
+        self.no_loss, self.encoders = no_loss, dict(encoders or {})
         needed = [*inputs, *(output.field for output in outputs), *filter(None, [no_loss]), *goals, *extra]
-        super().__init__(loader, {name: spec[name] for name in needed})
-        self.source_spec = self.spec
+        super().__init__(loader, {it: spec[it] for it in needed if it not in self.encoders}, self.encoders)
+        self.source_spec = self.spec | dict.fromkeys(self.texts, _TEXT)
         self.inputs = [*inputs, *(GOAL_PREFIX + name for name in goals)]
+        self.measured = [name for name in self.inputs if name not in self.encoders]
         self.outputs = list(outputs)
         self.idle: Mapping[str, int] = {}
         self._passed = [*inputs, *extra]
@@ -70,6 +78,7 @@ class ExampleReader(Reader):
         self._random_goals = bool(goals) and random_goals
         self._validity = {label_key(output.name): valid_key(output.name) for output in outputs}
         blank = {name: _one_step(field) for name, field in self.spec.items()}
+        blank |= dict.fromkeys(self.texts, TextColumn([""], [0], 1))
         self.spec = spec_of(self._derive(blank, "", None))
 
     @property
@@ -80,8 +89,9 @@ class ExampleReader(Reader):
         """A reader of the same inputs and steps, whose labels are neither chunked nor relative."""
         inputs = self.inputs[: len(self.inputs) - len(self._goals)]
         outputs = [replace(it, chunk=0, relative=None) for it in self.outputs]
+        goals = self._goals, self._random_goals
         reader = ExampleReader(
-            self.loader, self.source_spec, inputs, outputs, self.no_loss, self._goals, self._random_goals
+            self.loader, self.source_spec, inputs, outputs, self.no_loss, *goals, encoders=self.encoders
         )
         reader.idle = self.idle
         return reader.with_shrinker(self.shrinker)
@@ -99,9 +109,14 @@ class ExampleReader(Reader):
     def _derive(self, columns: Columns, key: str, rng: np.random.Generator | None) -> Columns:
         length = length_of(columns)
         if idle := min(self.idle.get(key, 0), length - 1):
-            columns = {name: Rows(column, idle, length) for name, column in columns.items()}
+            columns = {
+                name: it.part(idle, length) if isinstance(it, TextColumn) else Rows(it, idle, length)
+                for name, it in columns.items()
+            }
             length -= idle
         derived = {name: columns[name] for name in self._passed}
+        for name, encoder in self.encoders.items():
+            derived[name] = EncodedColumn(TextColumn.of(name, columns[name]), encoder)
         if self._goals:
             rows = np.full(length, length - 1)
             if self._random_goals:

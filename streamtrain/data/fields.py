@@ -40,6 +40,11 @@ class FieldSpec:
         return self.dtype.kind in "biuf"
 
     @property
+    def is_text(self) -> bool:
+        """Whether a step holds one string."""
+        return self.dtype.kind in "SUTO" and self.size == 1
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -55,7 +60,10 @@ Spec = dict[str, FieldSpec]
 
 
 def fields_record(spec: Spec) -> dict[str, dict[str, object]]:
-    return {name: {"shape": list(field.shape), "dtype": field.dtype.name} for name, field in spec.items()}
+    return {
+        name: {"shape": list(field.shape), "dtype": "str" if field.is_text else field.dtype.name}
+        for name, field in spec.items()
+    }
 
 
 def image_layout(name: str, field: FieldSpec) -> str | None:
@@ -134,6 +142,11 @@ def check_numeric(names: Collection[str], spec: Spec) -> None:
             raise StreamtrainError(
                 f"field {name!r} is {spec[name]} and holds no numbers. Encode it in a loader's format()."
             )
+
+
+def check_inputs(names: Collection[str], spec: Spec) -> None:
+    """As `check_numeric`, but a field may also hold one text for each step."""
+    check_numeric([name for name in names if not (name in spec and spec[name].is_text)], spec)
 
 
 def _default_head(field: FieldSpec) -> str:

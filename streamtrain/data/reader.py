@@ -1,4 +1,4 @@
-"""`Reader`: opens the numeric fields of an episode and checks them against the dataset's spec."""
+"""`Reader`: opens the fields of an episode and checks them against the dataset's spec."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,27 +9,37 @@ import numpy as np
 from streamtrain.data.episode import (
     Columns,
     as_episode_error,
+    augmented,
     check_against,
     columns_of,
     flattened,
     formatted,
-    open_episode,
+    length_of,
 )
 from streamtrain.data.fields import Spec
 from streamtrain.data.limits import check_size
 from streamtrain.data.loader import EpisodeLoader, overrides
 from streamtrain.data.shrinking import Shrinker
+from streamtrain.data.text_columns import text_or_blank
 from streamtrain.errors import StreamtrainError
 from streamtrain.storage.faults import retried
 
 
 class Reader:
-    """Opens episodes as unread columns that all match `spec`."""
+    """Opens episodes as unread columns that all match `spec`.
+
+    Args:
+        texts: text fields to give too, each as a `TextColumn`. It is blank for an episode that lacks it.
+
+    Attributes:
+        fields: the numeric fields that are read.
+    """
 
     shrinker = Shrinker({})
 
-    def __init__(self, loader: EpisodeLoader, spec: Spec) -> None:
+    def __init__(self, loader: EpisodeLoader, spec: Spec, texts: Iterable[str] = ()) -> None:
         self.loader = loader
+        self.texts = list(texts)
         self.spec = {name: field for name, field in spec.items() if field.is_numeric}
         self.fields = list(self.spec)
         for name, field in self.spec.items():
@@ -74,12 +84,16 @@ class Reader:
     ) -> Columns:
         """Open an episode, augmented if `rng` is given. Callers wrap exceptions with `episode.blame`."""
         entries = self.entries(key, rng is not None) if entries is None else entries
-        columns = open_episode(self.loader, key, self.fields, rng, entries)
+        if rng is not None and overrides(self.loader, "augment"):
+            entries = augmented(self.loader, entries, rng)
+        columns = columns_of(entries, self.fields)
         for name, shrinking in self.shrinker.shrinkings.items():
             if columns[name].shape[1:] != shrinking.result.shape:
                 columns[name] = self.shrinker.shrunk(name, columns[name])
+        for name in self.texts:
+            columns[name] = text_or_blank(entries, name, length_of(columns))
         columns = self._derive(columns, key, rng)
-        check_against(columns, self.spec)
+        check_against({name: columns[name] for name in self.spec} if self.texts else columns, self.spec)
         return columns
 
     def counted_rows(self, name: str, columns: Columns) -> np.ndarray | None:

@@ -24,6 +24,7 @@ class SampledEpisode:
     length: int  # of the whole episode
     idle: int  # steps at its start
     rows: dict[str, np.ndarray]  # float64 `[T, size]`, from its start, for the steps that have every label
+    task: bytes = b""  # equal for episodes that start with the same text inputs
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Sample:
 
 
 def sampled_names(reader: ExampleReader) -> list[str]:
-    names = [*reader.inputs, *(label_key(output.name) for output in reader.outputs)]
+    names = [*reader.measured, *(label_key(output.name) for output in reader.outputs)]
     return [
         name
         for name in names
@@ -105,4 +106,5 @@ def sample_episode(most_steps: int, reader: ExampleReader, key: str) -> SampledE
     for name in sampled_names(reader):
         rows[name] = columns[name].read(0, steps).reshape(steps, -1)[valid].astype(np.float64)
         check_finite(name, np.flatnonzero(valid), rows[name])
-    return SampledEpisode(length_of(columns), idle_steps(reader, columns), rows)
+    task = b"".join(columns[name].read(0, 1).tobytes() for name in reader.texts)
+    return SampledEpisode(length_of(columns), idle_steps(reader, columns), rows, task)

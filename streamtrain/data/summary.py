@@ -13,6 +13,7 @@ from streamtrain.data.health.checker import Checker, Observations
 from streamtrain.data.reader import Reader
 from streamtrain.data.shrinking import Shrinker
 from streamtrain.data.statistics import Moments, Statistics, merge_into
+from streamtrain.data.text_columns import EncodedColumn
 from streamtrain.errors import StreamtrainError
 from streamtrain.storage.versions import Stamp, Stamps, recording
 
@@ -90,6 +91,9 @@ def _summary(
     digest = hashlib.blake2b(digest_size=8)
     statistics: Statistics = {}
     for name, column in columns.items():
+        if isinstance(column, EncodedColumn):  # the text, which does not depend on a vocabulary or a machine
+            digest.update(ascii((column.text.sentences, column.text.starts)).encode())
+            continue
         field = reader.spec[name]
         layout = image_layout(name, field)
         if layout and field.dtype == np.uint8 and not reader.is_label(name):

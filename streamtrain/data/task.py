@@ -11,6 +11,7 @@ from streamtrain.data.examples import GOAL_PREFIX, ExampleReader, label_key
 from streamtrain.data.fields import FieldSpec, Output, Spec
 from streamtrain.data.sample import Sample
 from streamtrain.data.statistics import CONSTANT_STD, Moments, Statistics
+from streamtrain.data.text import TextEncoder
 from streamtrain.errors import StreamtrainError, listing, warn
 
 _MOST_CLASSES = 100_000
@@ -46,6 +47,7 @@ class Task:
     embedded: frozenset[str] = frozenset()  # the inputs that hold an encoder's features instead of an image
     codings: Mapping[str, Coding] = field(default_factory=dict)  # of the inputs that hold rotations
     sample: Sample | None = None  # only if an output is continuous, or a setting needs it
+    encoders: Mapping[str, TextEncoder] = field(default_factory=dict)  # of the text inputs
 
 
 def define_task(
@@ -61,7 +63,7 @@ def define_task(
         labels[output.name] = Label(output, reader.spec[key], training[key], classes)
     inputs = {name: reader.spec[name] for name in reader.inputs}
     features = frozenset(name for name in inputs if name.removeprefix(GOAL_PREFIX) in embedded)
-    return Task(inputs, labels, training, features)
+    return Task(inputs, labels, training, features, encoders=reader.encoders)
 
 
 def method_for(choices: Mapping[str, str], *names: str) -> str:

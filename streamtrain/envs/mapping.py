@@ -12,6 +12,7 @@ import numpy as np
 from streamtrain.data.defaults import MASK, role
 from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.data.selection import Selection, joined, parse_joined
+from streamtrain.data.text_columns import likeliest_instruction
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.runtime.observations import ObservationAdapter
 from streamtrain.runtime.signature import Arrays, Signature
@@ -39,6 +40,26 @@ def flat_arrays(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
             yield from flat_arrays(item, f"{name}/{key}" if name else str(key))
 
 
+def flat_texts(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
+    """As `flat_arrays`, for each string."""
+    if isinstance(value, str):
+        yield name, np.array(value)
+    elif not isinstance(value, _LEAVES) and isinstance(value, tuple | Mapping):
+        for key, item in enumerate(value) if isinstance(value, tuple) else value.items():
+            yield from flat_texts(item, f"{name}/{key}" if name else str(key))
+
+
+def observation_fields(observation: Any) -> Arrays:
+    return dict(flat_arrays(observation, OBSERVATION)) | dict(flat_texts(observation, OBSERVATION))
+
+
+def _instruction_in(fields: Arrays) -> str | None:
+    """The field that is named like an instruction, or else the observation's only text."""
+    texts = [name for name, value in fields.items() if value.dtype.kind == "U"]
+    observed = [name for name in texts if not name.startswith("info/")]
+    return likeliest_instruction(texts) or (observed[0] if len(observed) == 1 else None)
+
+
 def mask_array(mask: Any) -> np.ndarray:
     """An action mask as a new array. Gymnasium's masks of MultiDiscrete have rows of several lengths."""
     if isinstance(mask, list | tuple) and mask and all(np.ndim(row) == 1 for row in mask):
@@ -57,9 +78,22 @@ class ObservationMapper:
     Args:
         given: the `--observations` setting: for an input, a selection such as `pos,vel[0:3]`.
         defined: the `--define` setting of training, which applies if the environment has the same fields.
+        instruction: the `--instruction` setting, for the first text input.
+
+    A text input is left as a string, for the policy's own process to encode.
     """
 
-    def __init__(self, signature: Signature, given: Mapping[str, str], defined: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        signature: Signature,
+        given: Mapping[str, str],
+        defined: Mapping[str, str],
+        instruction: str | None = None,
+    ) -> None:
+        self._texts = [port.name for port in signature.inputs if port.text]
+        if instruction is not None and not self._texts:
+            raise StreamtrainError("--instruction needs a policy that takes text, and this one does not")
+        self._instruction = instruction
         names = [port.name for port in signature.inputs]
         for name in given.keys() - set(names) if signature.outputs else ():
             raise StreamtrainError(f"--observations: {unknown('input', name, names)}")
@@ -90,19 +124,42 @@ class ObservationMapper:
         goals = [port.name for port in self._signature.inputs if port.name.startswith(GOAL_PREFIX)]
         return own | named | self._inputs(fields, [*named, *goals])
 
+    def task(self, observation: Any, info: Mapping[str, Any]) -> str | None:
+        """The instruction that the policy gets, or else the one that the environment gives."""
+        if self._texts:
+            return str(self._text(self._texts[0], self._fields(observation, info))) or None
+        texts = dict(flat_texts(observation, OBSERVATION)) | dict(flat_texts(info, "info"))
+        return str(texts[name]) if (name := likeliest_instruction(texts)) else None
+
     def _fields(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
-        fields = dict(flat_arrays(observation, OBSERVATION))
+        fields = observation_fields(observation) | dict(flat_texts(info, "info") if self._texts else ())
         if isinstance(mask := info.get(MASK), np.ndarray | list | tuple):
             fields[MASK] = mask_array(mask)
         return fields | dict(flat_arrays(info, "info")) if self._needs_info else fields
 
     def _inputs(self, fields: Arrays, known: Collection[str]) -> Arrays:
         return {
-            port.name: self._value(port.name, fields)
+            port.name: (self._text if port.text else self._value)(port.name, fields)
             for port in self._signature.inputs
             if port.name not in known
-            and (not port.optional or port.name in fields or port.name in self._given)
+            and (port.text or not port.optional or port.name in fields or port.name in self._given)
         }
+
+    def _text(self, name: str, fields: Arrays) -> np.ndarray:
+        is_first = name == self._texts[0]
+        if is_first and self._instruction is not None:
+            return np.array(self._instruction)
+        if name in self._given:
+            return self._value(name, fields)
+        texts = {field: value for field, value in fields.items() if value.dtype.kind == "U"}
+        if found := matching_name(name, texts) or (_instruction_in(texts) if is_first else None):
+            return texts[found]
+        if not next(port.optional for port in self._signature.inputs if port.name == name):
+            raise StreamtrainError(
+                f"the policy takes an instruction as {name}, and the environment gives none. "
+                f"Give it with --instruction TEXT, or say where it is, as --observations {name}=FIELD."
+            )
+        return np.array("")
 
     def _value(self, name: str, fields: Arrays) -> np.ndarray:
         if name not in self._found:
@@ -122,7 +179,9 @@ class ObservationMapper:
         wanted = "desired_goal" if port.name.startswith(GOAL_PREFIX) else port.name
         if found := matching_name(port.name, fields) or matching_name(wanted, fields):
             return [Selection(found)]
-        required = [p for p in self._signature.inputs if not (p.optional or p.name.startswith(GOAL_PREFIX))]
+        required = [
+            p for p in self._signature.inputs if not (p.optional or p.text or p.name.startswith(GOAL_PREFIX))
+        ]
         if required == [port] and OBSERVATION in fields:
             return [Selection(OBSERVATION)]
         offered = listing(f"{name} {list(value.shape)}" for name, value in fields.items())

@@ -25,6 +25,7 @@ class Recording:
         first = self._observed[0]
         if MASK in first:  # an environment may give none once the episode is over
             observed.setdefault(MASK, np.ones_like(first[MASK]))
+        observed, step = _with_texts_of(first, observed), _with_texts_of(next(iter(self._steps), step), step)
         for row, expected in ((observed, first), (step, self._steps[0] if self._steps else step)):
             if changed := [
                 name
@@ -44,3 +45,9 @@ class Recording:
             for rows in (self._observed, self._steps)
             for name in (rows[0] if rows else ())
         }
+
+
+def _with_texts_of(first: Mapping[str, Any], row: Mapping[str, Any]) -> Arrays:
+    """A text may come and go, unlike a number. Those of the first row are kept, empty where absent."""
+    texts = {name: row.get(name, np.array("")) for name, value in first.items() if value.dtype.kind == "U"}
+    return {name: value for name, value in row.items() if value.dtype.kind != "U"} | texts

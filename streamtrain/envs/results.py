@@ -1,7 +1,7 @@
 """Summarises rollouts: success rates, returns and lengths, with 95% confidence intervals."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import NormalDist
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from streamtrain.envs.simulator import Outcome
 from streamtrain.envs.success import Rule
 from streamtrain.errors import listing, warn
+from streamtrain.runs.display import aligned, task_text
 
 _Z = NormalDist().inv_cdf(0.975)
 _RESAMPLES, _RESAMPLES_AT_ONCE = 2000, 100
@@ -63,6 +64,7 @@ def summarize(env: str, outcomes: Sequence[Outcome], rules: Sequence[Rule]) -> d
         "crashes": sum(outcome.crash is not None for outcome in outcomes),
         "limited_steps": sum(outcome.limited for outcome in outcomes),
         "held_steps": sum(outcome.held for outcome in outcomes),
+        "tasks": _by_task(outcomes, names[0] if names else None),
         "outcomes": [
             {
                 "seed": outcome.seed,
@@ -71,10 +73,55 @@ def summarize(env: str, outcomes: Sequence[Outcome], rules: Sequence[Rule]) -> d
                 "length": outcome.length,
                 "success": outcome.met.get(names[0], False) if names else None,
                 "error": outcome.error or outcome.crash,
+                **({} if outcome.task is None else {"task": outcome.task}),
             }
             for outcome in outcomes
         ],
     }
+
+
+def _by_task(outcomes: Sequence[Outcome], measure: str | None) -> list[dict[str, Any]]:
+    groups: dict[str, list[Outcome]] = {}
+    for outcome in outcomes:
+        if outcome.task is not None:
+            groups.setdefault(outcome.task, []).append(outcome)
+    rows = []
+    for task, own in groups.items():
+        wins = sum(outcome.met.get(measure, False) for outcome in own) if measure else None
+        rows.append(
+            {
+                "task": task,
+                "episodes": len(own),
+                "success_rate": None if wins is None else wins / len(own),
+                "success_interval": None if wins is None else wilson_interval(wins, len(own)),
+                "mean_return": float(np.mean([outcome.total for outcome in own])),
+            }
+        )
+    return _worst_first(rows)
+
+
+def _worst_first(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    return sorted(rows, key=lambda row: (row["success_rate"] or 0, row["mean_return"]))
+
+
+def format_tasks(results: Iterable[Mapping[str, Any]], most: int) -> str:
+    """A table of the tasks of all environments. Empty unless there are several."""
+    tasks = _worst_first(row for result in results for row in result["tasks"])
+    rows = [
+        (
+            task_text(it["task"]),
+            str(it["episodes"]),
+            "" if it["success_rate"] is None else f"{it['success_rate']:.0%}",
+            f"{it['mean_return']:.4g}",
+        )
+        for it in tasks[:most]
+    ]
+    rest = f"\nand {len(tasks) - most:,} more" * (len(tasks) > most)
+    return (
+        aligned([("task, worst first", "episodes", "success", "return"), *rows]) + rest
+        if len(tasks) > 1
+        else ""
+    )
 
 
 def table_row(result: Mapping[str, Any]) -> dict[str, Any]:

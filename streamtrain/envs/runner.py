@@ -177,7 +177,8 @@ class EnvRunner:
                         held=slot.delayed.held if slot.delayed else 0,
                     )
                 else:
-                    rows[number] = slot.reply.inputs | draw_noise(policy.signature, slot.rng)
+                    inputs = policy._with_encoded_text(slot.reply.inputs)
+                    rows[number] = inputs | draw_noise(policy.signature, slot.rng)
             if slots:
                 beginning = [number in slots and not slots[number].steps for number in range(count)]
                 state = (

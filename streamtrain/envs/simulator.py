@@ -15,14 +15,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from streamtrain.data.seeding import GlobalGenerators
+from streamtrain.data.text_columns import instruction_rank
 from streamtrain.envs.action_source import ACTION, EXECUTED, GUIDED, ActionChooser, ActionSource, Expert
 from streamtrain.envs.factory import EnvFactory
 from streamtrain.envs.mapping import (
-    OBSERVATION,
     DivergedError,
     ObservationMapper,
     flat_arrays,
     non_finite,
+    observation_fields,
     to_action,
 )
 from streamtrain.envs.recording import Recording
@@ -71,6 +72,7 @@ class Outcome:
     guided: int = 0  # steps on which the expert's action was used
     advised: int = 0  # steps for which the expert gave an action
     agreed: int = 0  # steps on which the policy chose the same action as the expert
+    task: str | None = None  # its first instruction
     limited: int = 0  # steps on which a limit changed the command
     held: int = 0  # steps that had no action, since a plan was late
     episode: Arrays | None = None  # its recording, if it had an `action_source` and ended without error
@@ -112,7 +114,7 @@ class Simulator:
             config, signature = request.begin
             if signature not in self._mappers:
                 self._mappers[signature] = ObservationMapper(
-                    signature, self.settings.observations, self.settings.define
+                    signature, self.settings.observations, self.settings.define, self.settings.instruction
                 )
             self._episodes[request.slot] = _Episode(self, config, self._mappers[signature])
         if (episode := self._episodes.get(request.slot)) is None:
@@ -197,6 +199,12 @@ class _Episode:
             env.unwrapped.np_random = np.random.default_rng(config.seed)
         observation, info = env.reset(seed=config.seed)
         self._latest = observation, info
+        self.outcome.task = self._mapper.task(observation, info)
+        self._told = {
+            name: it
+            for name, it in info.items()
+            if isinstance(it, str) and instruction_rank(str(name)) is not None
+        }
         if config.action_source:
             expert, selection = self._simulator.expert, self._settings.action
             self._chooser = ActionChooser(config.action_source, expert, env, config.seed, selection)
@@ -214,6 +222,7 @@ class _Episode:
             outputs = self._network(self.inputs, self._state)
         action, chosen = self._choose(outputs)
         observation, reward, terminated, truncated, info = self._env.step(action)
+        info = {**self._told, **info} if self._told else info  # an instruction may be given only on reset
         self._latest = observation, info
         reward, terminated = float(reward), bool(terminated)
         if not math.isfinite(reward):
@@ -250,7 +259,7 @@ class _Episode:
 
     def _observed(self) -> Arrays:
         if not self._chooser:
-            return dict(flat_arrays(self._latest[0], OBSERVATION))
+            return observation_fields(self._latest[0])
         observed = self._mapper.recorded(*self._latest)
         if broken := non_finite(observed):
             raise DivergedError(f"field {broken[0]!r} holds NaN or an infinite value")

@@ -13,7 +13,7 @@ from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.defaults import MASK
 from streamtrain.data.episode import columns_of, flattened, spec_of
 from streamtrain.data.fields import Spec
-from streamtrain.envs.mapping import OBSERVATION, flat_arrays, mask_array
+from streamtrain.envs.mapping import OBSERVATION, flat_arrays, flat_texts, mask_array
 from streamtrain.envs.recording import Recording
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.common.alignment import apply_plan, plan_rows
@@ -51,8 +51,17 @@ class EpisodeWriter:
         self._spec = _spec(read_members(File.at(earlier[self._next - 1]))) if earlier else None
         self._recording: Recording | None = None
 
-    def begin(self, observation: Any, info: Mapping[str, Any] | None = None) -> None:
-        """Start an episode with the results of `env.reset()`. An unfinished episode is dropped."""
+    def begin(
+        self, observation: Any, info: Mapping[str, Any] | None = None, *, instruction: str | None = None
+    ) -> None:
+        """Start an episode with the results of `env.reset()`. An unfinished episode is dropped.
+
+        Args:
+            instruction: what the episode demonstrates, stored as the field `instruction`.
+        """
+        if not isinstance(instruction, str | None):
+            raise StreamtrainError(f"`instruction` must be a string, not {type(instruction).__name__}")
+        self._per_episode = {} if instruction is None else {"instruction": instruction}
         self._recording = Recording(_observed(observation, info))
 
     def step(
@@ -77,7 +86,7 @@ class EpisodeWriter:
         self._recording.add(_observed(observation, info), fields)
         if not (terminated or truncated):
             return None
-        path = self.write(self._recording.arrays())
+        path = self.write({**self._recording.arrays(), **self._per_episode})
         self._recording = None
         return path
 
@@ -106,6 +115,7 @@ class EpisodeWriter:
             f"{name} is {spec.get(name, 'absent')}, not {expected.get(name, 'absent')}"
             for name in spec | expected
             if repr(spec.get(name)) != repr(expected.get(name))
+            and not all(it[name].is_text for it in (spec, expected) if name in it)  # a text may be absent
         ]
         if differences:
             raise StreamtrainError(f"the episode is unlike those in {self.folder}: {listing(differences, 5)}")
@@ -117,13 +127,15 @@ def _observed(observation: Any, info: Mapping[str, Any] | None) -> Arrays:
 
 
 def _checked_arrays(value: Any, name: str) -> Arrays:
-    """Like `flat_arrays`, but reject what it would silently drop, except text such as a mission."""
+    """Like `flat_arrays` and `flat_texts` together, but reject what they would silently drop."""
     if isinstance(value, Mapping | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         parts = (_checked_arrays(item, f"{name}/{key}".lstrip("/")) for key, item in items)
         return {field: array for part in parts for field, array in part.items()}
-    if not (found := dict(flat_arrays(value, name))) and not isinstance(value, str):
-        raise StreamtrainError(f"{name} must be a NumPy array or plain numbers, not {type(value).__name__}")
+    if not (found := dict(flat_arrays(value, name)) | dict(flat_texts(value, name))):
+        raise StreamtrainError(
+            f"{name} must be a NumPy array or plain numbers, or a string, not {type(value).__name__}"
+        )
     return found
 
 

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from streamtrain.data.head_kinds import HEAD_KINDS
+from streamtrain.data.text import TextEncoder
 from streamtrain.errors import StreamtrainError
 from streamtrain.exporting.converters import SEQUENCE_MODEL
 from streamtrain.exporting.episodes import LEAST_STEPS, LONGEST
@@ -26,12 +27,27 @@ from streamtrain.models.twin.reference import expected_actions, expected_plans
 from streamtrain.runtime.signature import Arrays, Signature
 
 TOLERANCE = 1e-4  # ten times the twin's, since another runtime sums in another order
+_UNUSUAL_SENTENCES = ("", "Turn -90°, then STOP!", "Straße ｕｐ 拿起杯子 привет", "go " * 200)  # noqa: RUF001
+_MOST_SENTENCES = 200
 
 
 class Check:
-    """Compares exports with the model on the `real` episodes, or on random inputs if there are none."""
+    """Compares exports with the model on the `real` episodes, or on random inputs if there are none.
 
-    def __init__(self, model: keras.Model, signature: Signature, real: Sequence[Arrays]) -> None:
+    Args:
+        sentences: those of the real episodes.
+        encoders: of the text inputs, as in training.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        signature: Signature,
+        real: Sequence[Arrays],
+        sentences: Sequence[str],
+        encoders: Mapping[str, TextEncoder],
+    ) -> None:
+        self._encoders, self._sentences = encoders, sentences
         rng = np.random.default_rng(0)
         self._model = model
         self._signature = signature
@@ -56,6 +72,7 @@ class Check:
             with quietly():
                 load = runpy.run_path(str(folder / RUNNER))["load_policy"]
                 policy = self._on_inputs(load(folder, raw=True))
+            sentences = self._checked_sentences(policy)
             played = [
                 parity.played_by(policy, self._signature, sequence, seed)
                 for seed, sequence in enumerate(self._sequences)
@@ -71,7 +88,22 @@ class Check:
         report = self._report(played, exact)
         if exact and plans:
             self._require_same_plans(played[0], plans)
-        return report
+        return report | ({"sentences": sentences} if self._encoders else {})
+
+    def _checked_sentences(self, policy: Any) -> int:
+        """Require the runner to encode sentences as training did. Returns how many were tried."""
+        step, count = {name: rows[0] for name, rows in self._sequences[0].items()}, 0
+        for name, encoder in self._encoders.items():
+            words, size = encoder.coding.words, encoder.coding.size
+            every_word = (" ".join(words[at : at + size]) for at in range(0, len(words), size))
+            real = list(dict.fromkeys(self._sentences))[:_MOST_SENTENCES]
+            for sentence in (*real, *every_word, *_UNUSUAL_SENTENCES):
+                if not np.allclose(
+                    policy._adapter(step | {name: sentence})[name][0], encoder(sentence).values, 0, 1e-5
+                ):
+                    raise StreamtrainError(f"it does not encode {sentence[:60]!r} as training did")
+                count += 1
+        return count
 
     def _on_inputs(self, policy: Any) -> Any:
         """The episodes hold the model's inputs, rather than the fields that those are defined from."""

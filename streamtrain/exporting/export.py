@@ -13,13 +13,14 @@ from streamtrain.data.examples import GOAL_PREFIX
 from streamtrain.errors import StreamtrainError, require, unknown, warn
 from streamtrain.exporting.episodes import real_sequences
 from streamtrain.exporting.runner import RUNNER, runner_source
+from streamtrain.planning.language import copy_encoder, stored_encoders
 from streamtrain.planning.limits import LimitsChoice, limited_outputs, with_limits
 from streamtrain.planning.sources import with_absolute_paths
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder, versions
 from streamtrain.runs.verdict import Verdict
-from streamtrain.runtime.description import DESCRIPTION, FORMAT_VERSION, FORMATS, digest_of
+from streamtrain.runtime.description import DESCRIPTION, FORMATS, digest_of, version_for
 from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.settings.options import without_none
 from streamtrain.storage.atomic import atomic_folder
@@ -87,7 +88,8 @@ def export(
         "safe_mode": safe_mode and code["safe_mode"],
     }
     model, signature = deployed(folder, stored_model(folder, chosen, **code))
-    check = Check(model, with_limits(signature, limited), real_sequences(folder, signature, dataset, given))
+    encoders, real = stored_encoders(folder), real_sequences(folder, signature, dataset, given)
+    check = Check(model, with_limits(signature, limited), *real, encoders)
     twin = stored_twin(folder, chosen, **code, loaded=(model, signature))
     if limited or define:
         twin = twin._with_signature(replace(with_limits(twin.signature, limited), define=define))
@@ -99,7 +101,7 @@ def export(
 
         def described(entries: dict[str, Any], weights: str = "float32") -> dict[str, Any]:
             heading = {
-                "format_version": FORMAT_VERSION if define else 1,
+                "format_version": version_for(twin.signature),
                 "format": format,
                 "weights": weights,
             }
@@ -107,6 +109,7 @@ def export(
             return _store(temporary, heading | entries | {"origin": origin} | checksums)
 
         (temporary / RUNNER).write_text(runner_source(), "utf-8")
+        copy_encoder(encoders, temporary)
         if format == "h5":
             description = described(converters.write_h5(twin, temporary, model, signature))
             found = check.of_h5(temporary, description["model"], code)

@@ -158,7 +158,10 @@ def _description(
         "rate": signature.rate,
         "remembers": signature.remembers,
         "define": dict(signature.define),
-        "inputs": [given[port.name] | _entries(port, "optional") for port in signature.inputs],
+        "inputs": [
+            given[port.name] | _entries(port, "optional", *["text"] * bool(port.text))
+            for port in signature.inputs
+        ],
         "noise": [given[port.name] | {"distribution": port.distribution} for port in signature.noise],
         "outputs": [
             {

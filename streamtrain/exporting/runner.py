@@ -12,7 +12,8 @@ RUNNER = "runner.py"
 
 # Each after those that it imports.
 _MODULES = (
-    *("data.resizing", "data.selection", "runtime.signature", "runtime.limits", "runtime.frames"),
+    *("data.resizing", "data.selection", "data.sentence_model", "data.text"),
+    *("runtime.signature", "runtime.limits", "runtime.frames"),
     *("runtime.ranges", "runtime.observations", "runtime.threads", "runtime.policy", "runtime.description"),
     *("runtime.exported", "runtime.schedule", "runtime.controller", "runtime.messages", "runtime.client"),
 )

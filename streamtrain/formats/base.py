@@ -8,7 +8,8 @@ from functools import cached_property, partial
 from pathlib import PurePath
 from typing import Any, ClassVar
 
-from streamtrain.data.columns import LazyEpisode
+from streamtrain.data.columns import Column, LazyEpisode
+from streamtrain.data.episode import reference_field
 from streamtrain.data.health.facts import FactReader, Facts
 from streamtrain.data.health.failures import Mark, strongest
 from streamtrain.data.health.kinds import VIDEO_MISMATCH
@@ -17,6 +18,7 @@ from streamtrain.data.health.sources import Rate
 from streamtrain.data.loader import EpisodeLoader, has_built_in_load
 from streamtrain.data.metadata import CLOCK_SPREAD, Metadata, agreed, has_given_rate
 from streamtrain.data.sample import evenly_spaced
+from streamtrain.data.text_columns import TextColumn, instruction_rank
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.formats.common.column_order import (
     Names,
@@ -28,12 +30,13 @@ from streamtrain.formats.common.column_order import (
     reordered,
     with_rejected,
 )
+from streamtrain.formats.common.columns import Deferred
 from streamtrain.formats.common.folders import Survey, existing, splits_by_folder
-from streamtrain.formats.common.sidecars import Sidecars
+from streamtrain.formats.common.sidecars import INSTRUCTION, Sidecars
 from streamtrain.formats.common.timestamps import rate_in_episode, shows_rate
 from streamtrain.storage.files import Location
 
-_PROBED_PARTS = 16
+_PROBED_PARTS, _PROBED_INSTRUCTIONS = 16, 4
 _NOTHING = Metadata()
 _FLAG_WORDS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -55,6 +58,7 @@ class FileLoader(EpisodeLoader):
 
     format_name: ClassVar[str] = "custom"
     _listing: ClassVar[str] = ""  # an attribute that only lists the episodes, and shapes no frame
+    _instruction_files: Sidecars | None = None  # set if the instructions are stored apart from the steps
 
     def __init__(self, path: Location, **options: Any) -> None:
         self.path = existing(path)
@@ -88,6 +92,39 @@ class FileLoader(EpisodeLoader):
     def _stored_mark(self, key: str) -> Mark | None:
         """How an episode ended, if the format stores that apart from the episode's fields."""
         return None
+
+    def _give_instruction(self) -> None:
+        """Give the instruction as a field even if all episodes have the same, unless an option forbids it."""
+
+    def _stored_instruction(self, key: str) -> str | None:
+        """An episode's instruction, if the format stores it apart from the fields, as in an attribute."""
+        return None
+
+    def _find_instructions(self, keys: Sequence[str]) -> None:
+        """Look in the attributes and the sidecar files of a few episodes."""
+        self._instruction_files = Sidecars(self.path, keys, INSTRUCTION)
+        with suppress(StreamtrainError):
+            if any(map(self._instruction_of, evenly_spaced(keys, _PROBED_INSTRUCTIONS))):
+                return
+        self._instruction_files = None
+
+    def _instruction_of(self, key: str) -> str:
+        return (
+            self._stored_instruction(key)
+            or (self._instruction_files and self._instruction_files.of(key))
+            or ""
+        )
+
+    def _with_instruction(self, key: str, columns: Mapping[str, Column]) -> Mapping[str, Column]:
+        """Add the field `instruction`, if `_find_instructions` has found any and the steps have none."""
+        if not self._instruction_files or any(instruction_rank(name) == 0 for name in columns):
+            return columns
+
+        def column(_: None) -> Column:
+            length = columns[reference_field(dict.fromkeys(columns, 0))].shape[0]
+            return TextColumn([self._instruction_of(key)], [0], length)
+
+        return {**columns, "instruction": Deferred(column, None)}
 
     def _surplus_frames(self, key: str, camera: str) -> str | None:
         """A message, if a camera's video goes on after the episode's last step."""
@@ -167,7 +204,7 @@ class FileLoader(EpisodeLoader):
         entries: Mapping[str, Any],
     ) -> Facts:
         facts = general(key, entries)
-        facts = facts._replace(mark=strongest(facts.mark, sidecars.mark(key)))
+        facts = facts._replace(mark=strongest(facts.mark, sidecars.of(key)))
         with suppress(Exception):  # a subclass may have keys of its own
             facts = facts._replace(mark=strongest(facts.mark, self._stored_mark(key)))
             if (

@@ -14,15 +14,17 @@ from streamtrain.data.columns import Column, LazyEpisode
 from streamtrain.data.defaults import Defaults
 from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.loader import Episode
+from streamtrain.data.text_columns import TextColumn
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.formats.base import FileLoader
-from streamtrain.formats.common.columns import Deferred, read_whole
+from streamtrain.formats.base import FileLoader, on_or_off
+from streamtrain.formats.common.columns import Deferred, constant, read_whole
 from streamtrain.formats.common.default_fields import guessed
 from streamtrain.formats.common.folders import Survey, walk
-from streamtrain.formats.filetypes.npz import read_members, read_npy
+from streamtrain.formats.filetypes.npz import read_members, read_npy, read_object_npy
 from streamtrain.storage.files import COLUMN_BYTES, File, Location, exists, is_folder, known
 
 _RANGES_FILE = "ep_start_end_ids.npy"
+_LANGUAGE_FILE = "lang_annotations/auto_lang_ann.npy"
 _STEP_FILE = re.compile(r"(?P<prefix>\D*)(?P<number>\d{1,18})(?P<suffix>\.npz)", re.IGNORECASE)
 _INPUTS = ("rgb_static", "rgb_gripper", "robot_obs")
 _ACTIONS = ("rel_actions", "actions")
@@ -36,6 +38,7 @@ class _Steps(NamedTuple):
     suffix: str
     first: int
     length: int
+    instruction: str | None = None  # of an annotated window that is an episode
 
     def file(self, row: int) -> File:
         path = f"{self.prefix}{self.first + row:0{self.digits}}"
@@ -47,12 +50,17 @@ class CalvinLoader(FileLoader):
     """CALVIN's play data. A key is the relative folder and the number of the episode's first step.
 
     The folders `training` and `validation` are the splits `train` and `validation`.
+
+    Args:
+        annotated: the episodes are the windows that have a language annotation. Their keys end in the
+            annotation's number.
     """
 
     format_name = "calvin"
 
-    def __init__(self, path: Location, **options: Any) -> None:
+    def __init__(self, path: Location, *, annotated: bool | str = False, **options: Any) -> None:
         super().__init__(path, **options)
+        self._annotated = on_or_off("annotated", annotated)
         root = self.path if is_folder(self.path) else self.path.parent
         self._episodes: dict[str, _Steps] = {}
         absent: list[str] = []
@@ -90,15 +98,21 @@ class CalvinLoader(FileLoader):
             members = read_members(first)
             known.put((first, "step"), members, COLUMN_BYTES * (len(members) + 1))
         names = [n for n, c in members.items() if isinstance(c, Deferred) or c.dtype.kind in "biuf"]
-        return LazyEpisode({name: Deferred(partial(_StepFiles, steps, members), name) for name in names})
+        columns = {name: Deferred(partial(_StepFiles, steps, members), name) for name in names}
+        if exists(table := os.path.join(os.path.dirname(steps.prefix), _LANGUAGE_FILE)):
+            columns.setdefault("instruction", Deferred(partial(_instructions, table), steps))
+        return LazyEpisode(columns)
 
     def default_fields(self, spec: Spec) -> Defaults:
         guess = guessed(spec)
         inputs = tuple(name for name in _INPUTS if name in spec)
         outputs = tuple(name for name in _ACTIONS if name in spec)[:1]
-        return Defaults(
-            inputs or guess.inputs, outputs or guess.outputs, notes=() if outputs else guess.notes
-        )
+        notes = () if outputs else guess.notes
+        if "instruction" in spec and not self._annotated:
+            notes += (
+                "Most steps have no instruction. For those that do, use --format-options annotated=true.",
+            )
+        return Defaults(inputs or guess.inputs, outputs or guess.outputs, notes=notes)
 
     def _add(self, table: Path, prefix: str, files: list[str]) -> list[str]:
         """Add the episodes of one folder, and return the keys of those that have no files."""
@@ -107,14 +121,18 @@ class CalvinLoader(FileLoader):
         # The listing has no order, and padding shows only in the names of small numbers.
         example = min(matches, key=lambda match: int(match["number"]), default=None)
         absent = []
-        for first, last in _ranges(File.at(table)):
+        spans: dict[str, tuple[int, int, str | None]]
+        if self._annotated:
+            windows = _annotations(File.at(table.parent / _LANGUAGE_FILE))
+            spans = {f"{prefix}annotation_{number}": it for number, it in enumerate(windows)}
+        else:
+            spans = {f"{prefix}{first}": (first, last, None) for first, last in _ranges(File.at(table))}
+        for key, (first, last, text) in spans.items():
             if not example or np.searchsorted(numbers, first) == np.searchsorted(numbers, last, "right"):
-                absent.append(f"{prefix}{first}")
+                absent.append(key)
                 continue
             stem, digits = os.path.join(table.parent, example["prefix"]), len(example["number"])
-            self._episodes[f"{prefix}{first}"] = _Steps(
-                stem, digits, example["suffix"], first, last - first + 1
-            )
+            self._episodes[key] = _Steps(stem, digits, example["suffix"], first, last - first + 1, text)
         return absent
 
 
@@ -161,6 +179,31 @@ def _ranges(file: File) -> list[list[int]]:
             )
         previous = last
     return ranges
+
+
+def _annotations(file: File) -> list[tuple[int, int, str]]:
+    """The first step, the last step and the sentence of each annotated window. Windows may overlap."""
+    if (windows := known.get((file, "annotations"))) is None:
+        stored = read_object_npy(file)
+        try:
+            pairs = zip(stored["info"]["indx"], stored["language"]["ann"], strict=True)
+            windows = [(int(first), int(last), str(text)) for (first, last), text in pairs]
+        except (LookupError, TypeError, ValueError):
+            raise StreamtrainError(
+                f"{file.path} should list info/indx and language/ann, one for one"
+            ) from None
+        known.put((file, "annotations"), windows, 200 * len(windows))
+    return windows
+
+
+def _instructions(table: str, steps: _Steps) -> Column:
+    """Where windows overlap, a step has the sentence of the one that began last."""
+    if steps.instruction is not None:
+        return constant(steps.instruction, steps.length)
+    texts = np.full(steps.length, "", object)
+    for first, last, text in sorted(_annotations(File.at(table))):
+        texts[max(0, first - steps.first) : max(0, last + 1 - steps.first)] = text
+    return TextColumn.of("instruction", texts)
 
 
 def _is_step(path: Path) -> bool:

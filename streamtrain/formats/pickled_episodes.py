@@ -65,6 +65,7 @@ class PickledEpisodesLoader(ShardsLoader):
         if foreign:
             warn(f"left out files with no episodes: {listing(foreign, 5)}")
         self._counts = {name: counts.get(name) for name in names if name not in foreign}
+        self._find_instructions(PickledEpisodesLoader.list_episodes(self))
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
@@ -80,7 +81,7 @@ class PickledEpisodesLoader(ShardsLoader):
 
     def load(self, key: str) -> Episode:
         stored, path = self._stored(key)
-        return LazyEpisode(apply_plan(plan_rows(stored), stored, path))
+        return LazyEpisode(self._with_instruction(key, apply_plan(plan_rows(stored), stored, path)))
 
     def default_fields(self, spec: Spec) -> Defaults:
         plan = plan_rows(next(self._readable(), {}))

@@ -6,6 +6,7 @@ from streamtrain.models import startup  # noqa: F401  (first, because it prepare
 from streamtrain.models.blueprint import Blueprint
 from streamtrain.models.layers import keypoints  # noqa: F401  (registers its layer)
 from streamtrain.models.layers.core import FrameHistory, PerStep
+from streamtrain.models.layers.transformer import TransformerBlock
 from streamtrain.models.twin.model import Twin
 
-__all__ = ["Blueprint", "FrameHistory", "PerStep", "Twin"]
+__all__ = ["Blueprint", "FrameHistory", "PerStep", "TransformerBlock", "Twin"]

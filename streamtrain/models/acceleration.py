@@ -14,6 +14,7 @@ from streamtrain.models.compat import all_layers, overriding, taking_any_shape
 from streamtrain.models.fused_rnn import recur
 from streamtrain.models.interception import intercepting, layers_of
 from streamtrain.models.layers.core import PerStep, fold, unfold
+from streamtrain.models.layers.language import Words, once_per_sentence
 from streamtrain.models.layers.pretrained import Pretrained
 
 _HEAVY = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
@@ -21,11 +22,17 @@ _KINDS = {keras.layers.LSTM: "lstm", keras.layers.GRU: "gru"}
 
 
 @contextmanager
-def accelerated(model: keras.Model, precision: str, chunk: int) -> Iterator[None]:
-    """Use the faster layers within the block. `chunk` is passed to `recur`. On a GPU, RNNs keep cuDNN."""
+def accelerated(model: keras.Model, precision: str, chunk: int, is_compiled: bool = False) -> Iterator[None]:
+    """Use the faster layers within the block. `chunk` is passed to `recur`. On a GPU, RNNs keep cuDNN.
+
+    Args:
+        is_compiled: XLA compiles the whole block, so no shape may depend on a value.
+    """
     layers = all_layers(model)
     with ExitStack() as stack:
         stack.enter_context(taking_any_shape(model))
+        if not is_compiled:
+            stack.enter_context(intercepting(layers_of(model, Words), once_per_sentence))
         if precision != "float32":
             stack.enter_context(_computing_in(precision, layers))
         if tf.config.get_visible_devices("GPU"):
@@ -73,10 +80,11 @@ def padding_single_images(model: keras.Model) -> AbstractContextManager[None]:
 def _padded_to_two(
     layer: keras.Layer, call: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    rows = tf.shape(inputs)[0]
-    padded = tf.concat([inputs, inputs[: tf.maximum(2 - rows, 0)]], axis=0)
+    first = keras.tree.flatten(inputs)[0]
+    rows = tf.shape(first)[0]
+    padded = keras.tree.map_structure(lambda it: tf.concat([it, it[: tf.maximum(2 - rows, 0)]], 0), inputs)
     outputs = call(padded, *args, **kwargs)[:rows]
-    return tf.ensure_shape(outputs, [*inputs.shape[:2], *outputs.shape[2:]])
+    return tf.ensure_shape(outputs, [*first.shape[:2], *outputs.shape[2:]])
 
 
 def _can_pad(encoder: keras.Layer) -> bool:
@@ -101,9 +109,13 @@ def _with_rounded_rows(
     layer: keras.Layer, call: Callable[..., Any], rows: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """cuDNN times its algorithms again for each new shape, and the number of real steps varies by batch."""
-    count = tf.shape(rows)[0]
-    padded = tf.pad(rows, [[0, rounded_rows(count) - count]] + [[0, 0]] * (len(rows.shape) - 1))
-    return call(tf.ensure_shape(padded, [None, *rows.shape[1:]]), *args, **kwargs)[:count]
+    count = tf.shape(keras.tree.flatten(rows)[0])[0]
+
+    def padded(part: Any) -> Any:
+        padding = [[0, rounded_rows(count) - count]] + [[0, 0]] * (len(part.shape) - 1)
+        return tf.ensure_shape(tf.pad(part, padding), [None, *part.shape[1:]])
+
+    return call(keras.tree.map_structure(padded, rows), *args, **kwargs)[:count]
 
 
 def _can_fuse(layer: keras.Layer) -> bool:

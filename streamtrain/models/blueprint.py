@@ -12,12 +12,22 @@ from streamtrain.data.fields import FieldSpec, image_layout, is_colour, shrunk
 from streamtrain.data.resizing import is_mask
 from streamtrain.data.statistics import Moments
 from streamtrain.data.task import Task, method_for, warn_of_constant_columns
+from streamtrain.data.text import TextEncoder
 from streamtrain.errors import StreamtrainError
 from streamtrain.models import scaling
 from streamtrain.models.heads.base import HeadBuilder, head_class
 from streamtrain.models.heads.decoded import build_decoded
 from streamtrain.models.layers.augmentation import Augment
 from streamtrain.models.layers.core import Ids, Normalize, PerStep, StepShape
+from streamtrain.models.layers.language import (
+    SENTENCE_FEATURES,
+    Film,
+    HideText,
+    OptionalTextModel,
+    SentenceNoise,
+    Words,
+    noise_for,
+)
 from streamtrain.models.layers.picture import ColourContrast, Picture
 from streamtrain.models.layers.pretrained import load_encoder
 from streamtrain.models.layers.state import Rotations, Whiten
@@ -35,7 +45,8 @@ class Blueprint:
     Attributes:
         inputs: a `keras.Input` of raw values for each input field.
         vectors: each field that is not an image, normalised or embedded, and flattened; also the features
-            of each image that goes through a pretrained encoder.
+            of each text, and of each image that goes through a pretrained encoder.
+        sentence: the features of all text inputs together, to condition an encoder on; None without any.
         pictures: every other image field, resized, channels last, augmented and normalised.
         output_shapes: for each output, the shape of the values or logits of one step.
         settings: the run's settings.
@@ -50,7 +61,15 @@ class Blueprint:
         self._task = task
         self._names: set[str] = set()
         scaled = {}
+        self.vectors |= {name: self._text(name, encoder) for name, encoder in task.encoders.items()}
+        self.sentence: Any = next(iter(self.vectors.values()), None)
+        if len(self.vectors) > 1:
+            self.sentence = keras.layers.Concatenate(name=self.layer_name("texts"))(
+                list(self.vectors.values())
+            )
         for name, field in task.inputs.items():
+            if name in task.encoders:
+                continue
             moments = task.statistics.get(name)
             if name in settings.ids or name.removeprefix(GOAL_PREFIX) in settings.ids:
                 self.vectors[name] = self._ids(name, field, moments)
@@ -82,7 +101,8 @@ class Blueprint:
     def model(self, features: Any, name: str = "policy") -> keras.Model:
         """The whole network, from the raw inputs through `features` to the heads."""
         inputs = {tensor.name: tensor for tensor in self.inputs.values()}
-        return keras.Model(inputs, self.heads(features), name=name)
+        kind = OptionalTextModel if self.settings.text_dropout else keras.Model
+        return kind(inputs, self.heads(features), name=name)
 
     def layer_name(self, wanted: str) -> str:
         """A unique layer name like `wanted`, in the characters that Keras and TensorFlow allow."""
@@ -107,6 +127,25 @@ class Blueprint:
         if len(field.shape) != 1:
             values = StepShape((field.size,), name=self.layer_name(f"{name}_flat"))(values)
         return Rotations(coding, name=self.layer_name(f"{name}_rotations"))(values) if coding else values
+
+    def _text(self, name: str, encoder: TextEncoder) -> Any:
+        stack: dict[str, keras.Layer] = {}
+        if self.settings.text_dropout:
+            stack["hide"] = HideText(self.settings.text_dropout)
+        if encoder.coding.encoder:
+            stack["noise"] = SentenceNoise(noise_for(encoder.kept))
+            stack["hidden"] = keras.layers.Dense(2 * SENTENCE_FEATURES, "relu")
+        else:
+            stack["words"] = Words(encoder.coding.capacity)
+        stack["project"] = keras.layers.Dense(SENTENCE_FEATURES)
+        stack["features"] = keras.layers.LayerNormalization()
+        return self._through(name, stack, self._input(name, self._task.inputs[name], "float32"))
+
+    def _through(self, name: str, stack: Mapping[str, keras.Layer], x: Any) -> Any:
+        for kind, layer in stack.items():
+            layer.name = self.layer_name(f"{name}_{kind}")
+            x = layer([x, self.sentence] if isinstance(layer, Film) else x)
+        return x
 
     def _ids(self, name: str, field: FieldSpec, moments: Moments | None) -> Any:
         low, high = (0, 255) if moments is None else (moments.low.min(), moments.high.max())
@@ -147,14 +186,12 @@ class Blueprint:
 
     def _projected(self, name: str, features: Any) -> Any:
         """Reduce an encoder's features, since thousands of them would outweigh a few joint angles."""
-        for kind, layer in (
-            ("scale", keras.layers.LayerNormalization(center=False, scale=False)),
-            ("project", keras.layers.Dense(CAMERA_FEATURES)),
-            ("features", keras.layers.LayerNormalization()),
-        ):
-            layer.name = self.layer_name(f"{name}_{kind}")
-            features = layer(features)
-        return features
+        stack = {"scale": keras.layers.LayerNormalization(center=False, scale=False)}
+        if self.sentence is not None:
+            stack["film"] = Film()
+        stack["project"] = keras.layers.Dense(CAMERA_FEATURES)
+        stack["features"] = keras.layers.LayerNormalization()
+        return self._through(name, stack, features)
 
     def _normalized(self, name: str, frames: Any) -> Any:
         layer_name = self.layer_name(f"{name}_normalize")

@@ -1,31 +1,34 @@
-"""The default network: an encoder per camera, one for the vectors, a memory, and the heads."""
+"""The default network: an encoder per camera or grid, one for the vectors, a memory, and the heads."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
-from streamtrain.models.blueprint import CAMERA_FEATURES, Blueprint, cameras, whitening
-from streamtrain.models.layers.core import FrameHistory, PerStep
-from streamtrain.models.layers.keypoints import Keypoints
+from streamtrain.data.examples import GOAL_PREFIX
+from streamtrain.models.blueprint import Blueprint, cameras, whitening
+from streamtrain.models.encoders import flattening_encoder, grid_encoder, keypoint_encoder
+from streamtrain.models.layers.core import FrameHistory, PerStep, StepShape
 from streamtrain.models.layers.state import StateDropout
+from streamtrain.models.layers.transformer import TransformerBlock
+from streamtrain.settings.definitions import DEFAULT_CONTEXT
 
 _MEMORIES = {"lstm": layers.LSTM, "gru": layers.GRU}
-_LAST_MAP_SIDE = 6  # a camera's feature map is halved until its longer side is at most this
-_FIRST_MAP_SIDE = 22  # roughly, for keypoints
-_RESIDUAL_BLOCKS, _RESIDUAL_VARIANCE = 2, 0.2  # each starts by changing its input only a little
-_KEYPOINTS = 32
-_BATCH_NORM_MOMENTUM = 0.9  # with Keras's 0.99, a short run would end with its initial statistics
-_KEYPOINT_GAIN = 3.0  # so that positions vary about as much as normalised vectors do
+_HEADS = 4
 
 
 def build_network(blueprint: Blueprint) -> keras.Model:
     """The network that `fit` trains unless it is given another, shaped by `blueprint.settings`."""
-    settings = blueprint.settings
-    parts = [_camera(blueprint, names) for names in cameras(blueprint.pictures)]
-    if blueprint.vectors:
-        vector = _vectors(blueprint)
+    settings, sentence = blueprint.settings, blueprint.sentence
+    grids = [name for name in blueprint.vectors if name.removeprefix(GOAL_PREFIX) in settings.grids]
+    parts = [_camera(blueprint, names, sentence) for names in cameras(blueprint.pictures)]
+    parts += [_grid(blueprint, name, sentence) for name in grids]
+    if vectors := {name: it for name, it in blueprint.vectors.items() if name not in grids}:
+        vector = _vectors(blueprint, vectors)
         for width in filter(None, settings.dense):
             vector = layers.Dense(width, activation="relu", name=blueprint.layer_name("dense"))(vector)
         parts.append(vector)
@@ -35,12 +38,17 @@ def build_network(blueprint: Blueprint) -> keras.Model:
             features = layers.Dropout(settings.dropout, name=blueprint.layer_name("dropout"))(features)
         if settings.memory == "none":
             layer = layers.Dense(settings.units, activation="relu", name=blueprint.layer_name("hidden"))
+        elif settings.memory == "transformer":
+            shape = settings.units, settings.context or DEFAULT_CONTEXT, math.gcd(settings.units, _HEADS)
+            layer = TransformerBlock(*shape, name=blueprint.layer_name("transformer"))
         else:
             name = blueprint.layer_name(settings.memory)
             layer = _MEMORIES[settings.memory](settings.units, return_sequences=True, name=name)
         features = layer(features)
-        if settings.memory_span and settings.memory != "none":
+        if settings.memory_span and settings.memory in _MEMORIES:
             _start_remembering(layer, settings.memory_span)
+    if settings.memory == "transformer":
+        features = layers.LayerNormalization(name=blueprint.layer_name("transformer_norm"))(features)
     return blueprint.model(features)
 
 
@@ -61,9 +69,10 @@ def _joined(blueprint: Blueprint, name: str, parts: list[Any]) -> Any:
     return layers.Concatenate(name=blueprint.layer_name(f"{name}_join"))(parts)
 
 
-def _vectors(blueprint: Blueprint) -> Any:
-    """All vector inputs as one, with their history."""
-    settings, others, parts = blueprint.settings, dict(blueprint.vectors), []
+def _vectors(blueprint: Blueprint, vectors: dict[str, Any]) -> Any:
+    """The vector inputs as one. All but the text get their history."""
+    settings, others = blueprint.settings, dict(vectors)
+    parts = [others.pop(name) for name in blueprint._task.encoders]
     if found := whitening(blueprint):
         names, whiten = found
         state = whiten(_with_history(blueprint, "state", [others.pop(name) for name in names]))
@@ -82,54 +91,25 @@ def _with_history(blueprint: Blueprint, name: str, parts: list[Any]) -> Any:
     return FrameHistory(frames, name=blueprint.layer_name(f"{name}_history"))(joined)
 
 
-def _camera(blueprint: Blueprint, names: list[str]) -> Any:
-    name, settings = names[0], blueprint.settings
-    frames = _with_history(blueprint, name, [blueprint.pictures[each] for each in names])
-    frame, layer_name = keras.Input(frames.shape[2:]), blueprint.layer_name(f"{name}_cnn")
-    if settings.pooling == "keypoints":
-        encoder = keras.Model(frame, _keypoints(frame, settings.batch_norm), name=layer_name)
-    else:
-        stack = _flattening_layers(max(frames.shape[2:4]), settings.batch_norm)
-        encoder = keras.Sequential([frame, *stack], name=layer_name)
-    return PerStep(encoder, name=blueprint.layer_name(f"{name}_encoder"))(frames)
+def _camera(blueprint: Blueprint, names: list[str], sentence: Any) -> Any:
+    settings = blueprint.settings
+    frames = _with_history(blueprint, names[0], [blueprint.pictures[each] for each in names])
+    make = keypoint_encoder if settings.pooling == "keypoints" else flattening_encoder
+    return _per_step(blueprint, names[0], partial(make, batch_norm=settings.batch_norm), frames, sentence)
 
 
-def _convolution(filters: int, size: int, stride: int, batch_norm: bool, **options: Any) -> list[keras.Layer]:
-    """The layers of a convolution that ends in a ReLU."""
-    if not batch_norm:
-        return [layers.Conv2D(filters, size, strides=stride, padding="same", activation="relu", **options)]
-    return [
-        layers.Conv2D(filters, size, strides=stride, padding="same", use_bias=False, **options),
-        layers.BatchNormalization(momentum=_BATCH_NORM_MOMENTUM),
-        layers.ReLU(),
-    ]
+def _grid(blueprint: Blueprint, name: str, sentence: Any) -> Any:
+    flat, (height, width) = blueprint.vectors[name], blueprint.inputs[name].shape[2:4]
+    shape = height, width, flat.shape[2] // (height * width)
+    cells = StepShape(shape, name=blueprint.layer_name(f"{name}_cells"))(flat)
+    return _per_step(blueprint, name, grid_encoder, _with_history(blueprint, name, [cells]), sentence)
 
 
-def _flattening_layers(side: int, batch_norm: bool) -> list[keras.Layer]:
-    stack = _convolution(32, 5, 2, batch_norm)
-    side = -(-side // 2)
-    while side > _LAST_MAP_SIDE:
-        stack += _convolution(64, 3, 2, batch_norm)
-        side = -(-side // 2)
-    return [
-        *stack,
-        layers.Flatten(),
-        layers.Dense(CAMERA_FEATURES),
-        layers.LayerNormalization(),
-        layers.ReLU(),
-    ]
-
-
-def _keypoints(frames: Any, batch_norm: bool) -> Any:
-    """An encoder that gives positions, which is what manipulation needs and few demonstrations can teach."""
-    patch = max(1, round(max(frames.shape[1:3]) / _FIRST_MAP_SIDE))
-    maps = frames
-    for shape in ((32, patch, patch), (48, 3, 2)):
-        for layer in _convolution(*shape, batch_norm, kernel_initializer="he_normal"):
-            maps = layer(maps)
-    for _ in range(_RESIDUAL_BLOCKS):
-        small = keras.initializers.VarianceScaling(_RESIDUAL_VARIANCE)
-        change = layers.Conv2D(48, 3, padding="same", kernel_initializer=small)(maps)
-        maps = layers.ReLU()(layers.Add()([maps, change]))
-    maps = layers.Conv2D(_KEYPOINTS, 1, kernel_initializer="he_normal")(maps)
-    return layers.Rescaling(_KEYPOINT_GAIN)(Keypoints()(maps))
+def _per_step(
+    blueprint: Blueprint, name: str, make: Callable[..., keras.Model], x: Any, sentence: Any
+) -> Any:
+    step, condition = (None if it is None else keras.Input(it.shape[2:]) for it in (x, sentence))
+    encoder = make(step, condition, name=blueprint.layer_name(f"{name}_cnn"))
+    return PerStep(encoder, name=blueprint.layer_name(f"{name}_encoder"))(
+        x if sentence is None else [x, sentence]
+    )

@@ -11,13 +11,15 @@ from streamtrain.data.coding import Coding
 from streamtrain.data.dataset import Dataset, unreadable_fields
 from streamtrain.data.defaults import role
 from streamtrain.data.examples import GOAL_PREFIX, ExampleReader
-from streamtrain.data.fields import Output, Spec, check_numeric, image_layout, is_colour
+from streamtrain.data.fields import Output, Spec, check_inputs, check_numeric, image_layout, is_colour
 from streamtrain.data.health.blank_cameras import blank_cameras
 from streamtrain.data.loader import EpisodeLoader
+from streamtrain.data.text import TextCoding, TextEncoder
 from streamtrain.errors import StreamtrainError, listing, printable, unknown, warn
 from streamtrain.formats.blend import OWN_FIELDS, SOURCE_FIELD, SOURCE_SPEC, Blend, source_labels
 from streamtrain.planning.codings import with_codings
 from streamtrain.settings.definitions import Settings
+from streamtrain.settings.options import flag
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.scan import map_episodes
 
@@ -28,6 +30,7 @@ _REASONS = {  # by the role of a field that is left out
     "bookkeeping": "bookkeeping",
     "action": "not among the --outputs",
 }
+_NO_WORDS = TextEncoder(TextCoding(1))  # for reading episodes before there is a vocabulary
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Fields:
     given_heads: frozenset[str] = frozenset()  # the outputs whose head the user named
     given_inputs: bool = True  # they are not the format's defaults
     blank: dict[str, str] = field(default_factory=dict)  # the cameras that are not default inputs, and why
+    encoders: Mapping[str, TextEncoder] = field(default_factory=dict)  # of the text inputs, once chosen
 
     @classmethod
     def of_run(cls, settings: Settings, spec: Spec, no_loss: str | None) -> "Fields":
@@ -54,9 +58,12 @@ class Fields:
     def reader(self, loader: EpisodeLoader, spec: Spec) -> ExampleReader:
         extra = [SOURCE_FIELD] if source_labels(loader) else []
         spec = spec | dict.fromkeys(extra, SOURCE_SPEC)
-        return ExampleReader(
-            loader, spec, self.inputs, self.outputs, self.no_loss, self.goals, self.random_goals, extra
-        )
+        encoders = {name: self.encoders.get(name, _NO_WORDS) for name in self.texts(spec)}
+        goals = self.goals, self.random_goals
+        return ExampleReader(loader, spec, self.inputs, self.outputs, self.no_loss, *goals, extra, encoders)
+
+    def texts(self, spec: Spec) -> list[str]:
+        return [name for name in self.inputs if spec[name].is_text]
 
     def plain(self) -> "Fields":
         """A copy without chunks, relative labels or goals, so that each label is read as it is stored."""
@@ -106,7 +113,8 @@ def check_named_fields(dataset: Dataset, settings: Settings) -> None:
     if isinstance(dataset.loader, Blend):
         for text in (*settings.inputs, *settings.goal, *settings.outputs):
             dataset.loader.check_shared(re.split(r"[\[@:]", text.rpartition("=")[2])[0])
-    check_numeric([*settings.inputs, *settings.goal], dataset.spec)
+    check_inputs(settings.inputs, dataset.spec)
+    check_numeric(settings.goal, dataset.spec)
     for text in settings.outputs:
         Output.parse(text, dataset.spec)
 
@@ -139,7 +147,7 @@ def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
         raise StreamtrainError(
             f"no field looks like an observation. Choose --inputs from: {listing(spec, 30)}.{notes}"
         )
-    check_numeric(inputs, spec)
+    check_inputs(inputs, spec)
     resolved = replace(settings, inputs=inputs, outputs=texts, history=settings.history or defaults.history)
     named = frozenset(
         it.name for it, text in zip(outputs, texts, strict=True) if Output.names_head(text, spec)
@@ -158,13 +166,18 @@ def _outputs(settings: Settings, spec: Spec) -> tuple[tuple[Output, ...], dict[s
         raise StreamtrainError("--chunk is for continuous outputs, and there is none")
     chunks = dict.fromkeys(continuous, settings.chunk or 0)
     outputs = [replace(output, chunk=chunks.get(output.name, 0)) for output in outputs]
-    seen = {name: spec[name] for name in settings.inputs}
+    seen = {name: spec[name] for name in settings.inputs if spec[name].is_numeric}
     return with_codings(outputs, seen | {GOAL_PREFIX + it: spec[it] for it in settings.goal}, settings, spec)
 
 
 def _check_uses(fields: Fields, settings: Settings, spec: Spec) -> None:
     """Reject a setting that names a field the run does not use, or that would have no effect."""
-    seen = [*fields.inputs, *fields.goals]
+    seen = [name for name in (*fields.inputs, *fields.goals) if spec[name].is_numeric]
+    for name in settings.grids:
+        if name not in settings.ids or len(spec[name].shape if name in spec else ()) < 2:
+            raise StreamtrainError(
+                f"--grids: {name!r} must be among the --ids, and have a height and a width"
+            )
     for name in set(settings.ids) - set(seen):
         raise StreamtrainError(f"--ids: {unknown('input', name, seen)}")
     names = [*seen, *(name for output in fields.outputs for name in (output.name, output.field))]
@@ -183,6 +196,24 @@ def _check_uses(fields: Fields, settings: Settings, spec: Spec) -> None:
         for name in needs:
             if getattr(settings, name) and not present:
                 raise StreamtrainError(f"--{name} needs {kind} among the inputs, which are: {listing(seen)}")
+
+
+def with_instruction(fields: Fields, instruction: str | None, spec: Spec) -> Fields:
+    """Add the instruction to inputs that have no text."""
+    if instruction is None or fields.texts(spec):
+        return fields
+    return replace(fields, inputs=(*fields.inputs, instruction))
+
+
+def check_language(fields: Fields, instruction: str | None, settings: Settings, spec: Spec) -> None:
+    """Reject a setting for language that would have no effect."""
+    others = [name for name, own in spec.items() if own.is_text]
+    remedy = f"Add one to --inputs: {listing(others)}" if others else "The data has no text field."
+    for name in ("text_encoder", "text_dropout"):
+        if getattr(settings, name) and not fields.texts(spec):
+            raise StreamtrainError(f"{flag(name)} needs a text field among the inputs. {remedy}")
+    if settings.balance_tasks and not instruction:
+        raise StreamtrainError(f"--balance-tasks needs a text field that names each episode's task. {remedy}")
 
 
 def warn_of_leaks(fields: Fields) -> None:

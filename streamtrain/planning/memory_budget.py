@@ -8,7 +8,7 @@ from streamtrain.data.examples import ExampleReader
 from streamtrain.data.fields import image_layout, shrunk
 from streamtrain.errors import StreamtrainError
 from streamtrain.planning.splits import Split
-from streamtrain.settings.definitions import Settings
+from streamtrain.settings.definitions import DEFAULT_CONTEXT, Settings
 from streamtrain.stream.memory import capacity
 from streamtrain.stream.sampler import Sampler
 from streamtrain.stream.watch import RamWatch
@@ -16,6 +16,7 @@ from streamtrain.units import format_bytes
 
 _CAMERA_BYTES = 128  # of the default encoder's activations and gradients, per pixel
 _TUNED_BACKBONE_BYTES = 1024  # the same for a small ResNet that is trained too
+_GRID_BYTES = 6000  # the same per cell of a grid
 _COMPILATION_BYTES = 100 << 20  # still to be added by tracing the steps and drawing the report
 _BUFFER_SHARE = 0.4  # of the spare RAM, at most, for prefetched batches
 _USED_SHARE = 0.6  # of the spare RAM, for prefetched batches and the cache together
@@ -26,6 +27,8 @@ def working_bytes(reader: ExampleReader, settings: Settings) -> int:
     width = 4 * sum(settings.dense) + settings.layers * settings.units * (
         4 if settings.memory == "none" else 24
     )
+    if settings.memory == "transformer":  # each head's weights for up to two contexts, and their gradients
+        width += settings.layers * 32 * (settings.context or DEFAULT_CONTEXT)
     total = 4 * width
     for name in reader.inputs:
         field = reader.spec[name]
@@ -36,6 +39,8 @@ def working_bytes(reader: ExampleReader, settings: Settings) -> int:
                 _TUNED_BACKBONE_BYTES if settings.finetune else _CAMERA_BYTES * (2 if settings.encoder else 1)
             )
             total += int(pixels * (12 * channels * (settings.history or 1) + encoder))
+        elif name in settings.grids:
+            total += _GRID_BYTES * math.prod(field.shape[:2]) * (settings.history or 1)
         else:
             total += 12 * field.size * (settings.history or 1)
     return total

@@ -34,7 +34,8 @@ _GRIPPER = re.compile(r"grip|finger", re.IGNORECASE)
 def with_demonstrated(signature: Signature, task: Task, sample: Sample | None) -> Signature:
     """The signature with every port's range, and with the `Motion` of continuous outputs in the sample."""
     inputs = tuple(
-        _with_range(port, task.statistics.get(port.name), sample, port.name) for port in signature.inputs
+        port if port.text else _with_range(port, task.statistics.get(port.name), sample, port.name)
+        for port in signature.inputs
     )
     states = [it for it in inputs if sample and it.name in sample and not it.name.startswith(GOAL_PREFIX)]
     outputs = []

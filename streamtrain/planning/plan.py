@@ -27,6 +27,7 @@ from streamtrain.planning.sampling import read_sample
 from streamtrain.planning.scanning import scan_splits
 from streamtrain.planning.sources import format_of
 from streamtrain.planning.splits import Episodes, Split
+from streamtrain.planning.texts import Tasks
 from streamtrain.runs.display import Display, aligned
 from streamtrain.runs.record import DatasetRecord, SplitSize
 from streamtrain.settings.definitions import DEFAULT_EPOCHS, Settings
@@ -108,6 +109,7 @@ class Plan:
         scan, settings = self.train.scan, self.settings
         order: list[object] = [settings.batch_size, settings.window, settings.seed, settings.by_length]
         order += [settings.stride, settings.pad, settings.mix, settings.epoch_updates]
+        order += [self.train.tasks.get(key) for key in scan.keys if settings.balance_tasks]
         return digest([scan.keys, scan.lengths, *order])
 
     def dataset_record(self) -> DatasetRecord:
@@ -128,11 +130,18 @@ def make_plan(
     known: Mapping[str, Summary],
     whole: Dataset | None = None,
     shrinks: bool = False,
+    tasks: tuple[Tasks, Tasks] = ({}, {}),
 ) -> Plan:
-    """Scan the episodes in the pool, as `scan_splits` does, and make the task."""
+    """Scan the episodes in the pool, as `scan_splits` does, and make the task.
+
+    Args:
+        tasks: of the training and the validation episodes.
+    """
     train, validation, problems = scan_splits(
         pool, spec, episodes, fields, settings, display, known, whole, shrinks
     )
+    train = replace(train, tasks={**tasks[1], **tasks[0]})  # the scan may move an episode to the other side
+    validation = replace(validation, tasks={**tasks[0], **tasks[1]})
     if not train.scan.keys:
         raise StreamtrainError("every training episode is unusable")
     if not validation.scan.keys and settings.val_fraction != 0:
@@ -172,7 +181,7 @@ def describe(
     """The rows of the printed summary that say which episodes and fields are used."""
     source = " ".join(plan.settings.episodes_dir) or getattr(dataset.loader, "path", "")
     train, validation = (split.scan for split in plan.splits)
-    inputs = aligned((printable(name), repr(field)) for name, field in plan.task.inputs.items())
+    inputs = aligned((printable(name), _kind(plan.task, name)) for name in plan.task.inputs)
     outputs = aligned(
         (
             printable(str(label.output)),
@@ -188,6 +197,7 @@ def describe(
         f"{len(validation.keys)} for validation ({sum(validation.lengths):,} steps); {episodes.how}",
         "excluded": left_out_note(left_out),
         "sources": _sources(plan),
+        "tasks": _tasks(plan),
         "trimmed": f"{sum(idle):,} idle steps, from {len(idle)} episodes" * plan.settings.trim_idle,
         "inputs": inputs,
         "outputs": outputs,
@@ -195,6 +205,21 @@ def describe(
         "note": "\n".join(fields.notes),
         "remarks": remarks(plan.problems),
     }
+
+
+def _kind(task: Task, name: str) -> str:
+    if name not in task.encoders:
+        return repr(task.inputs[name])
+    coding = task.encoders[name].coding
+    return f"text, {f'through {coding.encoder}' if coding.encoder else f'{len(coding.words):,} words'}"
+
+
+def _tasks(plan: Plan) -> str:
+    train, validation = ({it.tasks[key] for key in it.scan.keys if key in it.tasks} for it in plan.splits)
+    if len(train | validation) < 2:
+        return ""
+    unseen = f", {len(validation - train):,} of them new" * bool(validation - train)
+    return f"{len(train):,} to train on, {len(validation):,} for validation{unseen}"
 
 
 def _sources(plan: Plan) -> str:

@@ -46,6 +46,9 @@ def with_absolute_paths(settings: Settings) -> Settings:
             for label, path in map(_label_and_path, filter(None, settings.episodes_dir))
         ),
         encoder=_absolute(settings.encoder) if _is_local(settings.encoder) else settings.encoder,
+        text_encoder=_absolute(settings.text_encoder)
+        if _is_local(settings.text_encoder)
+        else settings.text_encoder,
         goals=_absolute(settings.goals),
         env=tuple(
             user_code.absolute_reference(name, "--env") if is_reference(name) else name
@@ -181,7 +184,9 @@ def _opened(source: Any, settings: Settings) -> Dataset:
         return _with_spec(source if isinstance(source, Dataset) else Dataset(source), settings)
     path = None if source is None else os.fspath(source)
     if path and not settings.loader:
-        return Dataset(retried(open_loader)(path, format=settings.format, **settings.format_options))
+        loader = retried(open_loader)(path, format=settings.format, **settings.format_options)
+        loader._give_instruction()
+        return Dataset(loader)
     with user_code.reporting(f"--loader {settings.loader}"):
         dataset = Dataset(_own_loader(str(settings.loader), path, settings.format_options))
     return _with_spec(dataset, settings)

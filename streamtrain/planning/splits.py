@@ -1,8 +1,10 @@
 """Splits the episodes into training and validation."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from streamtrain.data.dataset import Dataset
 from streamtrain.data.defaults import VALIDATION_NAMES
@@ -12,12 +14,15 @@ from streamtrain.data.shrinking import Shrinker
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.formats.blend import source_labels, source_of
 from streamtrain.planning.exclusions import without
+from streamtrain.planning.texts import Tasks
 from streamtrain.settings.definitions import QUICK_EPISODES, Settings
 from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.sampler import DatasetWeight, Sampler
 from streamtrain.stream.scan import DatasetScan
 
 _DEFAULT_VAL_FRACTION = 0.1
+_MOST_FOR_TASKS = 1 / 3  # of the episodes, that validation may grow to so that it has each task
+_MOST_BALANCED = 2000  # tasks
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,16 @@ class Episodes:
 
 
 def choose_episodes(
-    dataset: Dataset, validation: Dataset | None, settings: Settings, left_out: Collection[str] = ()
+    dataset: Dataset,
+    validation: Dataset | None,
+    settings: Settings,
+    left_out: Collection[str] = (),
+    tasks_of: Callable[[Dataset], Tasks] = lambda dataset: {},
 ) -> Episodes:
     dataset = without(dataset.select(settings.select) if settings.select else dataset, left_out)
     parts = _by_source(dataset)
     each = {
-        label: _split(part, settings)
+        label: _split(part, settings, tasks_of)
         if validation is None
         else Episodes(_limited(part, settings), validation, "as given")
         for label, part in parts.items()
@@ -110,7 +119,7 @@ def _named(dataset: Dataset, name: str | None, flag: str) -> Dataset | None:
     return None if name is None else dataset.splits[name]
 
 
-def _split(dataset: Dataset, settings: Settings) -> Episodes:
+def _split(dataset: Dataset, settings: Settings, tasks_of: Callable[[Dataset], Tasks]) -> Episodes:
     """Split by the given split names, or else by the dataset's own, or else at random."""
     train_name, val_name = settings.train_split, settings.val_split
     if settings.val_fraction is None and not settings.select:
@@ -130,11 +139,34 @@ def _split(dataset: Dataset, settings: Settings) -> Episodes:
             f"the data's splits {train_name or '(rest)'} and {val_name}",
         )
     fraction = _DEFAULT_VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
-    parts = _limited(dataset if train is None else train, settings).split(
-        1 - fraction, settings.splitting_seed
-    )
+    dataset = _limited(dataset if train is None else train, settings)
+    parts = dataset.split(1 - fraction, settings.splitting_seed)
     how = f"--val-fraction {fraction:g}" + (f" of the data's split {train_name}" if train_name else "")
+    if parts[1] and len(set((tasks := tasks_of(dataset)).values())) > 1:
+        held_out = _held_out_by_task(dataset.episode_keys, tasks, len(parts[1]), settings.splitting_seed)
+        parts = (
+            without(dataset, held_out),
+            dataset.select(it for it in dataset.episode_keys if it in held_out),
+        )
+        how += ", from each task"
     return Episodes(*parts, how, random=True)
+
+
+def _held_out_by_task(keys: list[str], tasks: Tasks, count: int, seed: int) -> set[str]:
+    """About `count` keys: first one of each task, then in proportion. A task's last one is kept to train on.
+
+    Tasks with a single episode are one group, from which validation takes only its share.
+    """
+    sizes, groups = Counter(tasks.values()), dict[str | None, list[str]]()
+    for key in map(keys.__getitem__, np.random.default_rng(seed).permutation(len(keys)).tolist()):
+        groups.setdefault(tasks[key] if sizes[tasks.get(key, "")] > 1 else None, []).append(key)
+    ranks = {
+        key: (0.0 if task and not place else (place + 1) / len(own), -len(own))
+        for task, own in groups.items()
+        for place, key in enumerate(own)
+    }
+    count = max(count, min(len(groups.keys() - {None}), int(_MOST_FOR_TASKS * len(keys))))
+    return set(sorted(ranks, key=ranks.__getitem__)[:count])
 
 
 @dataclass(frozen=True)
@@ -147,6 +179,7 @@ class Split:
     asked: list[str]  # all keys, including those of unusable episodes
     scan: DatasetScan
     shrinker: Shrinker = Reader.shrinker  # of the cameras that the model may let the loaders shrink
+    tasks: Tasks = field(default_factory=dict)
 
     def shrinking(self, names: Collection[str]) -> "Split":
         """A copy whose reader gives those of the named cameras shrunk."""
@@ -155,7 +188,6 @@ class Split:
     def sampler(self, settings: Settings, shuffle: bool, rank: int = 0, ranks: int = 1) -> Sampler:
         """The sampler for worker `rank` of `ranks`. Without `shuffle` it gives each step exactly once."""
         assert settings.batch_size is not None
-        sizes = Counter(map(source_of, self.scan.keys)) if shuffle and len(settings.mix) > 1 else {}
         return Sampler(
             self.scan.keys,
             settings.batch_size,
@@ -169,5 +201,21 @@ class Split:
             lead=settings.lead,
             rank=rank,
             ranks=ranks,
-            shares=[DatasetWeight(count, settings.mix[label]) for label, count in sizes.items()],
+            shares=self._shares(settings) if shuffle and settings.is_weighted else (),
         )
+
+    def _shares(self, settings: Settings) -> list[DatasetWeight]:
+        """With both `--mix` and `--balance-tasks`, the tasks of a source share its weight equally."""
+        groups: dict[tuple[str, str], list[int]] = {}
+        for place, key in enumerate(self.scan.keys):
+            source = source_of(key) if len(settings.mix) > 1 else ""
+            groups.setdefault((source, self.tasks.get(key, "") * settings.balance_tasks), []).append(place)
+        if len(groups) > _MOST_BALANCED:
+            raise StreamtrainError(
+                f"--balance-tasks takes at most {_MOST_BALANCED:,} tasks, not {len(groups):,}"
+            )
+        counts = Counter(source for source, _ in groups)
+        return [
+            DatasetWeight(places, settings.mix.get(source, 1.0) / counts[source])
+            for (source, _), places in groups.items()
+        ]

@@ -30,6 +30,17 @@ def aligned(rows: Iterable[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def task_text(task: str, longest: int = 50) -> str:
+    """An instruction for a line of the terminal."""
+    text = printable(task[: longest + 1]) or "(no instruction)"
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
+def kind_text(port: Mapping[str, Any]) -> str:
+    """What the caller gives or gets for a stored port."""
+    return "text" if port.get("text") else f"{port['dtype']}{port['shape']}"
+
+
 def columns_text(field: Mapping[str, Any]) -> str:
     """The `names` and `units` of a field or a port, as JSON holds them."""
     names, units = field.get("names", ()), field.get("units", "")

@@ -11,7 +11,7 @@ from streamtrain.data.health.grouping import grouped
 from streamtrain.data.health.kinds import SEVERITIES
 from streamtrain.errors import listing
 from streamtrain.runs import verdict_text as words
-from streamtrain.runs.display import columns_text
+from streamtrain.runs.display import columns_text, kind_text
 from streamtrain.runs.folder import PROBLEMS, RunFolder
 from streamtrain.runs.page import (
     html_figure,
@@ -49,6 +49,7 @@ def write_report(run: RunFolder) -> None:
     sections = {
         "Verdict": _verdict(verdict, run) if verdict else "",
         "Problems in the data": _problems(run),
+        "Tasks, worst first": _tasks(verdict, run) if verdict else "",
         "Error of each column": _columns(verdict) if verdict else "",
         "Predictions and labels": _image_file(run, "predictions.png"),
         "Outcome": html_pairs({"status": record["status"], **record["counters"], "twin": record.get("twin")}),
@@ -101,7 +102,7 @@ def _ports(signature: Mapping[str, Any]) -> str:
         {
             "": side[:-1],
             "name": port["name"],
-            "shape": f"{port['dtype']}{port['shape']}",
+            "shape": kind_text(port),
             "columns": columns_text(port),
         }
         for side in ("inputs", "outputs")
@@ -138,6 +139,15 @@ def _columns(verdict: Verdict) -> str:
         f"<p>Mean absolute errors of the deployed policy, and of three baselines that also plan every "
         f"{periods} step(s). An agreement of 0 is chance, and 1 is perfect.</p>"
     ) + html_table([{heading: row[heading] for heading in used} for row in rows], _text_cell)
+
+
+def _tasks(verdict: Verdict, run: RunFolder) -> str:
+    replayed = [
+        {"task": it.task, "episodes replayed": it.episodes, "agreement": words.number(it.agreement, 2)}
+        for it in verdict.tasks
+    ]
+    losses = read_csv(run / "tasks.csv")[:_MOST_ROWS]
+    return html_table(replayed, _text_cell) + html_table(losses, _text_cell)
 
 
 def _episodes(verdict: Verdict) -> str:

@@ -50,6 +50,17 @@ class InputFigures:
 
 
 @dataclass(frozen=True)
+class TaskFigures:
+    """The replayed episodes with one instruction. The figures are means over the judged columns."""
+
+    task: str
+    episodes: int
+    steps: int
+    agreement: float
+    error: float  # as a share of the labels' spread in all tasks
+
+
+@dataclass(frozen=True)
 class Verdict:
     """What a replay of the deployed policy found.
 
@@ -63,6 +74,8 @@ class Verdict:
         split: what the episodes are: `val`, `train`, or `unseen` for others that the run did not train on.
         outputs: the error and those of the baselines, averaged over each output's columns.
         episodes: the error of each output, by episode.
+        tasks: the worst first; empty unless there are several.
+        uses_instruction: whether another task's instruction raises the error. None if that was not tried.
     """
 
     passed: bool | None
@@ -81,6 +94,8 @@ class Verdict:
     inputs: dict[str, InputFigures] = field(default_factory=dict)
     columns: list[ColumnFigures] = field(default_factory=list)
     episodes: dict[str, dict[str, float]] = field(default_factory=dict)
+    tasks: list[TaskFigures] = field(default_factory=list)
+    uses_instruction: bool | None = None
 
     def to_json(self) -> dict[str, Any]:
         return _with_nulls(asdict(self))
@@ -95,7 +110,8 @@ class Verdict:
             return None
         data = json.loads((folder / FILE).read_bytes())
         values = _with_nans(data)
-        values["passed"] = data["passed"]
+        values |= {name: data.get(name) for name in ("passed", "uses_instruction")}
+        values["tasks"] = [_made(TaskFigures, entry) for entry in values.get("tasks", ())]
         values["inputs"] = {name: _made(InputFigures, entry) for name, entry in values["inputs"].items()}
         values["columns"] = [_made(ColumnFigures, entry) for entry in values["columns"]]
         return _made(cls, values)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from streamtrain.errors import listing, printable
 from streamtrain.runs.checkpoints import Checkpoints
-from streamtrain.runs.display import LABEL_WIDTH, aligned, labelled
+from streamtrain.runs.display import LABEL_WIDTH, aligned, labelled, task_text
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.verdict import BASELINES, ColumnFigures, Verdict
 
@@ -63,8 +63,11 @@ def checks(verdict: Verdict, most_inputs: int = 4) -> dict[str, str]:
         for name, it in sorted(verdict.inputs.items(), key=lambda pair: pair[1].matters)
     ]
     outside = f"{verdict.outside_range:.1%} of the commands are outside the demonstrated range"
+    tasks = [f'"{task_text(it.task, 40)}" {number(it.agreement, 2)}' for it in verdict.tasks]
+    use = {True: "It uses its instruction. ", False: "It IGNORES its instruction. ", None: ""}
     return {
         "agreement": agreement if _known(verdict.agreement) else "",
+        "tasks": f"{use[verdict.uses_instruction]}Agreement, worst first: {listing(tasks, 2)}" * bool(tasks),
         "jumps": "\n".join(filter(None, jumps)),
         "range": outside if _known(verdict.outside_range) else "",
         "inputs": f"error when shuffled: {listing(inputs, most_inputs)}" if inputs else "",
@@ -104,7 +107,7 @@ def summary(verdict: Verdict, run: RunFolder, height: int | None = None) -> str:
         return labelled({label: row for label, row in rows.items() if label not in left_out})
 
     least = min(_LEAST_COLUMNS, len(columns))
-    details = ("inputs", "range", "jumps", "note", "judged", "errors")
+    details = ("inputs", "range", "jumps", "note", "judged", "errors", "tasks")
     choices = [
         *(
             (count, len(warnings), ())

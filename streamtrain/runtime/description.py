@@ -12,12 +12,17 @@ from streamtrain.runtime.signature import NOISE_SUFFIX, Signature
 
 DESCRIPTION = "policy.json"
 FORMATS = ("litert", "onnx", "savedmodel", "h5")
-FORMAT_VERSION = 2  # only an export with `define` has it, since a reader of version 1 would ignore that
+FORMAT_VERSION = 3
 
 _ENTRIES = ("format", "model", "origin", "sha256", "inputs", "outputs")
 _STEP_ENTRIES = ("noise", "state")  # required by every format but h5
 _DIGESTED = ("inputs", "outputs", "noise", "state", "between", "remembers", "define")
-_MEANING = ("names", "units", "low", "high", "motion", "limits")  # a port's keys that the first release lacks
+_MEANING = ("names", "units", "low", "high", "motion", "limits", "text")  # keys that the first release lacks
+
+
+def version_for(signature: Signature) -> int:
+    """The lowest format version whose readers understand this policy."""
+    return 3 if any(port.text for port in signature.inputs) else 2 if signature.define else 1
 
 
 def read_description(folder: Path) -> dict[str, Any]:

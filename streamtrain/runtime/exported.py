@@ -12,6 +12,7 @@ import numpy as np
 from streamtrain.errors import StreamtrainError, check_whole, import_package
 from streamtrain.runtime.description import DESCRIPTION, check_files, read_description, reading, signature_in
 from streamtrain.runtime.frames import Crop
+from streamtrain.runtime.observations import text_encoders
 from streamtrain.runtime.policy import Policy, State
 from streamtrain.runtime.signature import LIMITED_SUFFIX, PLAN_SUFFIX, RAW_SUFFIX, Arrays
 
@@ -87,7 +88,7 @@ class ExportedPolicy(Policy):
             [index for index, it in enumerate(self._state_entries) if it.get(key)]
             for key in ("countdown", "acting")
         )
-        super().__init__(signature)
+        super().__init__(signature, text_encoders(signature, folder))
         self._warm_up(self._step_between)
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from streamtrain.data.text import text_of
 from streamtrain.errors import StreamtrainError, import_package
 
 OWN_KEY = "streamtrain"  # in a message, for what our client and our server add to the protocol
@@ -56,7 +57,7 @@ def _packed(value: Any) -> Any:
         return None  # such as a ROS header, which the policy would ignore
     values = np.asarray(value)
     if values.dtype.kind not in "biuf":
-        return None
+        return text_of(values)
     if isinstance(value, np.generic):
         return {b"__npgeneric__": True, b"data": value.item(), b"dtype": value.dtype.str}
     data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
@@ -69,7 +70,12 @@ def _unpacked(items: dict[Any, Any]) -> Any:
     if not isinstance(name := items.get(b"dtype"), str) or not _DTYPE.fullmatch(name) or b"data" not in items:
         raise ValueError("an array needs its data, and a dtype such as '<f4'")
     if (dtype := np.dtype(name)).kind in "SU":  # such as a prompt
-        return None
+        if b"__npgeneric__" in items:
+            return text_of(items[b"data"])
+        if not (isinstance(text := items[b"data"], bytes) and len(text) == dtype.itemsize):
+            return None
+        codec = "utf-8" if dtype.kind == "S" else "utf-32-be" if name[0] == ">" else "utf-32-le"
+        return text.decode(codec, "replace").rstrip("\0")
     if dtype.kind not in "biuf":
         raise ValueError(f"an array must hold numbers, not {dtype}")
     if b"__npgeneric__" in items:

@@ -1,11 +1,14 @@
 """Checks an observation, and converts it to the inputs that the model was trained on."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from streamtrain.data.selection import joined, parse_joined
+from streamtrain.data.sentence_model import SENTENCE_FOLDER
+from streamtrain.data.text import TextEncoder, text_of
 from streamtrain.errors import StreamtrainError, listing, unknown
 from streamtrain.runtime.frames import (
     Crop,
@@ -21,17 +24,30 @@ from streamtrain.runtime.signature import Arrays, InputPort, Signature
 
 _LONGEST_PREFIX = 300  # characters; it is copied for each item of a nested dict
 
+Remarks = list[tuple[str, bool]]  # each message, and whether a part of the instruction was lost
+
+
+def text_encoders(signature: Signature, folder: Path | None) -> dict[str, TextEncoder]:
+    """The encoder of each text input, for the policy of a run folder or an export."""
+    own = folder and folder.absolute() / SENTENCE_FOLDER
+    return {port.name: TextEncoder(port.text, own) for port in signature.inputs if port.text}
+
 
 class ObservationAdapter:
-    """Turns the caller's observations into a policy's inputs. The options are those of `load_policy`."""
+    """Turns the caller's observations into a policy's inputs. The options are those of `load_policy`.
+
+    A text input that has none of the `encoders` is passed on as an array of one string.
+    """
 
     def __init__(
         self,
         signature: Signature,
         bgr: bool | str | Iterable[str] = False,
         crop: Crop | Mapping[str, Crop] | None = None,
+        encoders: Mapping[str, TextEncoder] | None = None,
     ) -> None:
         self._signature = signature
+        self.encoders = encoders or {}
         cameras = {port.name: port for port in signature.inputs if port.layout}
         colour = [name for name, port in cameras.items() if has_colours(port)]
         self._bgr = (
@@ -51,10 +67,31 @@ class ObservationAdapter:
             if port.low and not (port.layout and port.dtype == "uint8")
         }
 
-    def __call__(self, observation: Mapping[str, Any], skipped: Collection[str] = ()) -> Arrays:
+    def __call__(
+        self, observation: Mapping[str, Any], skipped: Collection[str] = (), remarks: Remarks | None = None
+    ) -> Arrays:
         """Return the inputs as a batch of one. Those that are `skipped` only have to be present."""
-        found = self._found(observation)
-        return {port.name: self._converted(port, it)[None] for port, it in found if port.name not in skipped}
+        return {
+            port.name: (self.encoded(port, it, remarks) if port.text else self._converted(port, it))[None]
+            for port, it in self._found(observation)
+            if port.name not in skipped
+        }
+
+    def encoded(self, port: InputPort, given: Any, remarks: Remarks | None) -> np.ndarray:
+        """The numbers of a text input. It may also be given as those numbers."""
+        if (text := "" if given is None else text_of(given)) is None:
+            if getattr(given, "shape", None) == port.shape and given.dtype == port.dtype:
+                return _in_dtype(port, given)
+            raise StreamtrainError(f"field {port.name!r} must be one string, not {type(given).__name__}")
+        if port.name not in self.encoders:
+            return np.array(text, object)
+        values, complaint = self.encoders[port.name](text)
+        if remarks is not None and complaint:
+            remarks.append((f"the instruction in {port.name!r} {complaint}", True))
+        elif remarks is not None and not (values != 1).any():
+            trained = "so it has to guess its task" if port.optional else "though it was trained to need one"
+            remarks.append((f"the policy gets no instruction in {port.name!r}, {trained}", not port.optional))
+        return values
 
     def far_outside(self, arrays: Arrays, ignored: Collection[str]) -> Iterator[tuple[str, str]]:
         """The name of each input that is far outside its demonstrated range, with a message about it."""
@@ -73,7 +110,7 @@ class ObservationAdapter:
             if port.name in observation:
                 yield port, observation[port.name]
             elif port.optional:
-                yield port, np.ones(port.shape, port.dtype)
+                yield port, None if port.text else np.ones(port.shape, port.dtype)
             else:
                 missing = listing(
                     repr(it.name) for it in signature.inputs if it.name not in observation and not it.optional

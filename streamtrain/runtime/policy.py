@@ -7,16 +7,19 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from streamtrain.data.text import TextEncoder
 from streamtrain.errors import StreamtrainError, check_whole, warn
 from streamtrain.runtime.frames import Crop
 from streamtrain.runtime.limits import Limiter
-from streamtrain.runtime.observations import ObservationAdapter
+from streamtrain.runtime.observations import ObservationAdapter, Remarks
 from streamtrain.runtime.ranges import far_starts
 from streamtrain.runtime.signature import LIMITED_SUFFIX, PLAN_SUFFIX, Arrays, Signature
 from streamtrain.runtime.threads import ThreadGuard
 
 State = list[Any]
 Call = Literal["step", "plan", "observe"]
+
+_MOST_WARNINGS = 200  # since a server's clients may send any number of different instructions
 
 
 class Answer(NamedTuple):
@@ -43,10 +46,10 @@ class Policy(ABC):
     _acting: Collection[int] = ()  # those that hold a chunk or the previous command, rather than memory
     _skipped_between: Collection[str] = ()  # the images that only a new chunk needs
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, encoders: Mapping[str, TextEncoder] | None = None) -> None:
         self.signature = signature
         self.limited: Arrays = {}
-        self._adapter = ObservationAdapter(signature)
+        self._adapter = ObservationAdapter(signature, encoders=encoders)
         self._is_strict = False
         self._warn: Callable[[str], None] = warn
         self._limiters: dict[str, Limiter] = {}
@@ -133,7 +136,9 @@ class Policy(ABC):
 
     def _take_one(self, call: Call, observation: Mapping[str, Any]) -> Answer:
         is_between = call == "observe" or (call == "step" and not self._is_due(self._state))
-        arrays = self._adapter(observation, self._skipped_between if is_between else ())
+        remarks: Remarks = []
+        arrays = self._adapter(observation, self._skipped_between if is_between else (), remarks)
+        self._report(remarks)
         problems = self._adapter.far_outside(arrays, self._warned)
         for name, message in (
             problems if self._has_acted else [*problems] or far_starts(self.signature, arrays)
@@ -157,6 +162,20 @@ class Policy(ABC):
             state = [self._state[at] if at in self._acting else part for at, part in enumerate(state)]
         self._state = state
         return answer_in(results, 0)
+
+    def _report(self, remarks: Remarks) -> None:
+        for message, is_loss in remarks:
+            if is_loss and self._is_strict:
+                raise StreamtrainError(message)
+            self._warn_once(message, message)
+
+    def _with_encoded_text(self, inputs: Arrays) -> Arrays:
+        """Encode the text inputs in a batch of one, which a simulator process has left as strings."""
+        remarks: Remarks = []
+        ports = (port for port in self.signature.inputs if port.text)
+        encoded = {it.name: self._adapter.encoded(it, inputs[it.name][0], remarks)[None] for it in ports}
+        self._report(remarks)
+        return inputs | encoded
 
     def _is_due(self, state: State) -> bool:
         """Whether the next step of any of the episodes takes a new chunk."""
@@ -207,12 +226,15 @@ class Policy(ABC):
         crop: Crop | Mapping[str, Crop] | None,
     ) -> "Policy":
         """Apply the options of `load_policy`."""
-        self._adapter, self._is_strict = ObservationAdapter(self.signature, bgr, crop), strict
+        self._adapter = ObservationAdapter(self.signature, bgr, crop, self._adapter.encoders)
+        self._is_strict = strict
+        for encoder in self._adapter.encoders.values():
+            encoder("ready")  # loads a pretrained one
         self._begin(seed)
         return self
 
     def _warn_once(self, subject: str, message: str) -> None:
-        if subject not in self._warned:
+        if subject not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(subject)
             self._warn(message)
 
@@ -225,10 +247,7 @@ class Policy(ABC):
 
     def __repr__(self) -> str:
         made = {name: f" = {text}" for name, text in self.signature.define.items()}
-        inputs = ", ".join(
-            f"{port.name}{made.get(port.name, '')}: {port.dtype}{list(port.shape)}"
-            for port in self.signature.inputs
-        )
+        inputs = ", ".join(f"{it.name}{made.get(it.name, '')}: {it.kind}" for it in self.signature.inputs)
         outputs = ", ".join(f"{port.name}: {port.head}{list(port.shape)}" for port in self.signature.outputs)
         return f"Policy({inputs} -> {outputs})"
 

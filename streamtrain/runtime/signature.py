@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.resizing import layout_of
+from streamtrain.data.text import TextCoding
 
 Arrays = dict[str, np.ndarray]
 
@@ -32,10 +33,16 @@ class InputPort:
     # The demonstrated range: of each column, or of all for an image or a large field. Empty if unknown.
     low: tuple[float, ...] = field(default=(), compare=False)
     high: tuple[float, ...] = field(default=(), compare=False)
+    text: TextCoding | None = None  # the caller gives a string, which this turns into `shape` and `dtype`
 
     @cached_property
     def layout(self) -> str | None:
         return layout_of(self.name, self.shape, self.dtype)
+
+    @property
+    def kind(self) -> str:
+        """What the caller gives, for messages."""
+        return "text" if self.text else f"{self.dtype}{list(self.shape)}"
 
 
 @dataclass(frozen=True)
@@ -159,6 +166,7 @@ class Signature:
             "high",
             "motion",
             "limits",
+            "text",
         )
         for entry in (data, *data["inputs"], *data["outputs"]):
             for name in [name for name in later if not entry.get(name, True)]:
@@ -171,6 +179,8 @@ class Signature:
             [{key: _with_tuples(value) for key, value in port.items()} for port in data[side]]
             for side in ("inputs", "outputs")
         )
+        for port in inputs:
+            port["text"] = TextCoding(**port["text"]) if port.get("text") else None
         for port in outputs:
             for name, kind in (("motion", Motion), ("limits", Limits)):
                 port[name] = kind(**port[name]) if port.get(name) else None

@@ -10,9 +10,11 @@ from streamtrain.data.defaults import role
 from streamtrain.data.selection import Selection, joined, parse_joined
 from streamtrain.errors import StreamtrainError, unknown
 from streamtrain.runtime.messages import OWN_KEY, PROTOCOL_VERSION, Codec
-from streamtrain.runtime.observations import check_is_dict, with_definitions
+from streamtrain.runtime.observations import check_is_dict, unnested, with_definitions
 from streamtrain.runtime.policy import Answer, Call, Policy
 from streamtrain.runtime.signature import Arrays
+
+_PROMPT = "prompt"  # the key under which openpi's clients send the instruction
 
 
 class Service:
@@ -25,6 +27,7 @@ class Service:
 
     Attributes:
         steps: the length of `actions`. It is 1 for a policy that remembers, so that it sees every step.
+        prompted: the text input that gets a client's `prompt`, if there is one.
     """
 
     def __init__(
@@ -35,6 +38,7 @@ class Service:
         for name in observations:
             if name not in inputs and not any(name in text for text in signature.define.values()):
                 raise StreamtrainError(f"--observations: {unknown('input', name, inputs)}")
+        self.prompted = next((port.name for port in signature.inputs if port.text), None)
         self.steps = 1 if single_step or signature.remembers else signature.horizon
         names = [port.name for port in signature.outputs]
         try:
@@ -81,6 +85,12 @@ class Session:
 
     def _for_openpi(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         service, began = self._service, time.perf_counter()
+        if (
+            service.prompted
+            and _PROMPT in observation
+            and service.prompted not in dict(unnested(observation))
+        ):
+            observation = {**observation, service.prompted: observation[_PROMPT]}
         answer = self._answer("plan" if service.steps > 1 else "step", observation)
         outputs, limited = answer if service.steps > 1 else answer.as_plan()
         masks = {name: limited.get(name, np.zeros(rows.shape, bool)) for name, rows in outputs.items()}

@@ -13,11 +13,12 @@ OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
 DEFAULT_EPOCHS = 50
 MODEL_SUFFIXES = (".keras", ".h5")
 QUICK_EPISODES = 5
+DEFAULT_CONTEXT = 64
 
 # Headings in --help.
 _DATA, _MODEL, _IMAGES, _OUTPUTS = "data", "model", "images", "continuous outputs"
 _TRAINING, _RESOURCES, _CHECKPOINTS = "training", "resources", "checkpoints"
-_RECIPE, _COLUMNS = "recipe", "columns of vectors"
+_RECIPE, _COLUMNS, _LANGUAGE = "recipe", "columns of vectors", "language"
 ENVIRONMENTS, ROLLOUTS = "environments", "rollouts during training"
 
 # Sets of commands, for `commands=`.
@@ -119,17 +120,28 @@ class Settings(Options):
         role=NETWORK, inherited=False, commands={"fit", "inspect"},
         help="train X times as long as --recipe auto would (default: 1)")
 
+    text_encoder: str | None = option(None, _LANGUAGE, "NAME|DIR", role=NETWORK,
+        help="a frozen sentence encoder, so that rephrased instructions work, as "
+        "sentence-transformers/all-MiniLM-L6-v2 (default: a small one is learned from the data)")
+    text_dropout: float = option(0.0, _LANGUAGE, "X", least=0, below=1, role=NETWORK,
+        help="in training, hide the instruction in this share of the batch, which makes it optional")
+    balance_tasks: bool = option(False, _LANGUAGE,
+        help="train on as many steps of each task as of any other")
+
     model: str | None = option(None, _MODEL, "FILE.py:FUNCTION",
         role=FREE, inherited=True, commands=ACTING | {"evaluate", "export"},
         help="a function that builds your own Keras model")
     twin: str = option("auto", _MODEL, "auto|none|FILE.py:FUNCTION", role=FREE, inherited=True,
         help="derive the one-step twin from the model, make none, or build it with your function")
-    memory: str = option("lstm", _MODEL, choices=("lstm", "gru", "none"), role=NETWORK, commands=TRAINING,
-        help="type of the network's recurrent layers")
+    memory: str = option("lstm", _MODEL, choices=("lstm", "gru", "transformer", "none"),
+        role=NETWORK, commands=TRAINING,
+        help="type of the layers that remember earlier steps")
+    context: int | None = option(None, _MODEL, "N", least=2, most=4096, role=NETWORK, commands=TRAINING,
+        help=f"steps that each layer of --memory transformer attends to (default: {DEFAULT_CONTEXT})")
     units: int = option(128, _MODEL, "N", least=1, role=NETWORK, commands=TRAINING,
-        help="width of each recurrent layer, or of the dense layer that replaces it with --memory none")
+        help="width of each memory layer, or of the dense layer that replaces it with --memory none")
     layers: int = option(1, _MODEL, "N", least=0, role=NETWORK, commands=TRAINING,
-        help="number of stacked recurrent layers, or of dense ones with --memory none")
+        help="number of stacked memory layers, or of dense ones with --memory none")
     memory_span: int | None = option(None, _MODEL, "N", least=2, role=NETWORK,
         help="initialise the recurrent layers to remember for up to N steps (default: a few steps)")
     dense: tuple[int, ...] = option((128,), _MODEL, "N", least=0, role=NETWORK, commands=TRAINING,
@@ -144,6 +156,8 @@ class Settings(Options):
         "FIELD may contain * (default: standard)")
     ids: tuple[str, ...] = option((), _MODEL, "FIELD", role=NETWORK, commands=TRAINING,
         help="integer inputs that get a learned embedding, such as grid cells and ids")
+    grids: tuple[str, ...] = option((), _MODEL, "FIELD", role=NETWORK, commands=TRAINING,
+        help="those of --ids that are [height, width, ...] grids of cells, which get convolutions")
     id_size: int = option(8, _MODEL, "N", least=1, role=NETWORK, commands=TRAINING,
         help="width of the embedding of each integer in --ids")
     whiten: bool = option(False, _MODEL, role=NETWORK,
@@ -236,7 +250,7 @@ class Settings(Options):
     pad: bool = option(True, _TRAINING,
         help="pad a window that runs past its episode's end; --no-pad moves it back instead (default: pad)")
     burn_in: int = option(0, _TRAINING, "N", least=0, commands=TRAINING,
-        help="steps before each window that warm up the recurrent state and carry no loss")
+        help="steps before each window that fill the memory and carry no loss")
     by_length: bool = option(False, _TRAINING,
         help="batch episodes of similar length together, for less padding")
     precision: str = option("float32", _TRAINING, choices=("float32", "bfloat16"),
@@ -281,6 +295,8 @@ class Settings(Options):
         help="the policy outputs that make up the environment's action, as arm,grip")
     goals: str | None = option(None, ENVIRONMENTS, "PATH", commands={"fit", "rollout"},
         help="recorded episodes whose last steps serve in turn as the goals of rollouts")
+    instruction: str | None = option(None, ENVIRONMENTS, "TEXT", commands={"fit", "rollout", "collect"},
+        help="the instruction for a policy that takes one (default: the environment's own)")
     horizon: int | None = option(None, ENVIRONMENTS, "N", least=1, commands=ACTING,
         help="end an episode after N steps (default: the environment's limit, or 10,000)")
     success: tuple[str, ...] = option((), ENVIRONMENTS, "[NAME=]RULE", commands=ACTING,
@@ -362,6 +378,8 @@ class Settings(Options):
                 raise StreamtrainError(f"{flag(name)} needs {flag(needed)}")
         if self.chunk and (self.execute or 0) > self.chunk:
             raise StreamtrainError(f"cannot --execute {self.execute} steps of a --chunk of {self.chunk}")
+        if self.context and self.memory != "transformer":
+            raise StreamtrainError("--context needs --memory transformer")
         if not self.layers and (self.memory != "none" or self.dropout):
             raise StreamtrainError(
                 "--layers 0 leaves no layer for --memory or --dropout. Give --memory none or --layers 1. "
@@ -371,6 +389,11 @@ class Settings(Options):
     @property
     def splitting_seed(self) -> int:
         return self.seed if self.split_seed is None else self.split_seed
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether episodes are sampled by weight, rather than each once in an epoch."""
+        return len(self.mix) > 1 or self.balance_tasks
 
     @property
     def lead(self) -> int:

@@ -37,6 +37,15 @@ def _has_code(error: BaseException, codes: Collection[int]) -> bool:
     )
 
 
+def _is_transient(error: BaseException) -> bool:
+    return _has_code(error, _TRANSIENT) or bool(_HDF5_READ.search(str(error)))
+
+
+def is_from_the_system(error: BaseException) -> bool:
+    """Whether the same file might be read without this error at another time."""
+    return _is_transient(error) or _has_code(error, (errno.EMFILE,))
+
+
 def retried(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Make a function try again, with newly opened files, after an error that network disks recover from."""
 
@@ -46,7 +55,7 @@ def retried(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
             try:
                 return function(*args, **kwargs)
             except Exception as error:
-                if not (_has_code(error, _TRANSIENT) or _HDF5_READ.search(str(error))):
+                if not _is_transient(error):
                     raise
             lru.clear_all()
             time.sleep(pause)

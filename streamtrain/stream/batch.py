@@ -1,11 +1,13 @@
 """The `Batch` class, and the layout of a batch's arrays in a slot."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from streamtrain.data.fields import Spec
+from streamtrain.data.text_columns import TextColumn
 from streamtrain.stream.sampler import Segment
 
 _ALIGNMENT = 64  # bytes; TensorFlow aborts the process if a buffer is less aligned
@@ -14,9 +16,11 @@ _ALIGNMENT = 64  # bytes; TensorFlow aborts the process if a buffer is less alig
 class Batch(Mapping[str, np.ndarray]):
     """A mapping from field names to `[B, T, ...]` arrays, padded on the right with zeros.
 
-    It stays valid for as long as anything refers to it or to one of its arrays.
+    It stays valid for as long as anything refers to it or to one of its arrays. A text field is given
+    by name too, but iterating leaves it out, so that every value can become a tensor.
 
     Attributes:
+        texts: each text field as a `[B, T]` array of strings, padded with empty ones.
         mask: bool `[B, T]`, true on real steps and false on padding.
         loss_mask: like `mask`, but also false on the burn-in steps before each window.
         episode_keys: the episode of each row.
@@ -29,7 +33,9 @@ class Batch(Mapping[str, np.ndarray]):
         segments: Sequence[Segment],
         lengths: Sequence[int],
         staged: Any = None,
+        texts: Sequence[Mapping[str, TextColumn]] = (),
     ) -> None:
+        self._texts = texts
         self._staged = staged
         self._arrays = arrays
         self._segments = segments
@@ -45,8 +51,17 @@ class Batch(Mapping[str, np.ndarray]):
         leads = np.array([segment.lead for segment in self._segments])
         return self.mask & (np.arange(self.mask.shape[1]) >= leads[:, None])
 
+    @cached_property
+    def texts(self) -> dict[str, np.ndarray]:
+        texts = {}
+        for name in self._texts[0] if self._texts else ():
+            steps = np.concatenate([row[name].read() for row in self._texts])
+            texts[name] = np.zeros(self.mask.shape, steps.dtype)
+            texts[name][self.mask] = steps
+        return texts
+
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._arrays[name]
+        return self._arrays[name] if name in self._arrays else self.texts[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._arrays)

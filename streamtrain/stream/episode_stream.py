@@ -22,8 +22,7 @@ class EpisodeStream:
     """An iterator of padded batches, loaded ahead by a pool of processes. Use it in a `with` block.
 
     The batches depend on the dataset and the seed alone, never on the number or speed of the loaders.
-    Every episode or window appears exactly once per epoch, so an epoch's last batch may be short. Text
-    fields are left out.
+    Every episode or window appears exactly once per epoch, so an epoch's last batch may be short.
 
     Args:
         batch_size: episodes, or windows, in a batch.
@@ -82,7 +81,8 @@ class EpisodeStream:
             self._batches: Iterator[tuple[int, Batch | None]] = iter(())
             if not keys:
                 return
-            reader = Reader(dataset.loader, find_spec(self._pool, dataset))
+            spec = find_spec(self._pool, dataset)
+            reader = Reader(dataset.loader, spec, [name for name, field in spec.items() if field.is_text])
             cameras = shrinkings(reader.spec, image_size) if image_size else {}
             shrinker = make_shrinker(reader.loader, cameras, cached=cache_bytes != 0)
             if window or by_length or cameras:

@@ -190,7 +190,8 @@ class Feed:
         else:
             memory = aligned_copy(memory)
             self._free.append(request.slot)
-        return Batch(field_views(memory, spec, rows, shape.steps), request.segments, shape.lengths, staged)
+        arrays = field_views(memory, spec, rows, shape.steps)
+        return Batch(arrays, request.segments, shape.lengths, staged, shape.texts)
 
 
 def _return_slot(slot: int, lent: set[int], free: deque[int]) -> None:

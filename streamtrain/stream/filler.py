@@ -1,5 +1,6 @@
 """The function that loader processes run: it reads the segments of one batch straight into a slot."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from streamtrain.data.fields import Spec
 from streamtrain.data.limits import check_size
 from streamtrain.data.reader import Reader
 from streamtrain.data.seeding import episode_generator
+from streamtrain.data.text_columns import TextColumn
 from streamtrain.errors import StreamtrainError
 from streamtrain.storage.faults import retried
 from streamtrain.stream.batch import batch_bytes, field_views
@@ -45,6 +47,7 @@ def _unpickle_request(slot: int, segments: list[tuple[Any, ...]], epoch: int) ->
 class BatchShape(NamedTuple):
     steps: int  # T, with padding
     lengths: list[int]
+    texts: Sequence[Mapping[str, TextColumn]] = ()  # for each row, if text fields are passed on as they are
 
 
 class BatchFiller:
@@ -65,6 +68,7 @@ class BatchFiller:
         self._augment_seed = seed
         self._open_episodes = OpenEpisodes(reader)
         self._current_key = ""
+        self._texts = [name for name in reader.texts if name not in reader.spec]
 
     def __call__(self, request: BatchRequest) -> BatchShape:
         try:
@@ -85,18 +89,19 @@ class BatchFiller:
         self._announce(request.segments[lengths.index(max(lengths))].key)
         check_size(f"its {max(lengths):,} steps", max(lengths) * self._reader.step_bytes)
         arrays = request.arrays(self._slots, self._reader.spec, max(lengths))
+        texts = [self._texts_of(columns, 0, length_of(columns)) for columns in episodes if self._texts]
         for row, segment in enumerate(request.segments):
             self._announce(segment.key)
             copy_steps(episodes[row], 0, lengths[row], arrays, row)
             episodes[row] = {}  # free each episode once it is copied, to limit peak memory
-        return BatchShape(max(lengths), lengths)
+        return BatchShape(max(lengths), lengths, texts)
 
     def _fill_windows(self, request: BatchRequest, steps: int) -> BatchShape:
         """Fill the rows episode by episode, so that each is loaded once and only one is open at a time."""
         steps = steps or max((segment.stop or 0) - segment.start for segment in request.segments)
         arrays = request.arrays(self._slots, self._reader.spec, steps)
         lengths = [0] * len(request.segments)
-        key = None
+        key, texts = None, {}
         columns: Columns = {}
         for row in sorted(range(len(lengths)), key=request.segments.__getitem__):
             segment = request.segments[row]
@@ -112,7 +117,12 @@ class BatchFiller:
                 )
             lengths[row] = segment.stop - segment.start
             copy_steps(columns, segment.start, lengths[row], arrays, row)
-        return BatchShape(steps, lengths)
+            if self._texts:
+                texts[row] = self._texts_of(columns, segment.start, segment.stop)
+        return BatchShape(steps, lengths, [texts[row] for row in sorted(texts)])
+
+    def _texts_of(self, columns: Columns, start: int, stop: int) -> dict[str, TextColumn]:
+        return {name: TextColumn.of(name, columns[name]).part(start, stop) for name in self._texts}
 
     def _announce(self, key: str) -> None:
         self._current_key = key
@@ -131,9 +141,8 @@ class BatchFiller:
 
 def copy_steps(columns: Columns, start: int, length: int, arrays: dict[str, np.ndarray], row: int) -> None:
     """Read steps of an episode into one row of `[B, T, ...]` arrays, and pad the row."""
-    for name, column in columns.items():
-        array = arrays[name]
-        out = array[row, :length]
+    for name, array in arrays.items():
+        column, out = columns[name], array[row, :length]
         if column.dtype != out.dtype:
             _convert(name, column.read(start, start + length), out)
         elif out.size:

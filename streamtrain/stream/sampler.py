@@ -21,9 +21,9 @@ class Segment(NamedTuple):
 
 
 class DatasetWeight(NamedTuple):
-    """One of several mixed datasets. It owns the next `episodes` keys of the sampler."""
+    """One of several datasets or tasks that are mixed."""
 
-    episodes: int
+    episodes: Sequence[int]  # their places among the sampler's keys
     weight: float
 
 
@@ -78,8 +78,10 @@ class Sampler:
         self._cached_order: tuple[int, np.ndarray] | None = None
         self._weights = [share.weight for share in shares]  # converted below from steps to segments
         if shares and self._lengths.size:
-            firsts = np.cumsum([0, *(share.episodes for share in shares)])[:-1]
-            segments, steps = (np.add.reduceat(part, firsts) for part in (counts, self.steps_by_episode()))
+            segments, steps = (
+                np.array([part[share.episodes].sum() for share in shares])
+                for part in (counts, self.steps_by_episode())
+            )
             self._weights = (np.array(self._weights) * segments / steps).tolist()
 
     @property
@@ -149,14 +151,15 @@ class Sampler:
 
     def _mixed_order(self, epoch: int) -> np.ndarray:
         """The segments of one epoch: the next stretch of each dataset's endless series of shuffles."""
-        bounds = self._first_segment[np.cumsum([0, *(share.episodes for share in self._shares)])].tolist()
         before, after = (self._counts_by_source(n * self.segments_per_epoch) for n in (epoch, epoch + 1))
         parts = []
         for number, (first, last) in enumerate(zip(before, after, strict=True)):
-            size = bounds[number + 1] - bounds[number]
+            ends = self._first_segment
+            own = np.concatenate([np.arange(ends[at], ends[at + 1]) for at in self._shares[number].episodes])
+            size = len(own)
             for cycle in range(first // size, -(-last // size)):
                 order = np.random.default_rng([self.seed, cycle, 1 + number]).permutation(size)
-                parts.append(bounds[number] + order[max(0, first - cycle * size) : last - cycle * size])
+                parts.append(own[order[max(0, first - cycle * size) : last - cycle * size]])
         return np.concatenate(parts)
 
     def _counts_by_source(self, total: int) -> list[int]:

@@ -16,6 +16,7 @@ from streamtrain.data.named_columns import joined_spec
 from streamtrain.data.selection import Selection
 from streamtrain.data.shrinking import Shrinking
 from streamtrain.data.task import Task
+from streamtrain.data.text import TextEncoder
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.formats.embeddings import ENCODER, cameras_in
 from streamtrain.models.attach_encoder import attached
@@ -26,8 +27,10 @@ from streamtrain.models.heads.base import heads_of
 from streamtrain.models.interception import layers_of
 from streamtrain.models.layers.augmentation import Augment
 from streamtrain.models.layers.core import Denormalize, FrameHistory, Ids, Normalize, replace_time_distributed
+from streamtrain.models.layers.language import HideText
 from streamtrain.models.layers.picture import only_shrinks
 from streamtrain.models.layers.pretrained import Pretrained
+from streamtrain.models.layers.transformer import TransformerBlock
 from streamtrain.models.network import build_network
 from streamtrain.models.saving import copy_model, load_model
 from streamtrain.models.twin import parity
@@ -36,8 +39,9 @@ from streamtrain.planning.motion import with_demonstrated
 from streamtrain.planning.plan import Plan
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
-from streamtrain.runtime.signature import Arrays, Signature
+from streamtrain.runtime.signature import Arrays, InputPort, Signature
 from streamtrain.settings.definitions import Settings
+from streamtrain.settings.options import flag
 from streamtrain.training.own_parts import OwnParts, own_parts
 from streamtrain.training.state import load_weights
 
@@ -46,6 +50,7 @@ ModelSource: TypeAlias = keras.Model | Callable[..., keras.Model]
 _NEEDED_LAYERS: dict[str, Any] = {
     **dict.fromkeys(("shift", "crop", "jitter"), Augment),
     "ids": Ids,
+    "text_dropout": HideText,
     "encoder": Pretrained,
     "normalize": (Normalize, Denormalize),
 }
@@ -60,6 +65,7 @@ class BuiltModel:
     own_twin: keras.Model | None
     deployed: tuple[keras.Model, Signature]  # with the encoder attached, if it trains on embeddings
     sample: Arrays | None  # real inputs to check a twin on
+    encoders: Mapping[str, TextEncoder] = field(default_factory=dict)  # of the text inputs
     own: OwnParts = field(default_factory=OwnParts)
 
     def with_own_parts(
@@ -101,7 +107,7 @@ class BuiltModel:
         count = sum(int(keras.ops.size(weight)) for weight in self.model.trainable_weights)
         memories = [
             f"{type(layer).__name__}({getattr(layer, 'units', '')})"
-            for layer in layers_of(self.model, keras.layers.RNN)
+            for layer in layers_of(self.model, keras.layers.RNN | TransformerBlock)
         ]
         history = f", history of {settings.history} steps" if layers_of(self.model, FrameHistory) else ""
         twin = "your own twin" if self.own_twin else "twin" if self.has_twin else None
@@ -173,7 +179,9 @@ def build(
             )
         deployed = attached(*deployed, cameras_in(embeddings.record["cameras"]), embeddings.path / ENCODER)
     sample = None if plan.task.embedded else plan.sample
-    built = BuiltModel(model, signature, source is None, twin is not False, own_twin, deployed, sample)
+    built = BuiltModel(
+        model, signature, source is None, twin is not False, own_twin, deployed, sample, plan.task.encoders
+    )
     with user_code.reporting("trying the model"):
         if built.has_twin:
             built.twin(untrained=True)
@@ -214,16 +222,23 @@ def checked_signature(
     replace_time_distributed(model)
     with user_code.reporting("calling the model"):
         signature = bind(model, task, input_fields).executing(settings.execute, settings.ensemble)
+    signature = replace(signature, inputs=tuple(_with_text(it, task, settings) for it in signature.inputs))
     if not model.trainable_weights:
         raise StreamtrainError("the model has no trainable weights")
     for name, kind in _NEEDED_LAYERS.items():
         if getattr(settings, name) and not layers_of(model, kind):
             raise StreamtrainError(
-                f"--{name} works through a Blueprint's vectors and pictures, which this model does not use"
+                f"{flag(name)} works through a Blueprint's vectors and pictures, "
+                "which this model does not use"
             )
     if layers_of(model, keras.layers.Lambda):
         warn("a Lambda layer puts Python code in the model files, so loading them will need safe_mode=False")
     return signature
+
+
+def _with_text(port: InputPort, task: Task, settings: Settings) -> InputPort:
+    encoder = task.encoders.get(port.name)
+    return replace(port, text=encoder.coding, optional=settings.text_dropout > 0) if encoder else port
 
 
 def outline(model: keras.Model) -> list[dict[str, Any]]:

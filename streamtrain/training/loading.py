@@ -13,6 +13,7 @@ from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime import exported
 from streamtrain.runtime.description import DESCRIPTION, read_description
 from streamtrain.runtime.frames import Crop
+from streamtrain.runtime.observations import text_encoders
 from streamtrain.runtime.policy import Policy
 from streamtrain.settings.definitions import MODEL_SUFFIXES
 
@@ -75,7 +76,8 @@ def load_policy(
     if not isinstance(twin, Twin):
         raise StreamtrainError(f"{file} is not a twin. Give the run folder, or its twin.keras.")
     twin = twin._with_signature(with_limits(twin.signature, limited)) if limited else twin
-    return TwinPolicy(twin, deployed=True)._configure(seed, strict, bgr, crop)
+    encoders = text_encoders(twin.signature, run.path if run else file.parent)
+    return TwinPolicy(twin, deployed=True, encoders=encoders)._configure(seed, strict, bgr, crop)
 
 
 def run_with_twin(path: str | os.PathLike[str]) -> RunFolder:

@@ -19,8 +19,10 @@ from streamtrain.errors import EpisodeError, warn
 from streamtrain.formats.blend import column_order_of
 from streamtrain.formats.embeddings import ENCODER
 from streamtrain.models.compat import all_layers
+from streamtrain.models.layers.transformer import TransformerBlock
 from streamtrain.models.twin.model import Twin
 from streamtrain.models.twin.policy import TwinPolicy
+from streamtrain.planning.language import copy_encoder
 from streamtrain.planning.memory_budget import divide_budget
 from streamtrain.planning.plan import Plan
 from streamtrain.planning.sources import own_loader_name
@@ -152,6 +154,7 @@ class OfflineJob(TrainingJob):
         if embeddings := self._plan.embeddings:
             with atomic_file(Checkpoints(run).encoder) as temporary:
                 shutil.copyfile(embeddings.path / ENCODER, temporary)
+        copy_encoder(self._plan.task.encoders, run.path)
 
     def batches(self, monitor: Monitor) -> Iterator[Batch | None]:
         last = self.settings.epochs * self.progress.per_epoch if self.settings.epochs else _ENDLESS
@@ -190,7 +193,7 @@ class OfflineJob(TrainingJob):
         # The chief evaluates every row itself, in batches no larger than one worker's, to stay in budget.
         sampler = split.sampler(replace(self.settings, batch_size=earlier.sampler.max_rows), shuffle=False)
         feed = self._feed_of(split, sampler, earlier.cache, earlier.table, training=False)
-        evaluation = evaluate_fully(measure, feed, display)
+        evaluation = evaluate_fully(measure, feed, display, split.tasks)
         feed.release()
         with display.bar(1.0) as show:
             show(0, lambda: "replaying episodes for the verdict")
@@ -292,6 +295,12 @@ class OfflineJob(TrainingJob):
 def _warn_of_untrained_memory(model: keras.Model, plan: Plan) -> None:
     longest = min(plan.settings.window or float("inf"), max(plan.train.scan.lengths))
     remembers = any(isinstance(layer, keras.layers.RNN) for layer in all_layers(model))
+    context = max((it.context for it in all_layers(model) if isinstance(it, TransformerBlock)), default=0)
+    if (seen := longest + plan.settings.burn_in) < min(context, max(plan.train.scan.lengths)):
+        warn(
+            f"the transformer attends to {context} steps, but is trained on at most {seen} in a row. "
+            "Raise --window or --burn-in, or lower --context."
+        )
     if remembers and longest + plan.settings.burn_in == 1:
         warn(
             "a recurrent model is trained on windows of one step, so its memory would never be trained. "

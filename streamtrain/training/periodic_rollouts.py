@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from streamtrain.envs.results import format_result, table_row
+from streamtrain.envs.results import format_result, format_tasks, table_row
 from streamtrain.envs.runner import EnvRunner
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.twin.policy import TwinPolicy
@@ -16,6 +16,7 @@ from streamtrain.settings.definitions import Settings
 from streamtrain.training.building import BuiltModel
 
 _DEFAULT_COUNT = 5
+_SHOWN_TASKS = 3
 
 
 class PeriodicRollouts:
@@ -35,7 +36,7 @@ class PeriodicRollouts:
         self._settings = settings
         self._run = run
         self._display = display
-        self._policy = policy or TwinPolicy(built.live_twin())
+        self._policy = policy or TwinPolicy(built.live_twin(), encoders=built.encoders)
         for runner in runners:
             runner.check_one_step(self._policy, settings.rollout_seed)
 
@@ -49,7 +50,7 @@ class PeriodicRollouts:
         return (regular or update in (0, *settings.rollout_at)) and update != progress.tried_at
 
     def run(self, progress: Progress, report: Report) -> list[dict[str, Any]]:
-        settings, rows = self._settings, []
+        settings, rows, results = self._settings, [], []
         self._built.refresh_own_twin()
         seeds = range(settings.rollout_seed, settings.rollout_seed + settings.rollout_episodes)
         folder, ended = self._run / "rollouts" / f"update-{progress.update}", itertools.count(1)
@@ -63,6 +64,9 @@ class PeriodicRollouts:
             )
             self._display.say(f"test at update {progress.update}: {format_result(result)}")
             rows.append({"update": progress.update, **table_row(result), "steps": progress.steps})
+            results.append(result)
+        if tasks := format_tasks(results, _SHOWN_TASKS):
+            self._display.say(tasks)
         if rows[0]["success_rate"] is None and settings.patience and settings.patience_on == "success":
             raise StreamtrainError(
                 "--patience-on success needs a measure of success. Give one with --success."

@@ -126,7 +126,7 @@ class TrainStep:
         self._optimizer = optimizer
         self._objective = objective
         self._clip_norm = clip_norm
-        self._accelerated = partial(accelerated, model, precision, chunk)
+        self._accelerated = partial(accelerated, model, precision, chunk, bool(objective.fixed_shape))
         self._strategy = tf.distribute.get_strategy()
         self._is_distributed = self._strategy.num_replicas_in_sync > 1
         # We sum the gradients over devices before clipping them. Keras would sum them a second time.

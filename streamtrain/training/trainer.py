@@ -17,15 +17,18 @@ from streamtrain.formats.blend import column_order_of, source_labels
 from streamtrain.planning.exclusions import left_out_episodes, without
 from streamtrain.planning.fields import (
     Fields,
+    check_language,
     check_named_fields,
     choose_fields,
     warn_of_leaks,
+    with_instruction,
     without_blank_cameras,
 )
 from streamtrain.planning.findings import warn_of
 from streamtrain.planning.fit_settings import FitSettings, with_earlier_heads
+from streamtrain.planning.language import choose_encoders, warn_if_left_out
 from streamtrain.planning.plan import Plan, describe, digest, make_plan
-from streamtrain.planning.recipe.rules import draft_recipe
+from streamtrain.planning.recipe.rules import draft_recipe, instruction_to_add
 from streamtrain.planning.recorded_env import with_recorded_env
 from streamtrain.planning.resume import (
     check_changes,
@@ -35,6 +38,7 @@ from streamtrain.planning.resume import (
     keep_split,
     shared_facts,
     skipped_in_training,
+    starting_point,
 )
 from streamtrain.planning.rollouts import check_rollouts
 from streamtrain.planning.sources import (
@@ -46,6 +50,7 @@ from streamtrain.planning.sources import (
     with_column_indices,
 )
 from streamtrain.planning.splits import choose_episodes
+from streamtrain.planning.texts import Texts
 from streamtrain.runs.checkpoints import Checkpoint
 from streamtrain.runs.display import Display, labelled
 from streamtrain.runs.folder import RunFolder
@@ -150,7 +155,10 @@ class Trainer:
             check_folders(self._run, self._settings, resume, group.is_chief)
             check_rollouts(self._settings, bool(self._envs), self._run.record.get("envs", ()))
             self._left_out = left_out_episodes(self._dataset, self._settings)
-            self._episodes = choose_episodes(self._dataset, val_data, self._settings, self._left_out)
+            self._texts = Texts(self._dataset, self._settings, self._display)
+            self._episodes = choose_episodes(
+                self._dataset, val_data, self._settings, self._left_out, self._texts.tasks
+            )
             self._choose_model(model, twin)
             group.all_gather()  # so that all workers hear of a rejection before they scan the episodes
 
@@ -215,16 +223,21 @@ class Trainer:
 
     def _plan(self, pool: Pool, start: Checkpoint | None) -> Plan | None:
         """Scan the episodes and print the summary. Returns None if a resumed run has nothing left to do."""
-        if self._model_source is None and isinstance(self._twin_source, bool):  # a user's may need any camera
+        run, display, added = self._run, self._display, None
+        episodes = keep_split(self._episodes, self._dataset, run, self._settings) if start else self._episodes
+        if self._model_source is None and isinstance(self._twin_source, bool):  # a user's may need any input
             self._fields = without_blank_cameras(pool, self._dataset, self._fields, self._settings)
-        reasons = self._apply_recipe(pool) if self._sources.needs_recipe else [self._sources.hint]
-        settings, run, display = self._settings, self._run, self._display
-        episodes = keep_split(self._episodes, self._dataset, run, settings) if start else self._episodes
+            if self._sources.needs_recipe:
+                added = instruction_to_add(pool, self._texts, episodes.train, self._fields)
+        self._choose_text_inputs(pool, episodes.train, added, is_resumed=bool(start))
+        reasons = self._apply_recipe(pool, added) if self._sources.needs_recipe else [self._sources.hint]
+        settings = self._settings
+        tasks = self._texts.tasks(episodes.train, pool), self._texts.tasks(episodes.validation, pool)
         known = skipped_in_training(run, start)
         whole = None if start else self._dataset  # a resumed run keeps its sides
         shrinks = not hasattr(self._model_source, "weights")  # only a model made from a blueprint resizes
         plan = make_plan(
-            pool, self._dataset.spec, episodes, self._fields, settings, display, known, whole, shrinks
+            pool, self._dataset.spec, episodes, self._fields, settings, display, known, whole, shrinks, tasks
         )
         self._group.check_alike(shared_facts(plan, start))
         if start:
@@ -247,17 +260,33 @@ class Trainer:
             )
         )
         warn_of(plan.problems if self._group.is_chief else ())
+        warn_if_left_out(self._texts.instruction, tasks[0], self._fields.inputs)
         return plan
 
-    def _apply_recipe(self, pool: Pool) -> list[str]:
+    def _choose_text_inputs(self, pool: Pool, train: Dataset, added: str | None, is_resumed: bool) -> None:
+        settings, spec = self._settings, self._dataset.spec
+        fields = with_instruction(self._fields, added, spec)
+        check_language(fields, self._texts.instruction, settings, spec)
+        earlier = self._run if is_resumed else None
+        if settings.init_from and not is_resumed:
+            earlier = starting_point(settings.init_from)[0]
+        encoders = choose_encoders(
+            pool, self._texts, train, fields.texts(spec), settings, earlier, is_resumed
+        )
+        self._fields = replace(fields, encoders=encoders)
+
+    def _apply_recipe(self, pool: Pool, added: str | None) -> list[str]:
         """Choose the remaining settings from the training episodes, and return the reasons."""
         sources, settings, own_model = self._sources, self._settings, self._model_source is not None
-        draft = draft_recipe(pool, self._episodes.train, self._fields, sources.fixed(settings), own_model)
+        given = sources.fixed(settings)
+        draft = draft_recipe(pool, self._episodes.train, self._fields, given, own_model, added)
         if draft is None:  # no episode can be read, and the scan will say why
             return []
         self._settings = sources.with_recipe(replace(settings, inputs=self._fields.inputs), draft.values)
         chosen, before = choose_fields(self._dataset, self._settings), self._fields
-        self._fields = replace(chosen, blank=before.blank, given_inputs=before.given_inputs)
+        self._fields = replace(
+            chosen, blank=before.blank, given_inputs=before.given_inputs, encoders=before.encoders
+        )
         return draft.reasons
 
     def _opened_validation(self, validation: object) -> Dataset:
@@ -290,4 +319,6 @@ class Trainer:
         if self._sources.earlier:
             settings = with_earlier_heads(settings, self._sources.earlier, self._dataset.spec)
         self._fields = choose_fields(self._dataset, settings)
+        if (settings.text_encoder or settings.text_dropout) and not self._fields.given_inputs:
+            self._fields = with_instruction(self._fields, self._texts.instruction, self._dataset.spec)
         warn_of_leaks(self._fields)

@@ -1,5 +1,7 @@
 """Reads the recorded episodes that the verdict needs, within limits on time and memory."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +13,7 @@ from streamtrain.data.episode import Columns, as_episode_error
 from streamtrain.data.examples import ExampleReader, label_key, valid_key
 from streamtrain.data.fields import image_layout
 from streamtrain.planning.splits import Split
+from streamtrain.planning.texts import Tasks
 from streamtrain.runtime.signature import Arrays
 from streamtrain.storage.faults import retried
 from streamtrain.stream.pool import Pool
@@ -28,16 +31,21 @@ class Limits:
     length: int  # steps, from the start of each episode
     steps: int  # in all, counting each episode as long as the longest, since they are replayed side by side
 
-    def choose(self, lengths: Mapping[str, int]) -> dict[str, int]:
-        """The number of steps to use of each chosen episode. The choice is random, but always the same."""
+    def choose(self, lengths: Mapping[str, int], tasks: Tasks | None = None) -> dict[str, int]:
+        """The number of steps to use of each chosen episode. The choice is random, but always the same.
+
+        The `tasks` take turns, so that the first episodes cover as many as they can.
+        """
         longest = min(self.length, max(lengths.values(), default=1))
         if longest * min(self.episodes, len(lengths)) > self.steps:
             longest = min(longest, int(_LONGEST_IN_MEDIANS * np.median(list(lengths.values()))))
         count = min(self.episodes, max(2, self.steps // longest))
         keys = list(lengths)
         if len(keys) > count:
-            keys = [keys[place] for place in np.random.default_rng(0).permutation(len(keys))[:count]]
-        return {key: min(lengths[key], longest) for key in keys}
+            keys = [keys[place] for place in np.random.default_rng(0).permutation(len(keys))]
+        turns = defaultdict[str | None, Iterator[int]](itertools.count)
+        keys.sort(key=lambda key: next(turns[(tasks or {}).get(key)]))
+        return {key: min(lengths[key], longest) for key in keys[:count]}
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,7 @@ class Recordings:
 
     Attributes:
         lengths: of the episodes, by key.
+        tasks: of the episodes, by key.
         cameras: the inputs that hold images or an encoder's features.
         state_columns: where each vector input is in `Demos.state`. Very wide ones are left out.
     """
@@ -105,12 +114,13 @@ class Recordings:
         self.pool = pool
         self.reader = reader
         self.lengths = dict(lengths)
+        self.tasks: Tasks = {}
         self.cameras = [
             name for name in reader.inputs if name in embedded or image_layout(name, reader.spec[name])
         ]
         self.state_columns: dict[str, slice] = {}
         width = 0
-        for name in reader.inputs:
+        for name in reader.measured:
             size = reader.spec[name].size
             if name not in self.cameras and width + size <= _MOST_STATE_COLUMNS:
                 self.state_columns[name] = slice(width, width := width + size)
@@ -125,7 +135,9 @@ class Recordings:
         reader = split.reader.with_stored_labels()
         lengths = zip(split.scan.keys, split.scan.lengths, strict=True)
         usable = {key: length for key, length in lengths if key not in split.error_policy.skipped}
-        return cls(pool, reader, usable, embedded)
+        recordings = cls(pool, reader, usable, embedded)
+        recordings.tasks = split.tasks
+        return recordings
 
     def read(self, spans: Sequence[Span]) -> Iterator[Arrays]:
         for future in [self.pool.submit(self._read, span) for span in spans]:

@@ -9,8 +9,9 @@ import numpy as np
 from streamtrain.data.column_roles import two_valued
 from streamtrain.data.examples import label_key
 from streamtrain.errors import printable
+from streamtrain.planning.texts import Tasks
 from streamtrain.runs.plots import Trace, traces_of
-from streamtrain.runs.verdict import BASELINES, ColumnFigures, InputFigures, Verdict
+from streamtrain.runs.verdict import BASELINES, ColumnFigures, InputFigures, TaskFigures, Verdict
 from streamtrain.runtime.policy import Policy
 from streamtrain.runtime.signature import Arrays
 from streamtrain.verdict import rules
@@ -61,7 +62,7 @@ def judge(candidate: Candidate, episodes: Recordings, training: Recordings | Non
     """
     limits = _REPLAYED_WITH_CAMERAS if episodes.cameras else _REPLAYED
     limits = _REPLAYED_IF_QUICK if candidate.settings.quick else limits
-    demos = episodes.demos(limits.choose(episodes.lengths))
+    demos = episodes.demos(limits.choose(episodes.lengths, episodes.tasks))
     if not any(valid.any() for valid in demos.valid.values()):
         return no_verdict("the episodes have no labelled step.")
     reference = Reference(candidate, episodes, demos, training)
@@ -85,7 +86,11 @@ def judge(candidate: Candidate, episodes: Recordings, training: Recordings | Non
     passed, reason, advice = (
         _decline(columns) if split == "train" else _decide(candidate, reference, columns, commands, limits)
     )
-    warnings = list(rules.warnings(columns, inputs, episodes.cameras, outside, bool(passed)))
+    tasks = _by_task([it for it in scorers if it.target.name in reference.judged], commands, episodes.tasks)
+    texts = [name for name in episodes.reader.texts if tasks]
+    uses_instruction = any(inputs[name].matters for name in texts) if texts else None
+    warnings = list(rules.task_warnings(tasks, uses_instruction) if passed else ())
+    warnings += rules.warnings(columns, inputs, episodes.cameras, outside, bool(passed))
     if passed and candidate.update < rules.HARDLY_TRAINED and not candidate.settings.init_from:
         warnings.insert(0, f"After only {candidate.update} update(s), a pass may be luck. Train longer.")
     if passed and len(demos.lengths) < rules.FEW_EPISODES:
@@ -107,6 +112,8 @@ def judge(candidate: Candidate, episodes: Recordings, training: Recordings | Non
         outside_range=outside,
         outputs={target.name: _output_figures(target, columns) for target in reference.targets},
         inputs=inputs,
+        tasks=tasks,
+        uses_instruction=uses_instruction,
         columns=[
             ColumnFigures(*(getattr(it, part.name) for part in fields(ColumnFigures))) for it in columns
         ],
@@ -180,6 +187,22 @@ def _importance(scorers: Collection[Scorer], commands: Arrays, shuffled: Arrays)
         for side in (commands, shuffled)
     )
     return InputFigures(after / before, after / before > rules.MATTERS)
+
+
+def _by_task(scorers: Sequence[Scorer], commands: Arrays, tasks: Tasks) -> list[TaskFigures]:
+    demos = scorers[0].demos
+    own_tasks, figures = np.array([tasks.get(key, "") for key in demos.lengths], object), []
+    for task in dict.fromkeys(own_tasks):
+        rows = (own_tasks == task)[demos.episode]
+        own = replace(demos, valid={name: valid & rows for name, valid in demos.valid.items()})
+        pairs = [(Scorer(it.target, own), commands[it.target.name]) for it in scorers]
+        agreement = average(value for it, made in pairs for value in it.agreement(made).tolist())
+        error = average(
+            value for it, made in pairs for value in ratio(it.error(made), it.target.space.spread).tolist()
+        )
+        figures.append(TaskFigures(task, int((own_tasks == task).sum()), int(rows.sum()), agreement, error))
+    figures.sort(key=lambda it: (math.inf if math.isnan(it.agreement) else it.agreement, -it.error))
+    return figures if len(figures) > 1 else []
 
 
 def _output_figures(target: Target, columns: Sequence[Evidence]) -> dict[str, float]:

@@ -6,6 +6,7 @@ same noise, so their commands differ only because of that change.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Variant:
     """A replay of the first `episodes` episodes.
 
     Attributes:
-        shuffled: an input to take from another episode, half its length later.
+        shuffled: an input to take from another episode, half its length later. For text, from another task.
         offsets: for some inputs, `[episodes, ...]` values to add throughout each episode.
     """
 
@@ -101,11 +102,16 @@ def _observations(
     keys, inputs = list(lengths), tuple(recordings.reader.inputs)
     longest = max(lengths[keys[row.episode]] for row in batch)
 
+    @cache
     def source(row: _Row, name: str) -> tuple[str, int]:
         """The episode that an input comes from, and the step at which it starts there."""
         if variants[row.variant].shuffled != name:
             return keys[row.episode], 0
-        other = keys[(row.episode + len(keys) // 2) % len(keys)]
+        others = [keys[(row.episode + len(keys) // 2 + step) % len(keys)] for step in range(len(keys))]
+        if name in recordings.reader.texts:  # the same instruction would change nothing
+            own = recordings.tasks.get(keys[row.episode])
+            others = [key for key in others if recordings.tasks.get(key) != own] or others
+        other = others[0]
         return other, lengths[other] // 2
 
     needed: dict[tuple[str, int], dict[str, None]] = {}

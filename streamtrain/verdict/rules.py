@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from streamtrain.errors import listing
-from streamtrain.runs.verdict import InputFigures
+from streamtrain.runs.display import task_text
+from streamtrain.runs.verdict import InputFigures, TaskFigures
 from streamtrain.runs.verdict_text import number, shortened, with_unit
 from streamtrain.verdict.reference import Candidate, Evidence
 
@@ -33,6 +34,7 @@ OFTEN_OUTSIDE = 0.1
 OVERREACTION, OVERREACTION_OF_OTHERS = 3.0, 25.0
 CHANCE = 0.05  # the agreement of a single column
 FEW_EPISODES = 3
+LEAST_TASK_STEPS = 30  # for a warning about one task
 FEW_UPDATES = 1000  # after which more training is no longer the first thing to try
 HARDLY_TRAINED = 50  # updates; with a few inputs, such a network can pass by luck
 _LIKE_HOLDING = 0.15  # a relative difference of errors, which only chooses the wording
@@ -132,6 +134,17 @@ def advice(columns: Sequence[Evidence], fits_training: bool, candidate: Candidat
         return f"{updates:,} update(s) are likely too few: train longer. If that fails, check {check}."
     memory = "" if candidate.remembers else " If earlier steps matter, give it --history or --memory."
     return f"The inputs do not seem to predict the labels. Check {check}.{memory}"
+
+
+def task_warnings(tasks: Sequence[TaskFigures], uses_instruction: bool | None) -> Iterator[str]:
+    if uses_instruction is False:
+        yield (
+            "It ignores its instruction: that of another task does not raise its error. "
+            "Record different tasks from the same scenes."
+        )
+    weak = [it for it in tasks if it.steps >= LEAST_TASK_STEPS and it.agreement < LEAST_AGREEMENT]
+    if names := [f'"{task_text(it.task)}"' for it in weak if not it.error < PRECISE]:
+        yield f"It has not learned {listing(names, 2)}. Record more of that, or try --balance-tasks."
 
 
 def warnings(

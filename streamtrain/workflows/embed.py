@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from streamtrain.data.dataset import Dataset
-from streamtrain.data.episode import length_of
-from streamtrain.data.fields import Spec, check_numeric, image_layout, is_colour, shrunk
+from streamtrain.data.episode import length_of, spec_of
+from streamtrain.data.fields import Spec, check_inputs, image_layout, is_colour, shrunk
 from streamtrain.data.metadata import metadata_in
 from streamtrain.data.reader import Reader
 from streamtrain.data.summary import blocks
@@ -74,7 +74,8 @@ def embed(dataset: Dataset, settings: Settings, out: Path, display: Display) -> 
         for name, field in dataset.spec.items()
         if name in cameras or not image_layout(name, field)
     }
-    reader, error_policy = Reader(dataset.loader, spec), ErrorPolicy(settings.on_error == "skip")
+    reader = Reader(dataset.loader, spec, [name for name, field in spec.items() if field.is_text])
+    error_policy = ErrorPolicy(settings.on_error == "skip")
     with Pool(settings.workers, settings.load_timeout) as pool:
         files, due = _list_work(pool, reader, dataset.episode_keys, out, error_policy, display)
         with RunFolder(out).locked(), display.counting("embedding episodes", len(due)) as advance:
@@ -120,12 +121,13 @@ def _list_work(
 def _contents(reader: Reader, key: str) -> tuple[str, int]:
     """An episode's digest and length. Hashing every value costs far less than encoding the images."""
     columns = reader.open(key)
-    values = (rows for name, column in columns.items() for _, rows in blocks(column, reader.spec[name], None))
+    spec = spec_of(columns)
+    values = (rows for name, column in columns.items() for _, rows in blocks(column, spec[name], None))
     return _digest(chain([np.array([key, *columns])], values)), length_of(columns)
 
 
 def _cameras(spec: Spec, settings: Settings, default_inputs: tuple[str, ...]) -> dict[str, Camera]:
-    check_numeric(settings.inputs, spec)
+    check_inputs(settings.inputs, spec)
     cameras = {}
     for name in settings.inputs or default_inputs:
         if (layout := image_layout(name, spec[name])) and is_colour(name, spec[name]):
@@ -155,6 +157,6 @@ def _encoded(
     for key, windows in groupby(batches, lambda batch: batch.episode_keys[0]):
         parts = []
         for batch in windows:
-            rows = {name: array[batch.mask] for name, array in batch.items()}
+            rows = {name: array[batch.mask] for name, array in {**batch, **batch.texts}.items()}
             parts.append(rows | encode(rows))
         yield key, {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

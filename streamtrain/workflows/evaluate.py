@@ -74,7 +74,9 @@ def evaluate_run(
         objective = BehaviorCloningLoss(model, stored.signature, settings.loss_weights, sources, own=own)
         sampler = chosen.sampler(settings, shuffle=False)
         feed = Feed(pool, stored.reader, sampler, chosen.error_policy, default_buffer_bytes(), False)
-        evaluation = evaluate_fully(MeasureStep(model, objective, stored.reader.spec), feed, display)
+        evaluation = evaluate_fully(
+            MeasureStep(model, objective, stored.reader.spec), feed, display, chosen.tasks
+        )
         feed.release()
         keys, name = chosen.scan.keys, chosen.name
         if name == "all":  # an episode that was trained on would flatter the policy

@@ -1,6 +1,7 @@
 """`inspect`: what a dataset holds, what `fit` would use, and every problem. It never imports TensorFlow."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,20 @@ from streamtrain.data.health.overview import Overview
 from streamtrain.data.reader import Reader
 from streamtrain.errors import StreamtrainError
 from streamtrain.planning.exclusions import left_out_episodes, left_out_note, without
-from streamtrain.planning.fields import Fields, check_named_fields, choose_fields, without_blank_cameras
+from streamtrain.planning.fields import (
+    Fields,
+    check_named_fields,
+    choose_fields,
+    with_instruction,
+    without_blank_cameras,
+)
 from streamtrain.planning.findings import with_handled
 from streamtrain.planning.fit_settings import recipe_of
-from streamtrain.planning.recipe.rules import draft_recipe
+from streamtrain.planning.language import choose_encoders
+from streamtrain.planning.recipe.rules import draft_recipe, instruction_to_add
 from streamtrain.planning.sources import format_of
 from streamtrain.planning.splits import Episodes, choose_episodes
+from streamtrain.planning.texts import Texts
 from streamtrain.runs.display import Display
 from streamtrain.settings.definitions import Settings
 from streamtrain.settings.resolve import resolve
@@ -32,13 +41,23 @@ def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> d
         Pool(settings.workers, settings.load_timeout) as pool,
         display.counting("reading episodes", len(keys)) as advance,
     ):
-        fields, episodes, fit = _as_fit_would(pool, dataset, settings, left_out)
+        texts = Texts(dataset, settings, Display(quiet=True))
+        fields, episodes, fit = _as_fit_would(pool, dataset, settings, left_out, texts)
+        is_auto = recipe_of({"recipe": settings.recipe, "effort": settings.effort})[0] == "auto"
+        added = None
+        if fields and episodes and is_auto:
+            added = instruction_to_add(pool, texts, episodes.train, fields)
+            fields = with_instruction(fields, added, dataset.spec)
+            names = fields.texts(dataset.spec)
+            encoders = choose_encoders(pool, texts, episodes.train, names, settings, None, False)
+            fields = replace(fields, encoders=encoders)
+            fit |= _choices(fields, dataset)
         reader = (
             fields.reader(dataset.loader, dataset.spec) if fields else Reader(dataset.loader, dataset.spec)
         )
         overview = Overview(reader, dataset.spec, keys, partial(map_episodes, pool), advance)
         if fields and episodes:
-            fit["recipe"] = _recipe(pool, episodes.train, fields, settings)
+            fit["recipe"] = _recipe(pool, episodes.train, fields, settings, added) if is_auto else None
     if episodes and not episodes.random:
         overview.check_splits(episodes.train.episode_keys, episodes.validation.episode_keys)
     overview.add(blank_problems(fields.blank) if fields else ())
@@ -53,7 +72,7 @@ def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> d
 
 
 def _as_fit_would(
-    pool: Pool, dataset: Dataset, settings: Settings, excluded: Mapping[str, str]
+    pool: Pool, dataset: Dataset, settings: Settings, excluded: Mapping[str, str], texts: Texts
 ) -> tuple[Fields | None, Episodes | None, dict[str, Any]]:
     """The fields and the episodes of `fit`, where it could choose them, and its choices as plain values."""
     try:
@@ -61,26 +80,30 @@ def _as_fit_would(
     except StreamtrainError as error:
         return None, None, {"error": str(error)}
     fields = without_blank_cameras(pool, dataset, fields, settings)
-    left_out = fields.left_out(dataset)
-    fit: dict[str, Any] = {
-        "inputs": list(fields.inputs),
-        "outputs": list(map(str, fields.outputs)),
-        "history": fields.history,
-        "left_out": list(left_out),
-        "left_out_reasons": left_out,
-        "notes": [*fields.notes, *[f"episodes left out: {left_out_note(excluded)}"] * bool(excluded)],
-    }
+    fit = _choices(fields, dataset)
+    fit["notes"] = [*fields.notes, *[f"episodes left out: {left_out_note(excluded)}"] * bool(excluded)]
     try:
-        episodes = choose_episodes(dataset, None, settings, excluded)
+        episodes = choose_episodes(dataset, None, settings, excluded, partial(texts.tasks, pool=pool))
     except StreamtrainError as error:
         return fields, None, fit | {"error": str(error)}
     fit |= {"train": len(episodes.train), "held_out": len(episodes.validation), "split": episodes.how}
     return fields, episodes, fit
 
 
-def _recipe(pool: Pool, train: Dataset, fields: Fields, settings: Settings) -> dict[str, Any] | None:
-    """What the automatic recipe would choose, and why. None with `--recipe plain` or no usable data."""
-    if recipe_of({"recipe": settings.recipe, "effort": settings.effort})[0] == "plain":
-        return None
-    draft = draft_recipe(pool, train, fields, {"effort": settings.effort}, own_model=False)
+def _choices(fields: Fields, dataset: Dataset) -> dict[str, Any]:
+    left_out = fields.left_out(dataset)
+    return {
+        "inputs": list(fields.inputs),
+        "outputs": list(map(str, fields.outputs)),
+        "history": fields.history,
+        "left_out": list(left_out),
+        "left_out_reasons": left_out,
+    }
+
+
+def _recipe(
+    pool: Pool, train: Dataset, fields: Fields, settings: Settings, added: str | None
+) -> dict[str, Any] | None:
+    """What the automatic recipe would choose, and why. None if there is no usable data."""
+    draft = draft_recipe(pool, train, fields, {"effort": settings.effort}, False, added)
     return {"reasons": draft.reasons, "settings": draft.values} if draft else None

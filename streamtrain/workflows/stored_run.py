@@ -1,6 +1,7 @@
 """A stored run together with a dataset: reads episodes as the run did, and judges its policy on them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ from streamtrain.errors import StreamtrainError, shell_word
 from streamtrain.formats.blend import OWN_FIELDS
 from streamtrain.formats.embeddings import cameras_in, embeddings_behind, method_of
 from streamtrain.planning.fields import Fields
+from streamtrain.planning.language import check_text_inputs, stored_encoders
 from streamtrain.planning.scanning import idle_starts
 from streamtrain.planning.sources import labelled_paths, open_run_episodes
 from streamtrain.planning.splits import Split
+from streamtrain.planning.texts import Texts
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder
@@ -70,7 +73,8 @@ class StoredRun:
                 raise StreamtrainError(
                     f"output {output} has {known} classes, but these episodes use class {needed - 1}"
                 )
-        return Split(name, self.reader, error_policy, keys, found)
+        tasks = Texts(self.dataset, self.settings, display).tasks(self.dataset.select(found.keys), self._pool)
+        return Split(name, self.reader, error_policy, keys, found, tasks=tasks)
 
     def unseen(self, split: Split) -> list[str]:
         """The keys of the episodes whose values the run did not train on, whatever they were called."""
@@ -141,7 +145,9 @@ class StoredRun:
             for name, field in record["fields"].items()
             if name in dataset.spec or name in settings.inputs or name not in OWN_FIELDS
         }
-        check_numeric(spec, dataset.spec)
+        encoders = stored_encoders(self.run)
+        check_numeric([name for name in spec if not spec[name].is_text], dataset.spec)
+        check_text_inputs(self.signature, [name for name in spec if spec[name].is_text], dataset.spec)
         embeddings, digest = embeddings_behind(dataset.loader), record.get("encoder_digest")
         used = {name: it for name, it in cameras_in(record.get("cameras", {})).items() if name in spec}
         own_digest, own_cameras = method_of(embeddings.record) if embeddings else (None, {})
@@ -157,6 +163,7 @@ class StoredRun:
                 f"--episodes-dir {shell_word(source)} --out {shell_word(out)}"
             )
         fields = Fields.of_run(settings, spec, record["no_loss"] if record["no_loss"] in spec else None)
+        fields = replace(fields, encoders=encoders)
         reader = fields.reader(dataset.loader, spec)
         if settings.trim_idle:
             plain = fields.plain().reader(dataset.loader, spec)

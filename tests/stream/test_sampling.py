@@ -79,7 +79,9 @@ def test_datasets_are_mixed_by_weight_and_their_episodes_repeat_evenly(weights):
         for source, count in zip("abc", (40, 3, 7), strict=True)
         for number in range(count)
     ]
-    sampler = Sampler(keys, 10, shares=list(map(DatasetWeight, (40, 3, 7), weights)))
+    sampler = Sampler(
+        keys, 10, shares=list(map(DatasetWeight, (range(40), range(40, 43), range(43, 50)), weights))
+    )
     seen = Counter(segment.key for index in range(100 * 5) for segment in sampler.batch(index))
     for source, weight in zip("abc", weights, strict=True):
         counts = [seen[key] for key in keys if key[0] == source]
@@ -90,7 +92,7 @@ def test_datasets_are_mixed_by_weight_and_their_episodes_repeat_evenly(weights):
 def test_weights_apply_to_steps_whatever_the_episode_lengths():
     lengths = {"a": 200, "b": 200, "c": 10, "d": 10}
     sampler = Sampler(
-        "abcd", 4, lengths=list(lengths.values()), shares=[DatasetWeight(2, 1), DatasetWeight(2, 1)]
+        "abcd", 4, lengths=list(lengths.values()), shares=[DatasetWeight([0, 1], 1), DatasetWeight([2, 3], 1)]
     )
     steps = [lengths[segment.key] for index in range(1000) for segment in sampler.batch(index)]
     assert 200 * steps.count(200) / sum(steps) == pytest.approx(0.5, abs=0.01)

@@ -15,6 +15,7 @@ from streamtrain.data.health.problems import Problem
 from streamtrain.data.metadata import metadata_in
 from streamtrain.data.reader import Reader
 from streamtrain.data.summary import blocks, check_finite, summarize
+from streamtrain.data.text_columns import text_or_blank
 from streamtrain.errors import EpisodeError, StreamtrainError
 from streamtrain.storage.faults import retried
 
@@ -25,12 +26,13 @@ Range = tuple[np.ndarray, np.ndarray]  # minimum and maximum per element; for im
 class Examination:
     length: int = 0
     digest: str = ""
+    task: str = ""
     observations: Observations | None = None  # None if the episode is unusable
     ranges: dict[str, Range] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
 
-def examine(spec: Spec, checker: Checker, reader: Reader, key: str) -> Examination:
+def examine(spec: Spec, instruction: str | None, checker: Checker, reader: Reader, key: str) -> Examination:
     """Read every value of every field in `spec`. A problem is fatal if `reader` needs that field."""
     result = Examination()
 
@@ -79,6 +81,9 @@ def examine(spec: Spec, checker: Checker, reader: Reader, key: str) -> Examinati
                     )
                     column_name = names[place] if expected.size <= MOST_COLUMNS else None
                     report("not finite", name, message, column=column_name, step=step)
+    if instruction and result.length:
+        result.task = next(iter(text_or_blank(columns, instruction, result.length).distinct()), "")
+        digest.update(ascii(result.task).encode())
     result.digest = digest.hexdigest()
     if _is_usable(reader, key, result.problems):
         result.problems = [replace(problem, unusable=False) for problem in result.problems]

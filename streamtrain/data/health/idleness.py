@@ -66,7 +66,7 @@ def _is_quieter(command: np.ndarray, steps: int) -> bool:
 
 def _still(reader: ExampleReader, columns: Columns, steps: int) -> int:
     """The number of leading steps in which no input changes, apart from images."""
-    vectors = [name for name in reader.inputs if not image_layout(name, reader.spec[name])]
+    vectors = [name for name in reader.measured if not image_layout(name, reader.spec[name])]
     return min((_leading_constant(_rows(columns, name, steps)) for name in vectors), default=0)
 
 

@@ -33,7 +33,7 @@ class Layout:
 
     def __init__(self, reader: Reader, spec: Spec) -> None:
         if isinstance(reader, ExampleReader):
-            inputs = reader.inputs
+            inputs = reader.measured
             self.outputs, self.no_loss = reader.outputs, reader.no_loss
         else:
             inputs = [name for name in reader.spec if role(name) in ("observation", "other")]

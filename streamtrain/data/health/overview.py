@@ -1,5 +1,6 @@
 """What a dataset holds and every problem in it, for `inspect` and for `Dataset.statistics`."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from streamtrain.data.health.kinds import as_records
 from streamtrain.data.health.problems import Problem
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.data.reader import EpisodeMap, Reader, map_here
+from streamtrain.data.text_columns import instruction_field
 from streamtrain.errors import EpisodeError, StreamtrainError
 
 
@@ -41,8 +43,10 @@ class Overview:
         self._spec, self._keys = spec, keys
         self._ranges: dict[str, Range] = {}
         self._idle_steps = 0
+        self._instruction = instruction_field(spec, reader.texts)
+        self._tasks: dict[str, str] = {}
         findings = Findings(self.checker)
-        for key, found in each(reader, keys, partial(examine, spec, self.checker)):
+        for key, found in each(reader, keys, partial(examine, spec, self._instruction, self.checker)):
             advance()
             if isinstance(found, EpisodeError):
                 self.problems.append(problem_of(found, None))
@@ -50,7 +54,7 @@ class Overview:
             self.problems += found.problems
             if found.observations is None:
                 continue
-            self.lengths[key] = found.length
+            self.lengths[key], self._tasks[key] = found.length, found.task
             merge_ranges(self._ranges, found.ranges)
             self._idle_steps += found.observations.idle_steps
             findings.add(key, found.digest, found.observations)
@@ -88,11 +92,22 @@ class Overview:
             "rate": rate,
             "episode_lengths": self.lengths,
             "splits": dict(splits),
+            "instruction": self._instruction,
+            "tasks": self._task_counts() if self._instruction else [],
             "fields": {name: _describe(field, self._ranges.get(name)) for name, field in self._spec.items()},
             "idle_share": self._idle_steps / max(1, sum(counts)),
             "unusable": [key for key in self._keys if key not in self.lengths],
             "problems": as_records(self.problems),
         }
+
+    def _task_counts(self) -> list[dict[str, Any]]:
+        episodes, steps = Counter[str](), Counter[str]()
+        for key, length in self.lengths.items():
+            episodes[self._tasks[key]] += 1
+            steps[self._tasks[key]] += length
+        return [
+            {"task": task, "episodes": count, "steps": steps[task]} for task, count in episodes.most_common()
+        ]
 
 
 def overview_by_defaults(loader: EpisodeLoader, spec: Spec, keys: Sequence[str]) -> Overview:

@@ -77,6 +77,7 @@ class CSVLoader(FileLoader):
         if others:
             warn(f"left out, since their columns are not those of the episodes: {listing(others, 5)}")
         self._names = [name for name in names if name not in others]
+        self._find_instructions(self._names)
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
@@ -87,9 +88,8 @@ class CSVLoader(FileLoader):
 
     def load(self, key: str) -> Episode:
         fields = self._fields(key).items()
-        return LazyEpisode(
-            {name: broken(it) if isinstance(it, str) else ArrayColumn(it) for name, it in fields}
-        )
+        columns = {name: broken(it) if isinstance(it, str) else ArrayColumn(it) for name, it in fields}
+        return LazyEpisode(self._with_instruction(key, columns))
 
     def default_fields(self, spec: Spec) -> Defaults:
         words = {name: set(words_of(name)) for name, field in spec.items() if field.is_numeric and field.size}

@@ -36,6 +36,7 @@ from streamtrain.formats.episode_files import aloha
 from streamtrain.formats.filetypes.named_arrays import (
     ARRAY_SUFFIXES,
     Stored,
+    attribute_instruction,
     attribute_mark,
     stored_arrays,
     stored_metadata,
@@ -88,6 +89,7 @@ class EpisodeFilesLoader(FileLoader):
         if not probed:
             _stored(File.at(self._root + self._files[0]))  # raises what is wrong with it
         self._shift_actions = all(_has_dummy_action(*file) for file in probed) if shift is None else shift
+        self._find_instructions(self._files)
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
@@ -117,7 +119,8 @@ class EpisodeFilesLoader(FileLoader):
             planned = stored, plan_rows(stored, self._shift_actions)
             known.put(entry, planned, COLUMN_BYTES * (len(stored) + 3))
         stored, plan = planned
-        return self._matched_by_name(key, apply_plan(plan, stored, file.path, self._swaps_jpeg(stored)))
+        columns = apply_plan(plan, stored, file.path, self._swaps_jpeg(stored))
+        return self._matched_by_name(key, self._with_instruction(key, columns))
 
     def default_fields(self, spec: Spec) -> Defaults:
         _, stored = next(self._readable(self._files), ("", {}))
@@ -138,6 +141,9 @@ class EpisodeFilesLoader(FileLoader):
 
     def _stored_mark(self, key: str) -> Mark | None:
         return attribute_mark(File.at(self._root + key))
+
+    def _stored_instruction(self, key: str) -> str | None:
+        return attribute_instruction(File.at(self._root + key))
 
     def _swaps_jpeg(self, stored: Stored) -> bool:
         return aloha.is_aloha(stored) if self._jpeg_order == "auto" else self._jpeg_order == "bgr"

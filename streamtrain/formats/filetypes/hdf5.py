@@ -21,6 +21,8 @@ from streamtrain.data.columns import Column
 from streamtrain.data.health.failures import Mark, is_outcome, stored_mark
 from streamtrain.data.limits import check_array_count, check_claim, check_depth, check_size
 from streamtrain.data.metadata import Metadata
+from streamtrain.data.text import text_of
+from streamtrain.data.text_columns import is_instruction, stated_instruction
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.attributes import from_attributes, is_metadata
 from streamtrain.formats.common.columns import Deferred, RawColumn
@@ -114,6 +116,15 @@ def attribute(file: File, group: str, name: str) -> Any:
 def group_mark(file: File, group: str) -> Mark | None:
     """How the episode in a group ended, according to the group's attributes."""
     return stored_mark(_attributes(file, group, is_outcome), "its attributes")
+
+
+def group_instruction(file: File, group: str) -> str | None:
+    """The instruction in a group's attributes. RoboCasa's is within the JSON of `ep_meta`."""
+    found = _attributes(file, group, lambda name: name == "ep_meta" or is_instruction(name))
+    texts = {name: text_of(value) for name, value in found.items()}
+    with suppress(ValueError, TypeError):
+        texts |= json.loads(texts.pop("ep_meta", None) or "{}")
+    return stated_instruction(texts)
 
 
 def _attributes(file: File, name: str, is_wanted: Callable[[str], bool]) -> dict[str, Any]:

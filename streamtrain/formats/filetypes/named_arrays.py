@@ -50,6 +50,14 @@ def attribute_mark(file: File) -> Mark | None:
     return group_mark(file, "/")
 
 
+def attribute_instruction(file: File) -> str | None:
+    if _is_npz(file):
+        return None
+    from streamtrain.formats.filetypes.hdf5 import group_instruction
+
+    return group_instruction(file, "/")
+
+
 def _metadata(file: File) -> Metadata:
     if _is_npz(file):
         stored = read_members(file)

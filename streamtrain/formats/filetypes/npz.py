@@ -20,6 +20,7 @@ from streamtrain.data.limits import check_claim, check_size
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.columns import RawColumn, broken
 from streamtrain.formats.common.spill import Store, unpacked
+from streamtrain.formats.filetypes.pickles import read_pickle
 from streamtrain.storage.checksums import verify_once
 from streamtrain.storage.files import COLUMN_BYTES, ZIP_HEADER, File, known, unreadable
 
@@ -69,6 +70,17 @@ def read_npy(file: File) -> np.ndarray:
             size = _checked_size(shape, stored, file.size - stream.tell())
             check_size(file.path, size)
             return np.frombuffer(stream.read(size), stored).reshape(shape, order="F" if fortran else "C")
+    except _ERRORS as error:
+        raise unreadable(file.path, "an npy file", error, npy.MAGIC_PREFIX) from None
+
+
+def read_object_npy(file: File) -> Any:
+    """Read a `.npy` file that holds one pickled value, such as a dict, without running any code."""
+    try:
+        with file.open() as stream:
+            _header(stream)
+            start = stream.tell()
+        return np.asarray(read_pickle(file, start=start)).item()
     except _ERRORS as error:
         raise unreadable(file.path, "an npy file", error, npy.MAGIC_PREFIX) from None
 

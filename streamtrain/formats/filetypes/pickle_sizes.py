@@ -42,12 +42,11 @@ def _harmless_run() -> re.Pattern[bytes]:
 _HARMLESS = _harmless_run()
 
 
-def check_claims(file: File) -> None:
+def check_claims(file: File, at: int = 0) -> None:
     """Raise ValueError if a declared size exceeds the file. Other damage is left to the unpickler."""
     check_size(f"{file.path}, which can only be read whole,", file.size)
     local = File.at(file.local_path())
     with local.open() as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        at = 0
         while run := _HARMLESS.match(data, at):
             start, at = at, run.end()
             code = data[at : at + 1]

@@ -26,15 +26,16 @@ _PLAIN_DTYPE = re.compile(r"[<>|=][biufcSUO][0-9]*")
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray})
 
 
-def read_pickle(file: File, classes: Collection[str] = ()) -> Any:
+def read_pickle(file: File, classes: Collection[str] = (), start: int = 0) -> Any:
     """Load a pickle of plain Python values and NumPy arrays.
 
     Instances of `classes`, each named as `module.Class`, come back as dicts of their attributes. Any
-    other global is rejected by name.
+    other global is rejected by name. The pickle begins at byte `start`.
     """
     try:
-        check_claims(file)
+        check_claims(file, start)
         with file.open() as stream:
+            stream.seek(start)
             builder = _Builder()
             value = builder.built(_Unpickler(stream, file.path, classes).load())
         if builder.is_shared:

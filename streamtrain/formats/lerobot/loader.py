@@ -3,7 +3,9 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,9 @@ from streamtrain.data.fields import Spec, image_layout
 from streamtrain.data.health.failures import Mark
 from streamtrain.data.loader import Episode
 from streamtrain.data.metadata import Metadata
+from streamtrain.data.text_columns import TextColumn
 from streamtrain.errors import StreamtrainError, warn
-from streamtrain.formats.base import FileLoader, choice, on_or_off
+from streamtrain.formats.base import FileLoader, choice, switch
 from streamtrain.formats.common.columns import Deferred, broken, constant
 from streamtrain.formats.common.folders import Survey, in_order, splits_by_folder, suffix, walk
 from streamtrain.formats.filetypes.arrow_values import is_array, is_binary
@@ -37,7 +40,8 @@ class LeRobotLoader(FileLoader):
     """LeRobot datasets. A key is the episode's index, or `<folder>/<index>` if there are several.
 
     Args:
-        instructions: add the text of each step's task, as the field `task`.
+        instructions: add the text of each step's task, as the field `task`. `auto` does so if there are
+            several tasks, and always for a command.
         match: how rows find their video frames: by `frame` number, by `timestamp`, or `auto`, which is
             by number where an episode has as many frames as rows.
     """
@@ -45,10 +49,10 @@ class LeRobotLoader(FileLoader):
     format_name = "lerobot"
 
     def __init__(
-        self, path: Location, *, instructions: bool | str = False, match: str = "auto", **options: Any
+        self, path: Location, *, instructions: bool | str = "auto", match: str = "auto", **options: Any
     ) -> None:
         super().__init__(path, **options)
-        self._instructions = on_or_off("instructions", instructions)
+        self._instructions = switch("instructions", instructions)
         self._match = choice("match", match, ("auto", "frame", "timestamp"))
         self._catalogs: dict[str, Catalog] = {}  # by the start of their keys
         self._errors: dict[str, str] = {}  # datasets that cannot be opened
@@ -61,6 +65,8 @@ class LeRobotLoader(FileLoader):
                 self._errors[name] = str(error)
         if not self._catalogs:
             raise StreamtrainError(next(iter(self._errors.values()), f"found no {INFO} at {self.path}"))
+        if self._instructions is None and len({*chain(*map(_task_texts, self._catalogs.values()))}) > 1:
+            self._instructions = True
         self._metadata_by_part = {
             prefix: catalog_metadata(catalog) for prefix, catalog in self._catalogs.items()
         }
@@ -149,6 +155,10 @@ class LeRobotLoader(FileLoader):
         note = f"This dataset stores no action. To predict the next state, pass --outputs {state}@1"
         return Defaults(inputs, (), notes=(note,))
 
+    def _give_instruction(self) -> None:
+        if self._instructions is None and any(map(_task_texts, self._catalogs.values())):
+            self._instructions = True
+
     def _place(self, key: str) -> tuple[Catalog, int]:
         return self._catalogs[self._metadata_part_of(key)], int(key.rpartition("/")[2])
 
@@ -203,12 +213,22 @@ def _stored(table: StepTable, rows: range, name: str) -> Column:
     return ArrayColumn(np.array([json.dumps(value, ensure_ascii=False, default=str) for value in values]))
 
 
+def _task_texts(catalog: Catalog) -> set[str]:
+    """The episodes are usable without their task table, so a damaged one counts as empty here."""
+    with suppress(StreamtrainError, LookupError):
+        return set(catalog.tasks.values() or map(catalog.first_task, catalog.files)) - {""}
+    return set()
+
+
 def _instructions(catalog: Catalog, table: StepTable, rows: range, number: int) -> Column:
     first_task = catalog.first_task(number)
     if "task_index" not in table.types:
         return constant(first_task, len(rows))
-    indices = table.numpy("task_index", rows.start, rows.stop).ravel().tolist()
-    return ArrayColumn(np.array([catalog.tasks.get(index, first_task) for index in indices]))
+    indices = table.numpy("task_index", rows.start, rows.stop).ravel()
+    starts = [0, *(np.flatnonzero(np.diff(indices)) + 1).tolist()]
+    return TextColumn(
+        [catalog.tasks.get(it, first_task) for it in indices[starts].tolist()], starts, len(rows)
+    )
 
 
 def _is_root(folder: Path) -> bool:

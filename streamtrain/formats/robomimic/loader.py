@@ -22,7 +22,7 @@ from streamtrain.formats.common.alignment import Rule, apply_plan, decoded, plan
 from streamtrain.formats.common.columns import Deferred, as_text, read_whole
 from streamtrain.formats.common.default_fields import no_action_note
 from streamtrain.formats.common.folders import HDF5_SUFFIXES, Survey, find_files, in_order
-from streamtrain.formats.filetypes.hdf5 import Group, attribute, group_mark, members
+from streamtrain.formats.filetypes.hdf5 import Group, attribute, group_instruction, group_mark, members
 from streamtrain.formats.robomimic import libero
 from streamtrain.storage.files import COLUMN_BYTES, File, Location, known
 
@@ -85,6 +85,7 @@ class RobomimicLoader(FileLoader):
             warn(f"left out files with no data/demo_<N> groups: {listing(foreign, 5)}")
         if len(self._demos) > 1:
             self._reject_conversions()
+        self._find_instructions(RobomimicLoader.list_episodes(self))
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
@@ -124,6 +125,7 @@ class RobomimicLoader(FileLoader):
         if extras := _extras(group.names):
             _align_extras(group, columns, extras)
         _add_labels(group, columns)
+        columns = dict(self._with_instruction(key, columns))
         flip, shift = self._corrections(group)
         if flip:
             columns |= _transformed(libero.upright, {n: c for n, c in columns.items() if _OBSERVED.match(n)})
@@ -176,6 +178,10 @@ class RobomimicLoader(FileLoader):
                 arguments = json.loads(attribute(File.at(self._root + name), "data", "env_args"))
                 found += [arguments] * isinstance(arguments["env_name"], str)
         return found
+
+    def _stored_instruction(self, key: str) -> str | None:
+        name, demo = self._place(key)
+        return group_instruction(File.at(self._root + name), f"data/{demo}/") if demo else None
 
     def _stored_mark(self, key: str) -> Mark | None:
         name, demo = self._place(key)

@@ -30,19 +30,38 @@ def unfold(rows: Any, like: Any) -> Any:
 class PerStep(keras.layers.TimeDistributed):
     """Applies a layer to every step, by folding time into the batch. In training it skips the padding.
 
-    It replaces `TimeDistributed`, which gives wrong results in a graph when T is not known.
+    It replaces `TimeDistributed`, which gives wrong results in a graph when T is not known. For a layer
+    with several inputs, it takes a list of sequences.
     """
 
+    def build(self, input_shape: Any) -> None:
+        if _is_one_shape(input_shape):
+            super().build(input_shape)
+        elif not self.layer.built:
+            self.layer.build([(it[0], *it[2:]) for it in input_shape])
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        if _is_one_shape(input_shape):
+            return super().compute_output_shape(input_shape)
+        step = self.layer.compute_output_shape([(it[0], *it[2:]) for it in input_shape])
+        return (*input_shape[0][:2], *step[1:])
+
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        rows = fold(inputs)
-        real = mask_for(inputs)
+        rows, first = keras.tree.map_structure(fold, inputs), keras.tree.flatten(inputs)[0]
+        real = mask_for(first)
         places = None if real is None else tf.where(tf.reshape(real, [-1]))
-        with real_steps(None):
-            outputs = self.layer(rows if places is None else tf.gather(rows, places[:, 0]), training=training)
         if places is not None:
-            shape = tf.concat([tf.shape(rows, tf.int64)[:1], tf.shape(outputs, tf.int64)[1:]], axis=0)
+            rows = keras.tree.map_structure(lambda it: tf.gather(it, places[:, 0]), rows)
+        with real_steps(None):
+            outputs = self.layer(rows, training=training)
+        if places is not None:
+            shape = tf.concat([[tf.size(real, tf.int64)], tf.shape(outputs, tf.int64)[1:]], axis=0)
             outputs = tf.ensure_shape(tf.scatter_nd(places, outputs, shape), [None, *outputs.shape[1:]])
-        return unfold(outputs, inputs)
+        return unfold(outputs, first)
+
+
+def _is_one_shape(shape: Any) -> bool:
+    return not isinstance(shape[0], list | tuple)
 
 
 def replace_time_distributed(model: keras.Model) -> None:

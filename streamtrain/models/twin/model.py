@@ -116,8 +116,9 @@ class Twin(keras.Model):
 
     def call(self, inputs: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
-            names = (port.name for port in self.signature.inputs)
-            inputs = dict(zip(names, keras.tree.flatten(inputs), strict=True))
+            given, ports = keras.tree.flatten(inputs), self.signature.inputs
+            names = (it.name for it in ports if len(given) == len(ports) or not it.optional)
+            inputs = dict(zip(names, given, strict=True))
         step = self._advance(inputs)
         return {
             port.name: (step.raw if HEAD_KINDS[port.head].discrete else step.actions)[port.name][:, None]

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from streamtrain.data.text import FIRST_WORD
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.models.binding import declared_inputs, declared_outputs, matching, predict
 from streamtrain.models.compat import all_layers, overriding
@@ -49,7 +50,10 @@ def random_sequence(signature: Signature, length: int, rng: np.random.Generator)
     for port in signature.inputs:
         shape, kind = (length, *port.shape), np.dtype(port.dtype).kind
         high = 256 if port.dtype == "uint8" and len(port.shape) > 1 else 2  # 256 for images
+        values: np.ndarray
         values = rng.normal(size=shape) if kind == "f" else rng.integers(high, size=shape, dtype=np.uint8)
+        if port.text and port.text.words:
+            values = rng.integers(FIRST_WORD + len(port.text.words), size=shape)
         values[[0, 9, 10]] = 0  # steps that a Masking layer skips
         sequence[port.name] = values.astype(port.dtype)
     return sequence
@@ -274,8 +278,10 @@ class _Recorder:
         layers = all_layers(model)
         found = [*layers, *(step for layer in layers for step in getattr(layer, "operations", ()))]
         # The parts of a recurrent cell or a memory layer are called differently in a step and in a sequence.
+        # Those of an attention layer have names that the user has not chosen.
         inside = {id(it) for layer in layers_of(model, keras.layers.RNN) for it in all_layers(layer.cell)}
-        inside |= {id(it) for layer in layers_of(model, Memory) for it in all_layers(layer)[1:]}
+        wholes = layers_of(model, (Memory, keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention))
+        inside |= {id(it) for layer in wholes for it in all_layers(layer)[1:]}
         self.operations = list({id(step): step for step in found if id(step) not in inside}.values())
         self.calls: list[tuple[keras.Operation, np.ndarray]] = []
         self.failed: keras.Operation | None = None

@@ -1,12 +1,13 @@
 """Runs a twin as a policy, in TensorFlow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from streamtrain.data.fields import Spec
+from streamtrain.data.text import TextEncoder
 from streamtrain.errors import StreamtrainError
 from streamtrain.models.compat import taking_any_shape
 from streamtrain.models.twin.actions import acting_places, countdowns
@@ -24,10 +25,16 @@ class TwinPolicy(Policy):
         raw: also give each raw output, as `NAME (raw)`.
         spec: the inputs as a reader gives them, if it has shrunk the frames as the twin would.
         deployed: also trace the faster step between chunks, which only pays for a single episode.
+        encoders: of the text inputs. Without them, those must be given already encoded.
     """
 
     def __init__(
-        self, twin: Twin, raw: bool = False, spec: Spec | None = None, deployed: bool = False
+        self,
+        twin: Twin,
+        raw: bool = False,
+        spec: Spec | None = None,
+        deployed: bool = False,
+        encoders: Mapping[str, TextEncoder] | None = None,
     ) -> None:
         signature = replace(twin.signature, remembers=twin._remembers)
         if spec:
@@ -39,7 +46,7 @@ class TwinPolicy(Policy):
         self._twin, self._raw = twin, raw
         self._countdowns = countdowns(signature, len(twin._memory))
         self._acting = acting_places(signature, len(twin._memory))
-        super().__init__(signature)
+        super().__init__(signature, encoders)
         self._whole = self._traced(plans=deployed)
         self._between = self._traced(between=True) if deployed and self._countdowns else self._whole
         self._warm_up(*[self._between] * (self._between is not self._whole))

@@ -15,6 +15,7 @@ from streamtrain.planning.recipe.draft import Draft
 
 _MOST_IDS = 32
 _MANY_IDS = 32  # in one step; each then gets a narrower embedding
+_LEAST_SIDE = 3  # of a grid
 
 
 def choose_ids(draft: Draft) -> None:
@@ -29,6 +30,11 @@ def choose_ids(draft: Draft) -> None:
         many = sum(draft.reader.spec[name].size for name in found if name in draft.reader.spec) >= _MANY_IDS
         reason = f"small whole numbers in {listing(found)}: learning an embedding of each"
         draft.choose(reason, ids=found, id_size=4 if many else 8)
+    shapes = {name: draft.reader.spec[name].shape for name in draft["ids"] if name in draft.reader.spec}
+    if grids := [
+        name for name, shape in shapes.items() if len(shape) in (2, 3) and min(shape[:2]) >= _LEAST_SIDE
+    ]:
+        draft.choose(f"{listing(grids)} is a grid of cells: using convolutions", grids=grids)
 
 
 def choose_scaling(draft: Draft) -> None:

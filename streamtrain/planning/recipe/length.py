@@ -19,6 +19,7 @@ _LEAST_SECONDS, _SECONDS_PER_STEP, _SECONDS_PER_FRAME = 25, 0.02, 0.07  # small 
 _UPDATES_PER_ROOT_STEP = 60
 _AMBIGUOUS_FACTOR = 3  # a distribution takes longer to learn than one answer
 _CAMERA_PASSES, _CAMERA_PASSES_FOR_CLASSES = 80, 30  # a class needs less precision than a position
+_GRID_PASSES = 30
 _LEAST_UPDATES = 200
 
 _STEPS_PER_BATCH, _FRAMES_PER_BATCH, _RECURRENT_STEPS_PER_BATCH = 256, 64, 512
@@ -28,6 +29,7 @@ _SECONDS_PER_UPDATE = 4e-3
 _SECONDS_PER_PRODUCT = 6 / 80e9  # one multiplication and addition, forwards and backwards
 _SECONDS_PER_RECURRENT_STEP = 1e-4
 _SECONDS_PER_BYTE = 5e-10  # to load
+_PRODUCTS_PER_CELL, _SENTENCE_WIDTH = 80_000, 64
 _PRODUCTS_PER_PIXEL = {"keypoints": 1150, "flatten": 2500, "frozen": 12_000, "tuned": 36_000}
 
 
@@ -86,17 +88,24 @@ def choose_length(draft: Draft, is_ambiguous: bool) -> None:
 
 def _updates_wanted(draft: Draft, steps: float, is_ambiguous: bool) -> float:
     """The length for batches of this many steps, if time were no limit."""
+    if draft["grids"] and not draft.cameras:
+        return max(_GRID_PASSES * draft.steps / steps, _updates_by_root(draft, steps))
     if draft.cameras:
         passes = _CAMERA_PASSES if draft.continuous else _CAMERA_PASSES_FOR_CLASSES
         return max(passes * draft.steps / steps, _LEAST_UPDATES)
-    updates = _UPDATES_PER_ROOT_STEP * math.sqrt(draft.steps) * min(1, _RECURRENT_STEPS_PER_BATCH / steps)
-    return updates * (_AMBIGUOUS_FACTOR if is_ambiguous else 1)
+    return _updates_by_root(draft, steps) * (_AMBIGUOUS_FACTOR if is_ambiguous else 1)
+
+
+def _updates_by_root(draft: Draft, steps: float) -> float:
+    return _UPDATES_PER_ROOT_STEP * math.sqrt(draft.steps) * min(1, _RECURRENT_STEPS_PER_BATCH / steps)
 
 
 def _time_allowed(draft: Draft) -> float:
     each, most = (
         (_SECONDS_PER_FRAME, _MOST_SECONDS_WITH_CAMERAS)
         if draft.cameras
+        else (_SECONDS_PER_STEP, _MOST_SECONDS_WITH_CAMERAS)
+        if draft["grids"]
         else (_SECONDS_PER_STEP, _MOST_SECONDS)
     )
     return min(max(each * draft.steps, _LEAST_SECONDS), most)
@@ -117,14 +126,19 @@ def _seconds_per_update(draft: Draft, steps: float, span: float) -> float:
             loaded -= spec[name].step_bytes * (1 - kept / whole) * draft["antialias"]
             pixels = kept * (draft["crop"] or 1) ** 2
             products += pixels * _PRODUCTS_PER_PIXEL[pretrained if draft["encoder"] else draft["pooling"]]
+        elif name in draft["grids"]:
+            products, width = products + math.prod(spec[name].shape[:2]) * _PRODUCTS_PER_CELL, width + 128
+        elif name in draft.reader.texts:
+            width += _SENTENCE_WIDTH
         else:
             width += spec[name].size * history * (draft["id_size"] if name in draft["ids"] else 1)
     for following in filter(None, draft["dense"]):
         products, width = products + width * following, following
     width += 128 * len(draft.cameras)
-    recurrent = draft["memory"] != "none"
+    recurrent = draft["memory"] in ("lstm", "gru")
     for _ in range(draft["layers"]):
-        products, width = products + (4 * (width + units) if recurrent else width) * units, units
+        attention = (8 * units + 4 * min(span, draft["context"])) if draft["context"] else 0
+        products, width = products + (4 * (width + units) if recurrent else width + attention) * units, units
     read = steps * (1 + (draft["burn_in"] + history - 1) / span)
     products *= read
     for text in draft["outputs"]:

@@ -7,7 +7,7 @@ from streamtrain.planning.recipe.draft import Draft
 from streamtrain.planning.recipe.probe import Probe
 
 _MOST_WHITENED = 256  # columns
-_LONGEST_MEMORY = 200  # steps
+_LONGEST_MEMORY, _LONGEST_CONTEXT = 200, 256  # steps
 _HISTORY_NOISE = 0.1
 _STATE_DROPOUT = 0.1
 _IMAGE_SIZE, _CROP = 96, 0.85
@@ -30,7 +30,9 @@ def choose_memory(draft: Draft, probe: Probe | None) -> None:
     else:
         found = "earlier steps add nothing" if probe else "too few episodes to tell whether memory helps"
         draft.choose(f"{found}: using the last two observations", memory="none")
-    if draft["memory"] != "none":
+    if draft["memory"] == "transformer":
+        draft.choose("", context=max(2, min(max(draft.lengths), _LONGEST_CONTEXT)))
+    elif draft["memory"] != "none":
         draft.choose("", memory_span=max(2, min(max(draft.lengths), _LONGEST_MEMORY)))
 
 

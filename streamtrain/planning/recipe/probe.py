@@ -16,6 +16,7 @@ _LEAST_EPISODES, _NEIGHBOURS = 10, 24
 _STEPS_COMPARED, _STEPS_FITTED = 2000, 200
 _MOST_COLUMNS, _MOST_TARGETS = 128, 16  # a wider observation or action is thinned evenly
 _FEATURES_PER_FIT = 4
+_OTHER_TASK = 1e6  # added to a distance
 _LAGS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
 _MEMORY_GAIN = 0.55  # the share of the error on the most ambiguous steps that the past must remove
 _LEAST_AMBIGUITY = 0.05  # of the actions' variance, on those steps; less is not worth a memory
@@ -62,12 +63,21 @@ def _standardized(rows: np.ndarray) -> np.ndarray:
 
 
 def _neighbours(sample: Sample, features: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """For each of the `steps`, the most similar step of each of the most similar other episodes."""
+    """For each of the `steps`, the most similar step of each of the most similar other episodes.
+
+    Episodes with the same instruction come first, since the policy is told which task it has.
+    """
     nearest, distances = [], []
-    for own in sample.split(np.arange(len(features))):
+    parts = sample.split(np.arange(len(features)))
+    numbers = np.unique([episode.task for episode in sample.episodes], return_inverse=True)[1]
+    tasks = np.repeat(numbers, list(map(len, parts)))[steps]
+    for own, task in zip(parts, numbers, strict=True):
         gaps = np.square(features[own]).sum(axis=1) - 2 * features[steps] @ features[own].T
         nearest.append(own[gaps.argmin(axis=1)])
-        distances.append(np.where((own[0] <= steps) & (steps <= own[-1]), np.inf, gaps.min(axis=1)))
+        distances.append(
+            np.where((own[0] <= steps) & (steps <= own[-1]), np.inf, gaps.min(axis=1))
+            + _OTHER_TASK * (tasks != task)
+        )
     order = np.argsort(np.stack(distances, axis=1), axis=1, kind="stable")
     return np.take_along_axis(
         np.stack(nearest, axis=1), order[:, : min(_NEIGHBOURS, len(nearest) - 1)], axis=1

@@ -14,19 +14,27 @@ from streamtrain.planning.recipe import columns, length, network, timing
 from streamtrain.planning.recipe.draft import Draft
 from streamtrain.planning.recipe.probe import probe
 from streamtrain.planning.sampling import read_sample
+from streamtrain.planning.texts import Texts
 from streamtrain.stream.pool import Pool
 
 # The demonstrations count as ambiguous if the observation leaves this share of the movement unexplained.
 _AMBIGUOUS = 0.15
+_TEXT_DROPOUT = 0.05
 
 
 def draft_recipe(
-    pool: Pool, train: Dataset, fields: Fields, given: Mapping[str, Any], own_model: bool
+    pool: Pool,
+    train: Dataset,
+    fields: Fields,
+    given: Mapping[str, Any],
+    own_model: bool,
+    added: str | None = None,
 ) -> Draft | None:
     """Choose every setting that is not `given`. None if no training episode could be read.
 
     Args:
         own_model: the user builds the network, so only the training is chosen.
+        added: the instruction, if it is among the inputs although the user did not ask for it.
     """
     reader = fields.reader(train.loader, train.spec).with_stored_labels()
     sample = read_sample(pool, reader, train.episode_keys)
@@ -36,6 +44,12 @@ def draft_recipe(
     given = {name: value for name, value in given.items() if name != "outputs"}
     draft = Draft(given, reader, free, sample, len(train), metadata_of(train.loader))
     is_ambiguous = False
+    if added:
+        reason = (
+            f"{added} tells the tasks apart: an optional input, hidden in {_TEXT_DROPOUT:.0%} of the training"
+        )
+        draft.choose("", inputs=fields.inputs)
+        draft.choose(reason, text_dropout=_TEXT_DROPOUT)
     if own_model:
         draft.choose("", outputs=tuple(map(str, fields.outputs)))
     else:
@@ -43,6 +57,14 @@ def draft_recipe(
     length.choose_batches(draft)
     length.choose_length(draft, is_ambiguous)
     return draft
+
+
+def instruction_to_add(pool: Pool, texts: Texts, train: Dataset, fields: Fields) -> str | None:
+    """The instruction, if the default inputs lack it and the training episodes have more than one."""
+    if fields.given_inputs or fields.texts(train.spec) or not texts.instruction:
+        return None
+    sentences = {it for own in texts.sentences(train, texts.instruction, pool).values() for it in own}
+    return texts.instruction if len(sentences) > 1 else None
 
 
 def _choose_network(draft: Draft, fields: Fields) -> bool:

@@ -23,6 +23,7 @@ import numpy as np
 from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.loader import is_repeatable
 from streamtrain.data.reader import Reader
+from streamtrain.data.text_columns import read_text
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.columns import Deferred
 from streamtrain.storage.versions import Stamps, note_file, recording, stamp
@@ -90,7 +91,7 @@ class Cache:
                 return found
         uncached = episode.uncached
         with _AS_MISS:
-            return episode.insert(epoch, self._reader.fields, every_field) or uncached
+            return episode.insert(epoch, self._reader, every_field) or uncached
         return uncached
 
     def _load(self, key: str, may_augment: bool) -> Mapping[str, Any]:
@@ -128,10 +129,10 @@ class _CachedEpisode:
                 arena.write(_OFFSET.pack(epoch), self._entry)
             return self._read_layout(arena.read(size, self._entry + _ENTRY.size))
 
-    def insert(self, epoch: int, fields: Sequence[str], every_field: bool) -> dict[str, Any] | None:
+    def insert(self, epoch: int, reader: Reader, every_field: bool) -> dict[str, Any] | None:
         """Allocate the episode's entry. Returns None if there is no room or it already has one."""
         arena = self._arena
-        (stored, small, unread), size = self._recording_files(lambda: self._lay_out(fields, every_field))
+        (stored, small, unread), size = self._recording_files(lambda: self._lay_out(reader, every_field))
         layout = pickle.dumps((stored, small, unread))
         rows = sum(field.shape[0] for field in stored.values())
         with arena.using(self._generation), arena.allocating():
@@ -173,12 +174,16 @@ class _CachedEpisode:
         value = self.uncached[name]
         return value if isinstance(value, Column) else ArrayColumn(np.asarray(value))
 
-    def _lay_out(self, fields: Sequence[str], every_field: bool) -> tuple[tuple[Any, ...], int]:
+    def _lay_out(self, reader: Reader, every_field: bool) -> tuple[tuple[Any, ...], int]:
         """Sort the fields into stored arrays, small values and unread columns. Also return the size."""
         stored, small, unread, size = {}, {}, [], 0
         for name, value in self.uncached.items():
-            needed = name in fields or isinstance(value, Mapping)  # it may hold needed ones, nested
-            if not needed and (not every_field or isinstance(value, Column)):
+            # A mapping may hold needed fields, nested.
+            needed = name in reader.fields or name in reader.texts or isinstance(value, Mapping)
+            is_text = name in reader.texts and isinstance(value, Column)
+            if is_text and isinstance(text := read_text(self.uncached, name, None), Column):
+                small[name] = text
+            elif not needed and (not every_field or isinstance(value, Column)):
                 unread += [name] * every_field
             elif isinstance(value, Column | np.ndarray) and value.shape and value.dtype.kind in "biuf":
                 stored[name] = _FieldLayout(value.shape, value.dtype.newbyteorder("="), size)

@@ -7,6 +7,7 @@ from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.episode import Columns, length_of
 from streamtrain.data.loader import has_built_in_load, overrides
 from streamtrain.data.reader import Reader
+from streamtrain.data.text_columns import TextColumn
 from streamtrain.storage.files import COLUMN_BYTES
 from streamtrain.storage.versions import Stamps, recording, stamp
 from streamtrain.stream.cache.episodes import Cache
@@ -42,6 +43,7 @@ class OpenEpisodes:
             self._can_keep = False  # other columns may hold decoded data, or open files
         else:
             self._bytes += COLUMN_BYTES * len(columns) + len(others) * length_of(columns)
+            self._bytes += sum(it.size for it in columns.values() if isinstance(it, TextColumn))
             self._kept[key] = columns, stamps
         return columns
 
@@ -53,9 +55,13 @@ class OpenEpisodes:
             return self._tiny[key]
         columns = self._reader.open(key, None, cache.entries(key, epoch, every_field=False))
         size = length_of(columns) * self._reader.step_bytes + COLUMN_BYTES * len(columns)
+        size += sum(it.size for it in columns.values() if isinstance(it, TextColumn))
         if size <= min(_TINY_BYTES, _MAX_BYTES - self._bytes):
             self._bytes += size
-            columns = self._tiny[key] = {name: ArrayColumn(column.read()) for name, column in columns.items()}
+            columns = self._tiny[key] = {
+                name: it if isinstance(it, TextColumn) else ArrayColumn(it.read())
+                for name, it in columns.items()
+            }
         return columns
 
     def _are_fresh(self, stamps: Stamps) -> bool:

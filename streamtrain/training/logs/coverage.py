@@ -46,8 +46,9 @@ class Coverage:
         epochs = max(0, math.floor(last) - math.ceil(first))
         partial = math.ceil(last) - math.floor(first) - epochs
         verdict = ", as asked" * progress.is_over(settings)
-        if len(settings.mix) > 1:  # sources are sampled by weight, so episodes have no fixed count
-            right, verdict = np.ones(len(lengths), bool), f", {self._shares()}"
+        if settings.is_weighted:  # episodes have no fixed count
+            shares = self._shares() if len(settings.mix) > 1 else "with the tasks balanced"
+            right, verdict = np.ones(len(lengths), bool), f", {shares}"
         elif settings.window or not overrides(train.reader.loader, "augment"):
             right = (self.trained >= epochs * lengths) & (self.trained <= (epochs + partial) * lengths)
         else:  # `augment` may have changed the lengths

@@ -177,6 +177,25 @@ def test_two_devices_train_as_one_does(tmp_path, fit, python):
     assert_same_training(tmp_path / "run", fit(data, epochs=3, twin=False, **SETTINGS).run_dir)
 
 
+ON_TWO_DEVICES = """
+import json, sys, streamtrain as st, streamtrain.models, tensorflow as tf
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+both = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+st.Trainer("data", run_dir="run", distribute=both, epochs=3, workers=0, **json.loads(sys.argv[1])).fit()
+"""
+
+
+@pytest.mark.long
+def test_a_transformer_with_an_instruction_trains_on_two_devices_as_on_one(tmp_path, fit, python):
+    data = write_npz(tmp_path / "data", [it | {"task": f"do {n % 3}"} for n, it in enumerate(EPISODES)])
+    settings = SETTINGS | {"memory": "transformer", "context": 3, "inputs": ["observation", "task"]}
+    result = python.run("-c", ON_TWO_DEVICES, json.dumps(settings), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert_same_training(tmp_path / "run", fit(data, epochs=3, twin=False, **settings).run_dir)
+
+
 WITH_CALLBACK = """
 import json, sys, streamtrain as st, streamtrain.models, keras
 from mine import Recording
