@@ -1,6 +1,7 @@
 """PPO's value network, which estimates the future return at any scale of reward."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,11 @@ _NEW_SHARE = 0.5  # how far each round moves the output's mean and spread toward
 class Critic:
     """A value network with the default architecture and the policy's inputs."""
 
-    def __init__(self, env: EnvDescription, settings: Settings) -> None:
+    def __init__(self, env: EnvDescription, settings: Settings, least_units: int) -> None:
+        units = max(settings.units, least_units) if settings.memory == "none" else settings.units
+        settings = replace(
+            settings, units=units, dense=tuple(it and max(it, least_units) for it in settings.dense)
+        )
         unit = Moments.of(np.array([-1.0, 1.0]))
         task = env.task(
             Label(Output(_VALUE, _VALUE, None, 0, "mse"), FieldSpec((), np.dtype("float32")), unit, 0)

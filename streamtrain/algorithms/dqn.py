@@ -7,13 +7,16 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from streamtrain.algorithms.online_job import Networks, OnlineJob
+from streamtrain.algorithms.options import DqnOptions
 from streamtrain.data.reader import Reader
 from streamtrain.envs.action_source import ACTION, EXECUTED, ActionSource
 from streamtrain.envs.simulator import Outcome
 from streamtrain.models.binding import predict
+from streamtrain.models.interception import layers_of
 from streamtrain.models.saving import copy_model
 from streamtrain.stream.sampler import Segment
 from streamtrain.training.building import BuiltModel
@@ -24,8 +27,10 @@ _NEWEST_SHARE = 4  # one in this many traces of a batch is from the latest round
 
 
 class DoubleQ(Objective):
-    def __init__(self, built: BuiltModel, discount: float) -> None:
-        self._model, self._signature, self._discount = built.model, built.signature, discount
+    def __init__(self, built: BuiltModel, options: DqnOptions) -> None:
+        self._model, self._signature, self._options = built.model, built.signature, options
+        heads = [it for it in layers_of(built.model, keras.layers.Dense) if it.name == f"{ACTION}_head"]
+        self._offset = heads[0].bias if built.is_default and heads and not options.huber else None
         self.target = copy_model(built.model)
         self.target.trainable = False
         self.weights = {"q_loss": 1.0, "q_value": 0.0, "q_target": 0.0}
@@ -38,23 +43,39 @@ class DoubleQ(Objective):
             copy.assign(weight)
 
     def __call__(self, batch: Mapping[str, Any], training: bool) -> tuple[dict[str, Term], dict[str, Any]]:
-        """The Huber loss on each step that terminates or has a next observation, as a truncated step does."""
+        """The loss on each step that terminates or has a next observation, as a truncated step does."""
         values = predict(self._model, self._signature, batch, training)[ACTION]
         target_values = predict(self.target, self._signature, batch, False)[ACTION]
-        places = tf.where(batch[TARGET] & (batch["terminated"] | _next(batch[REAL])))
-
-        def at(tensor: Any) -> Any:
-            return tf.gather_nd(tensor, places)
-
-        ahead = tf.gather(at(_next(target_values)), tf.argmax(at(_next(values)), -1), batch_dims=1)
-        target = tf.cast(at(batch["reward"]), tf.float32) + self._discount * tf.where(
-            at(batch["terminated"]), 0.0, ahead
-        )
-        value = tf.gather(at(values), tf.cast(at(batch[EXECUTED]), tf.int32), batch_dims=1)
-        error = tf.abs(value - tf.stop_gradient(target))
-        huber = tf.minimum(error, 1.0) * (error - tf.minimum(error, 1.0) / 2)
-        terms = {"q_loss": huber, "q_value": value, "q_target": target}
+        counted = batch[TARGET] & (batch["terminated"] | _next(batch[REAL]))
+        places = tf.where(counted)
+        best = tf.gather(target_values, tf.argmax(values, -1), batch_dims=2)
+        target = tf.gather_nd(self._returns(batch, best, counted), places)
+        executed = tf.cast(tf.gather_nd(batch[EXECUTED], places), tf.int32)
+        value = tf.gather(tf.gather_nd(values, places), executed, batch_dims=1)
+        error = value - tf.stop_gradient(target)
+        if training and self._offset is not None:  # for the reason that `centred_advantages` gives
+            common = tf.stop_gradient(
+                tf.math.divide_no_nan(tf.reduce_sum(error), tf.reduce_sum(tf.ones_like(error)))
+            )
+            self._offset.assign_sub(common * tf.ones_like(self._offset))
+            error -= common
+        error = tf.abs(error)
+        slope = tf.minimum(error, 1.0) if self._options.huber else error
+        terms = {"q_loss": slope * (error - slope / 2), "q_value": value, "q_target": target}
         return {name: Term(found, places[:, 0]) for name, found in terms.items()}, {}
+
+    def _returns(self, batch: Mapping[str, Any], best: Any, counted: Any) -> Any:
+        """The `[B, T]` targets of Q(lambda) (Peng and Williams, 1996), from each step's `best` value."""
+        discount = self._options.discount
+        one_step = tf.cast(batch["reward"], tf.float32) + discount * tf.where(
+            batch["terminated"], 0.0, _next(best)
+        )
+        if not self._options.trace_decay:
+            return one_step
+        steps = tf.range(tf.shape(best)[1])
+        later = tf.cast(steps[:, None] - steps, tf.float32)
+        weights = tf.where(later > 0, (discount * self._options.trace_decay) ** tf.abs(later), 0.0)
+        return one_step + tf.matmul(tf.where(counted, one_step - best, 0.0), weights)
 
 
 def _next(sequences: Any) -> Any:
@@ -76,7 +97,7 @@ class Dqn(OnlineJob):
     def prepare(self, built: BuiltModel) -> Reader:
         env, options, kept = self.setup.description, self.setup.options, self.kept
         self.columns = (*self.columns, *["agreement"] * self.setup.has_helper)
-        self.objective = DoubleQ(built, options.discount)
+        self.objective = DoubleQ(built, options)
         if kept.get("asked_period") != options.target_period:  # otherwise keep a value that a callback set
             kept["asked_period"] = kept["target_period"] = options.target_period
         self.progress.kept = {"recent": [], "streak": 0, "copied_at": 0, "owed": 0} | kept
@@ -87,7 +108,8 @@ class Dqn(OnlineJob):
         """The guide's probability applies per episode and then per step, so some episodes are unaided."""
         chance = self._guide_chance()
         aided = self.rng(number).random() < chance
-        return ActionSource(expert_share=chance if aided else 0.0, noise=self._epsilon(self.progress.steps))
+        noise, repeat = self._epsilon(self.progress.steps), self.setup.options.longest_repeat
+        return ActionSource(expert_share=chance if aided else 0.0, noise=noise, longest_repeat=repeat)
 
     def add_episodes(self, outcomes: Mapping[int, Outcome]) -> int:
         options, kept, replay = self.setup.options, self.kept, self.replay

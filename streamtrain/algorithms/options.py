@@ -42,8 +42,8 @@ def _round_steps(default: int) -> Any:
         help="environment steps to collect, roughly, before each round of updates")
 
 
-def _discount() -> Any:
-    return option(0.98, _GROUP, "X", least=0, most=1, help="discount factor of future rewards, gamma")
+def _discount(default: float) -> Any:
+    return option(default, _GROUP, "X", least=0, most=1, help="discount factor of future rewards, gamma")
 
 
 @dataclass(frozen=True)
@@ -65,39 +65,49 @@ class DaggerOptions(RoundOptions):
 
 @dataclass(frozen=True)
 class PpoOptions(RoundOptions):
+    round_steps: int = _round_steps(1024)
     passes: int = option(10, _GROUP, "N", least=1, help="training passes over each round's episodes")
-    discount: float = _discount()
-    gae_lambda: float = option(0.9, _GROUP, "X", least=0, most=1,
+    discount: float = _discount(0.995)
+    gae_lambda: float = option(0.95, _GROUP, "X", least=0, most=1,
         help="lambda of the advantage estimate: 0 relies on the critic, 1 on the observed rewards")
     clip_range: float = option(0.2, _GROUP, "X", above=0,
         help="clip the ratio of an action's new to its old probability at 1 plus or minus X")
-    entropy_weight: float = option(0.01, _GROUP, "X", least=0, help="weight of the entropy bonus in the loss")
+    entropy_weight: float = option(0.003, _GROUP, "X", least=0,
+        help="weight of the entropy bonus in the loss")
     novelty_weight: float = option(1.0, _GROUP, "X", least=0, legacy=0.0,
         help="weight of reaching unusual observations, in rounds where every step gives the same reward "
         "and no episode has done worse; 0 for none")
     value_weight: float = option(0.5, _GROUP, "X", above=0, help="weight of the critic's loss")
-    spread: float = option(0.5, _GROUP, "X", above=0,
+    critic_units: int = option(128, _GROUP, "N", least=0, role=Role.NETWORK, legacy=0,
+        help="least width of the critic's dense layers, which are otherwise as the policy's")
+    spread: float = option(0.7, _GROUP, "X", above=0,
         help="initial standard deviation of continuous actions, as a fraction of half their range; "
         "with --init-from, of the standard deviation of that run's actions")
 
 
 @dataclass(frozen=True)
 class DqnOptions(RoundOptions):
-    round_steps: int = _round_steps(128)
+    round_steps: int = _round_steps(512)
     guide: str | None = option(None, _GROUP, "FILE.py:NAME", role=FREE,
         help="a guide for exploration: a function from an observation to an action or None")
     guide_share: float = option(0.8, _GROUP, "X", least=0, below=1,
         help="probability of following --guide; it falls as the agent succeeds without it")
-    discount: float = _discount()
+    discount: float = _discount(0.98)
+    trace_decay: float = option(0.8, _GROUP, "X", least=0, most=1, legacy=0.0,
+        help="lambda of the targets: 0 looks one step ahead, 1 follows the rewards to the window's end")
+    huber: bool = option(False, _GROUP, legacy=True,
+        help="train on the Huber loss, instead of the squared error about the batch's mean")
     epsilon: float = option(0.05, _GROUP, "X", least=0, most=1, help="final probability of a random action")
+    longest_repeat: int = option(20, _GROUP, "N", least=1, legacy=1,
+        help="keep a random action for a random number of steps, up to N")
     explore_steps: int = option(5000, _GROUP, "N", least=0,
         help="steps over which the probability of a random action falls from 1 to --epsilon")
     replay_steps: int = option(100_000, _GROUP, "N", least=1,
         help="capacity of the replay buffer on disk, in steps; the oldest episodes are deleted")
     learn_after: int = option(500, _GROUP, "N", least=0,
         help="steps that the replay buffer must hold before the first update")
-    update_every: int = option(8, _GROUP, "N", least=1, help="environment steps for each gradient update")
-    target_period: int = option(25, _GROUP, "UPDATES", least=1,
+    update_every: int = option(32, _GROUP, "N", least=1, help="environment steps for each gradient update")
+    target_period: int = option(15, _GROUP, "UPDATES", least=1,
         help="updates between copies of the weights to the target network")
     streak: int | None = option(None, _GROUP, "N", least=1, role=FREE,
         help="stop after N successful episodes in a row without --guide")
@@ -149,14 +159,30 @@ DAGGER = Algorithm(
 PPO = Algorithm(
     "ppo",
     PpoOptions,
-    _SMALL | {"memory": "none", "batch_size": 8, "window": 32, "burn_in": 16, "schedule": "linear"},
-    {"batch_size": 32, "window": 8, "burn_in": 0},
+    _SMALL
+    | {
+        "memory": "none",
+        "batch_size": 8,
+        "window": 32,
+        "burn_in": 16,
+        "schedule": "linear",
+        "learning_rate": 2e-3,
+    },
+    {"batch_size": 16, "window": 8, "burn_in": 0},
 )
 DQN = Algorithm(
     "dqn",
     DqnOptions,
-    _SMALL | {"memory": "gru", "batch_size": 16, "window": 16, "burn_in": 16},
-    {"batch_size": 32, "window": 4, "burn_in": 0},
+    _SMALL
+    | {
+        "memory": "gru",
+        "batch_size": 16,
+        "window": 16,
+        "burn_in": 16,
+        "schedule": "linear",
+        "learning_rate": 3e-3,
+    },
+    {"batch_size": 32, "window": 8, "burn_in": 0},
     helper="guide",
     learned=(EXECUTED, "reward", "terminated"),
     check=_check_for_dqn,

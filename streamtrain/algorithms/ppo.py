@@ -104,7 +104,7 @@ class Ppo(OnlineJob):
 
     def prepare(self, built: BuiltModel) -> Reader:
         env = self.setup.description
-        self._critic = Critic(env, self.settings)
+        self._critic = Critic(env, self.settings, self.setup.options.critic_units)
         self.objective = ClippedObjective(built, self._critic, self.setup.options)
         spec = env.seen | {ACTION: env.fields[ACTION]}
         self._evaluate = EpisodePass(self.objective.trained, self.objective.evaluate, spec)

@@ -33,6 +33,7 @@ class ActionSource:
     noise: float = (
         0.0  # the probability of a random discrete action, or a continuous one's std in half-ranges
     )
+    longest_repeat: int = 1  # the most steps for which a random discrete action is kept
     spread: np.ndarray | float | None = None  # if set, sample the policy: by its logits, or with this std
     network: NumpyNetwork | None = None  # stands in for the policy, in the simulator's own process
 
@@ -68,6 +69,8 @@ class ActionChooser:
         self._rng = np.random.default_rng([seed, 3])
         self._space = copy.deepcopy(env.action_space)  # environments may share one space object
         self._space.seed(int(self._rng.integers(2**31)))
+        self._repeated: Any = None
+        self._repeats_left = 0
         self._expert: Any = None
         if expert is not None and (source.labels or source.expert_share):
             with user_code.reporting("making the expert"):
@@ -150,7 +153,15 @@ class ActionChooser:
             return np.clip(moved, space.low, space.high).astype(space.dtype)
         if noise > 1:
             raise StreamtrainError(f"--noise is a probability for {space}, so at most 1, not {noise:g}")
-        return _random(space, mask) if self._rng.random() < noise else action
+        if self._repeats_left and (not mask or mask[0][self._repeated - space.start]):
+            self._repeats_left -= 1
+            return self._repeated
+        if self._rng.random() >= noise:
+            return action
+        self._repeated = _random(space, mask)
+        if self._source.longest_repeat > 1:  # mostly short, and now and then long (Dabney et al., 2021)
+            self._repeats_left = min(int(self._rng.zipf(2)), self._source.longest_repeat) - 1
+        return self._repeated
 
 
 def _random(space: Any, mask: Masks | None) -> Any:

@@ -1,27 +1,35 @@
+import itertools
 import runpy
 from pathlib import Path
 
+import gymnasium
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import streamtrain as st
-from benchmarks.harness.tasks import Cue, Lock, lock_guide
+from benchmarks.harness.tasks import TAXI, Cue, Lock, lock_guide
 from streamtrain.algorithms import Callback
 from streamtrain.algorithms.dqn import DoubleQ
+from streamtrain.algorithms.options import DqnOptions
 from streamtrain.algorithms.replay import Traces
+from streamtrain.envs.action_source import ActionChooser, ActionSource
 from streamtrain.models.binding import own_signature
 from streamtrain.training.building import BuiltModel
 from streamtrain.training.objective import REAL, TARGET
 from tests.algorithms.toy_envs import QUICK, Echo, history, score
 
 
-def test_targets_are_the_target_networks_value_of_the_online_networks_choice():
+@pytest.mark.parametrize("decay", [0, 0.7])
+def test_targets_are_the_target_networks_value_of_the_online_networks_choice(decay):
     keras.utils.set_random_seed(0)
     x = keras.Input((None, 2), name="observation")
     model = keras.Model(x, {"action": keras.layers.GRU(3, return_sequences=True)(x)})
-    objective = DoubleQ(BuiltModel(model, own_signature(model), False, True, None, None, None), discount=0.9)
+    objective = DoubleQ(
+        BuiltModel(model, own_signature(model), False, True, None, None, None),
+        DqnOptions(discount=0.9, trace_decay=decay),
+    )
     rng = np.random.default_rng(0)
     model.set_weights([rng.normal(size=weight.shape) for weight in model.weights])
     observations, rewards, actions = (
@@ -42,15 +50,39 @@ def test_targets_are_the_target_networks_value_of_the_online_networks_choice():
     terms, _ = objective({name: tf.constant(values) for name, values in batch.items()}, training=True)
     online, target = (network(observations)["action"].numpy() for network in (model, objective.target))
     places = [(0, 1), (0, 2), (1, 1), (1, 2), (1, 3), (2, 1), (2, 2)]
-    expected = [
-        rewards[row, t] + (0 if terminated[row, t] else 0.9 * target[row, t + 1, online[row, t + 1].argmax()])
-        for row, t in places
-    ]
+
+    def returned(row, t):
+        if terminated[row, t]:
+            return rewards[row, t]
+        ahead = target[row, t + 1, online[row, t + 1].argmax()]
+        further = returned(row, t + 1) if (row, t + 1) in places else ahead
+        return rewards[row, t] + 0.9 * ((1 - decay) * ahead + decay * further)
+
+    expected = [returned(*place) for place in places]
     assert (online.argmax(-1) != target.argmax(-1))[1, 2:].any()
     np.testing.assert_allclose(terms["q_target"].values, expected, atol=1e-6)
     np.testing.assert_allclose(
         terms["q_value"].values, [online[row, t, actions[row, t]] for row, t in places], atol=1e-6
     )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("env", "least"), [("CartPole-v1", 150), ("Acrobot-v1", -250)])
+def test_it_learns_from_rewards_that_only_the_episodes_end_changes(tmp_path, env, least):
+    settings = {"memory": "none", "steps": 40_000, "update_every": 16, "workers": 0, "rollout_at": [0]}
+    run = st.dqn(env, run_dir=tmp_path / "run", rollout_episodes=1, quiet=True, **settings)
+    assert st.rollout(run, episodes=5, workers=0)["mean_return"] > least
+
+
+def test_a_random_action_is_kept_for_some_steps_while_it_is_legal():
+    env = gymnasium.make(TAXI)
+    chooser = ActionChooser(ActionSource(noise=0.1, longest_repeat=5), None, env, 0, None)
+    masks = np.random.default_rng(0).random((3000, 6)) < 0.9
+    masks[:, 0] = True
+    actions = [chooser.choose({"action": np.int64(0)}, 0, {"action_mask": it}).executed for it in masks]
+    assert masks[np.arange(3000), actions].all()
+    runs = [len(list(steps)) for action, steps in itertools.groupby(actions) if action]
+    assert 0.2 < np.mean(np.array(runs) > 1) < 0.5
 
 
 def test_traces_sample_every_step_equally_with_its_burn_in_and_next_observation():
@@ -95,6 +127,8 @@ def test_a_guide_is_recorded_fades_and_its_wins_are_not_the_agents(tmp_path):
         "target_period": 10,
         "learning_rate": 0.01,
         "discount": 0.8,
+        "round_steps": 128,
+        "update_every": 8,
     }
     run = st.dqn(
         lock,

@@ -26,6 +26,7 @@ CASES = {
         "learn_after": 0,
         "replay_steps": 60,
         "target_period": 4,
+        "update_every": 8,
     },
 }
 
@@ -60,7 +61,9 @@ def test_a_run_that_fails_and_is_resumed_with_other_workers_ends_the_same(tmp_pa
 @pytest.mark.long
 def test_ctrl_c_saves_model_and_replay_and_the_command_resumes(python, tmp_path, capsys):
     run, config = tmp_path / "run", tmp_path / "dqn.yaml"
-    config.write_text("env: CartPole-v1\nlearn-after: 0\nunits: 8\nmemory: none\nrollout_episodes: 2\n")
+    config.write_text(
+        "env: CartPole-v1\nlearn-after: 0\nround_steps: 128\nmemory: none\nrollout_episodes: 2\n"
+    )
     with python.start_command("dqn", "--config", config, "--run-dir", run, "--steps", 10**7) as process:
         wait_until(lambda: len(list(run.glob("replay/episode_*"))) >= 30 or process.poll() is not None, 240)
         process.send_signal(signal.SIGINT)
@@ -103,7 +106,8 @@ def test_callbacks_control_the_run(tmp_path):
                 self.stop()
 
     steering = Steering()
-    run = st.dqn(run_dir=tmp_path / "run", callbacks=[steering], keep_checkpoints=1, **SMALL | CASES["dqn"])
+    settings = SMALL | CASES["dqn"] | {"learning_rate": 0.001, "schedule": "constant"}
+    run = st.dqn(run_dir=tmp_path / "run", callbacks=[steering], keep_checkpoints=1, **settings)
     rows, checkpoints = history(run), Checkpoints(RunFolder.open(run))
     assert (len(rows), rows[-1]["update"], rows[-1]["seen"]) == (7, steering.begun // 2, rows[-1]["episodes"])
     assert [row["learning_rate"] for row in rows[1:3]] == pytest.approx([0.001, 0.5])

@@ -204,8 +204,8 @@ def test_bad_flags_are_rejected(run, tmp_path, monkeypatch, flags, message, caps
         ("policy.json", None, "nor the folder of an export"),
         (
             "policy.json",
-            lambda content: content.replace(b'"format_version": 1', b'"format_version": 3'),
-            "version 3",
+            lambda content: content.replace(b'"format_version": 1', b'"format_version": 99'),
+            "version 99",
         ),
     ],
 )

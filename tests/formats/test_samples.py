@@ -32,6 +32,8 @@ def test_sample_matches_the_manifest(samples, entry):
         found = {
             n: (list(f.shape), str(f.dtype) if f.is_numeric else "string") for n, f in dataset.spec.items()
         }
+        if word == "lerobot":  # from the task table, which the manifest does not count as a field
+            assert found.pop("task") == ([], "string")
         assert found == {field: (spec["shape"], spec["dtype"]) for field, spec in entry["fields"].items()}
 
     episodes = list(dataset)
