@@ -36,6 +36,7 @@ def instructions(dataset, field="instruction"):
             )
         },
         {"episodes.csv": f"Our demos\n\nEpisode;Task\n0;{FIRST}\n1;{SECOND}\n"},
+        {"log.csv": f"episode;instruction\n0.0;{FIRST}\n1,00E+00;{SECOND}\n"},
         {"instruction.txt": FIRST, "episode_1.txt": SECOND},
     ],
     ids=lambda files: "+".join(files),

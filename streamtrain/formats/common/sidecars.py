@@ -64,6 +64,9 @@ class _Contents:
     def add(self, episode: object, mark: Any) -> None:
         if mark and isinstance(episode, str | int):
             name = _stem(str(episode).strip().replace("\\", "/"))
+            with suppress(ValueError):  # a spreadsheet may save the number 7 as 7.0 or 7,00E+00
+                if not _NUMBER.fullmatch(name) and (value := float(name.replace(",", "."))).is_integer():
+                    name = f"{value:.0f}" if "_" not in name else name
             # A log of steps has many rows for an episode, and one success is enough.
             self.by_name[name] = max(mark, self.by_name.get(name, mark))
             if "/" not in name and (number := _only_number(name)) is not None:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from streamtrain.data.text import FIRST_WORD, NO_WORD
 from streamtrain.models.compat import consumers
 from streamtrain.models.layers.core import fold, serializable, unfold
+from streamtrain.models.layers.state import StateDropout
 
 SENTENCE_FEATURES = 64
 
@@ -19,25 +20,10 @@ _LEAST_SCALE = 0.6  # about the cosine between a sentence and a loose rewording 
 
 
 @serializable
-class HideText(keras.Layer):
+class HideText(StateDropout):
     """In training, takes the instruction away from a random share of the batch's rows."""
 
-    def __init__(self, rate: float, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "autocast": False})
-        self.rate = rate
-        self.seeds = keras.random.SeedGenerator()
-
-    def call(self, inputs: Any, training: bool = False) -> Any:
-        if not training:
-            return inputs
-        draws = keras.random.uniform(tf.shape(inputs[:, :1, :1]), seed=self.seeds)
-        return tf.where(draws >= self.rate, inputs, tf.cast(NO_WORD, inputs.dtype))
-
-    def compute_output_spec(self, inputs: Any, training: bool = False) -> Any:
-        return keras.KerasTensor(inputs.shape, inputs.dtype)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "rate": self.rate}
+    hidden = NO_WORD
 
 
 @serializable

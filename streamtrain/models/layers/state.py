@@ -108,6 +108,8 @@ class Whiten(keras.Layer):
 class StateDropout(keras.Layer):
     """In training, sets all features of a random share of the batch's rows to zero. The rest is unchanged."""
 
+    hidden = 0
+
     def __init__(self, rate: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.rate = rate
@@ -117,10 +119,10 @@ class StateDropout(keras.Layer):
         if not training:
             return inputs
         draws = keras.random.uniform(tf.shape(inputs[:, :1, :1]), seed=self.seeds)
-        return inputs * tf.cast(draws >= self.rate, inputs.dtype)
+        return tf.where(draws >= self.rate, inputs, tf.cast(self.hidden, inputs.dtype))
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return input_shape
+    def compute_output_spec(self, inputs: Any, training: bool = False) -> Any:
+        return keras.KerasTensor(inputs.shape, inputs.dtype)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "rate": self.rate}
