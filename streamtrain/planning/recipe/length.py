@@ -29,7 +29,7 @@ _SECONDS_PER_UPDATE = 4e-3
 _SECONDS_PER_PRODUCT = 6 / 80e9  # one multiplication and addition, forwards and backwards
 _SECONDS_PER_RECURRENT_STEP = 1e-4
 _SECONDS_PER_BYTE = 5e-10  # to load
-_PRODUCTS_PER_CELL, _SENTENCE_WIDTH = 80_000, 64
+_PRODUCTS_PER_CELL, _SENTENCE_WIDTH = 25_000, 64
 _PRODUCTS_PER_PIXEL = {"keypoints": 1150, "flatten": 2500, "frozen": 12_000, "tuned": 36_000}
 
 
@@ -103,9 +103,7 @@ def _updates_by_root(draft: Draft, steps: float) -> float:
 def _time_allowed(draft: Draft) -> float:
     each, most = (
         (_SECONDS_PER_FRAME, _MOST_SECONDS_WITH_CAMERAS)
-        if draft.cameras
-        else (_SECONDS_PER_STEP, _MOST_SECONDS_WITH_CAMERAS)
-        if draft["grids"]
+        if draft.cameras or draft["grids"]
         else (_SECONDS_PER_STEP, _MOST_SECONDS)
     )
     return min(max(each * draft.steps, _LEAST_SECONDS), most)
