@@ -26,9 +26,15 @@ class DivergedError(ArithmeticError):
     """A simulator has returned NaN or infinity."""
 
 
-def flat_arrays(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield a copy of each numeric array in nested dicts and tuples, named by its path joined with `/`."""
-    if isinstance(value, _LEAVES):
+def flat_arrays(value: Any, name: str, texts: bool = False) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield a copy of each numeric array in nested dicts and tuples, named by its path joined with `/`.
+
+    With `texts`, strings are yielded too.
+    """
+    if isinstance(value, str):
+        if texts:
+            yield name, np.array(value)
+    elif isinstance(value, _LEAVES):
         try:
             array = np.array(value)
         except ValueError:  # a ragged list
@@ -37,20 +43,15 @@ def flat_arrays(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
             yield name, array
     elif isinstance(value, tuple | Mapping):
         for key, item in enumerate(value) if isinstance(value, tuple) else value.items():
-            yield from flat_arrays(item, f"{name}/{key}" if name else str(key))
+            yield from flat_arrays(item, f"{name}/{key}" if name else str(key), texts)
 
 
-def flat_texts(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
-    """As `flat_arrays`, for each string."""
-    if isinstance(value, str):
-        yield name, np.array(value)
-    elif not isinstance(value, _LEAVES) and isinstance(value, tuple | Mapping):
-        for key, item in enumerate(value) if isinstance(value, tuple) else value.items():
-            yield from flat_texts(item, f"{name}/{key}" if name else str(key))
+def _texts_in(value: Any, name: str) -> Arrays:
+    return {path: it for path, it in flat_arrays(value, name, texts=True) if it.dtype.kind == "U"}
 
 
 def observation_fields(observation: Any) -> Arrays:
-    return dict(flat_arrays(observation, OBSERVATION)) | dict(flat_texts(observation, OBSERVATION))
+    return dict(flat_arrays(observation, OBSERVATION, texts=True))
 
 
 def _instruction_in(fields: Arrays) -> str | None:
@@ -128,11 +129,13 @@ class ObservationMapper:
         """The instruction that the policy gets, or else the one that the environment gives."""
         if self._texts:
             return str(self._text(self._texts[0], self._fields(observation, info))) or None
-        texts = dict(flat_texts(observation, OBSERVATION)) | dict(flat_texts(info, "info"))
+        texts = _texts_in(observation, OBSERVATION) | _texts_in(info, "info")
         return str(texts[name]) if (name := likeliest_instruction(texts)) else None
 
     def _fields(self, observation: Any, info: Mapping[str, Any]) -> Arrays:
-        fields = observation_fields(observation) | dict(flat_texts(info, "info") if self._texts else ())
+        fields = observation_fields(observation)
+        if self._texts:
+            fields |= _texts_in(info, "info")
         if isinstance(mask := info.get(MASK), np.ndarray | list | tuple):
             fields[MASK] = mask_array(mask)
         return fields | dict(flat_arrays(info, "info")) if self._needs_info else fields

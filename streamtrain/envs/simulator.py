@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from streamtrain.data.seeding import GlobalGenerators
-from streamtrain.data.text_columns import instruction_rank
+from streamtrain.data.text_columns import is_instruction
 from streamtrain.envs.action_source import ACTION, EXECUTED, GUIDED, ActionChooser, ActionSource, Expert
 from streamtrain.envs.factory import EnvFactory
 from streamtrain.envs.mapping import (
@@ -201,9 +201,7 @@ class _Episode:
         self._latest = observation, info
         self.outcome.task = self._mapper.task(observation, info)
         self._told = {
-            name: it
-            for name, it in info.items()
-            if isinstance(it, str) and instruction_rank(str(name)) is not None
+            name: it for name, it in info.items() if isinstance(it, str) and is_instruction(str(name))
         }
         if config.action_source:
             expert, selection = self._simulator.expert, self._settings.action

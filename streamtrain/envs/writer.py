@@ -13,7 +13,7 @@ from streamtrain.data.columns import ArrayColumn, Column
 from streamtrain.data.defaults import MASK
 from streamtrain.data.episode import columns_of, flattened, spec_of
 from streamtrain.data.fields import Spec
-from streamtrain.envs.mapping import OBSERVATION, flat_arrays, flat_texts, mask_array
+from streamtrain.envs.mapping import OBSERVATION, flat_arrays, mask_array
 from streamtrain.envs.recording import Recording
 from streamtrain.errors import StreamtrainError, listing
 from streamtrain.formats.common.alignment import apply_plan, plan_rows
@@ -127,12 +127,12 @@ def _observed(observation: Any, info: Mapping[str, Any] | None) -> Arrays:
 
 
 def _checked_arrays(value: Any, name: str) -> Arrays:
-    """Like `flat_arrays` and `flat_texts` together, but reject what they would silently drop."""
+    """Like `flat_arrays` with texts, but reject what they would silently drop."""
     if isinstance(value, Mapping | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         parts = (_checked_arrays(item, f"{name}/{key}".lstrip("/")) for key, item in items)
         return {field: array for part in parts for field, array in part.items()}
-    if not (found := dict(flat_arrays(value, name)) | dict(flat_texts(value, name))):
+    if not (found := dict(flat_arrays(value, name, texts=True))):
         raise StreamtrainError(
             f"{name} must be a NumPy array or plain numbers, or a string, not {type(value).__name__}"
         )
