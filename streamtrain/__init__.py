@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from streamtrain.models.twin.model import stateful_twin
     from streamtrain.runtime.client import connect
     from streamtrain.runtime.controller import Controller
+    from streamtrain.runtime.ros_inputs import RosInputs
     from streamtrain.stream.episode_stream import EpisodeStream
     from streamtrain.training.loading import load_policy
     from streamtrain.training.trainer import Trainer
@@ -32,6 +33,7 @@ _HOMES = {
     "EpisodeStream": "stream.episode_stream",
     "EpisodeWriter": "envs.writer",
     "Metadata": "data.metadata",
+    "RosInputs": "runtime.ros_inputs",
     "StreamtrainError": "errors",
     "Trainer": "training.trainer",
     "build_network": "models.network",
@@ -54,6 +56,7 @@ __all__ = [
     "EpisodeStream",
     "EpisodeWriter",
     "Metadata",
+    "RosInputs",
     "StreamtrainError",
     "Trainer",
     "build_network",

@@ -20,6 +20,7 @@ from streamtrain.settings.config_file import read_config
 from streamtrain.settings.definitions import Settings
 from streamtrain.settings.options import flag
 from tests.episodes import write_npz
+from tests.formats.bag_writers import arm_messages, write_bag
 from tests.formats.writers import write_aloha, write_rlbench, write_robomimic
 from tests.processes import serving
 
@@ -146,6 +147,7 @@ NEEDS = {
     "installation": {},
     "language": {"demos": CARTPOLE | {"instruction": str}},
     "loaders": {},
+    "logs": {},
     "models": {"demos": {"state": (8,), "camera": (16, 16, 3), "action": (2,)}},
     "online": {},
     "performance": {},
@@ -206,6 +208,8 @@ def test_the_page_runs(name, tmp_path, monkeypatch, capsys, request):
         (tmp_path / "demos").mkdir()
         write_aloha(tmp_path / "demos" / "episode_0.hdf5")
         write_rlbench(tmp_path / "tasks")
+    for number in range(3 * (name == "logs")):
+        write_bag(tmp_path / "bags" / f"demo{number}", arm_messages(number))
     if name == "models":
         import keras  # `trained_run` has imported streamtrain.models first
 

@@ -19,7 +19,7 @@ from harness.isolation import ForkServers
 from harness.output import table
 from harness.workloads import Workload
 from harness.writers import clip, written
-from streamtrain.storage.cache import stored_files
+from streamtrain.storage.cache_home import stored_files
 from streamtrain.stream.platform import usable_cores
 
 _WINDOWS, _ROWS, _IMAGE_SIZE = (1, 2), 32, 128

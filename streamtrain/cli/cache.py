@@ -10,8 +10,7 @@ from datetime import datetime
 from streamtrain.cli.flags import Parser
 from streamtrain.errors import printable
 from streamtrain.runs.display import aligned
-from streamtrain.storage.cache import LIMIT_VARIABLE, size_limit
-from streamtrain.storage.files import cache_folder
+from streamtrain.storage.cache_home import LIMIT_VARIABLE, cache_folder, size_limit
 from streamtrain.units import format_bytes
 from streamtrain.workflows.cache import cached_parts, clear
 

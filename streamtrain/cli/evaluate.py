@@ -17,7 +17,7 @@ from streamtrain.runs.display import Display, aligned, task_text
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runs.verdict_text import summary
 from streamtrain.settings.definitions import settings_of
-from streamtrain.storage.files import digest
+from streamtrain.storage.cache_home import digest
 from streamtrain.workflows.evaluate import Subset, evaluate_run
 
 _SHOWN_EPISODES = 30

@@ -8,11 +8,17 @@ from streamtrain.settings.config_file import read_config
 from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.training.trainer import Trainer
 
+_COMMON_FLAGS = (
+    "--episodes-dir", "--run-dir", "--inputs", "--outputs", "--format-options", "--successes-only", "--quick",
+    "--effort", "--env", "--resume",
+)  # fmt: skip
+
 
 def add_flags(parser: Parser) -> None:
     parser.usage = "%(prog)s --episodes-dir PATH [flags]"
     add_run_flags(parser)
     add_settings(parser, settings_of("fit"))
+    parser.list_first("the flags that most runs need", _COMMON_FLAGS)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -49,6 +49,16 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unrecognized arguments: {' '.join(rest)}")
         return parsed
 
+    def list_first(self, title: str, flags: Sequence[str]) -> None:
+        """Move these flags to a group that opens --help."""
+        first = self.add_argument_group(title)
+        for action in (self._option_string_actions[name] for name in flags):
+            next(it for it in self._action_groups if action in it._group_actions)._group_actions.remove(
+                action
+            )
+            first._group_actions.append(action)
+        self._action_groups.insert(0, self._action_groups.pop())
+
     def _unknown(self, name: str) -> str:
         if name == "--run-dir" and self.has_positionals:
             return f"unknown flag '--run-dir'. Give the run first, as in `{self.prog} RUN`."

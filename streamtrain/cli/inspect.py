@@ -85,8 +85,9 @@ def _text(found: dict[str, Any]) -> str:
         label: "\n".join(grouped(found["problems"], severity, "--json lists all"))
         for label, severity in zip(("unusable", "warnings", "remarks"), SEVERITIES, strict=True)
     }
+    command = f"\n\nto train:\n  {found['command']}" if found.get("command") else ""
     files = {"plots": "\n".join(found.get("plots", ())), "report": found.get("report", "")}
-    return f"{labelled(_summary(found) | problems | files)}\n\n{_outcome(found)}"
+    return f"{labelled(_summary(found) | problems | files)}\n\n{_outcome(found)}{command}"
 
 
 def _summary(found: dict[str, Any]) -> dict[str, str]:
@@ -108,6 +109,7 @@ def _summary(found: dict[str, Any]) -> dict[str, str]:
         "episodes": f"{found['episodes']}{extent or ''}",
         "rate": f"{found['rate']:g} Hz" if found["rate"] else no_rate,
         "splits": ", ".join(f"{printable(name)} {count}" for name, count in found["splits"].items()),
+        "topics": aligned(map(_topic, found.get("topics", ()))),
         "fields": aligned(_field(name, field) for name, field in found["fields"].items()),
         "tasks": _tasks(found),
         "fit": "\n".join(map(printable, uses)),
@@ -115,6 +117,17 @@ def _summary(found: dict[str, Any]) -> dict[str, str]:
         "recipe": "\n".join(recipe["reasons"]),
         "idle": f"{found['idle_share']:.0%} of all steps, at the starts" if found["idle_share"] else "",
     }
+
+
+def _topic(topic: dict[str, Any]) -> tuple[str, ...]:
+    use = "" if topic["read"] else "not read" if topic["known_type"] else "unknown type"
+    return (
+        printable(topic["topic"]),
+        topic["type"],
+        f"{topic['messages']:,} messages",
+        f"{topic['rate']:.3g} Hz",
+        use,
+    )
 
 
 def _tasks(found: dict[str, Any]) -> str:

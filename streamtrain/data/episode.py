@@ -9,10 +9,10 @@ from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
 from streamtrain.data.defaults import role
 from streamtrain.data.fields import FieldSpec, Spec
 from streamtrain.data.limits import MAX_STEPS
-from streamtrain.data.loader import EpisodeLoader, is_built_in, overrides
+from streamtrain.data.loader import EpisodeLoader, inner_loaders, is_built_in, overrides
 from streamtrain.data.seeding import generators_seeded
 from streamtrain.errors import DataError, EpisodeError, StreamtrainError, listing, own_traceback
-from streamtrain.storage.faults import check_open_files, retried
+from streamtrain.storage.faults import check_system_fault, retried
 from streamtrain.storage.versions import note_file
 
 Columns = dict[str, Column]
@@ -118,13 +118,14 @@ def check_against(columns: Columns, spec: Spec) -> None:
 def as_episode_error(loader: EpisodeLoader, key: str, error: Exception) -> EpisodeError:
     """Wrap `error` as the `EpisodeError` of `key`, with the traceback as text so that it can be pickled.
 
-    If the cause is the limit on open files, no episode is to blame, and that is raised instead.
+    If the cause is a server or the limit on open files, no episode is to blame, and that is raised instead.
     """
-    check_open_files(error)
+    check_system_fault(error)
     if isinstance(error, EpisodeError):
         return error
     if isinstance(error, StreamtrainError):
-        wrapped = EpisodeError(key, str(error))
+        advice = next((f". {own}" for it in inner_loaders(loader) if (own := getattr(it, "_advice", ""))), "")
+        wrapped = EpisodeError(key, str(error).removesuffix("." * bool(advice)) + advice)
         if isinstance(error, DataError):
             wrapped._kind = error.kind
         return wrapped

@@ -15,7 +15,7 @@ from streamtrain.errors import StreamtrainError
 from streamtrain.storage.faults import is_from_the_system
 
 _BLOCK_STEPS = 4096
-# In order of preference. Only the last part of a nested name counts.
+# In order of preference. Only the last part of a nested name counts, but not the `data` of a ROS message.
 _INSTRUCTION_NAMES = (
     "(natural_)?(language|lang|task|text)?_?instructions?",
     "mission",
@@ -28,7 +28,7 @@ _INSTRUCTION_NAMES = (
 
 def instruction_rank(name: str) -> int | None:
     """0 for the surest name of an instruction, and None for a name that suggests none."""
-    last = re.sub(r"[\s-]+", "_", re.split(r"[/.]", name)[-1].strip().lower())
+    last = re.sub(r"[\s-]+", "_", re.split(r"[/.]", name.removesuffix("/data"))[-1].strip().lower())
     return next((rank for rank, it in enumerate(_INSTRUCTION_NAMES) if re.fullmatch(it, last)), None)
 
 

@@ -105,6 +105,7 @@ def export(
                 "format": format,
                 "weights": weights,
             }
+            entries = entries | ({"alignment": dict(signature.alignment)} if signature.alignment else {})
             checksums = {"sha256": _digests(temporary), "digest": digest_of(entries)}
             return _store(temporary, heading | entries | {"origin": origin} | checksums)
 

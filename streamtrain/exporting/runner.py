@@ -13,9 +13,11 @@ RUNNER = "runner.py"
 # Each after those that it imports.
 _MODULES = (
     *("data.resizing", "data.selection", "data.sentence_model", "data.text"),
+    *("data.ros_messages", "data.ros_images"),
     *("runtime.signature", "runtime.limits", "runtime.frames"),
     *("runtime.ranges", "runtime.observations", "runtime.threads", "runtime.policy", "runtime.description"),
     *("runtime.exported", "runtime.schedule", "runtime.controller", "runtime.messages", "runtime.client"),
+    "runtime.ros_inputs",
 )
 
 _HEADING = f'''"""Runs the policy in this folder. It needs Python 3.10, NumPy and the model's runtime.
@@ -28,6 +30,7 @@ _HEADING = f'''"""Runs the policy in this folder. It needs Python 3.10, NumPy an
     outputs = policy({{"observation": x}})    # one step of raw values; policy.json names the fields
 
 `Controller(policy)` plans in the background, and `connect(url)` gives the policy of `streamtrain serve`.
+`RosInputs(policy)` makes observations from live messages, for a policy that was trained on ROS bags.
 
 Written by streamtrain {__version__}.
 """

@@ -12,28 +12,36 @@ if TYPE_CHECKING:
     from streamtrain.formats.embeddings import EmbeddingsLoader
     from streamtrain.formats.episode_files.loader import AlohaLoader, EpisodeFilesLoader
     from streamtrain.formats.flat import FlatLoader
+    from streamtrain.formats.json_logs.donkeycar import DonkeyCarLoader
+    from streamtrain.formats.json_logs.loader import JSONLoader
     from streamtrain.formats.lerobot.loader import LeRobotLoader
+    from streamtrain.formats.maniskill import ManiSkillLoader
     from streamtrain.formats.minari.loader import MinariLoader
     from streamtrain.formats.pickled_episodes import PickledEpisodesLoader
     from streamtrain.formats.rlbench.loader import RLBenchLoader
     from streamtrain.formats.rlds.loader import RLDSLoader
     from streamtrain.formats.robomimic.loader import RobomimicLoader
+    from streamtrain.formats.rosbag.loader import RosbagLoader
     from streamtrain.formats.zarr.loader import ZarrLoader
 
 __all__ = [
     "AlohaLoader",
     "CSVLoader",
     "CalvinLoader",
+    "DonkeyCarLoader",
     "EmbeddingsLoader",
     "EpisodeFilesLoader",
     "FileLoader",
     "FlatLoader",
+    "JSONLoader",
     "LeRobotLoader",
+    "ManiSkillLoader",
     "MinariLoader",
     "PickledEpisodesLoader",
     "RLBenchLoader",
     "RLDSLoader",
     "RobomimicLoader",
+    "RosbagLoader",
     "Survey",
     "ZarrLoader",
     "open_dataset",

@@ -1,7 +1,7 @@
 """The base class of every format's loader, and the parsers of format options."""
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -58,6 +58,7 @@ class FileLoader(EpisodeLoader):
 
     format_name: ClassVar[str] = "custom"
     _listing: ClassVar[str] = ""  # an attribute that only lists the episodes, and shapes no frame
+    _advice = ""  # added to the error of any episode
     _instruction_files: Sidecars | None = None  # set if the instructions are stored apart from the steps
 
     def __init__(self, path: Location, **options: Any) -> None:
@@ -129,6 +130,10 @@ class FileLoader(EpisodeLoader):
     def _surplus_frames(self, key: str, camera: str) -> str | None:
         """A message, if a camera's video goes on after the episode's last step."""
         return None
+
+    def _episode_problems(self, key: str) -> Iterable[Problem]:
+        """What only the format can tell of a usable episode."""
+        return ()
 
     @cached_property
     def _probed_metadata(self) -> list[Metadata]:
@@ -215,9 +220,8 @@ class FileLoader(EpisodeLoader):
                     differences=tuple(differences(own, self._first_column_names, self._probed_metadata[0]))
                 )
             surplus = ((name, self._surplus_frames(key, name)) for name in cameras)
-            facts = facts._replace(
-                problems=tuple(Problem(key, VIDEO_MISMATCH, name, text) for name, text in surplus if text)
-            )
+            mismatches = (Problem(key, VIDEO_MISMATCH, name, text) for name, text in surplus if text)
+            facts = facts._replace(problems=(*mismatches, *self._episode_problems(key)))
         return facts
 
     @classmethod
@@ -239,6 +243,13 @@ def choice(option: str, value: object, valid: Sequence[str]) -> str:
     if str(value).lower() not in valid:
         raise StreamtrainError(f"the option {option}: {unknown('value', str(value), valid)}")
     return str(value).lower()
+
+
+def is_time_last(value: object) -> bool | None:
+    """Parse the option `time_axis`. None if it is not given."""
+    return (
+        None if value is None else choice("time_axis", value, ("0", "-1", "first", "last")) in ("-1", "last")
+    )
 
 
 def whole_number(option: str, value: object) -> int:

@@ -23,12 +23,16 @@ FORMATS = {
     "zarr": "streamtrain.formats.zarr.loader:ZarrLoader",
     "calvin": "streamtrain.formats.calvin:CalvinLoader",
     "embeddings": "streamtrain.formats.embeddings:EmbeddingsLoader",
+    "rosbag": "streamtrain.formats.rosbag.loader:RosbagLoader",
+    "maniskill": "streamtrain.formats.maniskill:ManiSkillLoader",
+    "donkeycar": "streamtrain.formats.json_logs.donkeycar:DonkeyCarLoader",
     "flat": "streamtrain.formats.flat:FlatLoader",
     "pickles": "streamtrain.formats.pickled_episodes:PickledEpisodesLoader",
     "csv": "streamtrain.formats.csv.loader:CSVLoader",
+    "json": "streamtrain.formats.json_logs.loader:JSONLoader",
 }
 # These detect by little more than a file's suffix, so they are tried, in order, only if no other matches.
-_FALLBACKS = ("flat", "pickles", "episodes", "csv")
+_FALLBACKS = ("rosbag", "donkeycar", "json", "flat", "pickles", "episodes", "csv")
 
 
 def open_dataset(

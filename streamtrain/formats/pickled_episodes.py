@@ -10,12 +10,22 @@ from streamtrain.data.defaults import Defaults
 from streamtrain.data.fields import Spec
 from streamtrain.data.loader import Episode
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.formats.common.alignment import Rule, actions_among, apply_plan, plan_rows
+from streamtrain.formats.base import is_time_last
+from streamtrain.formats.common.alignment import (
+    TIME_LAST_ADVICE,
+    Rule,
+    actions_among,
+    apply_plan,
+    plan_rows,
+    seems_time_last,
+    with_time_first,
+)
 from streamtrain.formats.common.default_fields import guessed
 from streamtrain.formats.common.folders import CSV_SUFFIXES, Survey, find_files
 from streamtrain.formats.common.shards import ShardsLoader
 from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES, Stored
 from streamtrain.formats.filetypes.pickle_records import PICKLE_SUFFIXES, Contents, contents
+from streamtrain.formats.filetypes.torch_files import TORCH_SUFFIXES
 from streamtrain.storage.files import File, Location
 
 _PROBED_FILES = 4
@@ -28,13 +38,20 @@ class PickledEpisodesLoader(ShardsLoader):
 
     A key is the episode's position in the list, after the file's path if there are several. Where each
     file is one episode, it is that path.
+
+    Args:
+        time_axis: `-1` for arrays stored as `(D, T)`.
     """
 
     format_name = "pickles"
 
-    def __init__(self, path: Location, **options: Any) -> None:
+    def __init__(self, path: Location, *, time_axis: int | str | None = None, **options: Any) -> None:
         super().__init__(path, **options)
+        self._is_time_last = is_time_last(time_axis)
         root, names = find_files(self.path, PICKLE_SUFFIXES)
+        names = (
+            names or find_files(self.path, TORCH_SUFFIXES)[1]
+        )  # beside pickles, these are a model's weights
         self._root = str(root)
         # Only lists must be unpickled to be counted. Files without a number may be settings or statistics.
         unnumbered = [name for name in names if not _NUMBERED.search(name)]
@@ -65,11 +82,16 @@ class PickledEpisodesLoader(ShardsLoader):
         if foreign:
             warn(f"left out files with no episodes: {listing(foreign, 5)}")
         self._counts = {name: counts.get(name) for name in names if name not in foreign}
+        if time_axis is None and seems_time_last(next(self._readable(), {})):
+            self._advice = TIME_LAST_ADVICE
         self._find_instructions(PickledEpisodesLoader.list_episodes(self))
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
-        paths, others = survey.ending(*PICKLE_SUFFIXES), survey.ending(*ARRAY_SUFFIXES, *CSV_SUFFIXES)
+        paths, others = (
+            survey.ending(*PICKLE_SUFFIXES) or survey.ending(*TORCH_SUFFIXES),
+            survey.ending(*ARRAY_SUFFIXES, *CSV_SUFFIXES),
+        )
         if not others:
             return bool(paths)  # opening them reports any problem
         for path in paths[:_PROBED_FILES]:
@@ -87,7 +109,9 @@ class PickledEpisodesLoader(ShardsLoader):
         plan = plan_rows(next(self._readable(), {}))
         longer = plan.named(Rule.WITHOUT_LAST)
         note = f"The final observation has no action and is dropped: T+1 rows in {listing(longer, 5)}."
-        return guessed(spec, [note] if longer else [], plan.named(Rule.PER_EPISODE))
+        return guessed(
+            spec, filter(None, [self._advice, note if longer else ""]), plan.named(Rule.PER_EPISODE)
+        )
 
     def _readable(self) -> Iterator[Stored]:
         for key in self.list_episodes():
@@ -108,7 +132,7 @@ class PickledEpisodesLoader(ShardsLoader):
                 f"{file.path} holds {len(parts)} episodes, but the first files hold one each. "
                 "Keep the two kinds in separate folders."
             )
-        return parts[index or 0], file.path
+        return (with_time_first if self._is_time_last else dict)(parts[index or 0]), file.path
 
 
 def _has_action(found: Contents) -> bool:

@@ -26,6 +26,8 @@ from streamtrain.settings.options import literal
 from streamtrain.settings.own_objects import is_code, name_and_source
 from streamtrain.settings.resolve import resolve
 from streamtrain.storage.faults import retried
+from streamtrain.storage.files import exists
+from streamtrain.storage.remote import checked_url, is_url
 from streamtrain.storage.tables import read_csv
 from streamtrain.stream.pool import Pool
 from streamtrain.stream.scan import find_spec
@@ -73,7 +75,7 @@ def _with_absolute_code(entry: str, flag: str) -> str:
 
 
 def _absolute(path: str | None) -> str | None:
-    return path and str(Path(path).expanduser().absolute())
+    return path and (checked_url(path) if is_url(path) else str(Path(path).expanduser().absolute()))
 
 
 def _is_local(encoder: str | None) -> bool:
@@ -236,7 +238,7 @@ def check_loader_given(record: RunRecord, settings: Settings) -> None:
 
 def _own_loader(reference: str, path: str | None, options: dict[str, str]) -> EpisodeLoader:
     make = user_code.load(reference, "--loader")
-    if path and not Path(path).exists():
+    if path and not exists(path):
         raise StreamtrainError(f"--episodes-dir: {path} does not exist")
     arguments = [path] if path else []
     try:

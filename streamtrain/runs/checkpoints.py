@@ -10,7 +10,7 @@ import numpy as np
 from streamtrain.errors import StreamtrainError, listing, unknown, warn
 from streamtrain.runs.folder import RunFolder
 from streamtrain.storage.atomic import write_arrays, writing
-from streamtrain.storage.faults import check_open_files, retried
+from streamtrain.storage.faults import check_system_fault, retried
 
 _BEST = {"best": "loss", **{f"best-{reason}": reason for reason in ("loss", "success", "return")}}
 CHOICES = "last|best|best-success|best-return|UPDATE"
@@ -114,7 +114,7 @@ class Checkpoints:
             try:
                 return self._read(update)
             except StreamtrainError as error:
-                check_open_files(error)
+                check_system_fault(error)
                 warn(f"{error}. Using the previous checkpoint.")
         return self._read(updates[0])
 
@@ -132,7 +132,7 @@ class Checkpoints:
                 if members.zip and (member := members.zip.testzip()):  # NumPy may stop short of the CRC
                     raise ValueError(f"bad CRC for {member}")
         except Exception as error:  # damage can surface as nearly any error of zipfile, NumPy or json
-            check_open_files(error)
+            check_system_fault(error)
             raise StreamtrainError(f"checkpoint {path} is damaged ({error})") from None
         return Checkpoint(update, arrays, state)
 

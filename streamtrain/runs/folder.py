@@ -20,6 +20,7 @@ from streamtrain.settings.resolve import resolve
 from streamtrain.storage.atomic import locking, remove_temporary_files, write_text, writing
 from streamtrain.storage.faults import retried
 from streamtrain.storage.ownership import owning
+from streamtrain.storage.remote import is_url
 
 FORMAT_VERSION = 1
 REPLAY = "replay"  # the folder of the episodes that an algorithm has collected
@@ -34,6 +35,11 @@ class RunFolder:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if is_url(path):
+            raise StreamtrainError(
+                "a run folder must be on this machine. --mirror keeps a copy of it at an address, and "
+                "--resume with --run-dir DIR and that --mirror fetches it."
+            )
         self.path = Path(path).expanduser()
         self.record: RunRecord = {}
 

@@ -1,58 +1,81 @@
 """A second copy of a run, on storage that outlives the machine. The copy is itself a run folder."""
 
-import shutil
-from pathlib import Path
+import json
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
 
 from streamtrain.errors import StreamtrainError, warn
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import REPLAY, RunFolder
-from streamtrain.storage.atomic import atomic_file, remove_temporary_files, writing
+from streamtrain.storage.atomic import writing
+from streamtrain.storage.copies import FolderCopy, RemoteCopy, files_in
+from streamtrain.storage.remote import is_url
+
+_RECORD = "run.json"
 
 
 class Mirror:
     def __init__(self, run: RunFolder, path: str | None) -> None:
         self._run = run
-        self._copy = RunFolder(path) if path and Path(path).resolve() != run.path.resolve() else None
+        self._copy: FolderCopy | RemoteCopy | None = None
+        if path and is_url(path):
+            self._copy = RemoteCopy(path)
+        elif path and (folder := Path(path).expanduser()).resolve() != run.path.resolve():
+            self._copy = FolderCopy(folder)
         self._failing = False
 
     def check(self) -> None:
-        """Reject a mirror folder that holds anything but this run."""
-        if self._copy is None:
+        """Reject a mirror that holds anything but this run."""
+        if (copy := self._copy) is None:
             return
-        if self._copy.path.resolve().is_relative_to(self._run.path.resolve()):
+        if isinstance(copy, FolderCopy) and copy.place.resolve().is_relative_to(self._run.path.resolve()):
             raise StreamtrainError("--mirror must lie outside the run folder")
-        if not self._copy.has_run:
-            self._copy.check_unused("--mirror")
-        elif RunFolder.open(self._copy.path).record.get("id") != self._run.record.get("id"):
-            raise StreamtrainError(
-                f"{self._copy.path} holds another run. Choose another --mirror, or pass --resume."
-            )
+        if _RECORD in (names := copy.names()):
+            if _identity(copy) != self._run.record.get("id"):
+                raise StreamtrainError(
+                    f"{copy.place} holds another run. Choose another --mirror, or pass --resume."
+                )
+        elif isinstance(copy, FolderCopy):
+            RunFolder(copy.place).check_unused("--mirror")
+        elif names:
+            raise StreamtrainError(f"{copy.place} is not empty. Choose another --mirror.")
+        else:
+            copy.check_writable()
 
     def restore(self) -> None:
         """Copy the mirror back if the run folder is missing or older, as when a job changes machines."""
         run, copy = self._run, self._copy
-        if copy is None or not copy.has_run:
+        if copy is None or _RECORD not in (names := copy.names()):
             return
         marker = run / ".restoring"  # so that an interrupted restore is repeated
         if run.has_run:
-            same = RunFolder.open(run.path).record["id"] == RunFolder.open(copy.path).record["id"]
-            if not same or (_newest(run) >= _newest(copy) and not marker.exists()):
+            stems = (PurePosixPath(name).stem for name in names if _is_checkpoint(name))
+            newest = max((int(stem) for stem in stems if stem.isdecimal()), default=-1)
+            is_current = max(Checkpoints(run).updates(), default=-1) >= newest and not marker.exists()
+            if is_current or RunFolder.open(run.path).record["id"] != _identity(copy):
                 return
         elif not marker.exists():
             run.check_unused()
         with run.locked(), writing(marker):
             marker.touch()
-            _synchronize(copy.path, run.path)
-            _copy_changed(copy / "run.json", run / "run.json")
+            for name in _in_order(names):
+                copy.fetch(name, run / name)
+            for name in _outdated(files_in(run.path), names):
+                (run / name).unlink()
+            copy.fetch(_RECORD, run / _RECORD)
             marker.unlink()
 
     def update(self) -> None:
         """Copy what has changed. A failure is only a warning, and the next checkpoint tries again."""
-        if self._copy is None:
+        if (copy := self._copy) is None:
             return
         try:
-            _copy_changed(self._run / "run.json", self._copy / "run.json")  # first, to mark it as ours
-            _synchronize(self._run.path, self._copy.path)
+            names = files_in(self._run.path)
+            copy.tidy()
+            for name in [_RECORD, *_in_order(names)]:  # the record comes first, to mark the copy as ours
+                copy.store(name, self._run / name)
+            for name in _outdated(copy.names(), names):
+                copy.remove(name)
             self._failing = False
         except StreamtrainError as error:
             if not self._failing:
@@ -60,35 +83,23 @@ class Mirror:
             self._failing = True
 
 
-def _newest(run: RunFolder) -> int:
-    return max(Checkpoints(run).updates(), default=-1)
+def _identity(copy: FolderCopy | RemoteCopy) -> str | None:
+    try:
+        return json.loads(copy.read(_RECORD)).get("id")
+    except (OSError, ValueError, AttributeError) as error:
+        raise StreamtrainError(f"{copy.place}/{_RECORD} is damaged: {error!r}") from None
 
 
-def _synchronize(source: Path, target: Path) -> None:
-    """Copy everything but run.json. Checkpoints come last, since they refer to the other files."""
-    with writing(target):
-        remove_temporary_files(target)
-        files = [path for path in source.rglob("[!.]*") if path.is_file() and path != source / "run.json"]
-        for file in sorted(
-            files, key=lambda path: (path.parent.name == "checkpoints" and path.suffix == ".npz", path)
-        ):
-            _copy_changed(file, target / file.relative_to(source))
-        for file in [
-            *target.glob("checkpoints/*.npz"),
-            *target.glob("tensorboard/*"),
-            *target.glob(f"{REPLAY}/*"),
-        ]:
-            if not (source / file.relative_to(target)).exists():
-                file.unlink()
+def _is_checkpoint(name: str) -> bool:
+    return name.startswith("checkpoints/") and name.endswith(".npz")
 
 
-def _copy_changed(source: Path, target: Path) -> None:
-    with writing(target):
-        if not target.exists() or _stamp(source) != _stamp(target):
-            with atomic_file(target) as temporary:
-                shutil.copy2(source, temporary)
+def _in_order(names: Iterable[str]) -> list[str]:
+    """All but run.json. Checkpoints come last, since they refer to the other files."""
+    return sorted(set(names) - {_RECORD}, key=lambda name: (_is_checkpoint(name), name))
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+def _outdated(target: set[str], source: set[str]) -> list[str]:
+    return [
+        it for it in target - source if _is_checkpoint(it) or it.startswith(("tensorboard/", f"{REPLAY}/"))
+    ]

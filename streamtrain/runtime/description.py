@@ -22,7 +22,13 @@ _MEANING = ("names", "units", "low", "high", "motion", "limits", "text")  # keys
 
 def version_for(signature: Signature) -> int:
     """The lowest format version whose readers understand this policy."""
-    return 3 if any(port.text for port in signature.inputs) else 2 if signature.define else 1
+    return (
+        3
+        if signature.alignment or any(port.text for port in signature.inputs)
+        else 2
+        if signature.define
+        else 1
+    )
 
 
 def read_description(folder: Path) -> dict[str, Any]:
@@ -64,8 +70,9 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 def digest_of(description: Mapping[str, Any]) -> str:
     """A checksum of the entries that must agree with the model."""
+    keys = (*_DIGESTED, *["alignment"] * ("alignment" in description))
     return hashlib.blake2s(
-        json.dumps([description.get(key) for key in _DIGESTED], sort_keys=True).encode()
+        json.dumps([description.get(key) for key in keys], sort_keys=True).encode()
     ).hexdigest()
 
 

@@ -129,6 +129,8 @@ class Signature:
     remembers: bool = field(default=False, compare=False)  # its actions depend on earlier observations
     # The inputs that the policy makes from the caller's fields, each as a selection such as `pos,vel[0:3]`.
     define: Mapping[str, str] = field(default_factory=dict, compare=False)
+    # For a policy trained on ROS bags: how their topics became its inputs. See `RosInputs`.
+    alignment: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @cached_property
     def noise(self) -> tuple[NoisePort, ...]:
@@ -159,6 +161,7 @@ class Signature:
             "rate",
             "remembers",
             "define",
+            "alignment",
             "decoded",
             "names",
             "units",
@@ -185,7 +188,8 @@ class Signature:
             for name, kind in (("motion", Motion), ("limits", Limits)):
                 port[name] = kind(**port[name]) if port.get(name) else None
         ports = tuple(InputPort(**port) for port in inputs), tuple(OutputPort(**port) for port in outputs)
-        return cls(*ports, data.get("rate"), data.get("remembers", False), dict(data.get("define", {})))
+        mappings = (dict(data.get(name, {})) for name in ("define", "alignment"))
+        return cls(*ports, data.get("rate"), data.get("remembers", False), *mappings)
 
 
 def column_name(port: InputPort | OutputPort, column: int) -> str:

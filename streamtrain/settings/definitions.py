@@ -59,7 +59,7 @@ class Settings(Options):
 
     # fmt: off
     episodes_dir: tuple[str, ...] = option((), _DATA, "PATH", role=FREE, commands=READING,
-        help="the dataset's folder or file; to mix several, give each as PATH or LABEL=PATH")
+        help="the dataset's folder, file or URL; to mix several, give each as PATH or LABEL=PATH")
     mix: dict[str, float] = option({}, _DATA, "LABEL=X", above=0,
         help="sampling weight of each dataset in --episodes-dir (default: its size)")
     define: dict[str, str] = option({}, _DATA, "[LABEL:]NAME=FIELDS",
@@ -363,7 +363,7 @@ class Settings(Options):
     keep_checkpoints: int = option(3, _CHECKPOINTS, "N", least=1, role=FREE, commands=TRAINING,
         help="number of recent checkpoints to keep, besides the best ones and milestones")
     mirror: str | None = option(None, _CHECKPOINTS, "DIR", role=FREE, commands=TRAINING,
-        help="copy the run folder to DIR at each checkpoint")
+        help="copy the run folder at each checkpoint to DIR, or to an address such as s3://bucket/run")
     # fmt: on
 
     def __post_init__(self) -> None:

@@ -90,14 +90,16 @@ def _move_in(temporary: Path, path: Path, last: str) -> None:
 
 
 @contextmanager
-def locking(path: Path, wait: bool) -> Iterator[bool | None]:
+def locking(path: Path, wait: bool, create: bool = True) -> Iterator[bool | None]:
     """Lock a file or a folder against other processes, until the block or this process ends.
 
     Yields True if the lock was taken, False if another process has it and `wait` is false, and None if the
     file system has no locks, as on some clusters.
     """
     with writing(path):
-        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(
+            path, os.O_RDONLY if path.is_dir() or not create else os.O_RDWR | os.O_CREAT, 0o666
+        )
     try:
         is_held: bool | None = True
         try:

@@ -8,62 +8,26 @@ share the cache, and any may be killed. Whatever goes wrong with an entry only m
 import contextlib
 import os
 import pickle
-import re
 import shutil
 import struct
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from streamtrain.errors import StreamtrainError
 from streamtrain.storage.atomic import atomic_file, is_temporary
-from streamtrain.storage.files import cache_folder, digest
+from streamtrain.storage.cache_home import cache_folder, digest, own_parts, size_limit, stored_files
 from streamtrain.storage.versions import Stamps, note_stamps, shows_changes, stamp
-from streamtrain.units import parse_bytes
 
-LIMIT_VARIABLE = "STREAMTRAIN_CACHE_LIMIT"
 DATASETS = "first-pass"
 
-_DEFAULT_LIMIT = "20GiB"
 _SOURCE = "source"  # the file in each folder that names its dataset
-_DIGESTS = re.compile("[0-9a-f]{24}(-[0-9a-f]{24})?")
 _TRAILER = struct.Struct("<QI")
 _UNCOUNTED_SHARE = 0.01  # of the limit; a process counts the cache again after it has written this much
 _SPARE_BYTES, _SPARE_SHARE = 2 << 30, 0.1  # the lesser is left free on the disk, for checkpoints
 _ABANDONED_SECONDS = 3600
-
-
-def size_limit() -> int:
-    text = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT
-    try:
-        return parse_bytes(text)
-    except ValueError as error:
-        raise StreamtrainError(f"{LIMIT_VARIABLE} must be {error}, not {text!r}") from None
-
-
-class StoredFile(NamedTuple):
-    used: float  # the time at which it was last read or written
-    size: int
-    path: Path
-
-
-def own_parts(folder: Path) -> list[Path]:
-    """What streamtrain has put in a folder of the cache home. The user may keep other things there too."""
-    with contextlib.suppress(OSError):
-        return [folder / name for name in os.listdir(folder) if _DIGESTS.fullmatch(name)]
-    return []
-
-
-def stored_files(*parts: Path) -> Iterator[StoredFile]:
-    """Every file at or under the paths, which other processes may be changing."""
-    for part in parts:
-        inner = (Path(parent, name) for parent, _, names in os.walk(part) for name in names)
-        for path in inner if part.is_dir() and not part.is_symlink() else [part]:
-            with contextlib.suppress(OSError):
-                status = path.lstat()
-                yield StoredFile(status.st_mtime, status.st_size, path)
 
 
 def sources_of(folder: Path) -> list[str]:

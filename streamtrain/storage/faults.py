@@ -43,7 +43,8 @@ def _is_transient(error: BaseException) -> bool:
 
 def is_from_the_system(error: BaseException) -> bool:
     """Whether the same file might be read without this error at another time."""
-    return _is_transient(error) or _has_code(error, (errno.EMFILE,))
+    is_unreachable = any(isinstance(link, UnreachableError) for link in _chain(error))
+    return is_unreachable or _is_transient(error) or _has_code(error, (errno.EMFILE,))
 
 
 def retried(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -68,10 +69,15 @@ class OpenFilesError(StreamtrainError):
     """The process has as many open files as the system allows it."""
 
 
-def check_open_files(error: BaseException) -> None:
-    """Raise an error that names the limit on open files, if that limit is the cause of `error`."""
-    if isinstance(error, OpenFilesError):
-        raise error
+class UnreachableError(StreamtrainError):
+    """The server that holds the data does not answer, or refuses."""
+
+
+def check_system_fault(error: BaseException) -> None:
+    """Raise an error that names the cause of `error`, if that is a server or the limit on open files."""
+    for link in _chain(error):
+        if isinstance(link, OpenFilesError | UnreachableError):
+            raise link
     if _has_code(error, (errno.EMFILE,)):
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         raise OpenFilesError(
@@ -85,7 +91,7 @@ def naming_the_open_files_limit() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        check_open_files(error)
+        check_system_fault(error)
         raise
 
 

@@ -5,12 +5,9 @@ pickled, and the caches stay bounded however many loaders and episodes there are
 """
 
 import errno
-import hashlib
 import os
-import shutil
 import stat
 import struct
-import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -19,9 +16,10 @@ from typing import IO, Any, NamedTuple, cast
 import numpy as np
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.storage.atomic import atomic_file
+from streamtrain.storage import remote
+from streamtrain.storage.downloads import downloaded
 from streamtrain.storage.lru import Lru
-from streamtrain.storage.remote import Url, describe, filesystem, is_url
+from streamtrain.storage.remote import Url, is_url
 from streamtrain.storage.versions import note_file
 
 Location = str | os.PathLike[str]
@@ -33,7 +31,6 @@ _BLOCK_BYTES = 4 << 20
 # Parsed headers and offsets, weighed in bytes. Every key includes a File, so no entry can be stale.
 known = Lru(32 * 2**20)
 _descriptors = Lru(32)
-_downloading = threading.Lock()
 
 LFS_START = b"version https://git-lfs"
 ZIP_HEADER = struct.Struct("<26xHH")  # a member's header; ends with the lengths of its name and extra field
@@ -54,7 +51,7 @@ class File(NamedTuple):
         note_file(path)
         try:
             if is_url(path):
-                kind, size, version = describe(path)
+                kind, size, version = remote.describe(path)
                 if kind == "file":
                     return _RemoteFile(path, size, version, path)
             elif stat.S_ISREG((status := os.stat(path)).st_mode):  # opening a pipe would block forever
@@ -84,7 +81,7 @@ class File(NamedTuple):
 
     def open(self) -> IO[bytes]:
         """A seekable binary stream, for libraries that read file objects. Raises OSError."""
-        return open(self.path, "rb")
+        return open(self.local_path(), "rb")
 
     def local_path(self) -> str:
         """A path on this machine, for libraries that open files themselves. A remote file is downloaded."""
@@ -92,22 +89,8 @@ class File(NamedTuple):
 
 
 class _RemoteFile(File):
-    def read_into(self, out: np.ndarray, offset: int) -> None:
-        data = _read_remote(self.path, offset, offset + out.nbytes)
-        if len(data) < out.nbytes:
-            raise _truncated(self, offset + out.nbytes)
-        out.reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
-
-    def open(self) -> IO[bytes]:
-        return filesystem(self.path).open(self.path, "rb")
-
     def local_path(self) -> str:
-        copy = cache_folder("downloads") / digest(self[:4]) / os.path.basename(self.path)
-        with _downloading:  # threads of one process would write the same temporary file
-            if not copy.exists():
-                with self.open() as source, atomic_file(copy) as temporary, temporary.open("wb") as target:
-                    shutil.copyfileobj(source, target)
-        return str(copy)
+        return downloaded(self.path, self.size, str(self.version))
 
 
 class _Descriptor:
@@ -115,22 +98,22 @@ class _Descriptor:
 
     def __init__(self, file: File) -> None:
         try:
-            self.number = os.open(file.path, os.O_RDONLY)
+            self.number = os.open(file.local_path(), os.O_RDONLY)
         except OSError as error:
             raise _inaccessible(file.path, error) from None
         weakref.finalize(self, os.close, self.number)
         status = os.fstat(self.number)
-        if (status.st_size, status.st_mtime_ns) != (file.size, file.version):
+        if not is_url(file.path) and (status.st_size, status.st_mtime_ns) != (file.size, file.version):
             raise StreamtrainError(f"{file.path} changed while it was being read")
 
 
 def read_bytes(location: Location, count: int = -1) -> bytes:
     """Read a whole file, or its first `count` bytes."""
     note_file(path := os.fspath(location))
-    if is_url(path):
-        return _read_remote(path, 0, None if count < 0 else count)
     try:
-        with open(path, "rb", buffering=0) as stream:
+        if is_url(path) and (file := File.at(path)).size > _BLOCK_BYTES > count >= 0:
+            return remote.read_range(path, 0, count)  # a look at its header is not worth a download
+        with open(file.local_path() if is_url(path) else path, "rb", buffering=0) as stream:
             return stream.read(count)
     except OSError as error:
         raise _inaccessible(path, error) from None
@@ -146,8 +129,7 @@ def list_with_links(location: Location) -> Iterator[tuple[str, bool, bool]]:
     path = os.fspath(location)
     try:
         if is_url(path):
-            for info in filesystem(path).ls(path, detail=True):
-                yield os.path.basename(info["name"].rstrip("/")), info["type"] == "directory", False
+            yield from ((name, it.kind == "directory", False) for name, it in remote.entries(path).items())
         else:
             with os.scandir(path) as entries:
                 for entry in entries:
@@ -160,12 +142,18 @@ def list_with_links(location: Location) -> Iterator[tuple[str, bool, bool]]:
 def exists(location: Location, follow_links: bool = True) -> bool:
     """Whether there is a file or folder. Without `follow_links`, a broken link counts too."""
     if is_url(location):
-        return filesystem(str(location)).exists(str(location))
+        return _remote_kind(location) is not None
     return os.path.exists(location) if follow_links else os.path.lexists(location)
 
 
 def is_folder(location: Location) -> bool:
-    return filesystem(str(location)).isdir(str(location)) if is_url(location) else os.path.isdir(location)
+    return _remote_kind(location) == "directory" if is_url(location) else os.path.isdir(location)
+
+
+def check_reachable(location: Location) -> None:
+    """For a URL: report at once a server that does not answer, and forget what it said earlier."""
+    if is_url(location):
+        remote.connect(os.fspath(location))
 
 
 def as_path(location: Location, resolve_links: bool = False) -> Path:
@@ -173,17 +161,6 @@ def as_path(location: Location, resolve_links: bool = False) -> Path:
     if is_url(location):
         return cast(Path, Url(location))
     return Path(os.path.realpath(location) if resolve_links else os.path.expanduser(location)).absolute()
-
-
-def cache_folder(name: str) -> Path:
-    """A folder within streamtrain's cache on this machine. It may not exist yet."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "streamtrain")
-    return Path(os.environ.get("STREAMTRAIN_CACHE_HOME") or default, name)
-
-
-def digest(value: object) -> str:
-    """A short hash of `repr(value)`, to name a file in the cache."""
-    return hashlib.blake2b(repr(value).encode(errors="surrogateescape"), digest_size=12).hexdigest()
 
 
 def unreadable(path: str, kind: str, cause: object, magic: bytes = b"") -> StreamtrainError:
@@ -198,11 +175,11 @@ def unreadable(path: str, kind: str, cause: object, magic: bytes = b"") -> Strea
     return StreamtrainError(f"{path} is truncated or damaged, and cannot be read as {kind} ({cause})")
 
 
-def _read_remote(url: str, start: int, stop: int | None) -> bytes:
+def _remote_kind(location: Location) -> str | None:
     try:
-        return filesystem(url).cat_file(url, start=start, end=stop)
-    except OSError as error:
-        raise _inaccessible(url, error) from None
+        return remote.describe(os.fspath(location)).kind
+    except FileNotFoundError:
+        return None
 
 
 def _truncated(file: File, end: int) -> StreamtrainError:

@@ -10,7 +10,8 @@ import sys
 import weakref
 import zlib
 
-from streamtrain.storage.files import File, as_path, cache_folder, digest
+from streamtrain.storage.cache_home import cache_folder, digest
+from streamtrain.storage.files import File, as_path
 from streamtrain.storage.lru import Lru
 from streamtrain.storage.versions import stamp
 

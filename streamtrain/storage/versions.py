@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from streamtrain.storage.remote import describe, filesystem, is_url
+from streamtrain.storage.remote import describe, entries, is_url
 
 Stamp = tuple[int | str, ...] | None
 Stamps = dict[str, Stamp]
@@ -36,9 +36,9 @@ def shows_changes(found: Stamp) -> bool:
 
 def _file_names(folder: str) -> list[str]:
     if is_url(folder):
-        return [it["name"] for it in filesystem(folder).ls(folder, detail=True) if it["type"] != "directory"]
-    with os.scandir(folder) as entries:
-        return [it.name for it in entries if not it.is_dir(follow_symlinks=False)]
+        return [name for name, it in entries(folder).items() if it.kind != "directory"]
+    with os.scandir(folder) as found:
+        return [it.name for it in found if not it.is_dir(follow_symlinks=False)]
 
 
 def note_file(path: str | os.PathLike[str]) -> None:

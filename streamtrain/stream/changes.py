@@ -6,8 +6,9 @@ import numpy as np
 
 from streamtrain.data.fields import image_layout
 from streamtrain.data.reader import Reader
-from streamtrain.data.summary import summarize
+from streamtrain.data.summary import Summary, summarize
 from streamtrain.errors import EpisodeError, warn
+from streamtrain.storage import remote
 from streamtrain.storage.versions import stamp
 from streamtrain.stream.error_policy import ErrorPolicy
 from streamtrain.stream.pool import Pool
@@ -45,7 +46,7 @@ class ChangeDetector:
 
     def _compare(self, changed: dict[str, str], error_policy: ErrorPolicy) -> None:
         digests = dict(zip(self._scan.keys, self._scan.digests, strict=True))
-        for key, summary in map_episodes(self._pool, self._reader, list(changed), summarize):
+        for key, summary in map_episodes(self._pool, self._reader, list(changed), _summarize_afresh):
             if isinstance(summary, EpisodeError):
                 error_policy.report(summary)
             elif summary.digest != digests[key]:
@@ -60,3 +61,8 @@ class ChangeDetector:
                     f"{changed[key]} was touched or modified during the run. The run continues, since its "
                     "values are the same as before, but only three frames of each episode were compared."
                 )
+
+
+def _summarize_afresh(reader: Reader, key: str) -> Summary:
+    remote.forget()  # this process may not have seen the change yet
+    return summarize(reader, key)

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import psutil
 
 from streamtrain.errors import EpisodeError, StreamtrainError, warn
-from streamtrain.storage.faults import allow_open_files, check_open_files
+from streamtrain.storage.faults import allow_open_files, check_system_fault
 from streamtrain.stream import pickling
 from streamtrain.stream.platform import usable_cores
 from streamtrain.stream.process import LoaderProcess
@@ -220,7 +220,7 @@ class _Supervisor(threading.Thread):
                 return process.connection.recv()
             except (EOFError, OSError) as error:
                 self._handle_crash(process, crashes)
-                check_open_files(error)
+                check_system_fault(error)
         raise StreamtrainError("the stream is closed")
 
     def _register(self, process: LoaderProcess, function: WorkerFunction) -> None:

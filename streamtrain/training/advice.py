@@ -41,7 +41,7 @@ class Advice:
         given = {"run_dir": str(next(it for it in places if not it.exists())), "learning_rate": rate}
         if self.has_objects:
             return f"Its weights had begun to diverge, so run your program again with\n  {_keywords(given)}"
-        mirror = {"mirror": f"{self.settings.mirror}-2"} if self.settings.mirror else {}
+        mirror = {"mirror": f"{self.settings.mirror.rstrip('/')}-2"} if self.settings.mirror else {}
         line = self._command_line({"config": str(self.folder / "config.yaml")} | given | mirror)
         return f"Its weights had begun to diverge, so start again with:\n{line}"
 

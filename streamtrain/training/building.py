@@ -37,6 +37,7 @@ from streamtrain.models.twin import parity
 from streamtrain.models.twin.model import Player, Twin, derive_twin, player_of, reject_training
 from streamtrain.planning.motion import with_demonstrated
 from streamtrain.planning.plan import Plan
+from streamtrain.planning.ros import live_alignment
 from streamtrain.runs.checkpoints import Checkpoint, Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime.signature import Arrays, InputPort, Signature
@@ -203,6 +204,7 @@ def _with_meaning(signature: Signature, plan: Plan) -> Signature:
             replace(it, names=labels[it.name].names, units=labels[it.name].units) for it in signature.outputs
         ),
         metadata.rate,
+        alignment=live_alignment(reader.loader, [port.name for port in signature.inputs]),
     )
     return with_demonstrated(named, plan.task, plan.task.sample)
 

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from streamtrain.errors import StreamtrainError
-from streamtrain.storage.cache import DATASETS, own_parts, sources_of, stored_files
-from streamtrain.storage.files import as_path, cache_folder
+from streamtrain.storage.cache import DATASETS, sources_of
+from streamtrain.storage.cache_home import cache_folder, own_parts, stored_files
+from streamtrain.storage.downloads import DOWNLOADS
+from streamtrain.storage.files import as_path
 
-_SHARED = {"index": "(indexes of HDF5 files)", "downloads": "(downloaded files)"}
+_SHARED = {"index": "(indexes of HDF5 files)", DOWNLOADS: "(downloaded files)"}
 
 
 class Part(NamedTuple):

@@ -27,6 +27,8 @@ _EXTRAS = {  # each with the package whose presence shows it
     "arrow": "pyarrow",
     "video": "av",
     "zarr": "zarr",
+    "ros": "rosbags",
+    "remote": "s3fs",
     "pretrained": "keras-hub",
     "litert": "ai-edge-litert",
     "serve": "websockets",

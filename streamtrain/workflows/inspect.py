@@ -22,6 +22,7 @@ from streamtrain.planning.findings import with_handled
 from streamtrain.planning.fit_settings import recipe_of
 from streamtrain.planning.language import choose_encoders
 from streamtrain.planning.recipe.rules import draft_recipe, instruction_to_add
+from streamtrain.planning.ros import topics_and_command
 from streamtrain.planning.sources import format_of
 from streamtrain.planning.splits import Episodes, choose_episodes
 from streamtrain.planning.texts import Texts
@@ -68,7 +69,8 @@ def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> d
         coded = Fields.of_run(chosen, dataset.spec, None)
         overview.problems = with_handled(overview.problems, overview.checker.layout, coded, chosen.trim_idle)
     splits = {name: len(part) for name, part in dataset.splits.items()}
-    return {"format": format_of(dataset), **overview.to_json(dataset.rate, splits), "fit": fit}
+    found = {"format": format_of(dataset), **overview.to_json(dataset.rate, splits), "fit": fit}
+    return found | topics_and_command(dataset, settings, fields)
 
 
 def _as_fit_would(

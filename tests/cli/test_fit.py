@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import streamtrain as st
+from streamtrain.cli.main import parser_of
 from streamtrain.storage.tables import read_csv
 from tests.episodes import play, random_episodes, run_command, run_without_tensorflow, write_npz
 
@@ -148,3 +149,10 @@ def test_samples_train_with_no_other_flag(python, samples, tmp_path, name):
     assert np.isfinite(
         play(policy, st.open_dataset(samples / name)[0], policy.signature.outputs[0].name)
     ).all()
+
+
+def test_the_help_opens_with_the_ten_flags_that_most_runs_need():
+    _, _, first, *rest = parser_of("fit").format_help().split("\n\n")
+    flags = [line.split()[0].rstrip(",") for line in first.splitlines() if line.startswith("  --")]
+    assert len(flags) == 10 and flags[0] == "--episodes-dir"
+    assert "\n  --episodes-dir" not in "".join(rest)

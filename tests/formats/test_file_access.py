@@ -14,7 +14,8 @@ import pytest
 import streamtrain as st
 from streamtrain.formats.detection import FORMATS
 from tests.episodes import collect, defaults_of
-from tests.formats import rlds_writers, writers
+from tests.formats import log_writers, rlds_writers, writers
+from tests.formats.bag_writers import arm_messages, write_bag
 from tests.formats.lerobot_writers import write_lerobot
 from tests.formats.manifest import every_sample
 from tests.formats.minari_writers import box, numbered, write_minari
@@ -28,6 +29,11 @@ WRITERS = {
     "aloha": lambda folder: writers.write_aloha(folder / "episode_0.hdf5", jpeg_order="bgr"),
     "calvin": lambda folder: writers.write_calvin(folder / "training", [(3, 5)]),
     "csv": lambda folder: (folder / "run 1.csv").write_text("höhe,action\n1,2\n3,4\n", "utf-16"),
+    "donkeycar": log_writers.write_tub,
+    "json": lambda folder: (folder / "0.jsonl").write_text(log_writers.lines([{"action": 1}, {"action": 2}])),
+    "maniskill": lambda folder: log_writers.write_maniskill(folder / "trajectory.h5"),
+    "rosbag 1": lambda folder: write_bag(folder / "demo", arm_messages(), "bag"),
+    "rosbag 2": lambda folder: write_bag(folder / "demo", arm_messages(), "db3"),
     "embeddings": writers.write_embeddings,
     "episodes npz": lambda folder: writers.write_npz(folder / "day 1" / "0.npz", EPISODE),
     "episodes gzip": lambda folder: writers.write_hdf5(folder / "0.h5", EPISODE, compression="gzip"),

@@ -9,7 +9,8 @@ import time
 import pytest
 
 import streamtrain as st
-from streamtrain.storage.cache import DatasetCache, size_limit, sources_of, stored_files
+from streamtrain.storage.cache import DatasetCache, sources_of
+from streamtrain.storage.cache_home import size_limit, stored_files
 from streamtrain.storage.versions import LISTING, stamp
 from tests.processes import with_small_disk
 

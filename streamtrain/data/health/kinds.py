@@ -10,6 +10,7 @@ SEVERITIES = ("unusable", "warning", "remark")
 EXCLUDE = "--exclude KEY..."  # in a remedy; the keys are filled in where they are few
 
 VIDEO_MISMATCH = "video mismatch"
+STALE, LATE_TOPIC = "stale", "late topic"
 
 _SKIP = "or leave the episodes out with `fit --on-error skip`."
 _LEAVE_OUT = f"leave the episodes out with {EXCLUDE}"
@@ -54,6 +55,10 @@ KINDS = {
     "stalled": Kind(
         "The commands are paired with a stale state.", f"Check the sensor's connection, and {_LEAVE_OUT}"
     ),
+    STALE: Kind(
+        "The steps repeat the topic's last message, which may no longer be true.",
+        f"Unless it is published only on a change, choose other topics, or {_LEAVE_OUT}",
+    ),
     "outlier": Kind(
         "It distorts the scaling, unless that is robust, and as a label it teaches a jerk.",
         f"Repair the value, scale with --normalize '*=robust', or {_LEAVE_OUT}",
@@ -83,6 +88,11 @@ KINDS = {
     "column order": Kind(
         "Columns are joined by their names.",
         f"Give the robot's values in the first source's order. Match other names with --define, {_SKIP}",
+    ),
+    LATE_TOPIC: Kind(
+        "A step needs a value of every topic.",
+        "If they matter, start that publisher earlier, or choose other topics with --format-options.",
+        is_remark=True,
     ),
     "constant": Kind(
         "They tell the policy nothing.", "If they should change, check the sensor.", is_remark=True

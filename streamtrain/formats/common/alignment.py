@@ -11,8 +11,12 @@ import numpy as np
 from streamtrain.data.columns import Column, Rows
 from streamtrain.data.defaults import action_fields, role
 from streamtrain.data.fields import FieldSpec
-from streamtrain.formats.common.columns import Deferred, Repeated, as_text
+from streamtrain.formats.common.columns import Deferred, Repeated, TimeLast, as_text
 from streamtrain.formats.filetypes.images import as_frames
+
+TIME_LAST_ADVICE = (
+    "The arrays seem to have time on their last axis. If so, give --format-options time_axis=-1."
+)
 
 _PER_EPISODE_NAME = re.compile(
     r"intrinsic|extrinsic|calib|distortion|camera_matrix"
@@ -84,6 +88,28 @@ def apply_plan(
         elif rule is not Rule.LEFT_OUT:
             fields[name] = Deferred(finished, name)
     return fields
+
+
+def with_time_first(stored: Mapping[str, Column]) -> dict[str, Column]:
+    """Move the time axis of `(..., T)` arrays to the front. Images that have it there already are kept."""
+    arrays = {name: it for name, it in stored.items() if not isinstance(it, Deferred) and it.shape}
+    lengths = Counter(it.shape[-1] for it in arrays.values() if len(it.shape) <= 2)
+    actions = [arrays[name].shape[-1] for name in actions_among(arrays)]
+    rows = actions[0] if actions else max(lengths, key=lambda it: (lengths[it], it), default=0)
+
+    def has_time_last(shape: tuple[int, ...]) -> bool:
+        first, last = (side in (rows, rows + 1) for side in (shape[0], shape[-1]))
+        return len(shape) > 1 and last and not (first and len(shape) > 2)
+
+    moved = {name: TimeLast(it) for name, it in arrays.items() if has_time_last(it.shape)}
+    return {**stored, **moved}
+
+
+def seems_time_last(stored: Mapping[str, Column]) -> bool:
+    """Whether the action, or else every table of numbers, is much wider than it is long."""
+    arrays = {name: it for name, it in stored.items() if not isinstance(it, Deferred)}
+    shapes = [arrays[name].shape for name in actions_among(arrays) or arrays if len(arrays[name].shape) == 2]
+    return bool(shapes) and all(width >= max(2 * rows, _LONGEST_VECTOR) for rows, width in shapes)
 
 
 def actions_among(stored: Mapping[str, Column]) -> tuple[str, ...]:

@@ -61,6 +61,17 @@ class Repeated(Column):
         out[...] = read_whole(self.source).reshape(self.shape[1:])
 
 
+class TimeLast(Column):
+    """An array that is stored as `(..., T)`. Each step is spread over all of it, so it is read whole."""
+
+    def __init__(self, source: Column) -> None:
+        self.source = source
+        self.shape, self.dtype = (source.shape[-1], *source.shape[:-1]), source.dtype
+
+    def read_into(self, out: np.ndarray, start: int) -> None:
+        out[...] = np.moveaxis(read_whole(self.source)[..., start : start + len(out)], -1, 0)
+
+
 def constant(value: Any, length: int) -> Column:
     """A column that repeats a number or a string on `length` rows."""
     return ArrayColumn(np.broadcast_to(value, (length,)))

@@ -10,7 +10,15 @@ from itertools import islice
 from pathlib import Path
 
 from streamtrain.errors import StreamtrainError, listing
-from streamtrain.storage.files import Location, as_path, exists, is_folder, list_folder, list_with_links
+from streamtrain.storage.files import (
+    Location,
+    as_path,
+    check_reachable,
+    exists,
+    is_folder,
+    list_folder,
+    list_with_links,
+)
 from streamtrain.storage.links import Links, is_loop, leads_to_link
 
 CSV_SUFFIXES = (".csv", ".tsv")
@@ -32,6 +40,7 @@ def existing(path: Location) -> Path:
     """Make `path` absolute. If it does not exist, raise an error that suggests similar names."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise StreamtrainError(f"expected the path of a folder or a file, not {path!r}")
+    check_reachable(path)
     whole = as_path(path)
     if ".." in whole.parts:
         whole = as_path(whole, resolve_links=True)
@@ -43,7 +52,9 @@ def existing(path: Location) -> Path:
     if exists(whole, follow_links=False):
         target = as_path(whole, resolve_links=True)
         raise StreamtrainError(f"{whole} is a link to {target}, which does not exist")
-    absent = next(part for part in (whole, *whole.parents) if exists(part.parent))
+    absent = next((part for part in (whole, *whole.parents) if exists(part.parent)), None)
+    if absent is None or str(absent.parent).endswith("://"):  # buckets are not listed
+        raise StreamtrainError(f"{whole} does not exist")
     try:
         siblings = in_order(name for name, _ in list_folder(absent.parent) if not _STRAY.search(name))
     except StreamtrainError as error:
@@ -155,6 +166,13 @@ class Survey:
 
     def ending(self, *suffixes: str) -> list[Path]:
         return [file for file in self.files if suffix(file.name) in suffixes]
+
+    def has_numbered(self, files: Iterable[Path]) -> bool:
+        """Whether any of the files is numbered, itself or by its folder, as episodes are."""
+        return any(_NUMBER.search(os.path.splitext(os.path.relpath(it, self.path))[0]) for it in files)
+
+    def arrays_and_tables(self) -> list[Path]:
+        return self.ending(*HDF5_SUFFIXES, ".npz", ".pkl", ".pickle", *CSV_SUFFIXES)
 
 
 def _sampled(names: list[str], kinds: Iterable[str]) -> list[str]:

@@ -7,12 +7,15 @@ Those have no index, so they are kept whole: in memory while there is room, and 
 
 import math
 import os
+import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -86,6 +89,24 @@ def spill(key: Hashable, parts: Iterable[memoryview]) -> Spill | None:
         spills.put(("failed", key), True, _LEAST_WEIGHT)
         return None
     return spills.put(key, made, min(max(made.size, _LEAST_WEIGHT), _BLOCKS_BYTES))
+
+
+def scratch_file() -> IO[bytes]:
+    """A temporary file that stays in memory while it is small."""
+    return tempfile.SpooledTemporaryFile(MEMORY_BYTES, prefix="streamtrain-")
+
+
+@contextmanager
+def temporary_name(file: File, name: str, unpack: Callable[[str], IO[bytes]] | None) -> Iterator[Path]:
+    """A file, or what `unpack` reads from it, under a plain name. Once opened, it outlasts the block."""
+    with tempfile.TemporaryDirectory(prefix="streamtrain-") as folder:
+        path = Path(folder, name)
+        if unpack:
+            with unpack(file.local_path()) as source, path.open("wb") as target:
+                shutil.copyfileobj(source, target)
+        else:
+            path.symlink_to(file.local_path())
+        yield path
 
 
 class Store:

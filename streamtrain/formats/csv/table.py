@@ -69,7 +69,7 @@ def read_table(file: File, dialect: Dialect) -> dict[str, np.ndarray | str]:
     table: dict[str, np.ndarray | str] = {}
     for index, name in names.items():
         try:
-            table[name] = _column(name, columns[index], marks)
+            table[name] = parsed_column(name, columns[index], marks)
         except CellError as error:
             row = rows[error.row]
             table[name] = (
@@ -350,7 +350,7 @@ def _marks(columns: list[tuple[str, ...]], separator: str, decimal: str | None) 
     return Marks.of(set(chain.from_iterable(columns)), default)
 
 
-def _column(name: str, cells: Sequence[str], marks: Marks) -> np.ndarray:
+def parsed_column(name: str, cells: Sequence[str], marks: Marks) -> np.ndarray:
     if _FREE_TEXT.fullmatch(name):  # "3" in one episode must not make it numbers there
         return np.array(cells, str)
     certain = marks.decimal or {marks.default}

@@ -15,14 +15,17 @@ from streamtrain.data.health.failures import Mark
 from streamtrain.data.loader import Episode
 from streamtrain.data.metadata import Metadata
 from streamtrain.errors import StreamtrainError, listing, warn
-from streamtrain.formats.base import FileLoader, choice, on_or_off, switch
+from streamtrain.formats.base import FileLoader, choice, is_time_last, on_or_off, switch
 from streamtrain.formats.common.alignment import (
+    TIME_LAST_ADVICE,
     Plan,
     Rule,
     actions_among,
     apply_plan,
     holds_bytes,
     plan_rows,
+    seems_time_last,
+    with_time_first,
 )
 from streamtrain.formats.common.default_fields import guessed
 from streamtrain.formats.common.folders import (
@@ -61,6 +64,7 @@ class EpisodeFilesLoader(FileLoader):
             as in DrQ and Dreamer. `auto` decides from the first files.
         mirrored: whether ALOHA's mirrored copies count as episodes. They do not by default, since an
             episode could then be used for validation while its copy is trained on.
+        time_axis: `-1` for arrays stored as `(D, T)`.
     """
 
     format_name = "episodes"
@@ -73,11 +77,13 @@ class EpisodeFilesLoader(FileLoader):
         jpeg_order: str = "auto",
         shift_actions: bool | str = "auto",
         mirrored: bool | str = False,
+        time_axis: int | str | None = None,
         **options: Any,
     ) -> None:
         super().__init__(path, **options)
         self._jpeg_order = choice("jpeg_order", jpeg_order, ("auto", "bgr", "rgb"))
         shift = switch("shift_actions", shift_actions)
+        self._is_time_last = is_time_last(time_axis)
         root, names = find_files(self.path, ARRAY_SUFFIXES)
         if not names:
             raise StreamtrainError(f"there are no .hdf5 or .npz files in {self.path} or below it")
@@ -88,6 +94,8 @@ class EpisodeFilesLoader(FileLoader):
         probed = list(islice(self._readable(self._files), _PROBED_FILES))
         if not probed:
             _stored(File.at(self._root + self._files[0]))  # raises what is wrong with it
+        if time_axis is None and all(seems_time_last(stored) for _, stored in probed):
+            self._advice = TIME_LAST_ADVICE
         self._shift_actions = all(_has_dummy_action(*file) for file in probed) if shift is None else shift
         self._find_instructions(self._files)
 
@@ -113,9 +121,9 @@ class EpisodeFilesLoader(FileLoader):
 
     def load(self, key: str) -> Episode:
         file = File.at(self._root + key)
-        entry = file, "plan", self._shift_actions
+        entry = file, "plan", self._shift_actions, self._is_time_last
         if (planned := known.get(entry)) is None:
-            stored = _stored(file)
+            stored = self._time_first(_stored(file))
             planned = stored, plan_rows(stored, self._shift_actions)
             known.put(entry, planned, COLUMN_BYTES * (len(stored) + 3))
         stored, plan = planned
@@ -149,6 +157,8 @@ class EpisodeFilesLoader(FileLoader):
         return aloha.is_aloha(stored) if self._jpeg_order == "auto" else self._jpeg_order == "bgr"
 
     def _notes(self, stored: Stored, plan: Plan, spec: Spec) -> Iterator[str]:
+        if self._advice:
+            yield self._advice
         if self._shift_actions:
             yield (
                 "Row 0 holds a dummy action, as in DrQ and Dreamer: observation t is paired with action t+1, "
@@ -171,7 +181,10 @@ class EpisodeFilesLoader(FileLoader):
             )
 
     def _readable(self, names: Iterable[str]) -> Iterator[tuple[str, Stored]]:
-        return _readable(self._root + name for name in names)
+        return ((path, self._time_first(it)) for path, it in _readable(self._root + name for name in names))
+
+    def _time_first(self, stored: Stored) -> Stored:
+        return with_time_first(stored) if self._is_time_last else stored
 
     def _without_mirrored(self, names: list[str]) -> list[str]:
         plain = [name for name in names if not aloha.is_mirrored(os.path.basename(name))]

@@ -103,7 +103,7 @@ class EncodedRows(Column):
                     raise self._damaged(row, error) from None
 
     def _decode(self, data: bytes, frame: np.ndarray, row: int) -> None:
-        _check_same_size(_header(data)[0], frame, f"{self.label}, frame {row}")
+        _check_same_size(_header(data)[0], frame, self._label_of(row))
         if data.startswith(JPEG_START):
             simplejpeg.decode_jpeg(data, self.colours if frame.ndim == 3 else "GRAY", buffer=frame)
         elif frame.ndim == 3:
@@ -112,7 +112,10 @@ class EncodedRows(Column):
             frame[...] = decode_grey(data)
 
     def _damaged(self, row: int, error: Exception) -> StreamtrainError:
-        return StreamtrainError(f"{self.label}, frame {row} cannot be decoded ({error})")
+        return StreamtrainError(f"{self._label_of(row)} cannot be decoded ({error})")
+
+    def _label_of(self, row: int) -> str:
+        return f"{self.label}, frame {row}"
 
 
 def as_frames(column: Column, label: str, swap_jpeg: bool) -> Column | None:

@@ -14,8 +14,10 @@ from streamtrain.data.defaults import role
 from streamtrain.data.limits import MAX_ARRAYS, check_array_count, check_episode_count, check_size
 from streamtrain.formats.common.alignment import follows_action
 from streamtrain.formats.common.columns import broken
+from streamtrain.formats.common.folders import suffix
 from streamtrain.formats.common.spill import Store, unpacked
 from streamtrain.formats.filetypes.pickles import read_pickle
+from streamtrain.formats.filetypes.torch_files import TORCH_SUFFIXES, read_torch_file
 from streamtrain.storage.files import File
 
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".pck", ".p")
@@ -47,7 +49,7 @@ def stacked(values: Any, label: str) -> np.ndarray:
 
 
 def _unpickled(file: File, store: Store) -> Contents:
-    top = _plain(read_pickle(file))
+    top = _plain((read_torch_file if suffix(file.path) in TORCH_SUFFIXES else read_pickle)(file))
     episodes = _episodes(top)
     listed = episodes is not None
     if episodes is None:

@@ -45,24 +45,27 @@ _HARMLESS = _harmless_run()
 def check_claims(file: File, at: int = 0) -> None:
     """Raise ValueError if a declared size exceeds the file. Other damage is left to the unpickler."""
     check_size(f"{file.path}, which can only be read whole,", file.size)
-    local = File.at(file.local_path())
-    with local.open() as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        while run := _HARMLESS.match(data, at):
-            start, at = at, run.end()
-            code = data[at : at + 1]
-            if code in _COUNTED:
-                first = at + 1 + _COUNTED[code]
-                count = int.from_bytes(data[at + 1 : first], "little")
-                if first + count > len(data):
-                    raise ValueError(f"it claims {count:,} more bytes at byte {at:,} of {len(data):,}")
-                at = first if code == pickle.FRAME else first + count
-            elif code in (pickle.LONG_BINPUT, pickle.PUT):
-                at = _past_index(data, at)
-            elif at == start:
-                return
+    with file.open() as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        check_claims_in(data, at)
 
 
-def _past_index(data: mmap.mmap, at: int) -> int:
+def check_claims_in(data: mmap.mmap | bytes, at: int = 0) -> None:
+    while run := _HARMLESS.match(data, at):
+        start, at = at, run.end()
+        code = data[at : at + 1]
+        if code in _COUNTED:
+            first = at + 1 + _COUNTED[code]
+            count = int.from_bytes(data[at + 1 : first], "little")
+            if first + count > len(data):
+                raise ValueError(f"it claims {count:,} more bytes at byte {at:,} of {len(data):,}")
+            at = first if code == pickle.FRAME else first + count
+        elif code in (pickle.LONG_BINPUT, pickle.PUT):
+            at = _past_index(data, at)
+        elif at == start:
+            return
+
+
+def _past_index(data: mmap.mmap | bytes, at: int) -> int:
     """Check a memo index, and return its end. The unpickler's memo grows to the largest index."""
     if data[at : at + 1] == pickle.PUT:
         stop = data.find(b"\n", at, at + 32) + 1

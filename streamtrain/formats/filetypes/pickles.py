@@ -36,15 +36,19 @@ def read_pickle(file: File, classes: Collection[str] = (), start: int = 0) -> An
         check_claims(file, start)
         with file.open() as stream:
             stream.seek(start)
-            builder = _Builder()
-            value = builder.built(_Unpickler(stream, file.path, classes).load())
-        if builder.is_shared:
-            check_expansion(file.path, value, file.size)
-        return value
+            return built_value(SafeUnpickler(stream, file.path, classes), file)
     except StreamtrainError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise unreadable(file.path, "a pickle", f"{type(error).__name__}: {error}") from None
+
+
+def built_value(unpickler: "SafeUnpickler", file: File) -> Any:
+    builder = _Builder()
+    value = builder.built(unpickler.load())
+    if builder.is_shared:
+        check_expansion(file.path, value, file.size)
+    return value
 
 
 class _Call:
@@ -65,7 +69,7 @@ class _Call:
         self.state = state
 
 
-def _stand_in(build: Callable[..., Any]) -> type[_Call]:
+def stand_in(build: Callable[..., Any]) -> type[_Call]:
     return type("StandIn", (_Call,), {"__slots__": (), "build": staticmethod(build)})
 
 
@@ -116,8 +120,8 @@ def _never(*_: Any) -> None:
 
 # The built-in types here are immutable, and their constructors only collect what they are given.
 _ALLOWED: dict[str, type] = {
-    "_codecs.encode": _stand_in(_latin1),
-    "builtins.bytes": _stand_in(_latin1),
+    "_codecs.encode": stand_in(_latin1),
+    "builtins.bytes": stand_in(_latin1),
     "builtins.dict": dict,
     "builtins.frozenset": frozenset,
     "builtins.list": list,
@@ -125,15 +129,15 @@ _ALLOWED: dict[str, type] = {
     "collections.OrderedDict": OrderedDict,
     "collections.defaultdict": defaultdict,
     "collections.deque": deque,
-    "numpy.core.multiarray._reconstruct": _stand_in(_array),
-    "numpy.core.multiarray.scalar": _stand_in(_scalar),
-    "numpy.core.numeric._frombuffer": _stand_in(_from_buffer),
-    "numpy.dtype": _stand_in(_dtype),
-    "numpy.ndarray": _stand_in(_never),
+    "numpy.core.multiarray._reconstruct": stand_in(_array),
+    "numpy.core.multiarray.scalar": stand_in(_scalar),
+    "numpy.core.numeric._frombuffer": stand_in(_from_buffer),
+    "numpy.dtype": stand_in(_dtype),
+    "numpy.ndarray": stand_in(_never),
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class SafeUnpickler(pickle.Unpickler):
     def __init__(self, stream: IO[bytes], path: str, classes: Collection[str]) -> None:
         super().__init__(stream, encoding="latin1")
         self.path = path

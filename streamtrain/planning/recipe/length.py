@@ -88,16 +88,12 @@ def choose_length(draft: Draft, is_ambiguous: bool) -> None:
 
 def _updates_wanted(draft: Draft, steps: float, is_ambiguous: bool) -> float:
     """The length for batches of this many steps, if time were no limit."""
-    if draft["grids"] and not draft.cameras:
-        return max(_GRID_PASSES * draft.steps / steps, _updates_by_root(draft, steps))
     if draft.cameras:
         passes = _CAMERA_PASSES if draft.continuous else _CAMERA_PASSES_FOR_CLASSES
         return max(passes * draft.steps / steps, _LEAST_UPDATES)
-    return _updates_by_root(draft, steps) * (_AMBIGUOUS_FACTOR if is_ambiguous else 1)
-
-
-def _updates_by_root(draft: Draft, steps: float) -> float:
-    return _UPDATES_PER_ROOT_STEP * math.sqrt(draft.steps) * min(1, _RECURRENT_STEPS_PER_BATCH / steps)
+    updates = _UPDATES_PER_ROOT_STEP * math.sqrt(draft.steps) * min(1, _RECURRENT_STEPS_PER_BATCH / steps)
+    updates *= _AMBIGUOUS_FACTOR if is_ambiguous else 1
+    return max(updates, _GRID_PASSES * draft.steps / steps) if draft["grids"] else updates
 
 
 def _time_allowed(draft: Draft) -> float:

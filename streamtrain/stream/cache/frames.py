@@ -14,7 +14,7 @@ from streamtrain.data.episode import Columns
 from streamtrain.data.loader import EpisodeLoader
 from streamtrain.data.shrinking import Shrinker, Shrinking
 from streamtrain.storage.cache import DatasetCache
-from streamtrain.storage.files import digest
+from streamtrain.storage.cache_home import digest
 from streamtrain.storage.versions import Stamps, recording, shows_changes
 from streamtrain.stream.cache.keys import cache_of, key_of
 from streamtrain.stream.worker import announce
