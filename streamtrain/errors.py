@@ -4,6 +4,7 @@ import difflib
 import importlib
 import os
 import shlex
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
@@ -54,6 +55,14 @@ def warn(message: str) -> None:
     for listener in warning_listeners:
         listener(message)
     warnings.warn(printable_lines(message), StreamtrainWarning, stacklevel=2)
+
+
+def show_warnings_plainly() -> None:
+    def show(message: Warning | str, category: type[Warning], *place: object, **more: object) -> None:
+        kind = "" if issubclass(category, StreamtrainWarning) else f"{category.__name__}: "
+        print(printable_lines(f"warning: {kind}{message}"), file=sys.stderr, flush=True)
+
+    warnings.showwarning = show
 
 
 def printable(text: str) -> str:

@@ -142,3 +142,9 @@ def test_the_serving_benchmark_times_both_clients(run):
     results = json.loads(run("serving.py", "--seconds", "0.1", "--calls", "20", "--drops", "20", "--json"))
     assert [len(rows) for rows in results["times"].values()] == [3, 3]
     assert list(results["memory_growth_bytes"]) == ["20 calls", "20 dropped connections"]
+
+
+@pytest.mark.long
+def test_the_benchmark_of_logs_times_a_bag_beside_a_bare_loop(run):
+    printed = run("logs.py", "--seconds", "1", "--episodes", "0", "--repeats", "1")
+    assert printed.count("bare rosbags loop") == 2 and printed.count("| streamtrain") == 5

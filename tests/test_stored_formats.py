@@ -1,6 +1,7 @@
-"""Runs, exports and episodes from the first release, which every later release must open and resume.
+"""Runs, exports and episodes as each release stored them, which every later release must open and resume.
 
-Both fixture folders hold format version 1, as written by that release. Never rewrite them.
+`format_1` and `format_1_extra` are from the first release. `format_3` is a run of the automatic recipe on ROS
+bags, with text and a transformer, and its export. Never rewrite them.
 """
 
 import json
@@ -20,6 +21,9 @@ FIXTURES = Path(__file__).parent / "fixtures"
 REGISTERED = (
     "Augment Denormalize Flow FrameHistory Ids Legal Mixture Normalize PerStep Picture Pretrained "
     "StepShape Twin"
+)
+LATER_REGISTERED = (
+    "ActionDecoder Denoiser Denormalize FrameHistory Normalize TransformerBlock Twin Whiten Words"
 )
 
 
@@ -90,8 +94,32 @@ def test_an_image_or_online_run_resumes(extra, name):
     assert read_csv(extra / name / "history.csv")[:-1] == before
 
 
-def test_keras_alone_loads_every_model_file_once_the_layers_are_imported(python):
-    files = sorted(str(path) for pattern in ("*.keras", "*.h5") for path in FIXTURES.rglob(pattern))
+@pytest.fixture
+def third(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(FIXTURES / "format_3", tmp_path / "third"))
+    return folder
+
+
+@pytest.mark.parametrize(("name", "checkpoint"), [("run", None), ("run", 4), ("onnx", None)])
+def test_a_policy_from_bags_acts_as_when_it_was_stored(third, name, checkpoint):
+    policy, episode = st.load_policy(name, checkpoint=checkpoint, seed=0), st.open_dataset("bags")[0]
+    actions = play(
+        policy, episode | {"arm": episode["joint_states/position"][:, :2]}, "cmd_vel/linear", False
+    )
+    np.testing.assert_allclose(actions, json.loads((third / "actions.json").read_text())[name], atol=1e-4)
+    inputs = st.RosInputs(policy)
+    assert sorted(inputs.topics) == ["/instruction", "/joint_states"] and inputs.clock == "/cmd_vel"
+
+
+def test_a_run_from_bags_resumes(third):
+    before = read_csv(third / "run" / "history.csv")
+    st.Trainer(run_dir="run", resume=True, updates=5).fit()
+    assert read_csv(third / "run" / "history.csv")[:-1] == before
+
+
+@pytest.mark.parametrize(("folders", "layers"), [("format_1*", REGISTERED), ("format_3", LATER_REGISTERED)])
+def test_keras_alone_loads_every_model_file_once_the_layers_are_imported(python, folders, layers):
+    files = sorted(str(path) for kind in ("keras", "h5") for path in FIXTURES.glob(f"{folders}/**/*.{kind}"))
     script = f"""
         import streamtrain.models
         import keras
@@ -103,4 +131,4 @@ def test_keras_alone_loads_every_model_file_once_the_layers_are_imported(python)
         print(*sorted(name.partition(">")[2] for name in found if name.startswith("streamtrain>")))
     """
     result = python.run("-c", textwrap.dedent(script))
-    assert result.stdout.strip() == REGISTERED, result.stderr
+    assert result.stdout.strip() == layers, result.stderr

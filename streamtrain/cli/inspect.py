@@ -120,7 +120,7 @@ def _summary(found: dict[str, Any]) -> dict[str, str]:
 
 
 def _topic(topic: dict[str, Any]) -> tuple[str, ...]:
-    use = "" if topic["read"] else "not read" if topic["known_type"] else "unknown type"
+    use = "" if topic["read"] else "not read; see topics=" if topic["known_type"] else "unknown type"
     return (
         printable(topic["topic"]),
         topic["type"],

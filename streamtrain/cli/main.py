@@ -11,7 +11,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from streamtrain import __version__
-from streamtrain.errors import LostWorkerError, StreamtrainError, StreamtrainWarning, printable_lines, unknown
+from streamtrain.errors import (
+    LostWorkerError,
+    StreamtrainError,
+    printable_lines,
+    show_warnings_plainly,
+    unknown,
+)
 from streamtrain.storage.faults import naming_the_open_files_limit
 
 if TYPE_CHECKING:
@@ -43,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings(), naming_the_open_files_limit():
-            _show_warnings_plainly()
+            show_warnings_plainly()
             return _dispatch(arguments)
     except StreamtrainError as error:
         print(printable_lines(f"error: {error}"), file=sys.stderr)
@@ -80,11 +86,3 @@ def parser_of(name: str) -> "Parser":
     parser = Parser(prog=f"streamtrain {name}", description=command.__doc__)
     command.add_flags(parser)
     return parser
-
-
-def _show_warnings_plainly() -> None:
-    def show(message: Warning | str, category: type[Warning], *place: object, **more: object) -> None:
-        kind = "" if issubclass(category, StreamtrainWarning) else f"{category.__name__}: "
-        print(printable_lines(f"warning: {kind}{message}"), file=sys.stderr, flush=True)
-
-    warnings.showwarning = show

@@ -12,6 +12,9 @@ from streamtrain.formats.blend import Blend, column_order_of, definitions_for
 from streamtrain.formats.rosbag.loader import RosbagLoader
 from streamtrain.planning.fields import Fields
 from streamtrain.settings.definitions import Settings
+from streamtrain.settings.options import flag
+
+_CARRIED = ("format", "rate", "select", "exclude", "successes_only", "split_seed", "recipe", "effort")
 
 
 def live_alignment(loader: EpisodeLoader, inputs: Collection[str]) -> dict[str, Any]:
@@ -34,7 +37,9 @@ def _definitions(blend: Blend, number: int, inputs: Collection[str]) -> tuple[di
     ]
 
 
-def topics_and_command(dataset: Dataset, settings: Settings, fields: Fields | None) -> dict[str, Any]:
+def topics_and_command(
+    dataset: Dataset, settings: Settings, fields: Fields | None, skips: bool
+) -> dict[str, Any]:
     """The `topics` of a dataset of bags, and a `command` that spells out what `fit` would choose for it."""
     if not isinstance(loader := dataset.loader, RosbagLoader):
         return {}
@@ -49,8 +54,15 @@ def topics_and_command(dataset: Dataset, settings: Settings, fields: Fields | No
     found: dict[str, Any] = {"topics": loader._topic_table()}
     if inputs and outputs and not settings.loader:
         options = settings.format_options | loader._options_for([*inputs, *used])
-        words = ["--episodes-dir", *settings.episodes_dir, *["--format", "rosbag"] * bool(settings.format)]
+        words = ["--episodes-dir", *settings.episodes_dir]
         words += ["--format-options", *(f"{name}={value}" for name, value in options.items())]
+        for name in _CARRIED:
+            if (value := getattr(settings, name)) != getattr(Settings(), name):
+                words += [
+                    flag(name),
+                    *map(str, value if isinstance(value, tuple) else [value] * (value is not True)),
+                ]
+        words += ["--on-error", "skip"] * skips
         words += ["--inputs", *inputs, "--outputs", *outputs]
         found["command"] = f"streamtrain fit {' '.join(map(shell_word, words))}"
     return found

@@ -66,6 +66,9 @@ class RosInputs:
                 held[topic] = self._latest[topic].time, self._latest[topic].fields()
         fields: dict[str, Any] = {}
         for topic, (then, values) in held.items():
+            if then is None and (initial := self._alignment["topics"][topic].get("initial")):
+                fields |= {name: np.asarray(value) for name, value in initial.items()}
+                continue
             if why := self._lack(topic, None if then is None else now - then, values):
                 self.waiting = why
                 return None

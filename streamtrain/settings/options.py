@@ -146,6 +146,8 @@ def _convert(value: Any, kind: Any, rule: Rule, name: str) -> Any:
     if not takes_several(kind):
         return _scalar(value, kind, rule, name)
     if typing.get_origin(kind) is dict and isinstance(value, Mapping):
+        joined = {key: ",".join(map(str, it)) for key, it in value.items() if isinstance(it, list | tuple)}
+        value = {**value, **joined} if arguments[1] is str else value
         return {str(key): _scalar(item, arguments[1], rule, name) for key, item in value.items()}
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
     if typing.get_origin(kind) is tuple:

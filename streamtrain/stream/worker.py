@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any, NamedTuple
 
-from streamtrain.errors import StreamtrainError
+from streamtrain.errors import StreamtrainError, show_warnings_plainly
 from streamtrain.storage.faults import allow_open_files, naming_the_open_files_limit
 from streamtrain.stream import pickling
 from streamtrain.stream.platform import use_linux_calls
@@ -98,6 +98,7 @@ def main(socket: int, page: int, parent_pipe: int, parent: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     allow_open_files(_OPEN_FILES)
+    show_warnings_plainly()
     sys.meta_path.insert(0, _TensorFlowImportBlocker)
     for descriptor in (socket, page, parent_pipe):
         os.set_inheritable(descriptor, False)

@@ -132,7 +132,9 @@ def target_of(
             followed[column] = candidates[other]
     for column, origin in _given_origins(port, recordings).items():
         followed[(judged_columns(size) == column) & (followed < 0)] = origin
-    if sum(other.field == output.field for other in reader.outputs) > 1 and output.name != output.field:
+    others = [it.field for it in reader.outputs if it is not output]
+    shares_names = any(set(names) & set(metadata.names.get(it, ())) for it in others if it != output.field)
+    if shares_names or (output.field in others and output.name != output.field):
         names = [printable(output.name) + (f": {name}" if len(names) > 1 else "") for name in names]
     return Target(
         output,

@@ -70,7 +70,7 @@ def inspect_dataset(dataset: Dataset, settings: Settings, display: Display) -> d
         overview.problems = with_handled(overview.problems, overview.checker.layout, coded, chosen.trim_idle)
     splits = {name: len(part) for name, part in dataset.splits.items()}
     found = {"format": format_of(dataset), **overview.to_json(dataset.rate, splits), "fit": fit}
-    return found | topics_and_command(dataset, settings, fields)
+    return found | topics_and_command(dataset, settings, fields, skips=bool(found["unusable"]))
 
 
 def _as_fit_would(

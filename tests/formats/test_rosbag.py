@@ -14,6 +14,7 @@ from hypothesis import strategies as some
 import streamtrain as st
 from streamtrain.cli.main import main
 from streamtrain.errors import StreamtrainWarning
+from streamtrain.settings.definitions import Settings
 from tests.episodes import collect, defaults_of, problems_of
 from tests.formats.bag_writers import (
     GRIP,
@@ -284,6 +285,7 @@ def test_a_truncated_bag_is_a_bad_episode(tmp_path, kind):
         ({"topics": "joint_state"}, "Did you mean /joint_states"),
         ({"clock": "cmd_vel", "rate": 5}, "Give only one"),
         ({"clock": "*"}, "takes one topic"),
+        ({"on_change": "cmd_vel"}, "the value that cmd_vel starts with"),
         ({"rate": "fast"}, "steps per second above 0"),
         ({"rate": 1e12}, "above the limit"),
         ({"time": "wall"}, "Choose from: recorder, header"),
@@ -340,3 +342,25 @@ def test_inspect_lists_the_topics_and_proposes_a_command_that_works(tmp_path, ca
         str(tmp_path / "run"),
     ]
     assert main([*shlex.split(found["command"])[1:], *short]) == 0
+    assert ("cmd_vel/linear: x" in capsys.readouterr().out) == has_command  # two outputs have a column x
+
+
+def test_a_topic_that_only_announces_changes_costs_no_steps_once_its_first_value_is_given(tmp_path):
+    closing = [(1.5, "/gripper/command", "std_msgs/Float64", {"data": 1})]
+    for n in range(3):
+        write_bag(tmp_path / f"demo{n}", arm_messages(n) + closing * (n > 0))
+    plain = st.open_dataset(tmp_path)
+    assert [it["severity"] for it in problems_of(plain, "late topic")] == ["warning"] * 2
+    assert "on_change=/gripper/command:VALUE" in problems_of(plain, "missing field")[0]["message"]
+    dataset = st.open_dataset(tmp_path, on_change="gripper/command:-1")
+    assert [it["gripper/command/data"].tolist() for it in dataset][:2] == [[-1] * 19, [-1] * 14 + [1] * 5]
+    assert not [it for it in dataset.statistics()["problems"] if it["severity"] != "remark"]
+
+
+def test_the_proposed_command_keeps_the_given_flags_and_skips_bad_bags(tmp_path, capsys):
+    for n in range(3):
+        write_bag(tmp_path / f"demo{n}", arm_messages(n), "bag")
+    (tmp_path / "demo3.bag").write_bytes(b"#ROSBAG V2.0\n")
+    main(["inspect", "--episodes-dir", str(tmp_path), "--workers", "0", "--exclude", "demo0.bag", "--json"])
+    assert " --exclude demo0.bag --on-error skip " in json.loads(capsys.readouterr().out)["command"]
+    assert Settings(format_options={"topics": ["/a", "/b"]}).format_options == {"topics": "/a,/b"}

@@ -4,6 +4,7 @@ import pytest
 
 import streamtrain as st
 from streamtrain.models.layers.augmentation import Augment
+from streamtrain.models.layers.language import SentenceNoise
 from tests.episodes import play, random_episodes
 
 
@@ -134,3 +135,10 @@ def test_the_next_image_can_be_a_label_with_channels_last_or_first(fit):
     policy = st.load_policy(run)
     for name in ("front_rgb", "planes"):
         assert play(policy, episodes[0], f"next_{name}").shape == episodes[0][name].shape
+
+
+def test_in_training_a_pretrained_sentence_moves_towards_another_but_stays_the_nearest():
+    own = np.tile(np.float32([[1, -1, 0, 0], [0, 0, 1, -1], [1, 1, 1, 1]]), (100, 1))[:, None]
+    plain, mixed = (np.array(SentenceNoise(0.0)(own, training=it))[:, 0] for it in (False, True))
+    assert not plain[1::3, 0].any() and mixed[1::3, 0].max() > 0.5
+    assert (mixed[1::3, 2] > mixed[1::3, 0]).all() and not mixed[2::3].any()  # the third is no instruction

@@ -109,3 +109,13 @@ def test_mistakes_are_named(tmp_path):
     ):
         with pytest.raises(st.StreamtrainError, match=text):
             call()
+
+
+def test_a_topic_that_only_announces_changes_starts_with_its_given_value(tmp_path):
+    change = 1.0, "/hand", "std_msgs/Float64", {"data": 1}
+    inputs = live(
+        write_bag(tmp_path / "demo", [*arm_messages(), change]), ["hand/data"], on_change="hand:0.5"
+    )
+    assert inputs.observation(at(0)) == {"hand/data": 0.5}
+    send(inputs, *change)
+    assert inputs.observation(at(60)) == {"hand/data": 1}

@@ -13,6 +13,9 @@ VIDEO_MISMATCH = "video mismatch"
 STALE, LATE_TOPIC = "stale", "late topic"
 
 _SKIP = "or leave the episodes out with `fit --on-error skip`."
+_ON_CHANGE = (
+    "If the topic is published only on a change, give its first value as --format-options on_change=TOPIC:0."
+)
 _LEAVE_OUT = f"leave the episodes out with {EXCLUDE}"
 
 
@@ -33,7 +36,10 @@ KINDS = {
     "differing shapes": Kind(
         "The episodes cannot share a batch.", f"Convert them in a loader's format(), {_SKIP}"
     ),
-    "not finite": Kind("One such value in a batch ruins the weights.", f"Repair the values, {_SKIP}"),
+    "not finite": Kind(
+        "One such value in a batch ruins the weights.",
+        f"Repair the values, choose --inputs without the field, {_SKIP}",
+    ),
     VIDEO_MISMATCH: Kind(
         "Actions would be paired with the wrong frames.", f"Repair the dataset, or {_LEAVE_OUT}"
     ),
@@ -57,7 +63,11 @@ KINDS = {
     ),
     STALE: Kind(
         "The steps repeat the topic's last message, which may no longer be true.",
-        f"Unless it is published only on a change, choose other topics, or {_LEAVE_OUT}",
+        f"{_ON_CHANGE} If not, choose other topics, or {_LEAVE_OUT}",
+    ),
+    LATE_TOPIC: Kind(
+        "A step needs a value of every topic, so the policy never sees how these episodes start.",
+        f"{_ON_CHANGE} If not, choose other topics.",
     ),
     "outlier": Kind(
         "It distorts the scaling, unless that is robust, and as a label it teaches a jerk.",
@@ -88,11 +98,6 @@ KINDS = {
     "column order": Kind(
         "Columns are joined by their names.",
         f"Give the robot's values in the first source's order. Match other names with --define, {_SKIP}",
-    ),
-    LATE_TOPIC: Kind(
-        "A step needs a value of every topic.",
-        "If they matter, start that publisher earlier, or choose other topics with --format-options.",
-        is_remark=True,
     ),
     "constant": Kind(
         "They tell the policy nothing.", "If they should change, check the sensor.", is_remark=True

@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+
 from streamtrain import __version__
 from streamtrain.data.columns import ArrayColumn, Column, LazyEpisode
 from streamtrain.data.defaults import Defaults
@@ -16,7 +18,7 @@ from streamtrain.data.metadata import Metadata, as_rate
 from streamtrain.data.sample import evenly_spaced
 from streamtrain.errors import DataError, StreamtrainError, listing, printable
 from streamtrain.formats.base import FileLoader, choice, switch
-from streamtrain.formats.common.columns import Deferred, broken
+from streamtrain.formats.common.columns import Deferred, Repeated, broken
 from streamtrain.formats.common.default_fields import no_action_note
 from streamtrain.formats.common.folders import Survey, existing
 from streamtrain.formats.common.timestamps import rate_in_episode
@@ -24,7 +26,7 @@ from streamtrain.formats.rosbag import topics as choices
 from streamtrain.formats.rosbag.frames import BagFrames
 from streamtrain.formats.rosbag.reader import MAGIC, Bag, Topic, read_definitions, storage_kind
 from streamtrain.formats.rosbag.recordings import find_recordings
-from streamtrain.formats.rosbag.steps import Alignment, Frames, Steps, aligned
+from streamtrain.formats.rosbag.steps import Alignment, Frames, Steps, aligned, filled
 from streamtrain.storage.cache import DatasetCache
 from streamtrain.storage.cache_home import cache_folder, digest
 from streamtrain.storage.files import File, Location
@@ -33,7 +35,8 @@ from streamtrain.storage.versions import stamp
 
 _PROBED_BAGS = 3
 _TIME = "timestamp"
-_LAYOUT = 1  # of the cached steps
+_FEW = 0.15  # dropped steps for each that is kept
+_LAYOUT = 2  # of the cached steps
 
 _aligned = Lru(64 * 2**20)
 
@@ -46,6 +49,7 @@ class RosbagLoader(FileLoader):
         clock: a topic, each of whose messages makes one step. Default: the slowest camera or steady topic.
         rate: the steps per second of a regular grid, in place of a clock.
         time: `recorder` for when a message was received, or `header` for its stamp.
+        on_change: the topics that are published only on a change, each as `TOPIC:VALUE` with its first value.
         definitions: a folder of .msg or .idl files, for types that the bags do not define.
         join_files: whether numbered files are the parts of one bag. `auto`: if no time lies between them.
     """
@@ -61,6 +65,7 @@ class RosbagLoader(FileLoader):
         clock: str | None = None,
         rate: float | str | None = None,
         time: str = "recorder",
+        on_change: str | Sequence[str] = (),
         definitions: Location | None = None,
         join_files: bool | str = "auto",
         **options: Any,
@@ -87,17 +92,21 @@ class RosbagLoader(FileLoader):
                 f"topics=A,B from: {listing((f'{name} ({it.type})' for name, it in present.items()), 30)}. "
                 + " ".join(choices.unknown_type(*it) for it in present.items() if not it[1].decode)
             )
+        initial = choices.initial_values(on_change, present)
+        if not (steady := [name for name in chosen if name not in initial]) and clock is None:
+            raise StreamtrainError("every topic is in the option on_change, so give one as the clock")
+        chosen = sorted({*chosen, *initial}) if topics is None else chosen
         if clock is not None:
             clock, *others = choices.named_topics("clock", clock, present)
             if others:
                 raise StreamtrainError(f"the option clock takes one topic, not also {listing(others)}")
             chosen = sorted({*chosen, clock}) if topics is None else chosen
         elif rate is None:
-            clock = choices.default_clock({name: present[name] for name in chosen})
-        self._alignment = Alignment(
-            tuple(chosen), clock, as_rate(rate), choice("time", time, ("recorder", "header"))
-        )
-        self._columns = next((steps.columns for _, steps in self._readable()), {})
+            clock = choices.default_clock({name: present[name] for name in steady})
+        time = choice("time", time, ("recorder", "header"))
+        changing = tuple(it for it in initial.items() if it[0] in chosen)
+        self._alignment = Alignment(tuple(chosen), clock, as_rate(rate), time, changing)
+        self._learn_fields()
         self._find_instructions(list(self._bags))
 
     @classmethod
@@ -121,6 +130,8 @@ class RosbagLoader(FileLoader):
                 columns[name] = Deferred(partial(_reordered, name, own, self._columns[name]), value)
             else:
                 columns[name] = ArrayColumn(value)
+        for name, row in self._initial.items():  # for a bag in which the topic has no message
+            columns.setdefault(name, Repeated(ArrayColumn(row), len(steps.times)))
         columns.setdefault(_TIME, ArrayColumn(steps.times))
         return LazyEpisode(self._with_instruction(key, columns))
 
@@ -132,6 +143,19 @@ class RosbagLoader(FileLoader):
         if not outputs:
             notes.append(no_action_note(name for name in inputs if not image_layout(name, spec[name])))
         return Defaults(inputs, outputs, notes=tuple(notes))
+
+    def _learn_fields(self) -> None:
+        """Take the order of the columns, and the fields of each `on_change` topic, from the first bags."""
+        self._columns: dict[str, tuple[str, ...]] = {}
+        self._initial: dict[str, np.ndarray] = {}
+        initial = dict(self._alignment.on_change)
+        for _, steps in self._readable(len(self._bags)):
+            self._columns = steps.columns | self._columns
+            for name, rows in steps.values.items():
+                if (topic := self._topic_of(name) or "") in initial and isinstance(rows, np.ndarray):
+                    self._initial.setdefault(name, filled(rows[0], initial[topic], 1))
+            if initial.keys() <= set(map(self._topic_of, self._initial)):
+                return
 
     def _stated_metadata(self, part: str) -> Metadata:
         rate = self._alignment.rate
@@ -152,7 +176,7 @@ class RosbagLoader(FileLoader):
                 yield Problem(key, STALE, field, message, step=found.first)
         if steps.dropped:
             message = f"the first {steps.dropped:,} step(s) are dropped, before {steps.slowest} has spoken"
-            yield Problem(key, LATE_TOPIC, None, message)
+            yield Problem(key, LATE_TOPIC, None, message, handled=steps.dropped <= _FEW * len(steps.times))
 
     def _topic_table(self) -> list[dict[str, Any]]:
         """The topics of the first bag, for `inspect`."""
@@ -182,13 +206,16 @@ class RosbagLoader(FileLoader):
                 )
                 topics.setdefault(topic, {"type": types[topic].type, "stale_after": limit, "fields": {}})
                 topics[topic]["fields"][name] = list(order.get(name) or self._columns.get(name, ()))
-        return self._alignment._asdict() | {"topics": topics}
+                if name in self._initial:
+                    topics[topic].setdefault("initial", {})[name] = self._initial[name][0].tolist()
+        _, clock, rate, time, _ = self._alignment
+        return {"clock": clock, "rate": rate, "time": time, "topics": topics}
 
     def _topic_of(self, field: str) -> str | None:
         return choices.topic_of(field, self._alignment.topics)
 
     def _alignment_note(self) -> str:
-        _, clock, rate, time = self._alignment
+        _, clock, rate, time, _ = self._alignment
         when = f"A step is each message of {printable(clock)}" if clock else f"Steps are at {rate:g} Hz"
         whose = "the recorder's time" if time == "recorder" else "the header's time, where a message has one"
         return f"{when}, with the latest message of every topic up to then, by {whose}."

@@ -16,7 +16,7 @@ from streamtrain.data.ros_messages import (
     in_column_order,
     names_in_message,
 )
-from streamtrain.errors import StreamtrainError, listing
+from streamtrain.errors import DataError, StreamtrainError, listing
 from streamtrain.formats.common.spill import scratch_file
 from streamtrain.formats.rosbag.reader import Bag
 from streamtrain.formats.rosbag.topics import is_camera, unknown_type
@@ -32,6 +32,7 @@ class Alignment(NamedTuple):
     clock: str | None  # the topic that has a message for each step
     rate: float | None  # of a regular grid, if there is no clock
     time: str  # `recorder` or `header`
+    on_change: tuple[tuple[str, float], ...]  # topics that only announce changes, with their first values
 
 
 class Frames(NamedTuple):
@@ -134,6 +135,8 @@ class _Messages:
 def aligned(bag: Bag, alignment: Alignment, file_bytes: int) -> Steps:
     """Read the bag once, and decode only the messages that a step uses."""
     names = list(dict.fromkeys([*alignment.topics, *filter(None, [alignment.clock])]))
+    initial = {name: value for name, value in alignment.on_change if name != alignment.clock}
+    names = [it for it in names if it not in initial or (it in bag.topics and bag.topics[it].messages)]
     _check_topics(bag, names)
     with scratch_file() as scratch:
         topics = {name: _Messages(bag, name, alignment.time == "header", scratch) for name in names}
@@ -150,7 +153,7 @@ def aligned(bag: Bag, alignment: Alignment, file_bytes: int) -> Steps:
             if alignment.clock
             else _grid(bag, topics, alignment, file_bytes)
         )
-        slowest = max(topics, key=lambda name: topics[name].ready)
+        slowest = max((it for it in topics if it not in initial), key=lambda name: topics[name].ready)
         dropped = int(np.searchsorted(times, topics[slowest].ready))
         if not len(times := times[dropped:]):
             raise StreamtrainError(
@@ -159,7 +162,12 @@ def aligned(bag: Bag, alignment: Alignment, file_bytes: int) -> Steps:
             )
         steps = Steps((times - times[0]) / NANOSECONDS, dropped, slowest)
         for name in alignment.topics:
-            _add_topic(steps, topics[name], times)
+            if name not in initial:
+                _add_topic(steps, topics[name], times)
+            elif name in topics and topics[name].ready <= times[-1]:
+                _add_changes(steps, topics[name], times, initial[name])
+        for name, _ in alignment.on_change:
+            steps.staleness.pop(name, None)
         return steps
 
 
@@ -167,9 +175,11 @@ def _check_topics(bag: Bag, names: list[str]) -> None:
     for name in names:
         if name not in bag.topics or not bag.topics[name].messages:
             present = listing((name for name, it in bag.topics.items() if it.messages), 30) or "none"
-            raise StreamtrainError(
-                f"{bag.label} has no message of {name}. Its topics: {present}. "
-                "Choose among them with --format-options topics=A,B."
+            raise DataError(
+                "missing field",
+                f"{bag.label} has no message of {name}. Its topics: {present}. Choose among them with "
+                f"--format-options topics=A,B. "
+                f"If it is published only on a change, give on_change={name}:VALUE.",
             )
         if not bag.topics[name].decode:
             raise StreamtrainError(f"{bag.label}: {unknown_type(name, bag.topics[name])}")
@@ -212,6 +222,19 @@ def _add_topic(steps: Steps, messages: _Messages, times: np.ndarray) -> None:
         steps.staleness[messages.topic] = Staleness(
             limit, int((ages > limit).sum()), int((ages > limit).argmax()), float(ages.max())
         )
+
+
+def _add_changes(steps: Steps, messages: _Messages, times: np.ndarray, initial: float) -> None:
+    known, before = set(steps.values), int(np.searchsorted(times, messages.ready))
+    _add_topic(steps, messages, times[before:])
+    for name in steps.values.keys() - known:
+        if isinstance(rows := steps.values[name], np.ndarray):
+            steps.values[name] = np.concatenate([filled(rows[0], initial, before), rows])
+
+
+def filled(like: np.ndarray, value: float, count: int) -> np.ndarray:
+    """The rows of a field before its topic's first message. A text is empty."""
+    return np.full((count, *like.shape), "" if like.dtype.kind == "U" else value).astype(like.dtype)
 
 
 def _add_camera(steps: Steps, messages: _Messages, numbers: np.ndarray) -> None:

@@ -42,8 +42,7 @@ def topic_of(field: str, topics: Iterable[str]) -> str | None:
 def named_topics(option: str, value: object, topics: Topics) -> list[str]:
     """Parse an option that lists topics, with or without their leading slashes, or patterns for them."""
     found: list[str] = []
-    texts = map(str, value) if isinstance(value, list | tuple) else [str(value)]
-    for word in (word for text in texts for word in re.findall(r"[^\s,;]+", text)):
+    for word in _words(value):
         name = "/" + word.strip("/")
         if not (matches := [it for it in topics if it == name or fnmatchcase(it, name)]):
             raise StreamtrainError(f"the option {option}: {unknown('topic', name, topics)}")
@@ -53,6 +52,21 @@ def named_topics(option: str, value: object, topics: Topics) -> list[str]:
     if not found:
         raise StreamtrainError(f"the option {option} names no topic that can be read")
     return list(dict.fromkeys(found))
+
+
+def initial_values(value: object, topics: Topics) -> dict[str, float]:
+    """Parse the option `on_change`, which lists `TOPIC:VALUE`."""
+    found = {}
+    for word in _words(value):
+        name, _, number = word.partition(":")
+        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)", number):
+            raise StreamtrainError(
+                f"the option on_change needs the value that {name} starts with, as {name}:0"
+            )
+        found |= dict.fromkeys(named_topics("on_change", name, topics), float(number))
+    for name in (name for name in found if is_camera(topics[name])):
+        raise StreamtrainError(f"the option on_change is not for cameras, such as {name}")
+    return found
 
 
 def unknown_type(name: str, topic: Topic) -> str:
@@ -88,6 +102,11 @@ def default_roles(spec: Spec, topics: Topics) -> tuple[tuple[str, ...], tuple[st
     inputs = tuple(name for name, topic in sources.items() if topic and topic not in (*commands, *joysticks))
     outputs = tuple(name for name, topic in sources.items() if topic in commands)
     return inputs, outputs or tuple(it for it in sources if sources[it] in joysticks and it.endswith("/axes"))
+
+
+def _words(value: object) -> list[str]:
+    texts = map(str, value) if isinstance(value, list | tuple) else [str(value)]
+    return [word for text in texts for word in re.findall(r"[^\s,;]+", text)]
 
 
 def _parent(name: str) -> str:

@@ -16,6 +16,7 @@ SENTENCE_FEATURES = 64
 
 _WORD_FEATURES = 32
 _EMBEDDING_GAIN = 4.0  # an embedding has length 1, and similar sentences differ by a small part of that
+_MOST_MIXED = 0.45  # the share of another row's sentence
 _LEAST_SCALE = 0.6  # about the cosine between a sentence and a loose rewording of it
 
 
@@ -94,6 +95,10 @@ class SentenceNoise(keras.Layer):
         if training:
             level = keras.random.uniform(tf.shape(x[:, :1, :1]), seed=self.seeds)
             noise = self.noise * keras.random.normal(tf.shape(x[:, :1]), seed=self.seeds)
+            # A rewording lies between the known sentences, and should count as the nearest of them.
+            share = _MOST_MIXED * keras.random.uniform(tf.shape(level), seed=self.seeds)
+            is_given = tf.cast(tf.reduce_any(x != 0, axis=2, keepdims=True), x.dtype)
+            x += share * is_given * (tf.roll(x[:, :1], 1, axis=0) - x)
             x += level * (noise - (1 - _LEAST_SCALE) * x)
         return _EMBEDDING_GAIN * x
 
