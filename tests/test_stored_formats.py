@@ -1,14 +1,17 @@
 """Runs, exports and episodes as each release stored them, which every later release must open and resume.
 
 `format_1` and `format_1_extra` are from the first release. `format_3` is a run of the automatic recipe on ROS
-bags, with text and a transformer, and its export. Never rewrite them.
+bags, with text and a transformer, and its export. `format_3_camera` is one with a camera, rotations and a tiny
+sentence encoder of random weights. Never rewrite them.
 """
 
+import importlib
 import json
 import shutil
 import textwrap
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
@@ -24,6 +27,10 @@ REGISTERED = (
 )
 LATER_REGISTERED = (
     "ActionDecoder Denoiser Denormalize FrameHistory Normalize TransformerBlock Twin Whiten Words"
+)
+CAMERA_REGISTERED = (
+    "ActionDecoder Augment ColourContrast Denoiser Denormalize Film HideText Keypoints Normalize "
+    "OptionalTextModel PerStep Picture Rotations SentenceNoise StateDropout Twin Whiten"
 )
 
 
@@ -117,7 +124,37 @@ def test_a_run_from_bags_resumes(third):
     assert read_csv(third / "run" / "history.csv")[:-1] == before
 
 
-@pytest.mark.parametrize(("folders", "layers"), [("format_1*", REGISTERED), ("format_3", LATER_REGISTERED)])
+@pytest.fixture
+def camera(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(FIXTURES / "format_3_camera", tmp_path / "camera"))
+    return folder
+
+
+@pytest.mark.parametrize(("name", "checkpoint"), [("run", None), ("run", 4), ("litert", None)])
+def test_a_policy_with_a_camera_and_a_sentence_encoder_acts_as_when_it_was_stored(camera, name, checkpoint):
+    policy, episode = st.load_policy(name, checkpoint=checkpoint, seed=0), st.open_dataset("episodes")[1]
+    defined = {"pose": episode["state"][:, :6]} if name == "run" else {}  # the export takes raw fields
+    expected = json.loads((camera / "actions.json").read_text())[name]
+    np.testing.assert_allclose(play(policy, episode | defined, reset=False), expected, atol=1e-4)
+
+
+def test_a_run_with_a_camera_and_a_sentence_encoder_resumes(camera):
+    before = read_csv(camera / "run" / "history.csv")
+    st.Trainer(run_dir="run", resume=True, updates=5).fit()
+    assert read_csv(camera / "run" / "history.csv")[:-1] == before
+
+
+def test_every_registered_layer_is_in_a_fixture():
+    importlib.import_module("streamtrain.models")
+    names = (it.partition(">") for it in keras.saving.get_custom_objects())
+    ours = {name for package, _, name in names if package == "streamtrain"}
+    assert ours == {*REGISTERED.split(), *LATER_REGISTERED.split(), *CAMERA_REGISTERED.split()}
+
+
+@pytest.mark.parametrize(
+    ("folders", "layers"),
+    [("format_1*", REGISTERED), ("format_3", LATER_REGISTERED), ("format_3_camera", CAMERA_REGISTERED)],
+)
 def test_keras_alone_loads_every_model_file_once_the_layers_are_imported(python, folders, layers):
     files = sorted(str(path) for kind in ("keras", "h5") for path in FIXTURES.glob(f"{folders}/**/*.{kind}"))
     script = f"""

@@ -113,7 +113,7 @@ class ActionDecoder(keras.Layer):
         for index, start in enumerate(coding.quaternions):
             products = values[:, ordinary + 2 * angles + 10 * index :][:, :10]
             parts.append(_quaternions(products, self.typical[start : start + 4]))
-        order = np.argsort([*coding.ordinary, *coding.angle_columns, *coding.quaternion_columns])
+        order = np.argsort([*coding.ordinary, *coding.angle_columns, *coding.quaternion_columns]).tolist()
         normalized = tf.gather(tf.concat(parts, 1), order, axis=1) if coding.has_rotations else values
         switches = np.isin(np.arange(coding.size), coding.two_valued).astype(np.float32)
         if coding.two_valued:  # pushed past the nearer end of the range, and then clipped to it
