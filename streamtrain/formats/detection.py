@@ -32,7 +32,7 @@ FORMATS = {
     "json": "streamtrain.formats.json_logs.loader:JSONLoader",
 }
 # These detect by little more than a file's suffix, so they are tried, in order, only if no other matches.
-_FALLBACKS = ("rosbag", "donkeycar", "json", "flat", "pickles", "episodes", "csv")
+_FALLBACKS = ("donkeycar", "flat", "pickles", "rosbag", "json", "episodes", "csv")
 
 
 def open_dataset(

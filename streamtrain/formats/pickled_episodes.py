@@ -88,16 +88,18 @@ class PickledEpisodesLoader(ShardsLoader):
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
-        paths, others = (
-            survey.ending(*PICKLE_SUFFIXES) or survey.ending(*TORCH_SUFFIXES),
-            survey.ending(*ARRAY_SUFFIXES, *CSV_SUFFIXES),
-        )
+        paths, others = survey.ending(*PICKLE_SUFFIXES), survey.ending(*ARRAY_SUFFIXES, *CSV_SUFFIXES)
+        if not paths and not others:  # beside any other file, PyTorch's may be a model's weights
+            paths = survey.ending(*TORCH_SUFFIXES)
+            others = [it for it in survey.files if it not in paths]
         if not others:
             return bool(paths)  # opening them reports any problem
         for path in paths[:_PROBED_FILES]:
             with suppress(StreamtrainError):
                 found = contents(File.at(path))
-                if _has_action(found) and (found.listed or len(paths) > len(others)):
+                if _has_action(found) and (
+                    found.listed or len(paths) > len(others) or path.suffix in TORCH_SUFFIXES
+                ):
                     return True
         return False
 

@@ -63,7 +63,7 @@ def checks(verdict: Verdict, most_inputs: int = 4) -> dict[str, str]:
         for name, it in sorted(verdict.inputs.items(), key=lambda pair: pair[1].matters)
     ]
     outside = f"{verdict.outside_range:.1%} of the commands are outside the demonstrated range"
-    tasks = [f'"{task_text(it.task, 40)}" {number(it.agreement, 2)}' for it in verdict.tasks]
+    tasks = [f'"{task_text(it.task, 40)}" {number(round(it.agreement, 2) + 0, 2)}' for it in verdict.tasks]
     use = {True: "It uses its instruction. ", False: "It IGNORES its instruction. ", None: ""}
     return {
         "agreement": agreement if _known(verdict.agreement) else "",

@@ -122,14 +122,17 @@ def entries(url: str) -> dict[str, Entry]:
 
 
 def read_range(url: str, start: int, stop: int) -> bytes:
-    """These bytes of a file that has them all. A response that ends early is asked for again."""
+    """These bytes, or none if the file has become shorter. A response that ends early is asked for again."""
 
     def read(system: Any) -> bytes:
-        if len(data := system.cat_file(url, start=start, end=stop)) != stop - start and _is_as_long(
-            url, stop
-        ):
-            raise ConnectionError(f"got {len(data):,} of {stop - start:,} bytes")
-        return data
+        try:
+            if len(data := system.cat_file(url, start=start, end=stop)) != stop - start:
+                raise ConnectionError(f"got {len(data):,} of {stop - start:,} bytes")
+            return data
+        except OSError:
+            if system.info(url)["size"] < stop:
+                return b""
+            raise
 
     return request(url, read) if stop > start else b""
 
@@ -146,15 +149,13 @@ def request(url: str, call: Callable[[Any], Result], patience: float | None = No
             raise
         except Exception as error:  # each driver raises its own kinds
             cause = _without_secrets(f"{type(error).__name__}: {error}")
-            if isinstance(error, PermissionError) or _REFUSAL.search(cause.replace(url, "")):
+            if isinstance(error, PermissionError) or _REFUSAL.search(re.sub(r"\S*/\S*", "", cause)):
                 advice = _CREDENTIALS.get(url.partition(":")[0], "")
                 failure = UnreachableError(f"no access to {url} ({cause}). {advice}".strip())
             elif time.monotonic() + pause > deadline:
                 failure = UnreachableError(f"cannot reach {url} ({cause})")
             else:
-                time.sleep(
-                    pause * random.SystemRandom().uniform(0.5, 1)
-                )  # so that loaders do not ask in step
+                time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # or loaders would ask in step
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 continue
         raise failure  # outside the handler, so that no traceback shows the driver's own text
@@ -184,10 +185,6 @@ def _entry_at(url: str, patience: float | None) -> Entry | None:
     if info["type"] == "file" and any(map(info.get, _TAGS)):
         _answers.put(("tagged", url.rpartition("/")[0]), True)
     return _entry(info)
-
-
-def _is_as_long(url: str, size: int) -> bool:
-    return describe(url, afresh=True).size >= size
 
 
 def _remembered(key: tuple[str, str], ask: Callable[[float | None], Result]) -> Result:

@@ -27,6 +27,7 @@ PROPOSED = {
     "cli/collect.py": 1,
     "cli/embed.py": 1,
     "workflows/stored_run.py": 1,
+    "planning/ros.py": 1,  # tests/formats/test_rosbag.py
 }
 
 

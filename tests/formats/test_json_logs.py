@@ -134,3 +134,11 @@ def test_a_damaged_manifest_is_named(tmp_path):
     (write_tub(tmp_path) / "manifest.json").write_text("[]\n[]\n")
     with pytest.raises(st.StreamtrainError, match=r"manifest\.json is damaged"):
         st.open_dataset(tmp_path)
+
+
+def test_other_files_beside_the_episodes_do_not_change_the_format(tmp_path):
+    (tmp_path / "run_1.json").write_text(json.dumps(RECORDS))
+    (tmp_path / "model.pt").write_bytes(b"weights")
+    assert st.open_dataset(tmp_path).loader.format_name == "json"
+    (tmp_path / "log.csv").write_text("x,action\n1,2\n3,4\n")
+    assert st.open_dataset(tmp_path).loader.format_name == "csv"

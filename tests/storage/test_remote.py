@@ -15,7 +15,7 @@ import streamtrain as st
 from benchmarks.harness.s3_server import BUCKET, KEY, SECRET, S3Server, program
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
-from streamtrain.storage import lru, remote
+from streamtrain.storage import downloads, lru, remote
 from streamtrain.storage.cache_home import cache_folder, stored_files
 from streamtrain.storage.files import list_folder
 from streamtrain.storage.tables import read_csv
@@ -125,8 +125,12 @@ def test_throttling_and_broken_responses_are_tried_again(demos, proxy):
     assert not proxy[0]
 
 
-def test_an_object_that_is_replaced_while_it_is_fetched_is_read_again(server, demos, proxy, tmp_path):
-    dataset, newer = st.open_dataset(demos[1]), random_episodes([400], seed=5)
+@pytest.mark.parametrize("steps", [400, 20])
+def test_an_object_that_is_replaced_while_it_is_fetched_is_read_again(
+    server, demos, proxy, tmp_path, monkeypatch, steps
+):
+    monkeypatch.setattr(downloads, "_BLOCK_BYTES", 3000)
+    dataset, newer = st.open_dataset(demos[1]), random_episodes([steps], seed=5)
     forget_downloads(dataset)
     data = (write_npz(tmp_path / "newer", newer) / "episode_0.npz").read_bytes()
     proxy[0].append(lambda: server.files.pipe_file(f"{demos[1]}/episode_11.npz", data))

@@ -167,12 +167,15 @@ class Survey:
     def ending(self, *suffixes: str) -> list[Path]:
         return [file for file in self.files if suffix(file.name) in suffixes]
 
-    def has_numbered(self, files: Iterable[Path]) -> bool:
-        """Whether any of the files is numbered, itself or by its folder, as episodes are."""
-        return any(_NUMBER.search(os.path.splitext(os.path.relpath(it, self.path))[0]) for it in files)
 
-    def arrays_and_tables(self) -> list[Path]:
-        return self.ending(*HDF5_SUFFIXES, ".npz", ".pkl", ".pickle", *CSV_SUFFIXES)
+def may_be_episodes(survey: Survey, logs: list[Path]) -> list[Path]:
+    """Arrays or tables beside logs count as made from them, unless only the logs are numbered."""
+
+    def numbered(files: list[Path]) -> list[Path]:
+        return [it for it in files if _NUMBER.search(os.path.splitext(os.path.relpath(it, survey.path))[0])]
+
+    others = survey.ending(*HDF5_SUFFIXES, ".npz", *CSV_SUFFIXES)
+    return [] if numbered(others) else numbered(logs) if others else logs
 
 
 def _sampled(names: list[str], kinds: Iterable[str]) -> list[str]:

@@ -105,7 +105,7 @@ def temporary_name(file: File, name: str, unpack: Callable[[str], IO[bytes]] | N
             with unpack(file.local_path()) as source, path.open("wb") as target:
                 shutil.copyfileobj(source, target)
         else:
-            path.symlink_to(file.local_path())
+            path.symlink_to(os.path.abspath(file.local_path()))
         yield path
 
 

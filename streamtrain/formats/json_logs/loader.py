@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 from streamtrain.data.episode import flattened
@@ -11,8 +10,9 @@ from streamtrain.data.metadata import Metadata
 from streamtrain.data.text_columns import stated_instruction
 from streamtrain.errors import StreamtrainError
 from streamtrain.formats.common.attributes import from_attributes, is_metadata
-from streamtrain.formats.common.folders import Survey, find_files, suffix
+from streamtrain.formats.common.folders import CSV_SUFFIXES, Survey, find_files, may_be_episodes, suffix
 from streamtrain.formats.common.tables import Fields, TableLoader
+from streamtrain.formats.filetypes.named_arrays import ARRAY_SUFFIXES
 from streamtrain.formats.json_logs.records import Log, NoStepsError, Record, fields_of, read_log
 from streamtrain.storage.files import COLUMN_BYTES, File, Location, known
 
@@ -43,10 +43,10 @@ class JSONLoader(TableLoader):
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
-        paths, others = survey.ending(*_SUFFIXES), survey.arrays_and_tables()
-        if others:  # they are the episodes, unless the logs are numbered and they are not
-            paths = [] if survey.has_numbered(others) else [it for it in paths if survey.has_numbered([it])]
-        return any(_may_be_log(it, if_damaged=not others) for it in islice(paths, _PROBED_FILES))
+        paths = may_be_episodes(survey, survey.ending(*_SUFFIXES))[:_PROBED_FILES]
+        if survey.ending(*ARRAY_SUFFIXES, *CSV_SUFFIXES):  # then one JSON file is more likely a report
+            return sum(_may_be_log(it, if_damaged=False) for it in paths) > 1
+        return any(map(_may_be_log, paths))
 
     def _parse(self, key: str, files: tuple[File, ...]) -> Fields:
         log = read_log(file := files[0])

@@ -20,7 +20,7 @@ from streamtrain.errors import DataError, StreamtrainError, listing, printable
 from streamtrain.formats.base import FileLoader, choice, switch
 from streamtrain.formats.common.columns import Deferred, Repeated, broken
 from streamtrain.formats.common.default_fields import no_action_note
-from streamtrain.formats.common.folders import Survey, existing
+from streamtrain.formats.common.folders import Survey, existing, may_be_episodes
 from streamtrain.formats.common.timestamps import rate_in_episode
 from streamtrain.formats.rosbag import topics as choices
 from streamtrain.formats.rosbag.frames import BagFrames
@@ -111,8 +111,7 @@ class RosbagLoader(FileLoader):
 
     @classmethod
     def detect(cls, survey: Survey) -> bool:
-        has_bags = any(storage_kind(file.name) in MAGIC for file in survey.files)
-        return has_bags and not survey.has_numbered(survey.arrays_and_tables())  # else they were converted
+        return bool(may_be_episodes(survey, [it for it in survey.files if storage_kind(it.name) in MAGIC]))
 
     def list_episodes(self) -> list[str]:
         return list(self._bags)

@@ -56,7 +56,7 @@ def named_topics(option: str, value: object, topics: Topics) -> list[str]:
 
 def initial_values(value: object, topics: Topics) -> dict[str, float]:
     """Parse the option `on_change`, which lists `TOPIC:VALUE`."""
-    found = {}
+    found: dict[str, float] = {}
     for word in _words(value):
         name, _, number = word.partition(":")
         if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)", number):
