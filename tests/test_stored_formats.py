@@ -1,8 +1,8 @@
 """Runs, exports and episodes as each release stored them, which every later release must open and resume.
 
 `format_1` and `format_1_extra` are from the first release. `format_3` is a run of the automatic recipe on ROS
-bags, with text and a transformer, and its export. `format_3_camera` is one with a camera, rotations and a tiny
-sentence encoder of random weights. Never rewrite them.
+bags, with text and a transformer, and its export. `format_3_camera` is one with a camera, rotations and
+a tiny sentence encoder of random weights. Never rewrite them.
 """
 
 import importlib

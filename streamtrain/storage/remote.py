@@ -5,6 +5,7 @@ What a server says of its files is reused for a short time, so that a cached epo
 
 import contextlib
 import importlib
+import logging
 import os
 import random
 import re
@@ -59,6 +60,7 @@ class _Answer(NamedTuple):
 
 
 _answers = Lru(500_000)  # weighed in entries
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # or it prints a traceback for each failure
 
 
 def is_url(location: str | os.PathLike[str]) -> bool:

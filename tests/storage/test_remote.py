@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -229,3 +230,21 @@ def test_a_run_outlasts_a_restart_of_the_server_and_resumes_on_a_new_machine(ser
     assert b'"finished"' in server.files.cat_file(f"{mirror}/run.json")
     texts = [*(it.read_bytes() for it in run.rglob("*") if it.is_file()), *map(str.encode, printed)]
     assert not any(it.encode() in text for text in texts for it in (KEY, SECRET))
+
+
+def test_a_mistyped_repository_is_reported_at_once():
+    asked = []
+
+    class Hub(fsspec.AbstractFileSystem):
+        """As on the Hugging Face Hub, an address without a repository is invalid."""
+
+        protocol = "hub"
+
+        def info(self, path, **options):
+            asked.append(path)
+            raise FileNotFoundError(path) if "lab/" in path else ValueError("not a repository")
+
+    fsspec.register_implementation("hub", Hub, clobber=True)
+    with pytest.raises(st.StreamtrainError, match=r"^hub://datasets/lab/typo does not exist$"):
+        st.open_dataset("hub://datasets/lab/typo")
+    assert asked.count("hub://datasets/lab") == 1

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -52,8 +53,7 @@ def existing(path: Location) -> Path:
     if exists(whole, follow_links=False):
         target = as_path(whole, resolve_links=True)
         raise StreamtrainError(f"{whole} is a link to {target}, which does not exist")
-    absent = next((part for part in (whole, *whole.parents) if exists(part.parent)), None)
-    if absent is None or str(absent.parent).endswith("://"):  # buckets are not listed
+    if (absent := _first_absent(whole)) is None:
         raise StreamtrainError(f"{whole} does not exist")
     try:
         siblings = in_order(name for name, _ in list_folder(absent.parent) if not _STRAY.search(name))
@@ -63,6 +63,18 @@ def existing(path: Location) -> Path:
     if near:
         raise StreamtrainError(f"{whole} does not exist. Did you mean {' or '.join(near)}?")
     raise StreamtrainError(f"{whole} does not exist. {absent.parent} holds {listing(siblings) or 'nothing'}")
+
+
+def _first_absent(path: Path) -> Path | None:
+    """The part of `path` that is missing from a folder. Above a bucket or a repository, nothing is listed."""
+    with suppress(StreamtrainError):
+        for part in (path, *path.parents):
+            if str(part.parent).endswith("://"):
+                break
+            check_reachable(part.parent)
+            if exists(part.parent):
+                return part
+    return None
 
 
 def in_order(names: Iterable[str]) -> list[str]:
