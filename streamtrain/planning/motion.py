@@ -27,6 +27,7 @@ _VELOCITY = re.compile(
     r"|/ ?s(ec)?$",
     re.IGNORECASE,
 )
+_TWIST = re.compile(r"(twist|cmd_vel)\S*/(linear|angular) [xyz]$")
 _FORCE = re.compile(r"torque|effort|force", re.IGNORECASE)
 _GRIPPER = re.compile(r"grip|finger", re.IGNORECASE)
 
@@ -131,11 +132,12 @@ def _holds(
     is_constant = np.ptp(rows, axis=0) == 0
     # A velocity is zero while the robot rests. So is a position whose home is zero.
     rests_at_zero = (np.quantile(ends, 0.75, axis=0) <= _AT_ZERO * np.abs(rows).max(axis=0)) & ~is_constant
+    are_positions = (bool(followed) or tracks.any()) and not drives.any()
     holds: list[str | None] = []
     hold: str | None
     for column, name in enumerate(names):
         is_named, follows = bool(_VELOCITY.search(name)), column in followed
-        if follows and _VELOCITY.search(state_names[followed[column]]):
+        if _TWIST.search(name) or (follows and _VELOCITY.search(state_names[followed[column]])):
             hold = "zero"
         elif _GRIPPER.search(name) and (column in two_valued or not is_named):
             hold = None if drives[column] else "last"
@@ -146,8 +148,8 @@ def _holds(
             hold = "zero" if is_named and drives[column] else None if any(doubts) else "last"
         elif is_named or drives[column]:
             hold = "zero"
-        elif is_constant[column]:  # beside velocities, it may be a fixed speed
-            hold = None if drives.any() and rows[0, column] else "last"
+        elif is_constant[column]:  # unless it is beside positions, it may be a fixed speed
+            hold = "last" if are_positions or not rows[0, column] else None
         else:
             hold = "last" if tracks[column] and not rests_at_zero[column] else None
         holds.append(hold)

@@ -19,8 +19,8 @@ from tests.arm import arm_episodes
 from tests.teleoperation import teleoperated
 
 
-def measured(episodes, state="state", names=()):
-    key, spec = label_key("action"), Output("action", "action", None, 0, "mse")
+def measured(episodes, state="state", names=(), field="action"):
+    key, spec = label_key("action"), Output("action", field, None, 0, "mse")
     rows = [{state: it["state"].astype(float), key: it["action"].astype(float)} for it in episodes]
     sample = Sample([SampledEpisode(len(it[key]), 0, it) for it in rows], frozenset([key]))
     shapes, moments = ({name: of(sample.stored(name)) for name in rows[0]} for of in (np.shape, Moments.of))
@@ -77,6 +77,19 @@ def test_velocities_are_stopped_and_doubt_is_left_to_the_user():
     turn = np.linspace(0, 6, 100)[:, None] + np.arange(5)[:, None, None]
     circles = [{"state": it[:-1], "action": it[1:]} for it in np.concatenate([np.sin(turn), np.cos(turn)], 2)]
     assert "zero" not in hold(circles)
+
+
+def test_a_constant_command_may_be_a_speed_and_a_twist_is_one():
+    still = [it | {"action": np.tile([0.6, 0], (80, 1))} for it in driven()]
+    assert measured(still).outputs[0].motion.hold == (None, "last")
+    fixed_joint = [
+        it | {"action": np.c_[it["action"], np.full(len(it["action"]), 0.6)]} for it in arm_episodes()
+    ]
+    assert measured(fixed_joint).outputs[0].motion.hold[-1] == "last"
+    keys = [it | {"action": it["action"][:, 2:3] * [2, 0, 0]} for it in driven()]
+    assert (
+        measured(keys, names=("x", "y", "z"), field="cmd_vel/linear").outputs[0].motion.hold == ("zero",) * 3
+    )
 
 
 @pytest.fixture
