@@ -146,8 +146,11 @@ def test_a_run_with_a_camera_and_a_sentence_encoder_resumes(camera):
 
 def test_every_registered_layer_is_in_a_fixture():
     importlib.import_module("streamtrain.models")
-    names = (it.partition(">") for it in keras.saving.get_custom_objects())
-    ours = {name for package, _, name in names if package == "streamtrain"}
+    ours = {
+        it.__name__
+        for it in keras.saving.get_custom_objects().values()
+        if it.__module__.startswith("streamtrain.")
+    }
     assert ours == {*REGISTERED.split(), *LATER_REGISTERED.split(), *CAMERA_REGISTERED.split()}
 
 

@@ -109,7 +109,8 @@ def _summary(found: dict[str, Any]) -> dict[str, str]:
         "episodes": f"{found['episodes']}{extent or ''}",
         "rate": f"{found['rate']:g} Hz" if found["rate"] else no_rate,
         "splits": ", ".join(f"{printable(name)} {count}" for name, count in found["splits"].items()),
-        "topics": aligned(map(_topic, found.get("topics", ()))),
+        "topics": aligned(map(_topic, topics := found.get("topics", ())))
+        + "\n(as counted in one of the bags)" * (bool(topics) and found["episodes"] > 1),
         "fields": aligned(_field(name, field) for name, field in found["fields"].items()),
         "tasks": _tasks(found),
         "fit": "\n".join(map(printable, uses)),

@@ -18,6 +18,8 @@ from streamtrain.planning.limits import default_limits, limits_text
 from streamtrain.planning.sources import with_absolute_paths
 from streamtrain.runs.display import aligned, labelled
 from streamtrain.runs.folder import RunFolder
+from streamtrain.runs.verdict import Verdict
+from streamtrain.runtime.description import warn_of_failed_verdict
 from streamtrain.runtime.policy import Policy
 from streamtrain.serving.access import check_exposure, read_token, tls_context
 from streamtrain.serving.session import Service
@@ -96,6 +98,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _policy(arguments: argparse.Namespace, settings: Settings) -> Policy:
     folder = RunFolder.open(arguments.run) if RunFolder(arguments.run).has_run else None
+    verdict = Verdict.read(folder.path) if folder and arguments.checkpoint is None else None
+    if verdict and verdict.passed is False:
+        warn_of_failed_verdict({"verdict": "failed"})
     return load_policy(
         arguments.run,
         checkpoint=arguments.checkpoint,

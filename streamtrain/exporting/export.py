@@ -20,7 +20,13 @@ from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.display import Display
 from streamtrain.runs.folder import RunFolder, versions
 from streamtrain.runs.verdict import Verdict
-from streamtrain.runtime.description import DESCRIPTION, FORMATS, digest_of, version_for
+from streamtrain.runtime.description import (
+    DESCRIPTION,
+    FORMATS,
+    digest_of,
+    version_for,
+    warn_of_failed_verdict,
+)
 from streamtrain.settings.definitions import Settings, settings_of
 from streamtrain.settings.options import without_none
 from streamtrain.storage.atomic import atomic_folder
@@ -95,8 +101,7 @@ def export(
         twin = twin._with_signature(replace(with_limits(twin.signature, limited), define=define))
     Display(quiet, stderr=True).say(f"converting to {format}, and checking the result")
     origin = _origin(folder, checkpoint, chosen.update if chosen else None)
-    if origin["verdict"] == "failed":
-        warn("these weights have failed their verdict, so do not run them on a robot")
+    warn_of_failed_verdict(origin)
     with atomic_folder(target.path, last=DESCRIPTION) as temporary:
 
         def described(entries: dict[str, Any], weights: str = "float32") -> dict[str, Any]:
@@ -107,7 +112,8 @@ def export(
             }
             entries = entries | ({"alignment": dict(signature.alignment)} if signature.alignment else {})
             checksums = {"sha256": _digests(temporary), "digest": digest_of(entries)}
-            return _store(temporary, heading | entries | {"origin": origin} | checksums)
+            unjudged = origin | {"verdict": None}  # or each load by the check would repeat the warning
+            return _store(temporary, heading | entries | {"origin": unjudged} | checksums)
 
         (temporary / RUNNER).write_text(runner_source(), "utf-8")
         copy_encoder(encoders, temporary)
@@ -120,7 +126,7 @@ def export(
         if quantize:  # the float32 model has passed the check, so any further error is from quantization
             description = described(converters.write_litert(twin, temporary, quantize), quantize)
             found = check.of_runner(temporary, exact=False)
-        return _store(temporary, description | {"check": found})
+        return _store(temporary, description | {"origin": origin, "check": found})
 
 
 def _check_choices(format: str, quantize: str | None) -> None:

@@ -100,6 +100,8 @@ def _detected(survey: Survey) -> str:
     if found := next(
         chain(matches, (name for name in _FALLBACKS if loader_class(name).detect(survey))), None
     ):
+        if found in _FALLBACKS and found != "rosbag" and survey.ending(".bag", ".db3", ".mcap"):
+            warn(f"{survey.path} is read as {found}. To read its ROS bags instead, give --format rosbag.")
         return found
     seen = f"It holds {listing(dict.fromkeys(file.name for file in survey.files), 5)}. "
     raise StreamtrainError(

@@ -122,13 +122,17 @@ def check_named_fields(dataset: Dataset, settings: Settings) -> None:
 def choose_fields(dataset: Dataset, settings: Settings) -> Fields:
     spec = dataset.spec
     defaults = dataset.loader.default_fields(spec)
+    if not defaults.outputs:  # a format's advice on that is needless once they are given
+        kept = tuple(it for it in defaults.notes if not (settings.outputs and "--outputs" in it))
+        defaults = replace(defaults, notes=kept)
     notes = "".join(f" {note}" for note in defaults.notes)
     texts = tuple(settings.outputs or defaults.outputs)
     outputs = tuple(Output.parse(text, spec) for text in texts)
     if not outputs:
+        advice = " Say what to predict with --outputs, as FIELD or for the next step's value FIELD@1."
         raise StreamtrainError(
-            "no field looks like an action. Say what to predict with --outputs, as FIELD or for the next "
-            f"step's value FIELD@1. The fields: {listing(spec, 30)}.{notes}"
+            f"no field looks like an action.{advice * ('@1' not in notes)} "
+            f"The fields: {listing(spec, 30)}.{notes}"
         )
     for name, count in Counter(output.name for output in outputs).items():
         if count > 1:

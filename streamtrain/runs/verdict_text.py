@@ -61,6 +61,7 @@ def checks(verdict: Verdict, most_inputs: int = 4) -> dict[str, str]:
     inputs = [
         f"{shortened(name)} {number(it.error_ratio, 2)}x{'' if it.matters else ' (unused)'}"
         for name, it in sorted(verdict.inputs.items(), key=lambda pair: pair[1].matters)
+        if not math.isnan(it.error_ratio)
     ]
     outside = f"{verdict.outside_range:.1%} of the commands are outside the demonstrated range"
     tasks = [f'"{task_text(it.task, 40)}" {number(round(it.agreement, 2) + 0, 2)}' for it in verdict.tasks]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from streamtrain.errors import StreamtrainError
+from streamtrain.errors import StreamtrainError, warn
 from streamtrain.runtime.signature import NOISE_SUFFIX, Signature
 
 DESCRIPTION = "policy.json"
@@ -66,6 +66,11 @@ def read_description(folder: Path) -> dict[str, Any]:
         if is_h5:
             check_files(folder, description)
     return description
+
+
+def warn_of_failed_verdict(origin: Mapping[str, Any]) -> None:
+    if origin.get("verdict") == "failed":
+        warn("these weights have failed their verdict, so do not run them on a robot")
 
 
 def digest_of(description: Mapping[str, Any]) -> str:

@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 
 from streamtrain.errors import StreamtrainError, check_whole, import_package
-from streamtrain.runtime.description import DESCRIPTION, check_files, read_description, reading, signature_in
+from streamtrain.runtime.description import (
+    DESCRIPTION,
+    check_files,
+    read_description,
+    reading,
+    signature_in,
+    warn_of_failed_verdict,
+)
 from streamtrain.runtime.frames import Crop
 from streamtrain.runtime.observations import text_encoders
 from streamtrain.runtime.policy import Policy, State
@@ -60,6 +67,7 @@ def load_policy(
             f"cannot run the model in {folder}. Its {DESCRIPTION} is damaged, "
             f"or the runtime is too old: {error}"
         ) from error
+    warn_of_failed_verdict(description["origin"])
     return policy._configure(seed, strict, bgr, crop)
 
 

@@ -11,7 +11,7 @@ from streamtrain.planning.limits import LimitsChoice, limited_outputs, with_limi
 from streamtrain.runs.checkpoints import Checkpoints
 from streamtrain.runs.folder import RunFolder
 from streamtrain.runtime import exported
-from streamtrain.runtime.description import DESCRIPTION, read_description
+from streamtrain.runtime.description import DESCRIPTION, read_description, warn_of_failed_verdict
 from streamtrain.runtime.frames import Crop
 from streamtrain.runtime.observations import text_encoders
 from streamtrain.runtime.policy import Policy
@@ -53,6 +53,7 @@ def load_policy(
         description = read_description(file)
         if description["format"] != "h5":
             return exported.load_policy(file, seed=seed, strict=strict, bgr=bgr, crop=crop)
+        warn_of_failed_verdict(description["origin"])
         file /= description["model"]
     is_twin = file.suffix in MODEL_SUFFIXES and file.is_file() and checkpoint is None
     if not is_twin and file.exists() and not RunFolder(file).has_run:

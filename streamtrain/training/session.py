@@ -196,7 +196,7 @@ class TrainingSession:
             objects = f", custom_objects={{{own}}}" if own else ""
             load = f"  streamtrain.load_policy({str(run.path)!r}{objects})"
             export = f"  streamtrain export {shell_word(str(run.path))} --format litert --out DIR"
-            has_failed = verdict is not None and verdict.passed is False
+            has_failed = verdict is not None and (verdict.passed is False or bool(verdict.advice))
             ending += "\nthe twin matches the trained model. " + (
                 f"Do not run it on a robot. To study it:\n{load}"
                 if has_failed

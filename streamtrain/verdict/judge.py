@@ -138,7 +138,11 @@ def _decide(
             f"Predict the next position instead, as with --outputs {example}@1.",
         )
     if not rules.deciding_groups(columns):
-        return None, "the labels do not vary in these episodes.", ""
+        return (
+            None,
+            "the labels do not vary in these episodes.",
+            "Check --outputs, and the recorded commands.",
+        )
     if (reason := rules.failure(columns)) is None:
         return True, "", ""
     fits_training = not candidate.settings.quick and _fits_training(candidate.policy, reference, limits)

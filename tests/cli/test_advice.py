@@ -70,10 +70,19 @@ def test_the_advice_after_a_loss_that_is_not_finite_finishes_the_run(data, capsy
 
 
 def test_a_run_that_is_out_of_time_is_resumed_and_exported(data, capsys):
-    assert fit_command(data, "--updates", "3", "--max-time", "0.001", "--val-fraction", "0") == 0
+    flags = ["--updates", "100", "--epoch-updates", "50", "--learning-rate", "0.02", "--val-fraction", "0"]
+    assert fit_command(data, *flags, "--max-time", "0.001") == 0
     assert main(proposed(capsys.readouterr().out, "fit")) == 0
     assert RunFolder.open("my run").record["status"] == "finished"
     assert main(proposed(capsys.readouterr().out, "export")) == 0
+
+
+def test_no_export_is_proposed_for_a_policy_that_does_not_match_its_training_episodes(data, capsys):
+    assert fit_command(data, "--updates", "1", "--learning-rate", "1e-6", "--val-fraction", "0") == 0
+    assert (
+        "Do not run it on a robot" in (output := capsys.readouterr().out)
+        and "export" not in output.split("verdict")[-1]
+    )
 
 
 @pytest.mark.long

@@ -18,6 +18,7 @@ from streamtrain.models.twin import actions
 from streamtrain.runtime.policy import draw_noise, noise_generator
 from tests.arm import HEADING, JOINTS, ROTATION, arm_episodes
 from tests.episodes import InMemory, play, random_episodes, write_npz
+from tests.processes import serving
 
 EPISODES = arm_episodes()
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -92,8 +93,9 @@ def test_an_export_of_the_first_release_is_taken_to_remember_and_has_no_plans():
 
 
 def test_a_state_in_the_wrong_unit_is_named_and_commands_stay_in_range(exported):
+    policy = st.load_policy(exported("onnx"))
     with pytest.warns(StreamtrainWarning, match=r"state\[\d\] is .*millimetres") as caught:
-        found, _ = commands(st.load_policy(exported("onnx")), EPISODES[0]["state"] * 1000)
+        found, _ = commands(policy, EPISODES[0]["state"] * 1000)
     assert len(caught) == 1 and 35 < found[:, JOINTS].min() < found[:, JOINTS].max() < 165
     with pytest.raises(st.StreamtrainError, match="far outside"):
         st.load_policy(exported("onnx"), strict=True)({"state": EPISODES[0]["state"][0] * 1000})
@@ -114,6 +116,7 @@ def test_the_description_holds_the_rate_and_the_ranges(exported):
     assert described["outputs"][0]["high"][8] == signature.outputs[0].high[8] == pytest.approx(0.04)
 
 
+@pytest.mark.filterwarnings("ignore:these weights have failed their verdict")
 @pytest.mark.filterwarnings("error::streamtrain.errors.StreamtrainWarning")
 def test_only_steps_that_take_a_chunk_run_the_whole_model(run, exported):
     rows = EPISODES[1]["state"][:12]
@@ -272,3 +275,9 @@ def test_the_export_of_a_policy_that_failed_its_verdict_says_so(fit, tmp_path):
     run = fit(episodes, memory="none", val_fraction=0.5).run_dir
     with pytest.warns(UserWarning, match="have failed their verdict"):
         assert st.export(run, "onnx", tmp_path / "policy")["origin"]["verdict"] == "failed"
+    with pytest.warns(UserWarning, match="have failed their verdict"):
+        st.load_policy(tmp_path / "policy")
+    for served in (tmp_path / "policy", run):
+        with serving(served, program=("-m", "streamtrain")) as server:
+            server.terminate()
+            assert "have failed their verdict" in server.stderr.read()

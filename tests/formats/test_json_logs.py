@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import streamtrain as st
+from streamtrain.cli.main import main
 from streamtrain.errors import StreamtrainWarning
 from tests.episodes import defaults_of, problems_of
 from tests.formats.log_writers import lines, write_image, write_tub
@@ -142,3 +143,10 @@ def test_other_files_beside_the_episodes_do_not_change_the_format(tmp_path):
     assert st.open_dataset(tmp_path).loader.format_name == "json"
     (tmp_path / "log.csv").write_text("x,action\n1,2\n3,4\n")
     assert st.open_dataset(tmp_path).loader.format_name == "csv"
+
+
+def test_the_advice_to_name_an_output_is_given_once_and_only_while_it_is_needed(tmp_path, capsys):
+    opened(tmp_path, lines({"q": it["obs"]["q"]} for it in RECORDS))
+    for flags, count in (([], 1), (["--outputs", "q@1"], 0)):
+        main(["inspect", "--episodes-dir", str(tmp_path), "--workers", "0", "--json", *flags])
+        assert json.dumps(json.loads(capsys.readouterr().out)["fit"]).count("with --outputs,") == count

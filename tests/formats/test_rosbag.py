@@ -310,7 +310,8 @@ def test_a_table_of_notes_does_not_hide_the_bags_but_converted_episodes_do(tmp_p
     (tmp_path / "notes.csv").write_text("episode,instruction\n0,wave\n")
     assert st.open_dataset(tmp_path)[0]["instruction"][0] == "wave"
     np.savez(tmp_path / "demo_0.npz", action=np.zeros((3, 2)))
-    assert st.open_dataset(tmp_path).loader.format_name == "episodes"
+    with pytest.warns(UserWarning, match="give --format rosbag"):
+        assert st.open_dataset(tmp_path).loader.format_name == "episodes"
 
 
 @pytest.mark.parametrize("has_command", [True, False])

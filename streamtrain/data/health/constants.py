@@ -20,7 +20,7 @@ def judge(ranges: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> list[Problem]:
             columns = listing(f"{name}{index}" for index in np.argwhere(still).tolist())
             parts.append(Problem(None, "constant", name, f"these columns never change: {columns}"))
     if whole:
-        parts.append(
-            Problem(None, "constant", None, f"these fields never change: {listing(whole, len(whole))}")
+        parts.insert(
+            0, Problem(None, "constant", None, f"these fields never change: {listing(whole, len(whole))}")
         )
     return parts

@@ -87,7 +87,7 @@ KINDS = {
     ),
     "time gap": Kind(
         "The policy takes all steps to be equally far apart, so it learns a jump.",
-        f"Split or reorder the recording there, or {_LEAVE_OUT}",
+        f"Split or reorder the recording there, give a ROS bag --format-options rate=HZ, or {_LEAVE_OUT}",
     ),
     "long": Kind(
         "It may be several episodes saved as one, whose resets the policy would learn.",

@@ -98,7 +98,7 @@ class TableLoader(FileLoader):
         states = (name for name in inputs if not image_layout(name, spec[name]))
         example = max(states, key=lambda name: spec[name].size, default="FIELD")
         note = (
-            "no column is named like an action or a command: name one with --outputs, "
+            "No column is named like an action or a command: name one with --outputs, "
             f"or predict the next state with --outputs {shell_word(example + '@1')}"
         )
         return Defaults(tuple(inputs), (), notes=(*self._notes(), note))
